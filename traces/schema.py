@@ -1,0 +1,119 @@
+"""What a trace holds. Times are whole nanoseconds, from the start of the device's work on one execution."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import pyarrow as pa
+from msgspec import Struct
+
+from neuronscope.traces.units import NS_PER_S
+
+FORMAT = 1
+OVERHEAD_ROW = "(overhead)"
+ENGINES = ("tensor", "vector", "scalar", "gpsimd")
+LANES = (*ENGINES, "dma", "link")
+
+
+class Hardware(Struct, frozen=True, kw_only=True):
+    """Rates and sizes are those of one logical core."""
+
+    instance: str
+    chip: str
+    core: str
+    cores: int
+    lnc: int
+    peak_flops_per_s: dict[str, dict[str, float]]
+    """By engine, then by dtype."""
+    bandwidth_bytes_per_s: float
+    chip_bandwidth_bytes_per_s: float
+    memory_stacks: int
+    memory_bytes: int
+    sbuf_bytes: int | None
+    host_memory_bytes: int | None
+    usd_per_hour: float | None
+    price_date: str | None
+    constants: dict[str, float | None]
+
+
+class ProgramRecord(Struct, frozen=True, kw_only=True):
+    name: str
+    hardware: Hardware
+    options: dict[str, Any]
+    workload: dict[str, Any]
+    items: int
+    unit: str
+    """One execution handles `items` of this unit."""
+    ranks: int
+    stages: int
+    replicas: int
+    parameters: int
+    weight_bytes: int
+    model_flops: int
+    launch_ns: int
+    input_copy_ns: int
+    output_copy_ns: int
+    device_ns: int
+    queued_ns: int | None
+    """Device time between completions with requests queued. None where each call needs the last one's result."""
+    error_band: float | None = None
+    error_band_basis: str = ""
+    """What the band rests on, or why there is none."""
+    notes: tuple[str, ...] = ()
+
+    @property
+    def host_ns(self) -> int:
+        return self.launch_ns + self.input_copy_ns + self.output_copy_ns
+
+    @property
+    def latency_ns(self) -> int:
+        return self.host_ns + self.device_ns
+
+    @property
+    def interval_ns(self) -> int:
+        """With requests queued, the host prepares one while the device runs another."""
+        return self.latency_ns if self.queued_ns is None else max(self.queued_ns, self.host_ns)
+
+    @property
+    def throughput_per_s(self) -> float | None:
+        return self.replicas * self.items * NS_PER_S / self.interval_ns if self.interval_ns else None
+
+
+class Manifest(Struct, frozen=True, kw_only=True):
+    kind: str = "nstrace"
+    format: int = FORMAT
+    origin: Literal["emulated", "measured"] = "emulated"
+    programs: tuple[ProgramRecord, ...]
+    versions: dict[str, str] = {}
+    command: str | None = None
+
+
+def _columns(*, text: str = "", whole: str = "", flag: str = "") -> pa.Schema:
+    kinds = ((text, pa.string()), (whole, pa.int64()), (flag, pa.bool_()))
+    return pa.schema([("program", pa.int64()), *((name, kind) for names, kind in kinds for name in names.split())])
+
+
+COUNT_COLUMNS = (
+    *("model_flops", "flops", "engine_flops", "tensor_flops", "padded_flops"),
+    *("min_bytes", "hbm_bytes", "weight_bytes", "spill_bytes", "written_bytes"),
+)
+# docs/formats.md describes each column.
+TABLES: dict[str, pa.Schema] = {
+    "ops": _columns(
+        text="op module source shapes dtype limiter engine engine_dtype",
+        whole=f"row kernel stage ranks {' '.join(COUNT_COLUMNS)} start_ns duration_ns time_ns",
+        flag="modelled",
+    ),
+    "intervals": _columns(text="lane activity", whole="stage microbatch row start_ns end_ns size_bytes"),
+    "buffers": _columns(text="space kind name owner", whole="stage size_bytes start_ns end_ns"),
+    "executions": _columns(),
+}
+
+
+def make_table(name: str, rows: list[dict[str, Any]]) -> pa.Table:
+    return pa.Table.from_pylist(rows, schema=TABLES[name])
+
+
+@dataclass(frozen=True, slots=True)
+class Trace:
+    manifest: Manifest
+    tables: dict[str, pa.Table]

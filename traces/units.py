@@ -1,0 +1,67 @@
+"""Figures as people read them. Unknown stays unknown."""
+
+from collections.abc import Sequence
+
+NS_PER_S = 1_000_000_000
+KIB, MIB, GIB = 2**10, 2**20, 2**30
+UNKNOWN = "unknown"
+
+
+def is_unknown(value: float | None) -> bool:
+    """Tables hold unknown as NaN, and records hold it as None."""
+    return value is None or value != value
+
+
+def format_number(value: float | None) -> str:
+    """Three significant digits, and never an exponent for everyday sizes."""
+    if value is None or is_unknown(value):
+        return UNKNOWN
+    if abs(value) >= 99.95:
+        return f"{value:,.0f}"
+    return f"{value:#.3g}" if value else "0"
+
+
+def _scaled(value: float | None, step: int, units: Sequence[str]) -> str:
+    if value is None or is_unknown(value):
+        return UNKNOWN
+    power = 0
+    while abs(value) >= 999.5 and power < len(units) - 1:
+        value, power = value / step, power + 1
+    number = format_number(value) if power else f"{value:.0f}"
+    return f"{number} {units[power]}".rstrip()
+
+
+def format_seconds(seconds: float | None) -> str:
+    return _scaled(None if seconds is None else seconds * NS_PER_S, 1000, ("ns", "µs", "ms", "s"))
+
+
+def format_bytes(size_bytes: float | None) -> str:
+    return _scaled(size_bytes, 1024, ("B", "KiB", "MiB", "GiB", "TiB"))
+
+
+def format_flops(flops: float | None) -> str:
+    return _scaled(flops, 1000, ("FLOP", "kFLOP", "MFLOP", "GFLOP", "TFLOP", "PFLOP"))
+
+
+def format_bandwidth(bytes_per_s: float | None) -> str:
+    return _scaled(bytes_per_s, 1000, ("B/s", "kB/s", "MB/s", "GB/s", "TB/s"))
+
+
+def format_count(count: float | None) -> str:
+    return _scaled(count, 1000, ("", "k", "M", "B", "T"))
+
+
+def format_share(fraction: float | None) -> str:
+    if fraction is None or is_unknown(fraction):
+        return UNKNOWN
+    if 0 < fraction < 0.0005:
+        return "<0.1%"
+    return f"{fraction:.1%}" if abs(fraction) < 0.0995 else f"{fraction:.0%}"
+
+
+def format_usd(usd: float | None) -> str:
+    return UNKNOWN if is_unknown(usd) else f"${format_number(usd)}"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + ("" if count == 1 else "s")
