@@ -1,0 +1,1 @@
+"""Turn a model into a program, and run it on emulated cores."""

@@ -1,0 +1,1 @@
+"""Record what a PyTorch model does as a graph."""

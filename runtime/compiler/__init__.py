@@ -1,0 +1,1 @@
+"""Passes from graph to graph, and `pipeline`, which runs them in order."""

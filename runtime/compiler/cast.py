@@ -1,0 +1,132 @@
+"""`--auto-cast`, as `neuronx-cc` does it: FP32 matmuls, or all FP32 operators, run in a narrower type."""
+
+from msgspec.structs import replace
+
+from neuronscope.runtime.costs.attention import ATTENTION_OPS
+from neuronscope.runtime.costs.matmul import FACTORS
+from neuronscope.runtime.costs.recurrent import RECURRENT_OPS
+from neuronscope.runtime.graph import Graph, Node, View, mutated_buffers, new_view, origin_of, views_in
+
+MULTIPLIED: dict[str, tuple[str, ...]] = {
+    **FACTORS,
+    **dict.fromkeys(ATTENTION_OPS, ("query", "key", "value")),
+    **dict.fromkeys(RECURRENT_OPS, ("input", "data", "params")),
+    "aten.convolution": ("input", "weight"),
+    "aten._convolution": ("input", "weight"),
+    "aten.bilinear": ("input1", "input2", "weight"),
+    "aten.mkldnn_rnn_layer": ("input", "weight0", "weight1"),
+}
+"""For each operator that runs on the Tensor engine, the arguments that pass through it."""
+
+
+def cast(graph: Graph, mode: str, dtype: str, fp8_largest: float | None) -> Graph:
+    if mode == "none":
+        return graph
+    if mode == "all" and dtype != "tf32":  # Only the Tensor engine has TF32 or FP8 arithmetic.
+        graph = _Caster(graph, "bf16" if dtype == "fp8_e4m3" else dtype, None).everything()
+    sources = ("fp32", "bf16", "fp16") if dtype == "fp8_e4m3" else ("fp32",)
+    return _Caster(graph, dtype, fp8_largest if dtype == "fp8_e4m3" else None).matmuls(sources)
+
+
+class _Caster:
+    def __init__(self, graph: Graph, dtype: str, largest: float | None) -> None:
+        self._graph, self._dtype, self._largest = graph, dtype, largest
+        self._buffers = list(graph.buffers)
+        self._groups: list[list[Node]] = []
+        self._last_writer: dict[int, int] = {}
+        self._made: dict[tuple[View, int | None], View] = {}
+        self._whole = {view.buffer: view for view in graph.inputs}
+        self._whole |= {view.buffer: view for node in graph.nodes for view in node.outputs if view}
+
+    def matmuls(self, sources: tuple[str, ...]) -> Graph:
+        """Operands are rounded; sums stay in FP32, and results keep their type."""
+        for node in self._graph.nodes:
+            names = MULTIPLIED.get(node.op.removesuffix("_"), ())
+            chosen = {view for name in names for view in views_in(node.get(name)) if view.dtype in sources}
+            self._add(self._with_casts(node, chosen - set(node.written)))
+        return self._finish(self._graph.outputs)
+
+    def everything(self) -> Graph:
+        """Activations are stored narrow. Inputs, outputs and state keep their type, and convert at the edge."""
+        graph = self._graph
+        views = [view for node in graph.nodes for view in node.operands]
+        reinterpreted = {
+            view.buffer for view in (*views, *graph.outputs) if view.dtype != graph.buffers[view.buffer].dtype
+        }
+        mutated = mutated_buffers(graph.nodes)
+        narrowed = {
+            buffer
+            for buffer, entry in enumerate(graph.buffers)
+            if entry.kind == "activation" and entry.dtype == "fp32" and buffer not in reinterpreted
+        }
+        for buffer in narrowed:
+            self._buffers[buffer] = replace(self._buffers[buffer], dtype=self._dtype)
+
+        def retype(view: View) -> View:
+            return replace(view, dtype=self._dtype) if view.buffer in narrowed else view
+
+        for original in graph.nodes:
+            node = original.with_views(retype)
+            node = replace(node, widen=True) if node != original else node
+            wide = {view for view in node.operands if view.dtype == "fp32" and view.shape}
+            kept = mutated | reinterpreted
+            self._add(self._with_casts(node, {view for view in wide if view.buffer not in kept and not node.is_check}))
+        outputs = []
+        for view in graph.outputs:
+            if view.buffer in narrowed:
+                writer = self._groups[self._last_writer[view.buffer]][0]
+                outputs.append(self._insert_cast(retype(view), "fp32", writer))
+            else:
+                outputs.append(view)
+        return self._finish(tuple(outputs))
+
+    def _with_casts(self, node: Node, chosen: set[View]) -> Node:
+        if not chosen:
+            return node
+        return replace(node.with_views(lambda view: self._narrow(view, node) if view in chosen else view), widen=True)
+
+    def _narrow(self, view: View, reader: Node) -> View:
+        """A buffer is cast once for all its readers. A weight is cast whole, even if only part of it is read."""
+        buffer = self._buffers[view.buffer]
+        is_weight = buffer.kind in ("parameter", "constant")
+        whole = View(view.buffer, (buffer.elements,), (1,), view.dtype) if is_weight else self._whole.get(view.buffer)
+        if (
+            whole is not None
+            and whole.span == whole.elements == buffer.elements
+            and whole.dtype == view.dtype == buffer.dtype
+        ):
+            return replace(view, buffer=self._cast_once(whole, reader).buffer, dtype=self._dtype)
+        return self._cast_once(view, reader)
+
+    def _cast_once(self, view: View, reader: Node) -> View:
+        key = view, self._last_writer.get(view.buffer)
+        if key not in self._made:
+            self._made[key] = self._insert_cast(view, self._dtype, reader)
+        return self._made[key]
+
+    def _insert_cast(self, view: View, dtype: str, reader: Node) -> View:
+        """It goes straight after the operator that wrote the value, where fusion makes it free."""
+        source = self._buffers[view.buffer]
+        fields = {
+            "name": source.name,
+            "origin": origin_of(self._buffers, view.buffer),
+            "stored_bits": source.stored_bits,
+        }
+        result = new_view(self._buffers, view.shape, dtype, like=view.strides, **fields)
+        arguments = {"self": view, "to": dtype, "largest": self._largest}
+        writer = self._last_writer.get(view.buffer)
+        owner = reader if writer is None else self._groups[writer][0]
+        node = Node("neuronscope.cast", arguments, (result,), module=owner.module, source=owner.source)  # type: ignore[arg-type]
+        if writer is None:
+            self._groups.append([node])
+        else:
+            self._groups[writer].append(node)
+        return result
+
+    def _add(self, node: Node) -> None:
+        self._last_writer |= {view.buffer: len(self._groups) for view in node.written}
+        self._groups.append([node])
+
+    def _finish(self, outputs: tuple[View, ...]) -> Graph:
+        nodes = tuple(node for group in self._groups for node in group)
+        return replace(self._graph, buffers=tuple(self._buffers), nodes=nodes, outputs=outputs)

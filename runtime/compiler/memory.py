@@ -1,0 +1,106 @@
+"""Plan memory by liveness: how long each buffer lives, and how much of it stays in SBUF rather than in HBM."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+from msgspec import Struct
+
+from neuronscope.runtime.compiler.fuse import Kernel
+from neuronscope.runtime.graph import FIXED_KINDS, PERSISTENT_KINDS, Graph
+
+# How the compiler divides SBUF is not published. Assumed: half may hold activations from one kernel to the next, a
+# quarter holds the running kernel's tiles, and whatever is free takes prefetched weights.
+ACTIVATION_SHARE = 0.5
+TILE_SHARE = 0.25
+
+MemoryKind = Literal["weights", "cache", "inputs", "outputs", "activations"]
+
+
+class Placement(Struct, gc=False):
+    kind: MemoryKind
+    size_bytes: int
+    first: int
+    last: int
+    """The first and last kernel that need it."""
+    owner: str
+    """The module that makes it or first reads it."""
+    on_chip_bytes: int = 0
+
+    @property
+    def hbm_bytes(self) -> int:
+        return self.size_bytes - (0 if self.kind == "weights" else self.on_chip_bytes)
+
+
+class MemoryPlan(Struct, frozen=True):
+    placements: dict[int, Placement]
+    """By buffer. A result that never leaves its kernel has none."""
+    on_chip_bytes: list[int]
+    """What SBUF holds during each kernel, apart from tiles and prefetched weights."""
+    tile_bytes: int | None
+
+
+def plan_memory(
+    graph: Graph, kernels: Sequence[Kernel], sbuf_bytes: int | None, *, leaving: set[int], pin_weights: bool = False
+) -> MemoryPlan:
+    """`leaving` are the buffers that must reach HBM because something after these kernels reads them."""
+    placements = _lifetimes(graph, kernels, leaving)
+    occupied = np.zeros(len(kernels), dtype=np.int64)
+    if sbuf_bytes is None:
+        return MemoryPlan(placements, occupied.tolist(), None)
+    tile_bytes = int(sbuf_bytes * TILE_SHARE)
+    pinned_bytes = 0
+    for placement in placements.values() if pin_weights else ():
+        if placement.kind == "weights" and placement.size_bytes <= sbuf_bytes:
+            placement.on_chip_bytes = min(placement.size_bytes, sbuf_bytes - tile_bytes - pinned_bytes)
+            pinned_bytes += placement.on_chip_bytes
+    budget_bytes = min(int(sbuf_bytes * ACTIVATION_SHARE), sbuf_bytes - tile_bytes - pinned_bytes)
+    # DMA follows indices in HBM only.
+    indexed = {
+        access.view.buffer
+        for kernel in kernels
+        for operator in kernel
+        for access in (*operator.reads, *operator.writes)
+        if access.argument in operator.work.gathered
+    }
+    # Short lives go first: they save as much traffic for each byte, and hold it for less time.
+    activations = [item for buffer, item in placements.items() if item.kind == "activations" and buffer not in indexed]
+    for placement in sorted(activations, key=lambda item: item.last - item.first):
+        during = occupied[placement.first : placement.last + 1]
+        placement.on_chip_bytes = min(placement.size_bytes, budget_bytes - int(during.max()))
+        during += placement.on_chip_bytes
+    return MemoryPlan(placements, (occupied + pinned_bytes).tolist(), tile_bytes)
+
+
+def _lifetimes(graph: Graph, kernels: Sequence[Kernel], leaving: set[int]) -> dict[int, Placement]:
+    placements: dict[int, Placement] = {}
+    for index, kernel in enumerate(kernels):
+        for operator in kernel:
+            for is_write, accesses in ((False, operator.reads), (True, operator.writes)):
+                for access in accesses:
+                    buffer = access.view.buffer
+                    if buffer in placements:
+                        placements[buffer].last = index
+                    else:
+                        kind = _kind(graph, buffer, is_write, leaving)
+                        size_bytes = graph.buffers[buffer].size_bytes
+                        placements[buffer] = Placement(kind, size_bytes, index, index, operator.node.module)
+    for placement in placements.values():
+        if placement.kind in ("weights", "cache", "inputs"):
+            placement.first = 0
+        if placement.kind != "activations":
+            placement.last = len(kernels) - 1
+    return {buffer: item for buffer, item in placements.items() if item.kind != "activations" or item.first < item.last}
+
+
+def _kind(graph: Graph, buffer: int, is_first_written: bool, leaving: set[int]) -> MemoryKind:
+    kind = graph.buffers[buffer].kind
+    if kind in FIXED_KINDS:
+        return "weights"
+    if kind in PERSISTENT_KINDS:
+        return "cache"
+    if kind == "input":
+        return "inputs"
+    if not is_first_written:  # An earlier pipeline stage made it.
+        return "inputs"
+    return "outputs" if buffer in leaving else "activations"

@@ -1,0 +1,87 @@
+"""Reductions, scans and sorting."""
+
+from neuronscope.runtime.costs.work import Sweep, Work, cost_rule
+from neuronscope.runtime.graph import Node
+
+
+def _reduce(node: Node, flops_each: int, *before: Sweep, finish: bool = False) -> Work:
+    source, output = node.operands[0], node.output
+    steps = [*before, Sweep("reduce", source.elements, source.dtype, flops_each)]
+    if finish:
+        steps.append(Sweep("scale", output.elements, output.dtype))
+    return Work(tuple(steps), reduced=source.elements // max(output.elements, 1))
+
+
+@cost_rule("sum nansum prod amax amin max min argmax argmin any all count_nonzero")
+def reduction_work(node: Node) -> Work:
+    return _reduce(node, 1)
+
+
+@cost_rule("mean")
+def mean_work(node: Node) -> Work:
+    return _reduce(node, 1, finish=True)
+
+
+@cost_rule("aminmax linalg_vector_norm norm")
+def norm_work(node: Node) -> Work:
+    return _reduce(node, 2, finish=node.op != "aten.aminmax")
+
+
+@cost_rule("var std var_mean std_mean")
+def variance_work(node: Node) -> Work:
+    return _reduce(node, 3, finish=True)
+
+
+@cost_rule("logsumexp")
+def logsumexp_work(node: Node) -> Work:
+    source = node["self"]
+    largest, exponentials = (
+        Sweep("reduce", source.elements, source.dtype),
+        Sweep("function", source.elements, source.dtype, 2),
+    )
+    return _reduce(node, 1, largest, exponentials, finish=True)
+
+
+@cost_rule("mse_loss smooth_l1_loss huber_loss binary_cross_entropy binary_cross_entropy_with_logits")
+def distance_loss_work(node: Node) -> Work:
+    source = node["self"]
+    return _reduce(
+        node, 1, Sweep("add", source.elements, source.dtype), Sweep("function", source.elements, source.dtype)
+    )
+
+
+@cost_rule("nll_loss_forward nll_loss2d_forward")
+def picked_loss_work(node: Node) -> Work:
+    picks = node["target"].elements
+    return Work((Sweep("reduce", picks, node.output.dtype),), "anchor", reads={"self": picks}, gathered={"self": 1})
+
+
+@cost_rule("cumsum cumprod cummax cummin logcumsumexp")
+def scan_work(node: Node) -> Work:
+    source = node["self"]
+    row = source.shape[node["dim"]] if source.shape else 1
+    return Work((Sweep("scan", source.elements, source.dtype, row=row),), reduced=row)
+
+
+@cost_rule("sort topk kthvalue median")
+def sort_work(node: Node) -> Work:
+    """Comparisons of a merge sort, or of keeping the best k in a heap."""
+    source = node["self"]
+    is_whole = node.op == "aten.median" and node.get("dim") is None
+    row = source.shape[node.get("dim", -1)] if source.shape and not is_whole else source.elements
+    kept = node["k"] if node.op == "aten.topk" else row
+    passes = max((kept - 1).bit_length(), 1)
+    return Work((Sweep("index", source.elements, source.dtype, row=row),) * passes, "alone")
+
+
+@cost_rule("histc bincount nonzero masked_select multinomial")
+def tally_work(node: Node) -> Work:
+    source = node["self"]
+    return Work((Sweep("index", source.elements, source.dtype, row=source.elements),), "alone")
+
+
+@cost_rule("searchsorted bucketize isin")
+def search_work(node: Node) -> Work:
+    table = node.get("sorted_sequence") or node.get("boundaries") or node.operands[-1]
+    passes = max((1, *table.shape)[-1].bit_length(), 1)
+    return Work((Sweep("index", node.output.elements, table.dtype),) * passes, "alone")

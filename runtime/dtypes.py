@@ -1,0 +1,39 @@
+"""Element types, by the names that Neuron's tools use."""
+
+from neuronscope.traces.errors import unknown_name
+
+# name: (bytes, PyTorch's name for the type that holds it)
+_TYPES = {
+    "fp64": (8, "float64"),
+    "fp32": (4, "float32"),
+    "tf32": (4, "float32"),
+    "bf16": (2, "bfloat16"),
+    "fp16": (2, "float16"),
+    "fp8_e4m3": (1, "float8_e4m3fn"),
+    "fp8_e5m2": (1, "float8_e5m2"),
+    "complex64": (8, "complex64"),
+    "complex128": (16, "complex128"),
+    "bool": (1, "bool"),
+    **{f"{sign}int{bits}": (bits // 8, f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)},
+}
+SIZE_BYTES = {name: size for name, (size, _) in _TYPES.items()}
+TORCH_NAMES = {name: torch_name for name, (_, torch_name) in _TYPES.items()}
+FLOATS = frozenset(("fp64", "fp32", "tf32", "bf16", "fp16", "fp8_e4m3", "fp8_e5m2"))
+
+_SPELLINGS = {torch_name: name for name, torch_name in TORCH_NAMES.items() if name != "tf32"} | {
+    "float": "fp32",
+    "f32": "fp32",
+    "half": "fp16",
+    "f16": "fp16",
+    "double": "fp64",
+    "fp8": "fp8_e4m3",
+}
+
+
+def parse_dtype(text: object, allowed: tuple[str, ...], what: str = "dtype") -> str:
+    """Accept `BF16`, `bfloat16`, `torch.bfloat16` and so on."""
+    name = str(text).strip().lower().removeprefix("torch.").replace("-", "_")
+    name = _SPELLINGS.get(name, name)
+    if name not in allowed:
+        raise unknown_name(what, str(text), allowed)
+    return name

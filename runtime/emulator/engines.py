@@ -1,0 +1,170 @@
+"""How long each step of a kernel keeps an engine busy at that engine's published rate.
+
+Instruction costs are from AWS's NKI documentation (the architecture guides, and the ISA reference of release 2.26).
+Tiles are counted in closed form, so the size of a tensor costs the emulator nothing.
+"""
+
+from msgspec import Struct
+
+from neuronscope.runtime.compiler.fuse import MAX_ROW_ELEMENTS, Kernel, Operator
+from neuronscope.runtime.costs.work import Product, Step, Sweep, SweepKind, ceil_div
+from neuronscope.runtime.dtypes import SIZE_BYTES
+from neuronscope.runtime.graph import Graph
+from neuronscope.runtime.hardware.device import ARRAY_SIZE, Device
+from neuronscope.traces.units import NS_PER_S
+
+MIN_INSTRUCTION_CYCLES = 64
+PSUM_BANK_ELEMENTS = 512
+"""The longest run of the moving operand in one matmul instruction."""
+DEPENDENT_INSTRUCTION_CYCLES = 100
+"""Added where an instruction must wait for the one before it."""
+
+# kind: (engine, cycles for each element of a lane)
+_SWEEPS: dict[SweepKind, tuple[str, int]] = {
+    "function": ("scalar", 1),
+    "bias": ("scalar", 1),
+    "scale": ("vector", 1),
+    "add": ("vector", 2),
+    "combine": ("vector", 2),
+    "reduce": ("vector", 1),
+    "scan": ("vector", 2),
+    "copy": ("vector", 1),
+    "fill": ("vector", 1),
+    "index": ("gpsimd", 1),
+}
+
+
+class Phase(Struct, frozen=True, gc=False):
+    """One engine's part in one operator of a kernel."""
+
+    position: int
+    engine: str
+    ideal_ns: float
+    dtype: str
+    flops: int = 0
+    padded_flops: int = 0
+    """What the systolic array does for it, padding included."""
+    is_serial: bool = False
+
+
+def _moving_cycles(length: int) -> int:
+    whole, rest = divmod(length, PSUM_BANK_ELEMENTS)
+    return whole * PSUM_BANK_ELEMENTS + (max(rest, MIN_INSTRUCTION_CYCLES) if rest else 0)
+
+
+def product_cycles(product: Product) -> int:
+    """One side stays in the array, 128 x 128 at a time, while the other streams past. The cheaper side stays.
+
+    A convolution is one product for each tap, with its channels as the inner axis, so few channels fill few rows.
+    Small groups share the array as blocks along its diagonal.
+    """
+    together = max(1, min(product.groups, ARRAY_SIZE // max(product.inner, product.columns, 1)))
+    inner, columns = product.inner * together, product.columns * together
+    passes = min(
+        ceil_div(columns, ARRAY_SIZE) * _moving_cycles(product.rows),
+        ceil_div(product.rows, ARRAY_SIZE) * _moving_cycles(columns),
+    )
+    return product.count * product.taps * ceil_div(product.groups, together) * ceil_div(inner, ARRAY_SIZE) * passes
+
+
+def sweep_cycles(sweep: Sweep, cycles_each: float) -> float:
+    """A row stays in one lane, so fewer than 128 rows leave lanes idle."""
+    elements = ceil_div(sweep.elements, sweep.rounds)
+    if sweep.row:
+        row = min(sweep.row, MAX_ROW_ELEMENTS)
+        instructions, length = ceil_div(ceil_div(elements, row), ARRAY_SIZE), row
+    else:
+        instructions, length = 1, ceil_div(elements, ARRAY_SIZE)
+    each_round = instructions * max(length * cycles_each, MIN_INSTRUCTION_CYCLES) + DEPENDENT_INSTRUCTION_CYCLES
+    return sweep.rounds * each_round
+
+
+def computed_share(causal: tuple[int, int] | None) -> float:
+    """The share of score tiles that a causal mask does not hide entirely."""
+    if causal is None or 0 in causal:
+        return 1.0
+    query_tiles, key_tiles = (ceil_div(length, ARRAY_SIZE) for length in causal)
+    diagonal = min(query_tiles, key_tiles)
+    return (diagonal * (diagonal + 1) / 2 + (query_tiles - diagonal) * key_tiles) / (query_tiles * key_tiles)
+
+
+def _lowered_steps(operator: Operator, graph: Graph, device: Device) -> list[Step]:
+    """The operator's steps, with those that only this device needs."""
+    steps: list[Step] = []
+    for access in operator.reads:
+        buffer = graph.buffers[access.view.buffer]
+        if buffer.stored_bits is not None and device.is_neuron:  # The array takes no integers.
+            steps.append(Sweep("copy", round(access.size_bytes / buffer.element_bytes), access.view.dtype))
+    for step in operator.work.steps:
+        # The array wants the inner axis across partitions. Weights are laid out so beforehand; activations are not.
+        if device.is_neuron and isinstance(step, Product) and "convolution" not in operator.node.op and step.rows > 1:
+            steps.append(Sweep("transpose", step.count * step.rows * step.inner, step.dtype))
+        steps.append(step)
+    return steps
+
+
+def kernel_phases(kernel: Kernel, graph: Graph, device: Device) -> tuple[Phase, ...]:
+    steps = [
+        (position, step) for position, operator in enumerate(kernel) for step in _lowered_steps(operator, graph, device)
+    ]
+    phases: list[Phase] = []
+    for index, (position, step) in enumerate(steps):
+        work = kernel[position].work
+        share = computed_share(work.causal)
+        following = steps[index + 1][1] if index + 1 < len(steps) else None
+        if not device.is_neuron:
+            engine = "tensor" if isinstance(step, Product) else "vector"
+            if flops := round(step.flops * share):
+                phases.append(
+                    Phase(
+                        position,
+                        engine,
+                        flops / device.peak_flops_per_s(engine, step.dtype) * NS_PER_S,
+                        step.dtype,
+                        flops,
+                        flops * (engine == "tensor"),
+                    )
+                )
+            continue
+        if isinstance(step, Product):
+            phases.append(_tensor_phase(position, product_cycles(step), step, share, device))
+            # Results land in PSUM. The next sweep reads them there; otherwise they must be copied out.
+            if not isinstance(following, Sweep) or following.kind in ("transpose", "copy"):
+                results = step.count * step.groups * step.rows * step.columns
+                phases.append(_sweep_phase(position, Sweep("bias", results, "fp32", 0), share, device))
+        elif step.kind == "transpose":
+            phases.append(
+                _tensor_phase(
+                    position, max(ceil_div(step.elements, ARRAY_SIZE), MIN_INSTRUCTION_CYCLES), step, share, device
+                )
+            )
+            phases.append(_sweep_phase(position, Sweep("copy", step.elements, "fp32"), share, device))
+        elif not _is_free(step, following, is_first=position == 0 or not work.steps or step is not work.steps[0]):
+            phases.append(_sweep_phase(position, step, share, device))
+    return tuple(phases)
+
+
+def _is_free(sweep: Sweep, following: Step | None, *, is_first: bool) -> bool:
+    """A fused copy or cast only changes where and how a result is written; a function takes its bias with it."""
+    if sweep.kind == "bias":
+        return isinstance(following, Sweep) and following.kind == "function"
+    return sweep.kind == "copy" and not is_first
+
+
+def _tensor_phase(position: int, cycles: int, step: Step, share: float, device: Device) -> Phase:
+    padded_flops = round(2 * ARRAY_SIZE**2 * cycles * share)
+    ideal_ns = padded_flops / device.peak_flops_per_s("tensor", step.dtype) * NS_PER_S
+    return Phase(position, "tensor", ideal_ns, step.dtype, round(step.flops * share), padded_flops if step.flops else 0)
+
+
+def _sweep_phase(position: int, sweep: Sweep, share: float, device: Device) -> Phase:
+    engine, cycles_each = _SWEEPS[sweep.kind]
+    engine = engine if engine in device.elements_per_s else "vector"
+    speed = 1.0
+    if SIZE_BYTES[sweep.dtype] <= 2:
+        is_fast_add = sweep.kind == "add" and (sweep.dtype == "bf16" or bool(device.speed_16_bit))
+        speed = 2 if is_fast_add else device.speed_16_bit.get(sweep.kind, 1)
+    ideal_ns = sweep_cycles(sweep, cycles_each / speed) * share * ARRAY_SIZE / device.elements_per_s[engine] * NS_PER_S
+    # An engine's peak counts one operation for each element, however much its instruction does to it.
+    flops = round(min(sweep.flops, sweep.elements) * share)
+    return Phase(position, engine, ideal_ns, sweep.dtype, flops, is_serial=sweep.rounds > 1)

@@ -1,0 +1,76 @@
+"""Emulate one call of a program: the host's part, and each pipeline stage's schedule."""
+
+from math import ceil
+
+from msgspec import Struct
+
+from neuronscope.runtime.dtypes import SIZE_BYTES
+from neuronscope.runtime.emulator.schedule import Schedule, schedule_stage
+from neuronscope.runtime.emulator.timing import Demand, stage_demands
+from neuronscope.runtime.graph import PERSISTENT_KINDS
+from neuronscope.runtime.hardware.device import Device
+from neuronscope.runtime.program import Program
+
+# From a NeuronCore-v2 profile in AWS's fused Mamba tutorial: before the first engine's work, and after the last.
+DEVICE_START_NS = 16_900
+DEVICE_FINISH_NS = 5_100
+
+
+class Execution(Struct, frozen=True, kw_only=True):
+    schedules: list[Schedule]
+    starts_ns: list[list[int]]
+    """When each stage starts each microbatch."""
+    device_ns: int
+    queued_ns: int | None
+    launch_ns: int
+    input_copy_ns: int
+    output_copy_ns: int
+
+
+def program_demands(program: Program) -> list[list[Demand]]:
+    return [stage_demands(program, stage) for stage in program.stages]
+
+
+def dma_bytes_per_s(program: Program, device: Device) -> float:
+    """Cores on one chip share its memory, which holds them back only on Inf1 and, barely, on Trn2."""
+    options = program.options
+    sharing = min(device.cores_per_chip, options.tp * options.dp * (1 if device.pins_pipeline_weights else options.pp))
+    own = device.bandwidth_bytes_per_s * device.constants.dma_efficiency
+    return min(own, device.chip_bandwidth_bytes_per_s / sharing)
+
+
+def execute(program: Program, demands: list[list[Demand]], device: Device) -> Execution:
+    """`device` is the program's own, except when calibration tries other constants."""
+    options, graph, constants = program.options, program.graph, device.constants
+    rate = dma_bytes_per_s(program, device)
+    schedules = [
+        schedule_stage(stage_demand, stage.plan, device, rate, overlap=options.overlap)
+        for stage_demand, stage in zip(demands, program.stages, strict=True)
+    ]
+    start_ns, finish_ns = (DEVICE_START_NS, DEVICE_FINISH_NS) if device.is_neuron else (0, 0)
+    ready_ns = [start_ns] * options.microbatches
+    starts_ns = []
+    for schedule in schedules:
+        starts, free_ns = [], 0
+        for microbatch, arrival_ns in enumerate(ready_ns):
+            starts.append(max(arrival_ns, free_ns))
+            ready_ns[microbatch] = free_ns = starts[-1] + schedule.duration_ns
+        starts_ns.append(starts)
+    slowest_ns = max(schedule.duration_ns for schedule in schedules)
+
+    def copy_ns(size_bytes: int) -> int:
+        rate_gb_per_s = constants.host_copy_gb_per_s
+        return ceil(size_bytes * options.microbatches / rate_gb_per_s) if rate_gb_per_s else 0
+
+    returned = {view for view in graph.outputs if graph.buffers[view.buffer].kind not in PERSISTENT_KINDS}
+    return Execution(
+        schedules=schedules,
+        starts_ns=starts_ns,
+        device_ns=ready_ns[-1] + finish_ns,
+        queued_ns=None
+        if graph.workload.phase == "decode"
+        else start_ns + slowest_ns * options.microbatches + finish_ns,
+        launch_ns=round(constants.launch_us * 1000),
+        input_copy_ns=copy_ns(sum(buffer.size_bytes for buffer in graph.buffers if buffer.kind == "input")),
+        output_copy_ns=copy_ns(sum(view.distinct_elements * SIZE_BYTES[view.dtype] for view in returned)),
+    )

@@ -1,0 +1,145 @@
+"""Emulate a program, and write what happened as a trace."""
+
+from typing import Any
+
+from msgspec.structs import asdict
+
+from neuronscope.runtime.dtypes import SIZE_BYTES
+from neuronscope.runtime.emulator.buffer_rows import buffer_rows
+from neuronscope.runtime.emulator.critical_path import blame_kernels
+from neuronscope.runtime.emulator.execution import Execution, execute, program_demands
+from neuronscope.runtime.emulator.operator_rows import Row, kernel_intervals, kernel_rows
+from neuronscope.runtime.emulator.timing import Demand
+from neuronscope.runtime.hardware.device import Device
+from neuronscope.runtime.program import Program
+from neuronscope.traces.schema import COUNT_COLUMNS, OVERHEAD_ROW, Hardware, Manifest, ProgramRecord, Trace, make_table
+
+
+def emulate(program: Program) -> Trace:
+    """A trace of one execution."""
+    demands = program_demands(program)
+    execution = execute(program, demands, program.device)
+    rows: dict[str, list[Row]] = {"ops": [], "intervals": [], "buffers": [], "executions": [{}]}
+    for index, stage_demands in enumerate(demands):
+        _record_stage(program, index, stage_demands, execution, rows["ops"], rows["intervals"])
+        rows["buffers"] += buffer_rows(program, index, stage_demands, execution)
+    rows["ops"].append(_overhead_row(rows["ops"], execution.device_ns, program.options.tp))
+    for table in rows.values():
+        for row in table:
+            row["program"] = 0
+    dtypes = {row[column] for row in rows["ops"] for column in ("dtype", "engine_dtype") if row.get(column)}
+    record = program_record(program, execution, dtypes)
+    return Trace(Manifest(programs=(record,)), {name: make_table(name, table) for name, table in rows.items()})
+
+
+def _record_stage(
+    program: Program, index: int, demands: list[Demand], execution: Execution, ops: list[Row], intervals: list[Row]
+) -> None:
+    schedule, starts_ns = execution.schedules[index], execution.starts_ns[index]
+    durations_ns = [each.duration_ns for each in execution.schedules]
+    # The critical path runs through every stage once, and through the slowest for every microbatch.
+    critical_repeats = len(starts_ns) if index == durations_ns.index(max(durations_ns)) else 1
+    first_kernel = sum(len(stage.kernels) for stage in program.stages[:index])
+    blames = blame_kernels(schedule)
+    first_rows: list[int] = []
+    spans: list[tuple[Any, ...]] = []
+    for number, (kernel, demand, slot) in enumerate(
+        zip(program.stages[index].kernels, demands, schedule.slots, strict=True)
+    ):
+        first_rows.append(len(ops))
+        place = {
+            "kernel": first_kernel + number,
+            "stage": index,
+            "ranks": program.options.tp,
+            "start_ns": starts_ns[0] + slot.start_ns,
+            "duration_ns": starts_ns[-1] - starts_ns[0] + slot.end_ns - slot.start_ns,
+        }
+        for row in kernel_rows(kernel, demand, slot, blames[number], len(starts_ns), critical_repeats):
+            ops.append(row | place | {"row": len(ops)})
+        spans += [(first_rows[-1] + position, *rest) for position, *rest in kernel_intervals(demand, slot)]
+    for prefetch in schedule.prefetches:
+        consumer = max(demands[prefetch.kernel].transfers, key=lambda transfer: transfer.early_bytes).position
+        row_number = first_rows[prefetch.kernel] + consumer
+        spans.append((row_number, "dma", "prefetch weights", prefetch.start_ns, prefetch.end_ns, prefetch.size_bytes))
+    intervals += [
+        {
+            "stage": index,
+            "microbatch": microbatch,
+            "row": row,
+            "lane": lane,
+            "activity": activity,
+            "start_ns": offset_ns + start_ns,
+            "end_ns": offset_ns + end_ns,
+            "size_bytes": size_bytes,
+        }
+        for microbatch, offset_ns in enumerate(starts_ns)
+        for row, lane, activity, start_ns, end_ns, size_bytes in spans
+        if end_ns > start_ns
+    ]
+
+
+def _overhead_row(ops: list[Row], device_ns: int, ranks: int) -> Row:
+    """The device's start and finish, and the gaps between kernels."""
+    return dict.fromkeys(COUNT_COLUMNS, 0) | {
+        "row": len(ops),
+        "op": OVERHEAD_ROW,
+        "module": "",
+        "kernel": ops[-1]["kernel"] + 1 if ops else 0,
+        "stage": 0,
+        "ranks": ranks,
+        "limiter": "overhead",
+        "start_ns": 0,
+        "duration_ns": device_ns,
+        "time_ns": device_ns - sum(row["time_ns"] for row in ops),
+        "modelled": True,
+    }
+
+
+def describe_hardware(device: Device, dtypes: set[str]) -> Hardware:
+    """Peaks are given for the device's own matmul types, and for `dtypes`."""
+    names = [dtype for dtype in SIZE_BYTES if dtype in dtypes or dtype in device.matmul_flops_per_s]
+    peaks = {
+        engine: {dtype: device.peak_flops_per_s(engine, dtype) for dtype in names} for engine in device.elements_per_s
+    }
+    tensor = {dtype: device.peak_flops_per_s("tensor", dtype) for dtype in names if device.matmul_dtype(dtype)}
+    return Hardware(
+        instance=device.name,
+        chip=device.chip,
+        core=device.core,
+        cores=device.cores,
+        lnc=device.lnc,
+        peak_flops_per_s={"tensor": tensor} | peaks,
+        bandwidth_bytes_per_s=device.bandwidth_bytes_per_s,
+        chip_bandwidth_bytes_per_s=device.chip_bandwidth_bytes_per_s,
+        memory_stacks=device.memory_stacks,
+        memory_bytes=device.memory_bytes,
+        sbuf_bytes=device.sbuf_bytes,
+        host_memory_bytes=device.host_memory_bytes,
+        usd_per_hour=device.usd_per_hour,
+        price_date=device.price_date,
+        constants=asdict(device.constants),
+    )
+
+
+def program_record(program: Program, execution: Execution, dtypes: set[str]) -> ProgramRecord:
+    graph, options = program.graph, program.options
+    return ProgramRecord(
+        name=graph.name,
+        hardware=describe_hardware(program.device, dtypes),
+        options=asdict(options),
+        workload=asdict(graph.workload),
+        items=graph.workload.items,
+        unit=graph.workload.unit,
+        ranks=options.tp,
+        stages=options.pp,
+        replicas=options.dp,
+        parameters=program.parameters,
+        weight_bytes=program.weight_bytes,
+        model_flops=program.model_flops * options.microbatches,
+        launch_ns=execution.launch_ns,
+        input_copy_ns=execution.input_copy_ns,
+        output_copy_ns=execution.output_copy_ns,
+        device_ns=execution.device_ns,
+        queued_ns=execution.queued_ns,
+        notes=graph.notes,
+    )

@@ -1,0 +1,74 @@
+"""One kernel's demands on a core, and what they take once the calibrated constants are applied."""
+
+from math import ceil
+
+from msgspec import Struct
+
+from neuronscope.runtime.emulator.engines import Phase, kernel_phases
+from neuronscope.runtime.emulator.traffic import Transfer, kernel_transfers
+from neuronscope.runtime.hardware.device import Device
+from neuronscope.runtime.program import Program, Stage
+from neuronscope.traces.units import NS_PER_S
+
+DMA_INSTRUCTION_NS = 600
+"""The least that a transfer takes, however small (Trainium2 architecture guide; matches AWS's matmul profiles)."""
+
+
+class Demand(Struct, frozen=True, cache_hash=True):
+    """It holds no calibrated constant and no buffer, so the kernels of repeated layers share one."""
+
+    phases: tuple[Phase, ...]
+    transfers: tuple[Transfer, ...]
+
+
+class Timing(Struct, frozen=True):
+    phase_spans_ns: list[tuple[int, int]]
+    """Start and end of each phase, from the start of the kernel's compute."""
+    compute_ns: int
+    transfer_ns: list[int]
+    load_ns: int
+    store_ns: int
+    early_ns: int
+    early_bytes: int
+    """The part of the loads that can be prefetched."""
+
+
+def stage_demands(program: Program, stage: Stage) -> list[Demand]:
+    distinct: dict[Demand, Demand] = {}
+    demands = (
+        Demand(
+            kernel_phases(kernel, program.graph, program.device), kernel_transfers(kernel, program.graph, stage.plan)
+        )
+        for kernel in stage.kernels
+    )
+    return [distinct.setdefault(demand, demand) for demand in demands]
+
+
+def time_kernel(demand: Demand, device: Device, dma_bytes_per_s: float) -> Timing:
+    constants = device.constants
+    spans: list[tuple[int, int]] = []
+    free_ns: dict[str, int] = {}
+    end_ns = previous_ns = 0
+    for phase in demand.phases:
+        efficiency = constants.tensor_efficiency if phase.engine == "tensor" else constants.vector_efficiency
+        duration_ns = ceil(phase.ideal_ns / efficiency)
+        # Tiles flow from step to step, so a step starts before the last has ended, but cannot end before it.
+        hidden_ns = 0 if phase.is_serial else int(constants.engine_overlap * min(duration_ns, previous_ns))
+        start_ns = max(end_ns - hidden_ns, free_ns.get(phase.engine, 0))
+        end_ns = free_ns[phase.engine] = start_ns + duration_ns
+        previous_ns = duration_ns
+        spans.append((start_ns, end_ns))
+
+    least_ns = DMA_INSTRUCTION_NS if device.is_neuron else 0
+    transfer_ns = []
+    load_ns = store_ns = early_ns = early_bytes = 0
+    for transfer in demand.transfers:
+        duration_ns = max(ceil(transfer.size_bytes / dma_bytes_per_s * NS_PER_S), transfer.instructions * least_ns)
+        transfer_ns.append(duration_ns)
+        if transfer.is_store:
+            store_ns += duration_ns
+        else:
+            load_ns += duration_ns
+            early_ns += duration_ns * transfer.early_bytes // transfer.size_bytes
+            early_bytes += transfer.early_bytes
+    return Timing(spans, end_ns, transfer_ns, load_ns, store_ns, early_ns, early_bytes)

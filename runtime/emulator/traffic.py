@@ -1,0 +1,100 @@
+"""What a kernel moves between HBM and the core, given what stays on chip."""
+
+from math import ceil, sqrt
+
+from msgspec import Struct
+
+from neuronscope.runtime.compiler.fuse import Kernel, Operator
+from neuronscope.runtime.compiler.memory import MemoryKind, MemoryPlan
+from neuronscope.runtime.costs import Access, unread_bytes
+from neuronscope.runtime.costs.work import ceil_div
+from neuronscope.runtime.dtypes import SIZE_BYTES
+from neuronscope.runtime.graph import Graph
+from neuronscope.runtime.hardware.device import ARRAY_SIZE
+
+
+class Transfer(Struct, frozen=True, gc=False):
+    position: int
+    """Of its operator in the kernel."""
+    kind: MemoryKind
+    size_bytes: int
+    is_store: bool = False
+    instructions: int = 1
+    early_bytes: int = 0
+    """The part that could be fetched before the kernel starts."""
+
+
+def kernel_transfers(kernel: Kernel, graph: Graph, plan: MemoryPlan) -> tuple[Transfer, ...]:
+    transfers = []
+    made: set[int] = set()
+    seen: list[Access] = []
+    last_writes = {access.view: position for position, operator in enumerate(kernel) for access in operator.writes}
+    for position, operator in enumerate(kernel):
+        work = operator.work
+        loads = []
+        for access in operator.reads:
+            buffer = access.view.buffer
+            if buffer not in made and (
+                size_bytes := unread_bytes(seen, access.view, access.size_bytes, graph.buffers[buffer])
+            ):
+                seen.append(Access(access.argument, access.view, size_bytes))
+                loads.append((access, _off_chip(size_bytes, buffer, plan)))
+        times = _times_loaded(operator, loads, plan.tile_bytes)
+        for access, size_bytes in loads:
+            if size_bytes:
+                kind, run = plan.placements[access.view.buffer].kind, work.gathered.get(access.argument)
+                early_bytes = size_bytes if kind == "weights" and run is None else 0
+                total_bytes = size_bytes * times.get(access.argument, 1)
+                transfers.append(Transfer(position, kind, total_bytes, False, _instructions(access, run), early_bytes))
+        for access in operator.writes:
+            buffer = access.view.buffer
+            made.add(buffer)
+            if last_writes[access.view] == position and (size_bytes := _off_chip(access.size_bytes, buffer, plan)):
+                instructions = _instructions(access, work.gathered.get(""))
+                transfers.append(Transfer(position, plan.placements[buffer].kind, size_bytes, True, instructions))
+    return tuple(transfers)
+
+
+def _off_chip(size_bytes: int, buffer: int, plan: MemoryPlan) -> int:
+    placement = plan.placements.get(buffer)
+    if placement is None or not size_bytes:
+        return 0
+    return size_bytes - size_bytes * placement.on_chip_bytes // placement.size_bytes
+
+
+def _instructions(access: Access, run_elements: int | None) -> int:
+    """An indexed transfer moves one run into each partition at a time."""
+    if run_elements is None:
+        return 1
+    return ceil_div(access.size_bytes, ARRAY_SIZE * max(run_elements, 1) * SIZE_BYTES[access.view.dtype])
+
+
+def _times_loaded(operator: Operator, loads: list[tuple[Access, int]], tile_bytes: int | None) -> dict[str, int]:
+    """For the arguments that must be loaded more than once, how often."""
+    work = operator.work
+    if tile_bytes is None:
+        return {}
+    times = dict(work.repeats)
+    for name, time_steps in work.revisits.items():
+        if max((size_bytes for access, size_bytes in loads if access.argument == name), default=0) > 2 * tile_bytes:
+            times[name] = time_steps
+    pairing = work.pairing
+    if pairing is None:
+        return times
+    left_bytes, right_bytes = (
+        sum(size_bytes * times.get(access.argument, 1) for access, size_bytes in loads if access.argument in names)
+        / max(pairing.count, 1)
+        for names in (pairing.left, pairing.right)
+    )
+    if min(left_bytes, right_bytes) <= tile_bytes:
+        return times
+    # Hold one side a panel at a time while the other streams past, or hold a block of FP32 sums while both do.
+    plans = [(1, ceil(left_bytes / tile_bytes)), (ceil(right_bytes / tile_bytes), 1)]
+    if pairing.results is not None:
+        blocks = pairing.results * SIZE_BYTES["fp32"] / tile_bytes
+        across = max(1, round(sqrt(blocks * right_bytes / left_bytes)))
+        plans.append((across, max(1, ceil(blocks / across))))
+    best = min(plans, key=lambda loads_of: loads_of[0] * left_bytes + loads_of[1] * right_bytes)
+    for names, factor in zip((pairing.left, pairing.right), best, strict=True):
+        times |= {name: times.get(name, 1) * factor for name in names}
+    return times

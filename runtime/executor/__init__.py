@@ -1,0 +1,1 @@
+"""Run a compiled graph on real tensors."""

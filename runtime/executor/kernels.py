@@ -1,0 +1,87 @@
+"""How single operators compute on the host: the project's own operators, and precision for PyTorch's."""
+
+import hashlib
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from neuronscope.runtime.capture.arguments import TORCH_DTYPES
+from neuronscope.runtime.capture.torch_private import map_tensors
+
+_HALVES = (torch.bfloat16, torch.float16)
+_NARROW = (*_HALVES, torch.float8_e4m3fn, torch.float8_e5m2)
+# On a CPU without 16-bit arithmetic these are far faster in FP32, which is also how they accumulate.
+_FASTER_IN_FP32 = frozenset(
+    f"aten.{name}" for name in ("linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "convolution")
+)
+
+
+def widen(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.float() if tensor.dtype in _NARROW else tensor
+
+
+def run_as_eager(func: Any, op: str, named: dict[str, Any]) -> Any:
+    """PyTorch's own result, by the faster route."""
+    if op in _FASTER_IN_FP32 and "out" not in named:
+        tensors = [value for value in named.values() if isinstance(value, torch.Tensor)]
+        first = tensors[0]
+        is_one_row = op == "aten.linear" and first.numel() == first.shape[-1]
+        if first.dtype in _HALVES and not is_one_row and all(tensor.dtype == first.dtype for tensor in tensors):
+            return func(**map_tensors(torch.Tensor, widen, named)).to(first.dtype)
+    return func(**named)
+
+
+def digest(self: torch.Tensor) -> str:
+    data = self.detach().cpu().clone(memory_format=torch.contiguous_format).reshape(-1).view(torch.uint8)
+    return hashlib.sha256(data.numpy().tobytes()).hexdigest()[:32]
+
+
+def cast(self: torch.Tensor, to: str, largest: float | None = None) -> torch.Tensor:
+    """Round to a device type. Where the chip's range ends before PyTorch's, values past it become NaN."""
+    if to == "tf32":  # Keep 10 of FP32's 23 fraction bits, rounding to even.
+        bits = self.float().view(torch.int32)
+        rounded = ((bits + 0xFFF + ((bits >> 13) & 1)) & ~0x1FFF).view(torch.float32)
+        return torch.where(self.isnan(), self.float(), rounded)
+    result = self.to(TORCH_DTYPES[to], copy=True)
+    if largest is not None:
+        result = torch.where(result.float().abs() > largest, math.nan, result.float()).to(result.dtype)
+    return result
+
+
+def fold_norm_weight(
+    self: torch.Tensor, running_var: torch.Tensor, weight: torch.Tensor | None, eps: float
+) -> torch.Tensor:
+    scale = (widen(running_var) + eps).rsqrt() * (1 if weight is None else widen(weight))
+    return widen(self) * scale.reshape(-1, *[1] * (self.dim() - 1))
+
+
+def fold_norm_bias(
+    self: torch.Tensor | None,
+    running_mean: torch.Tensor,
+    running_var: torch.Tensor,
+    weight: torch.Tensor | None,
+    bias: torch.Tensor | None,
+    eps: float,
+) -> torch.Tensor:
+    centred = (0 if self is None else widen(self)) - widen(running_mean)
+    return fold_norm_weight(centred, running_var, weight, eps) + (0 if bias is None else widen(bias))
+
+
+def attention_weights(
+    self: torch.Tensor, attn_mask: torch.Tensor | None, is_causal: bool, scale: float
+) -> torch.Tensor:
+    scores = widen(self) * scale
+    if is_causal:
+        scores = scores.masked_fill(torch.ones(scores.shape[-2:], dtype=torch.bool).triu(1), -math.inf)
+    if attn_mask is not None:
+        scores = scores.masked_fill(~attn_mask, -math.inf) if attn_mask.dtype == torch.bool else scores + attn_mask
+    # As in PyTorch's attention, a row that is masked throughout gives zeros.
+    return scores.softmax(-1).masked_fill(scores.isneginf().all(-1, keepdim=True), 0)
+
+
+OWN_OPERATORS: dict[str, Callable[..., Any]] = {
+    f"neuronscope.{function.__name__}": function
+    for function in (digest, cast, fold_norm_weight, fold_norm_bias, attention_weights)
+}

@@ -1,0 +1,1 @@
+"""Hardware is data: the TOML files here, read into a `Device`."""

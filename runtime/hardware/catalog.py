@@ -1,0 +1,69 @@
+"""The built-in instances."""
+
+import tomllib
+from functools import cache
+from importlib.resources import files
+from typing import Any
+
+from neuronscope.runtime.hardware.device import ARRAY_SIZE, Constants, Device
+from neuronscope.traces.errors import InputError, unknown_name
+from neuronscope.traces.units import GIB, MIB
+
+
+@cache
+def read_data(name: str) -> dict[str, Any]:
+    return tomllib.loads(files(__package__).joinpath(name).read_text(encoding="utf-8"))
+
+
+def instance_names() -> list[str]:
+    return list(read_data("instances.toml")["instances"])
+
+
+def constants_for(generation: str) -> Constants:
+    """Other generations start from NeuronCore-v2, which has most of the measurements."""
+    fitted = read_data("calibrated.toml")
+    return Constants(**fitted["v2"] | fitted.get(generation, {}))
+
+
+def find_device(instance: str, lnc: int | None = None) -> Device:
+    name, catalog = instance.lower(), read_data("instances.toml")
+    if name not in catalog["instances"]:
+        raise unknown_name("instance", instance, instance_names())
+    entry = catalog["instances"][name]
+    chip = read_data("chips.toml")["chips"][entry["chip"]]
+    core = read_data("chips.toml")["cores"][chip["core"]]
+    largest_lnc = chip.get("default_lnc", 1)
+    lnc = lnc or largest_lnc
+    if lnc > largest_lnc:
+        allowed = "1 or 2" if largest_lnc == 2 else "1: only Trn2 and Trn3 pair their cores"
+        raise InputError(f"--lnc {lnc} is not possible on {name}. It must be {allowed}.")
+    per_chip = chip["cores"] // lnc
+    peak = 2 * ARRAY_SIZE**2 * core["tensor_hz"] * lnc
+    engines = ("vector", "scalar", "gpsimd")
+    return Device(
+        name=name,
+        chip=entry["chip"],
+        core=core["name"],
+        generation=chip["core"],
+        cores=entry["chips"] * per_chip,
+        cores_per_chip=per_chip,
+        lnc=lnc,
+        matmul_flops_per_s={dtype: peak * speed for dtype, speed in core["matmul_speed"].items()},
+        elements_per_s={engine: ARRAY_SIZE * core[f"{engine}_hz"] * lnc for engine in engines if core[f"{engine}_hz"]},
+        speed_16_bit=core.get("speed_16_bit", {}),
+        fp8_e4m3_largest=core.get("fp8_e4m3_largest"),
+        bandwidth_bytes_per_s=core["dma_gb_per_s"] * 1e9 * lnc,
+        chip_bandwidth_bytes_per_s=chip["memory_gb_per_s"] * 1e9,
+        memory_stacks=chip["memory_stacks"],
+        memory_bytes=chip["memory_gib"] * GIB // per_chip,
+        sbuf_bytes=core["sbuf_mib"] * MIB * lnc,
+        pins_pipeline_weights=chip.get("pins_pipeline_weights", False),
+        topology=entry.get("topology", "ring"),
+        link_bytes_per_s=chip["link_gb_per_s"] * 1e9,
+        server_chips=entry.get("server_chips"),
+        server_link_bytes_per_s=entry["server_link_gb_per_s"] * 1e9 if "server_chips" in entry else None,
+        host_memory_bytes=entry["host_gib"] * GIB,
+        usd_per_hour=entry.get("usd_per_hour"),
+        price_date=catalog["price_date"] if "usd_per_hour" in entry else None,
+        constants=constants_for(chip["core"]),
+    )

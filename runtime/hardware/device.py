@@ -1,0 +1,99 @@
+"""What the compiler and the emulator know of the hardware."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from neuronscope.runtime.dtypes import SIZE_BYTES
+from neuronscope.traces.errors import InputError
+
+Topology = Literal["chain", "ring", "torus", "switch"]
+
+ARRAY_SIZE = 128
+"""Rows and columns of the systolic array, and lanes of the other engines, on every NeuronCore that publishes them."""
+
+
+class Constants(Struct, frozen=True, forbid_unknown_fields=True):
+    """What AWS does not publish. The defaults describe an ideal machine."""
+
+    launch_us: float = 0.0
+    """Host time to start a call and collect its result."""
+    host_copy_gb_per_s: float | None = None
+    """Rate of input and output copies. None where host and device share memory."""
+    dma_efficiency: float = 1.0
+    """Share of the published DMA rate that compiled programs reach."""
+    dma_overlap: float = 1.0
+    """Share of the shorter of a kernel's transfers and its compute that hides behind the longer."""
+    engine_overlap: float = 1.0
+    """The same for consecutive steps of a kernel that run on different engines."""
+    tensor_efficiency: float = 1.0
+    """Share of the Tensor engine's tile rate that is left after weight loads and stalls."""
+    vector_efficiency: float = 1.0
+    """The same for the Vector, Scalar and GpSimd engines."""
+    kernel_gap_us: float = 0.0
+    """Synchronisation between one kernel and the next."""
+    collective_us: float = 0.0
+    """Fixed cost of a collective."""
+    hop_us: float = 0.0
+    """Latency of one step from chip to chip."""
+    link_efficiency: float = 1.0
+    """Share of a chip's link bandwidth, as published, that a collective sends."""
+
+
+class Device(Struct, frozen=True, kw_only=True):
+    """An instance, described from one logical core."""
+
+    name: str
+    chip: str
+    core: str
+    generation: str | None = None
+    """Such as `v2`. None for a user's own device, which has no tiles, on-chip buffer or instruction costs."""
+    cores: int = 1
+    cores_per_chip: int = 1
+    lnc: int = 1
+    matmul_flops_per_s: dict[str, float]
+    elements_per_s: dict[str, float]
+    """For each other engine: lanes x clock."""
+    speed_16_bit: dict[str, float] = {}
+    fp8_e4m3_largest: float | None = None
+    bandwidth_bytes_per_s: float
+    chip_bandwidth_bytes_per_s: float
+    memory_stacks: int = 1
+    memory_bytes: int
+    sbuf_bytes: int | None = None
+    pins_pipeline_weights: bool = False
+    topology: Topology = "ring"
+    link_bytes_per_s: float | None = None
+    server_chips: int | None = None
+    server_link_bytes_per_s: float | None = None
+    host_memory_bytes: int | None = None
+    usd_per_hour: float | None = None
+    price_date: str | None = None
+    constants: Constants = Constants()
+
+    @property
+    def is_neuron(self) -> bool:
+        return self.generation is not None
+
+    def matmul_dtype(self, dtype: str) -> str | None:
+        """The type in which the device multiplies `dtype`: itself, or else a wider one that it has."""
+        wider = (
+            ("bf16", "fp16", "fp32")
+            if SIZE_BYTES[dtype] == 1 and not (self.is_neuron and "int" in dtype)
+            else ("fp32",)
+        )
+        fallback = ("bf16",) if self.is_neuron else ()
+        return next((name for name in (dtype, *wider, *fallback) if name in self.matmul_flops_per_s), None)
+
+    def peak_flops_per_s(self, engine: str, dtype: str) -> float:
+        if engine == "tensor":
+            native = self.matmul_dtype(dtype)
+            if native is None:
+                raise InputError(
+                    f"{self.name} has no {dtype} peak, only {', '.join(self.matmul_flops_per_s)}. "
+                    "Add one to its device file, or cast the model with --dtype or --auto-cast."
+                )
+            return self.matmul_flops_per_s[native]
+        kinds = {"vector": ("scale", "combine"), "scalar": ("bias",)}.get(engine, ())
+        modes = [self.speed_16_bit.get(kind, 1) for kind in kinds if SIZE_BYTES[dtype] <= 2]
+        return self.elements_per_s[engine] * max(modes, default=1)

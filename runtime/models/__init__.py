@@ -1,0 +1,1 @@
+"""Turn each form of MODEL into a module and its example inputs."""

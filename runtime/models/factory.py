@@ -1,0 +1,99 @@
+"""`file.py:name`: a function that returns a model and its example inputs."""
+
+import importlib.util
+import inspect
+import sys
+import traceback
+from collections.abc import Callable
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from neuronscope.runtime.capture import trees
+from neuronscope.runtime.capture.arguments import TORCH_DTYPES
+from neuronscope.runtime.capture.call import split_example
+from neuronscope.runtime.capture.shape_only import without_weights
+from neuronscope.runtime.graph import Workload
+from neuronscope.runtime.models.request import Built, Request
+from neuronscope.traces.errors import InputError, describe, unknown_name
+
+
+def _failure(what: str, filename: str, error: BaseException) -> InputError:
+    lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == filename]
+    where = f" at line {lines[-1]}" if lines else ""
+    return InputError(f"{what} failed{where}: {describe(error)}. Mend that; --verbose shows the traceback.")
+
+
+def import_function(path: Path, name: str) -> Callable[..., Any]:
+    if not path.is_file():
+        raise InputError(f"There is no file {path}. Check the path before the colon in MODEL.")
+    filename = str(path.resolve())
+    spec = importlib.util.spec_from_file_location(f"_model_{path.stem}", filename)
+    assert spec is not None
+    assert spec.loader is not None
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    sys.path.insert(0, str(path.resolve().parent))  # As for a script, its neighbours can be imported.
+    try:
+        spec.loader.exec_module(module)
+    except (Exception, SystemExit) as error:
+        raise _failure(f"Importing {path}", filename, error) from error
+    function = getattr(module, name, None)
+    if not callable(function):
+        names = [key for key, item in vars(module).items() if inspect.isfunction(item) and item.__module__ == spec.name]
+        if not name or not names:
+            example = f"{path}:{names[0] if names else 'NAME'}"
+            raise InputError(f"Name a function in {path} that returns (model, example_inputs), as in {example}.")
+        raise unknown_name(f"function in {path}:", name, names)
+    return function  # type: ignore[no-any-return]
+
+
+def in_dtype(model: Any, example: Any, dtype: str | None) -> tuple[Any, Any]:
+    if dtype is None:
+        return model, example
+    live: trees.Live = {}
+    tensors, tree = trees.flatten(example, live)
+    cast = (tensor.to(TORCH_DTYPES[dtype]) if tensor.is_floating_point() else tensor for tensor in tensors)
+    return model.to(TORCH_DTYPES[dtype]) if isinstance(model, torch.nn.Module) else model, trees.rebuild(
+        tree, cast, live
+    )
+
+
+class FactorySource:
+    def __init__(self, name: str, function: Callable[..., Any], request: Request) -> None:
+        self.name, self._function, self._request = name, function, request
+        request.refuse("that needs a Hugging Face model, and here the function makes the inputs", "phase", "prompt")
+        parameters = inspect.signature(function).parameters
+        takes_any = any(item.kind == item.VAR_KEYWORD for item in parameters.values())
+        sizes = {size: getattr(request, size) for size in ("batch", "seq") if getattr(request, size) is not None}
+        self._sizes = {size: value for size, value in sizes.items() if takes_any or size in parameters}
+        self._notes = tuple(
+            f"--{size} has no effect, because {name} takes no argument named {size}."
+            for size in sizes
+            if size not in self._sizes
+        )
+        # A function that needs a size gets the same default as any other model.
+        for size, default in ("batch", 1), ("seq", 128):
+            if size in parameters:
+                own = parameters[size].default
+                self._sizes.setdefault(size, default if own is inspect.Parameter.empty else own)
+
+    def build(self, *, shape_only: bool) -> Built:
+        with without_weights() if shape_only else nullcontext():
+            torch.manual_seed(0)
+            try:
+                made = self._function(**self._sizes)
+            except (Exception, SystemExit) as error:
+                raise _failure(self.name, inspect.getsourcefile(self._function) or "", error) from error
+            if not (isinstance(made, tuple | list) and len(made) == 2 and callable(made[0])):
+                raise InputError(
+                    f"{self.name} must return (model, example_inputs), but it returned a {type(made).__name__}."
+                )
+            model, example = in_dtype(made[0], made[1], self._request.dtype)
+        if isinstance(model, torch.nn.Module):
+            model.eval()
+        args, kwargs = split_example(example)
+        batch = self._sizes.get("batch")
+        workload = Workload(batch=batch, seq=self._sizes.get("seq")) if isinstance(batch, int) else None
+        return Built(model=model, args=args, kwargs=kwargs, workload=workload, notes=self._notes)

@@ -1,0 +1,98 @@
+"""From a MODEL argument to a captured graph, with real weights where that is possible and quick."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import psutil
+from msgspec.structs import replace
+
+from neuronscope.runtime.capture.call import Captured, capture
+from neuronscope.runtime.compiler.fuse import count_work
+from neuronscope.runtime.compiler.memory import plan_memory
+from neuronscope.runtime.costs import model_flops
+from neuronscope.runtime.graph import Graph
+from neuronscope.runtime.models.demo import demo
+from neuronscope.runtime.models.exported import ExportedSource
+from neuronscope.runtime.models.factory import FactorySource, import_function
+from neuronscope.runtime.models.request import NoWeightsError, Request, Source
+from neuronscope.traces.errors import InputError, NeuronscopeError
+from neuronscope.traces.units import format_bytes, format_flops
+
+MAX_HOST_FLOPS = 10**12
+"""Past this, running the model and then its compiled form would keep a laptop busy for more than a few seconds."""
+
+Progress = Callable[[str], None]
+
+
+def find_source(request: Request) -> Source:
+    if request.model is None:
+        return FactorySource("demo", demo, request)
+    path = Path(request.model).expanduser()
+    file, _, function = request.model.rpartition(":")
+    if file.endswith(".py") or path.suffix == ".py":
+        script, name = (Path(file).expanduser(), function) if file.endswith(".py") else (path, "")
+        return FactorySource(f"{script.name}:{name}", import_function(script, name), request)
+    if path.suffix == ".pt2":
+        return ExportedSource(path, request)
+    if path.is_file() and path.name != "config.json":
+        raise InputError(
+            f"{path} is not a kind of file that can be run. MODEL is a Hugging Face id, a folder with a config.json, "
+            "file.py:name, a .nsprog or a .pt2; a trace is opened with `neuron-profile view`."
+        )
+    from neuronscope.runtime.models.huggingface import HuggingFaceSource  # transformers takes seconds to import.
+
+    return HuggingFaceSource(str(path.parent if path.is_file() else path) if path.exists() else request.model, request)
+
+
+def capture_source(source: Source, *, shape_only: bool) -> Captured:
+    built = source.build(shape_only=shape_only)
+    captured = capture(built.model, built.args, built.kwargs, shape_only=shape_only)
+    graph = replace(captured.graph, name=source.name, workload=built.workload or captured.graph.workload)
+    return replace(captured, graph=graph.noting(*built.notes))
+
+
+def load_model(
+    request: Request, progress: Progress, *, must_be_quick: bool, check: Callable[[Graph], object]
+) -> tuple[Captured, str | None]:
+    """Also gives the reason, if it chose to leave the weights out. `check` sees the graph before any are loaded."""
+    progress(f"Reading {request.model or 'the demo model'}")
+    source = find_source(request)
+    shapes = None
+    try:
+        progress("Capturing its shapes")
+        shapes = capture_source(source, shape_only=True)
+    except NeuronscopeError as error:
+        # Some models need values. Any other fault will show again with real weights, if there are any.
+        if request.shape_only or (isinstance(error, InputError) and not isinstance(source, FactorySource)):
+            raise
+        failure = error
+    if shapes is not None:
+        if request.shape_only:
+            return shapes, None
+        check(shapes.graph)
+        if request.shape_only is None and (reason := _why_too_big(shapes.graph, must_be_quick=must_be_quick)):
+            return shapes, reason
+    try:
+        progress("Loading its weights and running it")
+        return capture_source(source, shape_only=False), None
+    except NoWeightsError as absent:
+        if shapes is None:
+            raise failure from absent
+        if request.shape_only is False:
+            raise InputError(f"{source.name} cannot really run: {absent}. Leave out --no-shape-only.") from absent
+        return shapes, str(absent)
+
+
+def _why_too_big(graph: Graph, *, must_be_quick: bool) -> str | None:
+    plan = plan_memory(graph, [[operator] for operator in count_work(graph.nodes, graph.buffers)], None, leaving=set())
+    largest_bytes = max((item.size_bytes for item in plan.placements.values() if item.kind == "activations"), default=0)
+    held_bytes = sum(buffer.size_bytes for buffer in graph.buffers if buffer.kind != "activation")
+    # The compiled program may hold a cast copy of each weight, and an operator holds a few tensors at once.
+    needed_bytes, free_bytes = 2 * held_bytes + 4 * largest_bytes, psutil.virtual_memory().available
+    if needed_bytes > free_bytes:
+        return (
+            f"running it takes about {format_bytes(needed_bytes)}, and this machine has {format_bytes(free_bytes)} free"
+        )
+    if must_be_quick and (flops := model_flops(graph)) > MAX_HOST_FLOPS:
+        return f"its {format_flops(flops)} would be slow on this machine (--no-shape-only runs it all the same)"
+    return None

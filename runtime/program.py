@@ -1,0 +1,28 @@
+"""A compiled program: what the executor computes, and the kernels that the emulator times."""
+
+from msgspec import Struct
+
+from neuronscope.runtime.compiler.fuse import Kernel
+from neuronscope.runtime.compiler.memory import MemoryPlan
+from neuronscope.runtime.graph import Graph
+from neuronscope.runtime.hardware.device import Device
+from neuronscope.runtime.options import Options
+
+
+class Stage(Struct, frozen=True):
+    """What one core runs."""
+
+    kernels: list[Kernel]
+    plan: MemoryPlan
+
+
+class Program(Struct, frozen=True, kw_only=True):
+    graph: Graph
+    options: Options
+    device: Device
+    stages: tuple[Stage, ...]
+    model_flops: int
+    parameters: int
+    weight_bytes: int
+    idle_weight_bytes: int
+    """Parameters that no kernel reads, such as those folded into constants. They are loaded with the rest."""
