@@ -1,0 +1,1 @@
+"""Ask a trace questions, and run experiments."""

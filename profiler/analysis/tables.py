@@ -1,0 +1,121 @@
+"""A trace's tables by program, each computed on first use."""
+
+import json
+from dataclasses import asdict
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from neuronscope.profiler.analysis.memory import Peak, peak_memory
+from neuronscope.profiler.analysis.operators import PUBLIC_COLUMNS, operator_groups, operator_table
+from neuronscope.profiler.analysis.summary import Summary, summarize
+from neuronscope.profiler.analysis.utilization import utilization
+from neuronscope.traces.errors import InputError
+from neuronscope.traces.schema import Trace
+from neuronscope.traces.units import NS_PER_S
+
+JSON_FORMAT = 1
+
+
+class ProgramTables:
+    def __init__(self, trace: Trace, number: int, calls: int) -> None:
+        self._trace, self._number = trace, number
+        self.record = trace.manifest.programs[number]
+        self.calls = calls
+
+    def _stored(self, name: str) -> pd.DataFrame:
+        table = self._trace.tables[name]
+        table = table.filter(pa.array(table["program"].to_numpy() == self._number))
+        # Whole numbers stay exact beside an unknown one.
+        nullable = [name for name in table.column_names if table[name].null_count and table[name].type == pa.int64()]
+        exact = table.select(nullable).to_pandas(types_mapper={pa.int64(): pd.Int64Dtype()}.get)
+        return table.to_pandas().assign(**{name: exact[name] for name in nullable})
+
+    @cached_property
+    def ops(self) -> pd.DataFrame:
+        return operator_table(self._stored("ops"), self.record)
+
+    @cached_property
+    def groups(self) -> pd.DataFrame:
+        return operator_groups(self.ops)
+
+    @cached_property
+    def intervals(self) -> pd.DataFrame:
+        return self._stored("intervals")
+
+    @cached_property
+    def buffers(self) -> pd.DataFrame:
+        return self._stored("buffers")
+
+    @cached_property
+    def peak(self) -> Peak:
+        return peak_memory(self.buffers)
+
+    @cached_property
+    def busy_shares(self) -> dict[str, float]:
+        """Of each lane, averaged over the stages."""
+        shares = utilization(self.intervals, self.record.device_ns).groupby("lane", sort=False)["utilization"].sum()
+        return {str(lane): float(share) / self.record.stages for lane, share in shares.items()}
+
+    @cached_property
+    def summary(self) -> Summary:
+        return summarize(self.record, self.ops, self.peak.size_bytes)
+
+
+class Analysis:
+    def __init__(self, trace: Trace) -> None:
+        self.trace = trace
+        self._order = trace.tables["executions"]["program"].to_numpy()
+        calls = np.bincount(self._order, minlength=len(trace.manifest.programs))
+        self.programs = [ProgramTables(trace, number, int(count)) for number, count in enumerate(calls)]
+
+    @property
+    def main(self) -> ProgramTables:
+        """The program with the most time in all."""
+        if not self.programs:
+            raise InputError("Nothing was recorded. Call a model, or a compiled model, inside the profile.")
+        return max(self.programs, key=lambda program: program.calls * program.record.latency_ns)
+
+    @cached_property
+    def ops(self) -> pd.DataFrame:
+        parts = [program.ops[PUBLIC_COLUMNS] for program in self.programs]
+        return pd.concat(parts, ignore_index=True) if parts else pd.DataFrame(columns=PUBLIC_COLUMNS)
+
+    @cached_property
+    def executions(self) -> pd.DataFrame:
+        """Every call, one after another on the emulated clock."""
+        records = [program.record for program in self.programs]
+        latency_ns = np.array([record.latency_ns for record in records], dtype=np.int64)[self._order]
+        return pd.DataFrame(
+            {
+                "program": np.array([record.name for record in records], dtype=object)[self._order],
+                "start_s": (np.cumsum(latency_ns) - latency_ns) / NS_PER_S,
+                "latency_s": latency_ns / NS_PER_S,
+                "device_time_s": np.array([record.device_ns for record in records])[self._order] / NS_PER_S,
+            }
+        )
+
+    def to_json(self) -> str:
+        main = self.main
+        document: dict[str, Any] = {
+            "format": JSON_FORMAT,
+            "origin": self.trace.manifest.origin,
+            "instance": main.record.hardware.instance,
+            "summary": asdict(main.summary),
+            "programs": [
+                {"name": item.record.name, "calls": item.calls, "summary": asdict(item.summary)}
+                for item in self.programs
+            ],
+            "ops": records_of(self.ops),
+            "findings": [],
+            "notes": list(main.record.notes),
+        }
+        return json.dumps(document, allow_nan=False)
+
+
+def records_of(table: pd.DataFrame) -> list[dict[str, Any]]:
+    """Rows as plain Python values, with None for unknown."""
+    return list(table.astype(object).where(table.notna(), None).to_dict("records"))

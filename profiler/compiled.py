@@ -1,0 +1,149 @@
+"""A compiled model that can be called like the original."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from msgspec.structs import replace
+
+from neuronscope.profiler.fit import estimate_fitting
+from neuronscope.profiler.session import active_sessions
+from neuronscope.runtime.capture import trees
+from neuronscope.runtime.capture.arguments import TORCH_DTYPES, dtype_name
+from neuronscope.runtime.capture.call import Captured, capture, split_example
+from neuronscope.runtime.capture.recorder import current_recording, not_recording
+from neuronscope.runtime.executor.interpreter import Interpreter
+from neuronscope.runtime.graph import Graph, mutated_buffers
+from neuronscope.runtime.hardware.catalog import find_device
+from neuronscope.runtime.options import Options, parse_count
+from neuronscope.runtime.program_file import read_program, save_program
+from neuronscope.traces.errors import GuardError, InputError
+from neuronscope.traces.files import PathLike
+
+MAX_PATHS = 8
+"""How many value-dependent paths through a model stay compiled at once."""
+
+
+class CompiledPath:
+    """One path through the model's Python code."""
+
+    def __init__(self, captured: Captured, options: Options) -> None:
+        self.captured = replace(captured, eager_outputs=None)
+        self.program, self.trace = estimate_fitting(captured.graph, options)
+        self._interpreter = None if captured.values is None else Interpreter(self.program.graph, captured.values)
+
+    def run(self, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+        if self._interpreter is not None:
+            return self._interpreter.run(inputs)
+        outputs = self.captured.graph.outputs
+        return [torch.empty(view.shape, dtype=TORCH_DTYPES[view.dtype], device="meta") for view in outputs]
+
+
+def _can_start_over(graph: Graph) -> bool:
+    """A call can be tried again only if it has changed nothing by the time a guard fails."""
+    lasting = {graph.buffers[buffer].kind for buffer in mutated_buffers(graph.nodes)} - {"activation"}
+    return not lasting
+
+
+class CompiledModel:
+    """What `trace` and `load_program` return. Call it with inputs of the example's shapes."""
+
+    def __init__(self, captured: Captured, options: Options, model: Callable[..., Any] | None = None) -> None:
+        self._options, self._model = options, model
+        self._first = CompiledPath(captured, options)
+        self._paths = [self._first]
+        self._capturing = threading.Lock()
+
+    def __repr__(self) -> str:
+        graph = self._first.captured.graph
+        return (
+            f"<CompiledModel {graph.name}({', '.join(map(str, graph.inputs))}) for {self._first.program.device.name}>"
+        )
+
+    def save(self, path: PathLike) -> None:
+        """Write a `.nsprog`, which runs without the model's Python code."""
+        with not_recording():
+            save_program(self._first.captured, self._options, path)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        outer = current_recording()
+        if outer is not None and not outer.watching:
+            raise InputError(
+                "A compiled model cannot be part of another that is being traced. Trace the original instead."
+            )
+        for session in active_sessions:
+            session.before_record()
+        with not_recording():
+            path, outputs = self._run(self._checked_inputs(args, kwargs), args, kwargs)
+        for session in active_sessions:
+            session.record(path, lambda: path.trace)
+        return trees.rebuild(path.captured.graph.output_tree, iter(outputs), path.captured.live)
+
+    def _checked_inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+        graph = self._first.captured.graph
+        expected = graph.input_tree.keys
+        names = (*graph.positional, *(f"input{index}" for index in range(len(graph.positional), len(args))))
+        named = dict(zip(names, args, strict=False)) | kwargs
+        ordered = {str(name): named.pop(name) for name in expected if name in named} | named
+        tensors, tree = trees.flatten(ordered, {})
+        if difference := trees.first_difference(graph.input_tree, tree):
+            raise InputError(f"{graph.name} was compiled with {difference}. Trace it again for this call.")
+        for name, view, tensor in zip(tree.tensor_paths(), graph.inputs, tensors, strict=True):
+            if tensor.shape != view.shape or tensor.dtype != TORCH_DTYPES[view.dtype]:
+                raise InputError(
+                    f"{graph.name} was compiled for '{name}' of shape {list(view.shape)} in {view.dtype}, but this "
+                    "call has "
+                    f"shape {list(tensor.shape)} in {dtype_name(tensor.dtype)}. Pad or cast the input, or trace again "
+                    "with it."
+                )
+        return tensors
+
+    def _run(
+        self, inputs: list[torch.Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[CompiledPath, list[torch.Tensor]]:
+        for path in self._paths:
+            try:
+                return path, path.run(inputs)
+            except GuardError as error:
+                if self._model is None or not _can_start_over(path.captured.graph):
+                    raise GuardError(f"{error} Compile the model again with inputs like these.") from None
+        assert self._model is not None
+        with self._capturing:
+            captured = capture(self._model, args, kwargs)
+            workload = self._first.captured.graph.workload
+            path = CompiledPath(replace(captured, graph=replace(captured.graph, workload=workload)), self._options)
+            self._paths = [path, *self._paths[: MAX_PATHS - 1]]
+        # Capture may list keyword arguments in another order than the first one did.
+        return path, path.run(captured.example)
+
+
+def trace(
+    model: Callable[..., Any],
+    example_inputs: Any,
+    *,
+    batch: int | None = None,
+    shape_only: bool = False,
+    **options: Any,
+) -> CompiledModel:
+    """Compile a module or function for the shapes of `example_inputs`.
+
+    `example_inputs` is a tensor, a tuple of positional arguments, or a dict of keyword arguments. `options` are those
+    of the command line, such as `instance="trn1.2xlarge"` or `auto_cast="matmult"`. `batch` is the number of samples
+    in a call, where that is not the first input's leading length. With `shape_only`, or with weights on the meta
+    device, calls are timed but return meta tensors.
+    """
+    parsed = Options().updated(options)
+    find_device(parsed.instance, parsed.lnc)
+    captured = capture(model, *split_example(example_inputs), shape_only=shape_only)
+    if batch is not None:
+        workload = replace(captured.graph.workload, batch=parse_count("batch", batch))
+        captured = replace(captured, graph=replace(captured.graph, workload=workload))
+    return CompiledModel(captured, parsed, model)
+
+
+def load_program(path: PathLike, **options: Any) -> CompiledModel:
+    """Open a `.nsprog`. `options` replace those that it was compiled with."""
+    with not_recording():
+        captured, stored = read_program(path)
+    return CompiledModel(captured, stored.updated(options))

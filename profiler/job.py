@@ -1,0 +1,109 @@
+"""What `run`, `compile` and `capture` do: load a MODEL, compile it, and execute it once."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from msgspec.structs import replace
+
+from neuronscope.profiler.compiled import CompiledPath
+from neuronscope.profiler.fit import estimate_fitting
+from neuronscope.runtime.capture.arguments import TORCH_DTYPES
+from neuronscope.runtime.capture.call import Captured
+from neuronscope.runtime.hardware.catalog import find_device
+from neuronscope.runtime.models.loader import Progress, load_model
+from neuronscope.runtime.models.request import Request
+from neuronscope.runtime.options import Options
+from neuronscope.runtime.program_file import read_program
+from neuronscope.traces.errors import FileError, GuardError, InputError, describe, unknown_name
+from neuronscope.traces.schema import Trace
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    captured: Captured
+    options: Options
+    why_shape_only: str | None = None
+
+
+def prepare(request: Request, changes: Mapping[str, Any], progress: Progress, *, must_be_quick: bool = True) -> Job:
+    if request.model is not None and request.model.lower().endswith(".nsprog"):
+        request.refuse("that was fixed when it was compiled", "phase", "batch", "seq", "dtype", "prompt")
+        return open_program(Path(request.model), changes, shape_only=bool(request.shape_only))
+    options = Options().updated(changes)
+    find_device(options.instance, options.lnc)
+    captured, reason = load_model(
+        request, progress, must_be_quick=must_be_quick, check=lambda graph: estimate_fitting(graph, options)
+    )
+    return Job(captured, options, reason)
+
+
+def open_program(path: Path, changes: Mapping[str, Any], *, shape_only: bool) -> Job:
+    captured, stored = read_program(path, shape_only=shape_only)
+    reason = "it was compiled without weights" if captured.values is None and not shape_only else None
+    return Job(captured, stored.updated(changes), reason)
+
+
+def with_input_files(job: Job, files: Mapping[str, Path]) -> Job:
+    """Replace example inputs, by name, with arrays from `.npy` files."""
+    graph, example = job.captured.graph, list(job.captured.example)
+    names = list(graph.input_tree.tensor_paths())
+    for name, path in files.items():
+        if name not in names:
+            raise unknown_name("input", name, names)
+        view = graph.inputs[names.index(name)]
+        try:
+            tensor = torch.from_numpy(np.load(path))
+        except (OSError, ValueError, TypeError, EOFError) as error:
+            raise FileError(f"Cannot read {path} ({describe(error)}). Write one array with numpy.save.") from error
+        if tensor.shape != view.shape:
+            raise InputError(
+                f"The program was compiled for '{name}' of shape {list(view.shape)}, but {path} has shape "
+                f"{list(tensor.shape)}. Pad the input, or compile again for it."
+            )
+        if not torch.can_cast(tensor.dtype, TORCH_DTYPES[view.dtype]):
+            raise InputError(
+                f"'{name}' must be {view.dtype}, but {path} holds {tensor.dtype}. Save it as {view.dtype}."
+            )
+        example[names.index(name)] = tensor.to(TORCH_DTYPES[view.dtype])
+    return Job(replace(job.captured, example=example), job.options, job.why_shape_only)
+
+
+def execute(job: Job, progress: Progress) -> tuple[Trace, list[torch.Tensor]]:
+    progress("Compiling and emulating")
+    path = CompiledPath(job.captured, job.options)
+    outputs: list[torch.Tensor] = []
+    if job.captured.values is None:
+        because = f", because {job.why_shape_only}" if job.why_shape_only else ""
+        note = f"Shape-only{because}: no outputs were computed. The timing is the same as with weights."
+    else:
+        progress("Executing the compiled program")
+        try:
+            outputs = path.run([tensor.clone() for tensor in job.captured.example])
+            note = _describe_outputs(outputs, job.captured.eager_outputs)
+        except GuardError as error:
+            if job.captured.eager_outputs is None:
+                raise GuardError(f"{error} Compile the model again with inputs like these.") from None
+            note = f"The outputs were not checked. {error} Rounding or randomness has changed it."
+    (program,) = path.trace.manifest.programs
+    manifest = replace(path.trace.manifest, programs=(replace(program, notes=(*program.notes, note)),))
+    return Trace(manifest, path.trace.tables), outputs
+
+
+def _describe_outputs(outputs: list[torch.Tensor], reference: list[torch.Tensor] | None) -> str:
+    if reference is None:
+        is_finite = all(bool(tensor.isfinite().all()) for tensor in outputs)
+        return "Executed with its stored weights" + ("." if is_finite else "; the outputs hold NaN or Inf.")
+    worst = 0.0
+    for output, expected in zip(outputs, reference, strict=True):
+        finite = expected.isfinite()
+        if not output.isfinite()[finite].all():
+            return "Executed: the outputs hold NaN or Inf where eager PyTorch's do not. Try a wider type."
+        difference = (output[finite].to(torch.complex64) - expected[finite].to(torch.complex64)).norm()
+        worst = max(worst, float(difference / expected[finite].to(torch.complex64).norm().clamp_min(1e-30)))
+    if worst == 0:
+        return "Executed: the outputs equal eager PyTorch's."
+    return f"Executed: the outputs differ from eager PyTorch's by a relative {worst:.1e}."

@@ -1,0 +1,40 @@
+"""Profile plain PyTorch code as it runs."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import msgspec
+
+from neuronscope.profiler.estimate import estimate
+from neuronscope.profiler.session import Session, active_sessions
+from neuronscope.runtime.capture.watch import Watcher
+from neuronscope.runtime.costs import work_of
+from neuronscope.runtime.graph import Graph
+from neuronscope.runtime.hardware.catalog import find_device
+from neuronscope.runtime.options import Options
+
+
+def _identity(graph: Graph) -> bytes:
+    """Calls that do the same work are one program, even if a scalar or a slice's position differs."""
+    nodes = [
+        (node.op, node.module, work_of(node), [(view.buffer, view.shape, view.dtype) for view in node.operands])
+        for node in graph.nodes
+    ]
+    return msgspec.msgpack.encode((graph.name, graph.workload, nodes))
+
+
+@contextmanager
+def recording(session: Session, options: Options) -> Iterator[None]:
+    find_device(options.instance, options.lnc)  # A wrong name fails now, not inside the user's first call.
+
+    def record(graph: Graph) -> None:
+        session.record(_identity(graph), lambda: estimate(graph, options)[1])
+
+    watcher = Watcher(record)
+    session.before_record = watcher.flush
+    active_sessions.append(session)
+    try:
+        with watcher.watching():
+            yield
+    finally:
+        active_sessions.remove(session)

@@ -1,0 +1,49 @@
+import io
+from contextlib import redirect_stderr, redirect_stdout
+from functools import cache
+from json import loads
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from neuronscope.viewer.cli.main import main
+
+torch.set_num_threads(1)  # The tests already run on every core.
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder_with_a_fixed_seed(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
+
+
+@cache
+def _hub_is_reachable():
+    import huggingface_hub
+
+    try:
+        huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url("openai-community/gpt2", "config.json"))
+    except Exception:
+        return False
+    return True
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("hub") and not _hub_is_reachable():
+        pytest.skip("the Hugging Face Hub cannot be reached")
+
+
+@pytest.fixture
+def cli():
+    """Run `neuron-profile` in this process, and check its exit status."""
+
+    def run(*arguments, status=0):
+        out, err = io.StringIO(), io.StringIO()
+        with redirect_stdout(out), redirect_stderr(err), pytest.raises(SystemExit) as ended:
+            main([str(argument) for argument in arguments])
+        assert (ended.value.code or 0) == status, err.getvalue()
+        assert "did not expect" not in err.getvalue()
+        return SimpleNamespace(out=out.getvalue(), err=err.getvalue(), json=lambda: loads(out.getvalue()))
+
+    return run

@@ -1,0 +1,61 @@
+"""Short ways to get from a model to the thing under test."""
+
+import torch
+from torch import nn
+
+import neuronscope
+from neuronscope.profiler.analysis.tables import Analysis
+from neuronscope.profiler.estimate import estimate
+from neuronscope.profiler.session import combine
+from neuronscope.runtime.capture.call import capture
+from neuronscope.runtime.options import Options
+
+
+def graph_of(model, *inputs, shape_only=False):
+    return capture(model, inputs, {}, shape_only=shape_only).graph
+
+
+def tables_of(graph, **options):
+    return Analysis(combine([estimate(graph, Options().updated(options))[1]], [0])).main
+
+
+def profiled(model, *inputs, **options):
+    """The tables of one emulated call. Nothing is computed."""
+    return tables_of(graph_of(model, *inputs, shape_only=True), **options)
+
+
+def only_row(tables, op):
+    (row,) = tables.ops[tables.ops["op"] == op].itertuples()
+    return row
+
+
+def op_names(tables):
+    return list(tables.ops["op"])[:-1]
+
+
+def recorded(model, *inputs, **options):
+    compiled = neuronscope.trace(model, inputs, **options)
+    with neuronscope.profile() as run:
+        compiled(*inputs)
+    return run
+
+
+def meta(*shape, dtype=torch.float32):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def mlp(width=64):
+    return nn.Sequential(nn.Linear(width, 2 * width), nn.GELU(), nn.Linear(2 * width, width)).eval()
+
+
+class Calls(nn.Module):
+    """A module whose forward is `function(self, *inputs)`."""
+
+    def __init__(self, function, **members):
+        super().__init__()
+        self.function = function
+        for name, member in members.items():
+            setattr(self, name, member)
+
+    def forward(self, *inputs):
+        return self.function(self, *inputs)

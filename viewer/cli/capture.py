@@ -1,0 +1,64 @@
+"""`neuron-profile capture`."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from neuronscope.traces.errors import InputError
+from neuronscope.traces.files import replace_file
+from neuronscope.viewer.cli.flags import CompileFlags, ShapeOnly, ViewFlags
+from neuronscope.viewer.cli.messages import say, working
+from neuronscope.viewer.cli.outputs import Outputs, check_outputs, command_line
+from neuronscope.viewer.cli.requests import checked_options
+
+
+def capture(
+    *,
+    invocation: typer.Context,
+    program: Annotated[Path, typer.Option("-n", "--neff", metavar="PATH", help="The .nsprog to run.")],
+    inputs: Annotated[
+        list[str] | None, typer.Argument(metavar="[NAME FILE.npy]...", help="Inputs, in place of the stored examples.")
+    ] = None,
+    session_file: Annotated[
+        Path | None,
+        typer.Option("-s", "--session-file", "-o", metavar="PATH", help="The trace. Default: named after the program."),
+    ] = None,
+    num_exec: Annotated[int, typer.Option(min=1, max=1_000_000, metavar="N", help="Executions to record.")] = 1,
+    save_output_npy: Annotated[
+        bool, typer.Option("--save-output-npy", help="Write the outputs as output0.npy and so on.")
+    ] = False,
+    shape_only: ShapeOnly = None,
+    compile_flags: CompileFlags,
+    view_flags: ViewFlags,
+) -> None:
+    """Run a compiled program, and record its trace."""
+    inputs = inputs or []
+    if len(inputs) % 2:
+        raise InputError("Inputs come in pairs of a name and a file, as in `input_ids ids.npy`.")
+    checked_options(compile_flags)
+    outputs = Outputs.plan(session_file, view_flags, str(program))
+    if save_output_npy:
+        check_outputs(Path("output0.npy"))
+    with working() as progress:
+        progress(f"Reading {program}")
+        import numpy as np
+
+        from neuronscope.profiler.job import execute, open_program, with_input_files
+        from neuronscope.profiler.session import combine
+        from neuronscope.runtime.executor.kernels import widen
+
+        job = open_program(program, asdict(compile_flags), shape_only=bool(shape_only))
+        if job.captured.values is None and (inputs or save_output_npy):
+            raise InputError(
+                f"{program} runs shape-only, so it takes no inputs and gives no outputs. Compile it with weights."
+            )
+        trace, results = execute(
+            with_input_files(job, dict(zip(inputs[::2], map(Path, inputs[1::2]), strict=True))), progress
+        )
+    outputs.deliver(combine([trace], [0] * num_exec, command_line(invocation.obj)))
+    for index, tensor in enumerate(results if save_output_npy else ()):
+        with replace_file(f"output{index}.npy") as file:
+            np.save(file, widen(tensor).numpy())
+        say(f"Saved output{index}.npy")

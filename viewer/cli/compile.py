@@ -1,0 +1,51 @@
+"""`neuron-profile compile`."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from neuronscope.traces.units import format_bytes, plural
+from neuronscope.viewer.cli.flags import CompileFlags, Model, ModelFlags
+from neuronscope.viewer.cli.messages import say, working
+from neuronscope.viewer.cli.outputs import check_outputs, file_stem
+from neuronscope.viewer.cli.requests import checked_request
+
+
+def compile_model(
+    *,
+    model: Model = None,
+    model_flags: ModelFlags,
+    compile_flags: CompileFlags,
+    output: Annotated[
+        Path | None, typer.Option("-o", "--output", metavar="PATH", help="The program. Default: named after the model.")
+    ] = None,
+) -> None:
+    """Compile a model to a .nsprog, which runs without its Python code."""
+    request = checked_request(model, model_flags, compile_flags)
+    output = output or Path(f"{file_stem(model)}.nsprog")
+    check_outputs(output, reading=model)
+    with working() as progress:
+        progress("Loading PyTorch")
+        from neuronscope.profiler.fit import estimate_fitting
+        from neuronscope.profiler.job import prepare
+        from neuronscope.runtime.program_file import save_program
+        from neuronscope.viewer.wording import describe_unmodelled
+
+        job = prepare(request, asdict(compile_flags), progress, must_be_quick=False)
+        progress("Compiling")
+        program, _ = estimate_fitting(job.captured.graph, job.options)
+        progress(f"Writing {output}")
+        save_program(job.captured, job.options, output)
+    kernels = [kernel for stage in program.stages for kernel in stage.kernels]
+    for note in program.graph.notes:
+        say(note)
+    if unmodelled := {operator.node.op for kernel in kernels for operator in kernel if not operator.work.modelled}:
+        say(describe_unmodelled(sorted(unmodelled)), "yellow")
+    if job.why_shape_only:
+        say(f"Shape-only, because {job.why_shape_only}: the program can be timed, but computes nothing.")
+    contents = (
+        f"{plural(sum(map(len, kernels)), 'operator')} in {plural(len(kernels), 'kernel')} for {program.device.name}"
+    )
+    say(f"Saved {output} ({format_bytes(output.stat().st_size)}): {contents}")

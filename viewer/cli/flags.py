@@ -1,0 +1,99 @@
+"""The options that several commands share."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+Verbose = Annotated[bool, Option("--verbose", help="Show the traceback of an error.")]
+Model = Annotated[
+    str | None,
+    Argument(
+        metavar="[MODEL]",
+        help="A Hugging Face id, a folder with a config.json, file.py:name, a .nsprog or a .pt2. Without one, a "
+        "built-in demo.",
+    ),
+]
+ShapeOnly = Annotated[
+    bool | None,
+    Option(
+        "--shape-only/--no-shape-only",
+        help="No weights and no outputs; the same timing. Automatic where weights are absent or the model is too big "
+        "for this machine.",
+    ),
+]
+
+
+def _count(help_text: str) -> Any:
+    return Option(metavar="N", help=help_text)
+
+
+@dataclass(frozen=True)
+class ModelFlags:
+    batch: Annotated[int | None, _count("Samples in a call. Default: 1.")] = None
+    seq: Annotated[int | None, _count("Tokens in a sample. Default: 128.")] = None
+    phase: Annotated[str | None, Option(metavar="forward|prefill|decode", help="Default: forward.")] = None
+    context: Annotated[int | None, _count("Positions in the cache, for prefill and decode.")] = None
+    prompt: Annotated[str | None, Option(help="Real text, in place of made-up tokens.")] = None
+    dtype: Annotated[
+        str | None, Option(metavar="fp32|bf16|fp16", help="Load the model in this type. Default: its own.")
+    ] = None
+    shape_only: ShapeOnly = None
+    trust_remote_code: Annotated[
+        bool, Option("--trust-remote-code", help="Let a Hugging Face model run its own Python code.")
+    ] = False
+
+
+@dataclass(frozen=True)
+class CompileFlags:
+    instance: Annotated[str | None, Option(metavar="NAME", help="An instance. Default: inf2.xlarge.")] = None
+    auto_cast: Annotated[
+        str | None, Option(metavar="none|matmult|all", help="Which FP32 operators to cast. Default: none.")
+    ] = None
+    auto_cast_type: Annotated[str | None, Option(metavar="bf16|fp16|tf32|fp8_e4m3", help="Default: bf16.")] = None
+    attention: Annotated[str | None, Option(metavar="flash|materialized", help="Default: flash.")] = None
+    fusion: Annotated[bool | None, Option("--fusion/--no-fusion", help="Fuse operators into kernels. Default: on.")] = (
+        None
+    )
+    overlap: Annotated[
+        bool | None,
+        Option("--overlap/--no-overlap", help="Overlap DMA with compute, and prefetch weights. Default: on."),
+    ] = None
+
+
+@dataclass(frozen=True)
+class ViewFlags:
+    html: Annotated[Path | None, Option(metavar="PATH", help="The report. Default: beside the trace.")] = None
+    chrome: Annotated[Path | None, Option(metavar="PATH", help="Also write a Chrome trace (.json or .json.gz).")] = None
+    json: Annotated[
+        bool, Option("--json", help="Print one JSON document, and write only the files that are named.")
+    ] = False
+
+
+def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Spread each parameter that is a dataclass of flags into the command's own, and add `--verbose`."""
+    keyword = inspect.Parameter.KEYWORD_ONLY
+    groups: dict[str, Any] = {}
+    parameters: list[inspect.Parameter] = []
+    for parameter in inspect.signature(command).parameters.values():
+        if dataclasses.is_dataclass(parameter.annotation):
+            groups[parameter.name] = parameter.annotation
+            parameters += inspect.signature(groups[parameter.name]).parameters.values()
+        else:
+            parameters.append(parameter)
+    parameters.append(inspect.Parameter("verbose", keyword, default=False, annotation=Verbose))
+
+    @functools.wraps(command)
+    def gathered(verbose: bool, **values: Any) -> None:
+        for name, group in groups.items():
+            values[name] = group(**{field.name: values.pop(field.name) for field in dataclasses.fields(group)})
+        command(**values)
+
+    gathered.__signature__ = inspect.Signature([item.replace(kind=keyword) for item in parameters])  # type: ignore[attr-defined]
+    gathered.__annotations__ = {item.name: item.annotation for item in parameters}
+    return gathered

@@ -1,0 +1,87 @@
+"""`neuron-profile inspect`."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+import typer
+
+from neuronscope.traces.errors import InputError
+from neuronscope.viewer.cli.flags import CompileFlags, ViewFlags
+from neuronscope.viewer.cli.messages import say
+from neuronscope.viewer.cli.outputs import Outputs, command_line
+from neuronscope.viewer.cli.requests import checked_options
+
+_USAGE = "as in `neuron-profile inspect python script.py`"
+
+
+def _interpreter(name: str) -> str:
+    """A bare `python` that lacks neuronscope, as when its environment is not activated, stands for this one."""
+    found = shutil.which(name)
+    if found and subprocess.run([found, "-P", "-c", "import neuronscope"], capture_output=True).returncode == 0:
+        return found
+    if name in ("python", "python3"):
+        say(f"The `{name}` on PATH has no neuronscope, so the script runs on {sys.executable}.")
+        return sys.executable
+    raise InputError(f"{name} is not a Python that has neuronscope. Install it there, or name another.")
+
+
+def _split_command(command: list[str]) -> tuple[list[str], list[str]]:
+    """The interpreter with its own flags, and the script, `-m` module or `-c` code with its arguments."""
+    if command[0].endswith(".py"):
+        command = [sys.executable, *command]
+    if not Path(command[0]).name.lower().startswith("python"):
+        raise InputError(f"inspect runs Python scripts, and '{command[0]}' is not Python. Call it {_USAGE}.")
+    first = 1
+    while first < len(command) and command[first].startswith("-") and command[first] not in ("-m", "-c"):
+        first += 2 if command[first] in ("-W", "-X") else 1
+    target = command[first:]
+    if not target or target in (["-m"], ["-c"]):
+        raise InputError(f"Name the script to run, {_USAGE}.")
+    if target[0] not in ("-m", "-c") and not Path(target[0]).exists():
+        raise InputError(f"There is no script {target[0]}. Check the path.")
+    return [_interpreter(command[0]), *command[1:first]], target
+
+
+def inspect(
+    *,
+    invocation: typer.Context,
+    command: Annotated[list[str], typer.Argument(metavar="python SCRIPT [ARGUMENTS]...")],
+    output: Annotated[
+        Path | None,
+        typer.Option("-o", "--output", "--output-dir", metavar="PATH", help="The trace, or a folder for it."),
+    ] = None,
+    compile_flags: CompileFlags,
+    view_flags: ViewFlags,
+) -> None:
+    """Profile an unchanged Python script. Each top-level module call is one execution."""
+    options = checked_options(compile_flags)
+    python, target = _split_command(command)
+    outputs = Outputs.plan(output, view_flags, "profile" if target[0] == "-c" else target[target[0] == "-m"])
+    from neuronscope.traces.store import load_trace
+
+    with tempfile.TemporaryDirectory() as folder:
+        recording = Path(folder, "recording.nstrace")
+        settings = msgspec.json.encode((options, os.fspath(recording), command_line(invocation.obj))).decode()
+        launch = [*python, "-P", "-m", "neuronscope.viewer.cli.launcher", settings, *target]
+        with subprocess.Popen(launch, stdout=sys.__stderr__ if view_flags.json else None) as script:
+            # Ctrl-C reaches the script too, which then saves what it has recorded.
+            earlier = signal.signal(signal.SIGINT, signal.SIG_IGN)
+            try:
+                status = script.wait()
+            finally:
+                signal.signal(signal.SIGINT, earlier)
+        trace = load_trace(recording) if recording.exists() else None
+    if trace is not None and trace.manifest.programs:
+        outputs.deliver(trace)
+    elif status == 0:
+        raise InputError("The script ran no PyTorch model in its own process, so there is nothing to profile.")
+    if status:
+        say(f"The script ended with status {status}.", "red")
+        raise typer.Exit(status if status > 0 else 128 - status)

@@ -1,0 +1,80 @@
+"""Where a command's results go: checked before the work starts, and written after it."""
+
+import re
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from neuronscope.traces.errors import InputError
+from neuronscope.traces.files import check_writable, write_text
+from neuronscope.viewer.cli.flags import ViewFlags
+from neuronscope.viewer.cli.messages import say
+
+if TYPE_CHECKING:
+    from neuronscope.traces.schema import Trace
+
+
+def file_stem(model: str | None) -> str:
+    """A name for the results, such as `bert-base-uncased` or `mlp-build`."""
+    name = re.sub(r"\.(py|nsprog|pt2)\b", "", Path(model or "demo").resolve().name)
+    return re.sub(r"[^\w.-]+", "-", name).strip("-.") or "profile"
+
+
+def command_line(arguments: list[str]) -> str:
+    return shlex.join(["neuron-profile", *arguments])
+
+
+def check_outputs(*paths: Path | None, reading: str | Path | None = None) -> None:
+    """Each can be written, and none would replace another, or the file being read."""
+    taken = (
+        {Path(str(reading).rpartition(":")[0] if ".py:" in str(reading) else reading).resolve()} if reading else set()
+    )
+    for path in filter(None, paths):
+        check_writable(path)
+        if path.resolve() in taken and not path.is_char_device():
+            raise InputError(f"{path} is named twice, so one file would replace another. Give each its own name.")
+        taken.add(path.resolve())
+
+
+@dataclass(frozen=True)
+class Outputs:
+    trace: Path | None
+    html: Path | None
+    flags: ViewFlags
+
+    @staticmethod
+    def plan(trace: Path | None, flags: ViewFlags, model: str | None) -> "Outputs":
+        html = flags.html
+        if trace is not None and trace.is_dir():
+            trace /= f"{file_stem(model)}.nstrace"
+        if not flags.json:
+            trace = trace or Path(f"{file_stem(model)}.nstrace")
+            html = html or (None if trace.is_char_device() else trace.with_suffix(".html"))
+        check_outputs(trace, html, flags.chrome, reading=model)
+        return Outputs(trace, html, flags)
+
+    def deliver(self, trace: "Trace") -> None:
+        from neuronscope.profiler.analysis.tables import Analysis
+        from neuronscope.traces.store import save_trace
+        from neuronscope.viewer.chrome_export import export_chrome_trace
+        from neuronscope.viewer.console import print_summary
+        from neuronscope.viewer.report.page import render_report
+        from neuronscope.viewer.terminal import make_console
+
+        analysis = Analysis(trace)
+        if self.trace:
+            save_trace(trace, self.trace)
+        if self.html:
+            write_text(self.html, render_report(analysis))
+        if self.flags.chrome:
+            export_chrome_trace(analysis, self.flags.chrome)
+        if self.flags.json:
+            print(analysis.to_json())
+            for note in analysis.main.record.notes:
+                say(note)
+        else:
+            print_summary(make_console(), analysis)
+            print(flush=True)
+        if written := [str(path) for path in (self.trace, self.html, self.flags.chrome) if path]:
+            say(f"Saved {', '.join(written)}")

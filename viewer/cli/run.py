@@ -1,0 +1,35 @@
+"""`neuron-profile run`."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from neuronscope.viewer.cli.flags import CompileFlags, Model, ModelFlags, ViewFlags
+from neuronscope.viewer.cli.messages import working
+from neuronscope.viewer.cli.outputs import Outputs, command_line
+from neuronscope.viewer.cli.requests import checked_request
+
+
+def run(
+    *,
+    invocation: typer.Context,
+    model: Model = None,
+    model_flags: ModelFlags,
+    compile_flags: CompileFlags,
+    output: Annotated[
+        Path | None, typer.Option("-o", "--output", metavar="PATH", help="The trace. Default: named after the model.")
+    ] = None,
+    view_flags: ViewFlags,
+) -> None:
+    """Compile and execute a model, and say where its time goes."""
+    request = checked_request(model, model_flags, compile_flags)
+    outputs = Outputs.plan(output, view_flags, model)
+    with working() as progress:
+        progress("Loading PyTorch")
+        from neuronscope.profiler.job import execute, prepare
+        from neuronscope.profiler.session import combine
+
+        trace, _ = execute(prepare(request, asdict(compile_flags), progress), progress)
+    outputs.deliver(combine([trace], [0], command_line(invocation.obj)))

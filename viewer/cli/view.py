@@ -1,0 +1,56 @@
+"""`neuron-profile view`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from neuronscope.runtime.options import parse_choice
+from neuronscope.traces.errors import InputError
+from neuronscope.viewer.cli.messages import say
+from neuronscope.viewer.cli.outputs import check_outputs
+
+# For each format, the ending of its default file. Those without one print.
+_SUFFIXES = {
+    "html": ".html",
+    "summary-text": None,
+    "summary-json": None,
+    "json": None,
+    "chrome": ".json",
+    "perfetto": ".json",
+    "csv": None,
+    "parquet": ".parquet",
+}
+
+
+def view(
+    *,
+    file: Annotated[Path | None, typer.Argument(metavar="FILE", help="A .nstrace.")] = None,
+    session_file: Annotated[
+        Path | None, typer.Option("-s", "--session-file", metavar="FILE", help="The same, as AWS's tool takes it.")
+    ] = None,
+    output_format: Annotated[str, typer.Option(metavar="FORMAT", help=f"One of {', '.join(_SUFFIXES)}.")] = "html",
+    output_file: Annotated[
+        Path | None,
+        typer.Option(metavar="PATH", help="Default: standard output for text, JSON and CSV; otherwise beside FILE."),
+    ] = None,
+) -> None:
+    """Turn a saved trace into a report, a summary or another format."""
+    file = file or session_file
+    if file is None:
+        raise InputError("Name the trace to view, as in `neuron-profile view bert.nstrace`.")
+    output_format = parse_choice("output_format", output_format, tuple(_SUFFIXES))
+    from neuronscope.profiler.analysis.tables import Analysis
+    from neuronscope.traces.store import load_trace
+    from neuronscope.viewer.exports import print_view, write_view
+
+    analysis = Analysis(load_trace(file))
+    suffix = _SUFFIXES[output_format]
+    output_file = output_file or (file.with_suffix(suffix) if suffix else None)
+    if output_file is None:
+        print_view(analysis, output_format, sys.stdout)
+    else:
+        check_outputs(output_file, reading=file)
+        write_view(analysis, output_format, output_file)
+        say(f"Saved {output_file}")

@@ -1,0 +1,156 @@
+"""A run's summary in the terminal."""
+
+from rich.console import Console
+from rich.padding import Padding
+from rich.table import Column, Table
+from rich.text import Text
+
+from neuronscope.profiler.analysis.tables import Analysis, ProgramTables
+from neuronscope.runtime.emulator.operator_rows import split
+from neuronscope.traces.schema import OVERHEAD_ROW
+from neuronscope.traces.units import (
+    format_bandwidth,
+    format_bytes,
+    format_flops,
+    format_number,
+    format_seconds,
+    format_share,
+    is_unknown,
+)
+from neuronscope.viewer import wording
+from neuronscope.viewer.terminal import bullets, make_table, number_column, plain, section, shorten
+from neuronscope.viewer.wording import CAUSE_COLOURS
+
+TOP_OPERATORS = 10
+TOP_PROGRAMS = 8
+_TEXTURES = {"compute": "█", "memory": "▓", "communication": "▒", "overhead": "░"}
+
+
+def print_summary(console: Console, analysis: Analysis) -> None:
+    program = analysis.main
+    origin = analysis.trace.manifest.origin
+    console.print(plain(program.record.name, "bold") + Text(" on ") + plain(wording.describe_hardware(program.record)))
+    console.print(Text(wording.describe_workload(program), "dim"))
+    console.print()
+    console.print(Text.assemble((wording.verdict(program), "bold"), (f"  ({origin} estimate)", "dim")))
+    console.print()
+    console.print(Padding(_figures(program), (0, 0, 0, 2), expand=False))
+    console.print(
+        section(
+            "Time by cause",
+            *_causes(program, console.width - 4, textured=console.color_system is None or console.no_color),
+        )
+    )
+    legend = Text(
+        "Intensity and ridge are FLOP/byte. Under the ridge is memory-bound; on-chip is no HBM traffic.", "dim"
+    )
+    console.print(section("Top operators", _operators(program, console.width - 2), legend))
+    if len(analysis.executions) > 1:
+        console.print(section("Programs", _programs(analysis)))
+    notes = [plain(note, "dim") for note in program.record.notes]
+    if unmodelled := sorted({name for each in analysis.programs for name in each.summary.unmodelled_ops}):
+        notes.insert(0, plain(wording.describe_unmodelled(unmodelled), "yellow"))
+    if notes:
+        console.print(section("Notes", bullets(notes)))
+
+
+def _figures(program: ProgramTables) -> Table:
+    summary, record = program.summary, program.record
+    hardware = record.hardware
+    kinds = ", ".join(
+        f"{format_bytes(size)} {kind}"
+        for kind, size in sorted(program.peak.bytes_by_kind.items(), key=lambda item: -item[1])[:2]
+    )
+    fullness = summary.peak_memory_bytes / summary.memory_capacity_bytes
+    rows = [
+        (
+            "Latency",
+            format_seconds(summary.latency_s),
+            f"{wording.describe_band(record)}; {format_seconds(summary.device_time_s)} on the device",
+        ),
+        (
+            "Throughput",
+            wording.describe_throughput(program),
+            "one step at a time" if record.queued_ns is None else "with requests queued",
+        ),
+        ("Cost", *wording.describe_cost(program)),
+        ("MFU", format_share(summary.mfu), f"{format_flops(summary.model_flops)} of model arithmetic"),
+        (
+            "MBU",
+            format_share(summary.mbu),
+            f"{format_bytes(summary.hbm_bytes)} moved; a core can reach "
+            f"{format_bandwidth(hardware.bandwidth_bytes_per_s)}",
+        ),
+        (
+            "Memory",
+            f"{format_bytes(summary.peak_memory_bytes)} of {format_bytes(summary.memory_capacity_bytes)}",
+            "DOES NOT FIT; " * (fullness > 1) + kinds,
+        ),
+    ]
+    grid = Table.grid(Column(no_wrap=True), Column(style="bold", no_wrap=True), Column(style="dim"), padding=(0, 2))
+    for row in rows:
+        grid.add_row(*map(plain, row))
+    return grid
+
+
+def _causes(program: ProgramTables, width: int, *, textured: bool) -> list[Text]:
+    summary = program.summary
+    times_s = {cause: time_s for cause, time_s in summary.time_by_cause_s.items() if time_s}
+    blocks = {cause: Text(_TEXTURES[cause] if textured else "█", CAUSE_COLOURS[cause]) for cause in times_s}
+    widths = split(min(width, 76), [round(time_s * 1e9) for time_s in times_s.values()])
+    bar = Text().join(
+        Text(blocks[cause].plain * cells, blocks[cause].style) for cause, cells in zip(times_s, widths, strict=True)
+    )
+    legend = Text("   ").join(
+        blocks[cause] + f"\N{NO-BREAK SPACE}{cause} {format_share(time_s / summary.latency_s)}"
+        for cause, time_s in times_s.items()
+    )
+    busy = " · ".join(
+        f"{wording.LANE_NAMES[lane]} {format_share(share)}" for lane, share in program.busy_shares.items()
+    )
+    return [bar, legend, Text(f"Busy on the device: {busy}", "dim")]
+
+
+def _operators(program: ProgramTables, width: int) -> Table:
+    headers = ("Time", "Share"), ("Intensity", "Ridge")
+    table = make_table(
+        *map(number_column, headers[0]),
+        Column("Operator", no_wrap=True),
+        Column("Module", no_wrap=True),
+        Column("Bound", no_wrap=True),
+        *map(number_column, headers[1]),
+    )
+    groups = program.groups[program.groups["op"] != OVERHEAD_ROW].head(TOP_OPERATORS)
+    names = [
+        shorten(plain(wording.short_op(op) + (f" ×{count}" if count > 1 else "")), 24)
+        for op, count in zip(groups["op"], groups["count"], strict=True)
+    ]
+    bounds = [bound if isinstance(bound, str) else "unknown" for bound in groups["bound"]]
+    room = max(width - 37 - max(map(len, [*names, Text("Operator")])) - max(map(len, [*bounds, "Bound"])), 10)
+    for group, name, bound in zip(groups.itertuples(), names, bounds, strict=True):
+        has_roof = not is_unknown(group.ridge) and bound != "communication"
+        table.add_row(
+            format_seconds(group.total_s),
+            format_share(group.total_s / program.summary.device_time_s),
+            name,
+            shorten(plain(group.module or "(top level)"), room),
+            Text(bound, CAUSE_COLOURS.get(bound, "yellow")),
+            "-" if not has_roof else "on-chip" if is_unknown(group.intensity) else format_number(group.intensity),
+            format_number(group.ridge) if has_roof else "-",
+        )
+    return table
+
+
+def _programs(analysis: Analysis) -> Table:
+    table = make_table(Column("Program", overflow="fold"), *map(number_column, ("Calls", "Latency", "In all")))
+    programs = sorted(analysis.programs, key=lambda program: -program.calls * program.record.latency_ns)
+    for program in programs[:TOP_PROGRAMS]:
+        latency_s = program.summary.latency_s
+        name = plain(program.record.name) + Text(" (shown above)" * (program is analysis.main), "dim")
+        table.add_row(name, f"{program.calls:,}", format_seconds(latency_s), format_seconds(latency_s * program.calls))
+    if rest := programs[TOP_PROGRAMS:]:
+        total_s = sum(program.calls * program.record.latency_ns for program in rest) / 1e9
+        table.add_row(
+            f"{len(rest)} more", f"{sum(program.calls for program in rest):,}", "", format_seconds(total_s), style="dim"
+        )
+    return table

@@ -1,0 +1,97 @@
+"""`Run`: a recorded or loaded profile, as the Python API gives it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+
+from neuronscope.profiler.analysis.summary import Summary
+from neuronscope.profiler.analysis.tables import Analysis
+from neuronscope.profiler.session import Session
+from neuronscope.runtime.options import Options
+from neuronscope.traces.files import PathLike, write_text
+from neuronscope.traces.schema import Trace
+from neuronscope.traces.store import load_trace, save_trace
+from neuronscope.viewer import wording
+from neuronscope.viewer.chrome_export import export_chrome_trace
+from neuronscope.viewer.report.page import render_report
+
+
+@dataclass(frozen=True, slots=True)
+class ProgramSummary:
+    name: str
+    calls: int
+    summary: Summary
+
+
+class Run:
+    """What `profile` yields and `load` returns."""
+
+    def __init__(self, source: Trace | Session) -> None:
+        self._source = source
+        self._latest: Analysis | None = None
+
+    @property
+    def _analysis(self) -> Analysis:
+        source = self._source
+        if isinstance(source, Trace):
+            self._latest = self._latest or Analysis(source)
+        elif self._latest is None or len(self._latest.trace.tables["executions"]) != len(source.executions):
+            self._latest = Analysis(source.trace())
+        return self._latest
+
+    @property
+    def summary(self) -> Summary:
+        """That of the program with the most time in all."""
+        return self._analysis.main.summary
+
+    @property
+    def ops(self) -> pd.DataFrame:
+        """A row for each operator of each program."""
+        return self._analysis.ops.copy()
+
+    @property
+    def programs(self) -> list[ProgramSummary]:
+        return [ProgramSummary(item.record.name, item.calls, item.summary) for item in self._analysis.programs]
+
+    @property
+    def executions(self) -> pd.DataFrame:
+        """A row for each call."""
+        return self._analysis.executions.copy()
+
+    def save(self, path: PathLike) -> None:
+        save_trace(self._analysis.trace, path)
+
+    def export_html(self, path: PathLike) -> None:
+        write_text(path, render_report(self._analysis))
+
+    def export_chrome_trace(self, path: PathLike) -> None:
+        export_chrome_trace(self._analysis, path)
+
+    def __repr__(self) -> str:
+        analysis = self._analysis
+        if not analysis.programs:
+            return "<Run: nothing recorded>"
+        return (
+            f"<Run of {analysis.main.record.name} ({analysis.trace.manifest.origin}): {wording.verdict(analysis.main)}>"
+        )
+
+
+@contextmanager
+def profile(**options: Any) -> Iterator[Run]:
+    """Record each call of a compiled model, and each top-level call of a plain module, on any thread.
+
+    `options` are those of `trace`, and apply to the plain code. A compiled model keeps its own.
+    """
+    from neuronscope.profiler.plain import recording  # It imports PyTorch, which `load` does without.
+
+    session = Session()
+    with recording(session, Options().updated(options)):
+        yield Run(session)
+
+
+def load(path: PathLike) -> Run:
+    """Open a `.nstrace`."""
+    return Run(load_trace(path))

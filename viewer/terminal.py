@@ -1,0 +1,48 @@
+"""Building blocks for everything that is printed."""
+
+import re
+
+from rich import box
+from rich.console import Console, Group, RenderableType
+from rich.padding import Padding
+from rich.table import Column, Table
+from rich.text import Text
+
+MAX_WIDTH = 110
+
+
+def plain(text: object, style: str = "") -> Text:
+    """Users' text, with no markup and no control characters that a terminal would obey."""
+    return Text(re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda match: ascii(match[0])[1:-1], str(text)), style)
+
+
+def make_console(*, stderr: bool = False, **settings: object) -> Console:
+    console = Console(stderr=stderr, highlight=False, markup=False, emoji=False, **settings)  # type: ignore[arg-type]
+    console.width = min(console.width, MAX_WIDTH) if console.is_terminal else MAX_WIDTH
+    return console
+
+
+def make_table(*columns: Column) -> Table:
+    return Table(
+        *columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, header_style="dim", collapse_padding=True
+    )
+
+
+def number_column(header: str) -> Column:
+    return Column(header, justify="right", no_wrap=True)
+
+
+def section(title: str, *body: RenderableType) -> Group:
+    return Group(Text(), Text(title, "bold"), Padding(Group(*body), (0, 0, 0, 2), expand=False))
+
+
+def bullets(lines: list[Text], marker: str = "•") -> Table:
+    grid = Table.grid(Column(no_wrap=True), Column(overflow="fold"), padding=(0, 1))
+    for line in lines:
+        grid.add_row(marker, line)
+    return grid
+
+
+def shorten(text: Text, width: int) -> Text:
+    """A module's path says most at its end."""
+    return text if len(text) <= width else Text("…", "dim") + text[len(text) - width + 1 :]
