@@ -19,8 +19,7 @@ class Block(nn.Module):
         )
         mixed = functional.scaled_dot_product_attention(query, key, value)
         tokens = tokens + self.project(mixed.transpose(1, 2).flatten(2))
-        tokens = tokens + self.down(functional.gelu(self.up(self.mlp_norm(tokens))))
-        return tokens
+        return torch.add(tokens, self.down(functional.gelu(self.up(self.mlp_norm(tokens)))))
 
 
 class DemoClassifier(nn.Module):

@@ -83,7 +83,8 @@ def _image_shape(config: Any, location: str) -> tuple[int, ...]:
 def _audio_shape(config: Any, name: str, length: int | None) -> tuple[int, ...]:
     bins = getattr(config, "num_mel_bins", None)
     if name == "input_values":  # A waveform, or for spectrogram transformers a fixed window of it.
-        return (config.max_length, bins) if bins else (length or DEFAULT_AUDIO_SAMPLES,)
+        channels = (config.audio_channels,) if hasattr(config, "audio_channels") else ()
+        return (config.max_length, bins) if bins else (*channels, length or DEFAULT_AUDIO_SAMPLES)
     if bins and hasattr(config, "max_source_positions"):  # The encoder's stem halves the frames.
         return bins, 2 * config.max_source_positions
     width = bins or getattr(config, "feature_projection_input_dim", None) or config.input_feat_per_channel
@@ -95,8 +96,8 @@ def forward_call(model: Any, location: str, request: Request) -> Built:
     accepted = inspect.signature(model.forward).parameters
     main = model.main_input_name if isinstance(model.main_input_name, str) else model.main_input_name[0]
     text_config = config.get_text_config(decoder=True) if hasattr(config, "decoder") else config.get_text_config()
-    # A model that compares text with images needs both. One that generates text is profiled on text alone.
-    is_paired = "input_ids" in accepted and "pixel_values" in accepted and not model.can_generate()
+    # A model that compares text with images needs both. A chat model is profiled on text alone.
+    is_paired = "input_ids" in accepted and "pixel_values" in accepted and (main != "input_ids" or not model.can_generate())
     inputs: dict[str, Any] = {}
     shapes: dict[str, tuple[int, ...]] = {}
     notes = []
