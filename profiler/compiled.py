@@ -14,8 +14,8 @@ from neuronscope.runtime.capture.arguments import TORCH_DTYPES, dtype_name
 from neuronscope.runtime.capture.call import Captured, capture, split_example
 from neuronscope.runtime.capture.recorder import current_recording, not_recording
 from neuronscope.runtime.executor.interpreter import Interpreter
+from neuronscope.runtime.executor.microbatches import run_in_microbatches
 from neuronscope.runtime.graph import Graph, mutated_buffers
-from neuronscope.runtime.hardware.catalog import find_device
 from neuronscope.runtime.options import Options, parse_count
 from neuronscope.runtime.program_file import read_program, save_program
 from neuronscope.traces.errors import GuardError, InputError
@@ -31,13 +31,15 @@ class CompiledPath:
     def __init__(self, captured: Captured, options: Options) -> None:
         self.captured = replace(captured, eager_outputs=None)
         self.program, self.trace = estimate_fitting(captured.graph, options)
-        self._interpreter = None if captured.values is None else Interpreter(self.program.graph, captured.values)
+        values = captured.values
+        self._interpreter = None if values is None else Interpreter(self.program.graph, values, options.tp)
 
     def run(self, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
-        if self._interpreter is not None:
-            return self._interpreter.run(inputs)
-        outputs = self.captured.graph.outputs
-        return [torch.empty(view.shape, dtype=TORCH_DTYPES[view.dtype], device="meta") for view in outputs]
+        graph = self.captured.graph
+        if self._interpreter is None:
+            outputs = [torch.empty(view.shape, dtype=TORCH_DTYPES[view.dtype], device="meta") for view in graph.outputs]
+            return run_in_microbatches(graph, lambda _: outputs, inputs)
+        return run_in_microbatches(graph, self._interpreter.run, inputs)
 
 
 def _can_start_over(graph: Graph) -> bool:
@@ -89,10 +91,12 @@ class CompiledModel:
         tensors, tree = trees.flatten(ordered, {})
         if difference := trees.first_difference(graph.input_tree, tree):
             raise InputError(f"{graph.name} was compiled with {difference}. Trace it again for this call.")
-        for name, view, tensor in zip(tree.tensor_paths(), graph.inputs, tensors, strict=True):
-            if tensor.shape != view.shape or tensor.dtype != TORCH_DTYPES[view.dtype]:
+        for name, view, shape, tensor in zip(
+            tree.tensor_paths(), graph.inputs, graph.call_shapes, tensors, strict=True
+        ):
+            if tensor.shape != shape or tensor.dtype != TORCH_DTYPES[view.dtype]:
                 raise InputError(
-                    f"{graph.name} was compiled for '{name}' of shape {list(view.shape)} in {view.dtype}, but this "
+                    f"{graph.name} was compiled for '{name}' of shape {list(shape)} in {view.dtype}, but this "
                     "call has "
                     f"shape {list(tensor.shape)} in {dtype_name(tensor.dtype)}. Pad or cast the input, or trace again "
                     "with it."
@@ -110,12 +114,18 @@ class CompiledModel:
                     raise GuardError(f"{error} Compile the model again with inputs like these.") from None
         assert self._model is not None
         with self._capturing:
-            captured = capture(self._model, args, kwargs)
+            captured = capture(
+                self._model, *self._in_first_order(args, kwargs), microbatches=self._options.microbatches
+            )
             workload = self._first.captured.graph.workload
             path = CompiledPath(replace(captured, graph=replace(captured.graph, workload=workload)), self._options)
             self._paths = [path, *self._paths[: MAX_PATHS - 1]]
-        # Capture may list keyword arguments in another order than the first one did.
-        return path, path.run(captured.example)
+        return path, path.run(inputs)
+
+    def _in_first_order(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Every path must list its inputs as the first one does, however this call named them."""
+        order = self._first.captured.graph.input_tree.keys
+        return args, {str(name): kwargs[str(name)] for name in order if name in kwargs}
 
 
 def trace(
@@ -134,8 +144,8 @@ def trace(
     device, calls are timed but return meta tensors.
     """
     parsed = Options().updated(options)
-    find_device(parsed.instance, parsed.lnc)
-    captured = capture(model, *split_example(example_inputs), shape_only=shape_only)
+    parsed.device()
+    captured = capture(model, *split_example(example_inputs), shape_only=shape_only, microbatches=parsed.microbatches)
     if batch is not None:
         workload = replace(captured.graph.workload, batch=parse_count("batch", batch))
         captured = replace(captured, graph=replace(captured.graph, workload=workload))

@@ -13,7 +13,6 @@ from neuronscope.profiler.compiled import CompiledPath
 from neuronscope.profiler.fit import estimate_fitting
 from neuronscope.runtime.capture.arguments import TORCH_DTYPES
 from neuronscope.runtime.capture.call import Captured
-from neuronscope.runtime.hardware.catalog import find_device
 from neuronscope.runtime.models.loader import Progress, load_model
 from neuronscope.runtime.models.request import Request
 from neuronscope.runtime.options import Options
@@ -34,9 +33,13 @@ def prepare(request: Request, changes: Mapping[str, Any], progress: Progress, *,
         request.refuse("that was fixed when it was compiled", "phase", "batch", "seq", "dtype", "prompt")
         return open_program(Path(request.model), changes, shape_only=bool(request.shape_only))
     options = Options().updated(changes)
-    find_device(options.instance, options.lnc)
+    options.device()
     captured, reason = load_model(
-        request, progress, must_be_quick=must_be_quick, check=lambda graph: estimate_fitting(graph, options)
+        request,
+        progress,
+        microbatches=options.microbatches,
+        must_be_quick=must_be_quick,
+        check=lambda graph: estimate_fitting(graph, options),
     )
     return Job(captured, options, reason)
 
@@ -54,14 +57,14 @@ def with_input_files(job: Job, files: Mapping[str, Path]) -> Job:
     for name, path in files.items():
         if name not in names:
             raise unknown_name("input", name, names)
-        view = graph.inputs[names.index(name)]
+        view, shape = graph.inputs[names.index(name)], graph.call_shapes[names.index(name)]
         try:
             tensor = torch.from_numpy(np.load(path))
         except (OSError, ValueError, TypeError, EOFError) as error:
             raise FileError(f"Cannot read {path} ({describe(error)}). Write one array with numpy.save.") from error
-        if tensor.shape != view.shape:
+        if tensor.shape != shape:
             raise InputError(
-                f"The program was compiled for '{name}' of shape {list(view.shape)}, but {path} has shape "
+                f"The program was compiled for '{name}' of shape {list(shape)}, but {path} has shape "
                 f"{list(tensor.shape)}. Pad the input, or compile again for it."
             )
         if not torch.can_cast(tensor.dtype, TORCH_DTYPES[view.dtype]):
@@ -96,7 +99,7 @@ def execute(job: Job, progress: Progress) -> tuple[Trace, list[torch.Tensor]]:
 def _describe_outputs(outputs: list[torch.Tensor], reference: list[torch.Tensor] | None) -> str:
     if reference is None:
         is_finite = all(bool(tensor.isfinite().all()) for tensor in outputs)
-        return "Executed with its stored weights" + ("." if is_finite else "; the outputs hold NaN or Inf.")
+        return "Executed with real weights" + ("." if is_finite else "; the outputs hold NaN or Inf.")
     worst = 0.0
     for output, expected in zip(outputs, reference, strict=True):
         finite = expected.isfinite()

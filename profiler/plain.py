@@ -10,8 +10,8 @@ from neuronscope.profiler.session import Session, active_sessions
 from neuronscope.runtime.capture.watch import Watcher
 from neuronscope.runtime.costs import work_of
 from neuronscope.runtime.graph import Graph
-from neuronscope.runtime.hardware.catalog import find_device
 from neuronscope.runtime.options import Options
+from neuronscope.traces.errors import InputError
 
 
 def _identity(graph: Graph) -> bytes:
@@ -25,7 +25,9 @@ def _identity(graph: Graph) -> bytes:
 
 @contextmanager
 def recording(session: Session, options: Options) -> Iterator[None]:
-    find_device(options.instance, options.lnc)  # A wrong name fails now, not inside the user's first call.
+    if options.microbatches > 1:
+        raise InputError("Plain code is recorded as it runs, in whole batches. Use microbatches with trace or run.")
+    options.device()  # A wrong name fails now, not inside the user's first call.
 
     def record(graph: Graph) -> None:
         session.record(_identity(graph), lambda: estimate(graph, options)[1])

@@ -83,7 +83,7 @@ class Symbol(Struct, frozen=True, tag="symbol", gc=False):
 Scalar = bool | int | float | str | View | Symbol | None
 Argument = Scalar | tuple[Scalar, ...]
 BufferKind = Literal["parameter", "constant", "state", "input", "cache", "activation"]
-Trait = Literal["pointwise", "random", "check"]
+Trait = Literal["pointwise", "random", "host"]
 
 FIXED_KINDS = ("parameter", "constant")
 """Known before any call."""
@@ -156,9 +156,9 @@ class Node(Struct, frozen=True, omit_defaults=True, dict=True):
         return self.written[0]
 
     @property
-    def is_check(self) -> bool:
-        """Guards and assertions protect the executor; they are no part of what the device runs."""
-        return self.result is not None or "check" in self.traits
+    def is_host_only(self) -> bool:
+        """Guards, assertions and the like serve the executor; they are no part of what the device runs."""
+        return self.result is not None or "host" in self.traits
 
     def with_views(self, change: Callable[[View], View]) -> "Node":
         """A copy with `change` applied to each operand and output."""
@@ -220,9 +220,21 @@ class Graph(Struct, frozen=True, omit_defaults=True):
     positional: tuple[str, ...] = ()
     """Names of the arguments that may be passed by position."""
     workload: Workload = Workload()
+    microbatches: int = 1
+    """Above 1, the graph is that of one microbatch, and a call runs it that many times."""
+    batched_inputs: tuple[int, ...] = ()
+    """With microbatches, the inputs that a call divides along their first axis."""
     prelude: tuple[Node, ...] = ()
     """Operators on constants, run once when the program is loaded."""
     notes: tuple[str, ...] = ()
+
+    @property
+    def call_shapes(self) -> list[Shape]:
+        """Of the inputs of a whole call."""
+        return [
+            (view.shape[0] * self.microbatches, *view.shape[1:]) if index in self.batched_inputs else view.shape
+            for index, view in enumerate(self.inputs)
+        ]
 
     def noting(self, *notes: str) -> "Graph":
         return replace(self, notes=(*self.notes, *notes))

@@ -75,8 +75,7 @@ def read_program(path: PathLike, *, shape_only: bool = False) -> tuple[Captured,
         _check_operators(graph, path)
         _check_views(graph)
         if shape_only or not manifest.has_weights:
-            example = [torch.empty(view.shape, dtype=TORCH_DTYPES[view.dtype], device="meta") for view in graph.inputs]
-            return Captured(graph, None, example), options
+            return Captured(graph, None, []), options
         tensors: dict[str, torch.Tensor] = {}
         try:
             for name in archive.namelist():

@@ -1,5 +1,7 @@
 """Short ways to get from a model to the thing under test."""
 
+from pathlib import Path
+
 import torch
 from torch import nn
 
@@ -9,6 +11,9 @@ from neuronscope.profiler.estimate import estimate
 from neuronscope.profiler.session import combine
 from neuronscope.runtime.capture.call import capture
 from neuronscope.runtime.options import Options
+
+ROOT = Path(__file__).parents[1]
+REFERENCE_MODELS = ROOT / "profiler/validation/reference/models"
 
 
 def graph_of(model, *inputs, shape_only=False):

@@ -11,8 +11,8 @@ from neuronscope.runtime.capture.torch_private import Ghost, storage_key
 from neuronscope.runtime.graph import FIXED_KINDS, Argument, Buffer, BufferKind, Graph, Node, Tree, View
 from neuronscope.traces.errors import CaptureError
 
-CACHE_ARGUMENTS = ("past_key_values", "cache_params", "kv_cache")
-"""Tensors under these names stay on the device from one call to the next."""
+CACHE_ARGUMENTS = ("past_key_values", "cache")
+"""Tensors under names that hold these stay on the device from one call to the next."""
 
 
 class _Region(NamedTuple):

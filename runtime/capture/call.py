@@ -68,13 +68,20 @@ def has_meta_weights(model: Model) -> bool:
     return owner is not None and any(tensor.is_meta for tensor in (*owner.parameters(), *owner.buffers()))
 
 
-def capture(model: Model, args: tuple[Any, ...], kwargs: dict[str, Any], *, shape_only: bool = False) -> Captured:
+def capture(
+    model: Model, args: tuple[Any, ...], kwargs: dict[str, Any], *, shape_only: bool = False, microbatches: int = 1
+) -> Captured:
     if not callable(model):
         raise InputError(f"The model must be a torch.nn.Module or a function, not a {type(model).__name__}.")
     live: trees.Live = {}
     positional = positional_names(model, len(args))
     example, input_tree = trees.flatten(dict(zip(positional, args, strict=False)) | kwargs, live)
     shape_only = shape_only or has_meta_weights(model) or any(tensor.is_meta for tensor in example)
+    batch = batch_of(example, input_tree)
+    if batch % microbatches:
+        raise InputError(f"A batch of {batch} cannot be divided into {microbatches} microbatches. Make it a multiple.")
+    batched = tuple(index for index, tensor in enumerate(example) if microbatches > 1 and tensor.shape[:1] == (batch,))
+    example = [_as_meta(tensor) if isinstance(tensor, Ghost) else tensor for tensor in example]
     owner = owner_of(model)
     builder = GraphBuilder(keep_values=True)
     recording = Recording(builder, shapes=ShapeRunner() if shape_only else None)
@@ -89,17 +96,20 @@ def capture(model: Model, args: tuple[Any, ...], kwargs: dict[str, Any], *, shap
             if recording.shapes is not None:
                 for parameter in owner.parameters():
                     recording.shapes.forget_values(parameter)
-        fresh = [_fresh_copy(tensor) for tensor in example]
+        fresh = [
+            _fresh_copy(tensor[: batch // microbatches] if index in batched else tensor)
+            for index, tensor in enumerate(example)
+        ]
         inputs = builder.declare_inputs(fresh, input_tree)
         named = trees.rebuild(input_tree, iter(fresh), live)
         result = call_recorded(recording, model, [named.pop(name) for name in positional[: len(args)]], named)
         _keep_rebound_state(recording, earlier)
         outputs, output_tree = trees.flatten(result, live)
         graph = builder.finish(name_of(model), inputs, outputs, output_tree)
-        eager_outputs = None if shape_only else [tensor.clone() for tensor in outputs]
+        eager_outputs = None if shape_only or batched else [tensor.clone() for tensor in outputs]
 
     graph = replace(graph, input_tree=input_tree, positional=positional)
-    graph = replace(graph, workload=Workload(batch=batch_of(example, input_tree)))
+    graph = replace(graph, workload=Workload(batch=batch), microbatches=microbatches, batched_inputs=batched)
     graph = graph.noting(*_notes(graph, owner))
     return Captured(graph, None if shape_only else builder.values, example, eager_outputs, live)
 
@@ -122,11 +132,13 @@ def warm_up(model: torch.nn.Module, kwargs: dict[str, Any]) -> None:
         call_recorded(Recording(GraphBuilder(keep_values=False), shapes=shapes), model, [], kwargs)
 
 
+def _as_meta(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+
+
 def _fresh_copy(tensor: torch.Tensor) -> torch.Tensor:
     """Each input gets dense memory of its own, even if the example passes one tensor twice."""
-    if tensor.is_meta or isinstance(tensor, Ghost):
-        return Ghost.make(tensor.shape, torch.empty(tensor.shape, device="meta").stride(), 0, tensor.dtype, object())
-    return tensor.detach().clone()
+    return Ghost.of(_as_meta(tensor)) if tensor.is_meta else tensor.detach().clone()
 
 
 def call_recorded(recording: Recording, model: Model, args: list[Any], kwargs: dict[str, Any]) -> Any:

@@ -45,8 +45,10 @@ class Locations:
         self._builder.declare_weights(module, path)
 
     def path_of(self, module: torch.nn.Module) -> str:
-        """A module that no parent holds, as in a plain function, is named for its class."""
+        """A module that no parent holds, as in a plain function, is named for its class, unless it is only a helper."""
         if module not in self._paths:
+            if self.module and next(module.parameters(), None) is None:
+                return self.module
             self.adopt(module, f"{self.module}.{type(module).__name__}".lstrip("."))
         return self._paths[module]
 

@@ -98,7 +98,7 @@ class Recording:
         traits = tuple(trait for tag, trait in _TRAITS.items() if tag in info.tags and _has_trait(tag, info, named))
         mutates = _mutated(info, named)
         if result is None and not mutates:
-            traits = ("check",)
+            traits = ("host",)
         if any(outputs) or mutates or read or result is None:
             fields = {"overload": info.overload, "mutates": mutates, "traits": traits}
             self.add(info.name, arguments, outputs, result=repr(read) if read else None, **fields)

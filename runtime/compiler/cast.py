@@ -70,7 +70,9 @@ class _Caster:
             node = replace(node, widen=True) if node != original else node
             wide = {view for view in node.operands if view.dtype == "fp32" and view.shape}
             kept = mutated | reinterpreted
-            self._add(self._with_casts(node, {view for view in wide if view.buffer not in kept and not node.is_check}))
+            self._add(
+                self._with_casts(node, {view for view in wide if view.buffer not in kept and not node.is_host_only})
+            )
         outputs = []
         for view in graph.outputs:
             if view.buffer in narrowed:

@@ -7,21 +7,23 @@ from msgspec.structs import replace
 from neuronscope.runtime.graph import Graph, Node
 
 
-def needed_nodes(graph: Graph, nodes: Sequence[Node], needed: set[int], *, keep_checks: bool) -> tuple[Node, ...]:
+def _needed_nodes(graph: Graph, nodes: Sequence[Node], needed: set[int], *, on_device: bool) -> tuple[Node, ...]:
     """Walk backwards from the `needed` buffers, which grows to all that the kept operators read."""
     kept = []
     for node in reversed(nodes):
+        if on_device and node.is_host_only:
+            continue
         # A write to an input, a cache or the model's state outlives the call.
-        if (keep_checks and node.is_check) or any(
-            view.buffer in needed or (node.mutates and graph.buffers[view.buffer].kind != "activation")
-            for view in node.written
-        ):
+        kinds = {graph.buffers[view.buffer].kind for view in node.written}
+        lasts = "cache" in kinds or (bool(node.mutates) and kinds != {"activation"})
+        if node.is_host_only or lasts or any(view.buffer in needed for view in node.written):
             kept.append(node)
             needed.update(view.buffer for view in node.operands)
     return tuple(reversed(kept))
 
 
-def drop_dead_code(graph: Graph, *, keep_checks: bool = True) -> Graph:
+def drop_dead_code(graph: Graph, *, on_device: bool = False) -> Graph:
+    """With `on_device`, what only the executor needs goes too."""
     needed = {view.buffer for view in graph.outputs}
-    nodes = needed_nodes(graph, graph.nodes, needed, keep_checks=keep_checks)
-    return replace(graph, nodes=nodes, prelude=needed_nodes(graph, graph.prelude, needed, keep_checks=keep_checks))
+    nodes = _needed_nodes(graph, graph.nodes, needed, on_device=on_device)
+    return replace(graph, nodes=nodes, prelude=_needed_nodes(graph, graph.prelude, needed, on_device=on_device))

@@ -55,13 +55,13 @@ def plan_memory(
             placement.on_chip_bytes = min(placement.size_bytes, sbuf_bytes - tile_bytes - pinned_bytes)
             pinned_bytes += placement.on_chip_bytes
     budget_bytes = min(int(sbuf_bytes * ACTIVATION_SHARE), sbuf_bytes - tile_bytes - pinned_bytes)
-    # DMA follows indices in HBM only.
+    # Indexed transfers and collectives work on HBM only.
     indexed = {
         access.view.buffer
         for kernel in kernels
         for operator in kernel
         for access in (*operator.reads, *operator.writes)
-        if access.argument in operator.work.gathered
+        if access.argument in operator.work.gathered or operator.work.role == "collective"
     }
     # Short lives go first: they save as much traffic for each byte, and hold it for less time.
     activations = [item for buffer, item in placements.items() if item.kind == "activations" and buffer not in indexed]

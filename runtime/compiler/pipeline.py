@@ -5,35 +5,87 @@ from neuronscope.runtime.compiler.batch_norm import fold_batch_norms
 from neuronscope.runtime.compiler.cast import cast
 from neuronscope.runtime.compiler.constants import fold_constants
 from neuronscope.runtime.compiler.dead_code import drop_dead_code
-from neuronscope.runtime.compiler.fuse import count_work, fuse
-from neuronscope.runtime.compiler.memory import plan_memory
+from neuronscope.runtime.compiler.fuse import Kernel, count_work, fuse
+from neuronscope.runtime.compiler.memory import TILE_SHARE, MemoryPlan, plan_memory
+from neuronscope.runtime.compiler.partition import partition
+from neuronscope.runtime.compiler.quantize import quantize
+from neuronscope.runtime.compiler.shard.rewrite import shard
 from neuronscope.runtime.compiler.weights import stored_parameters
 from neuronscope.runtime.costs import model_flops
+from neuronscope.runtime.emulator.links import link_ns
+from neuronscope.runtime.emulator.timing import kernel_demand, time_kernel
 from neuronscope.runtime.graph import Graph
 from neuronscope.runtime.hardware.device import Device
 from neuronscope.runtime.options import Options
 from neuronscope.runtime.program import Program, Stage
+from neuronscope.traces.errors import InputError
 
 
 def compile_graph(graph: Graph, options: Options, device: Device) -> Program:
+    if options.microbatches != graph.microbatches:
+        raise InputError(
+            f"{graph.name} was compiled with --microbatches {graph.microbatches}. Compile it again to change that."
+        )
     graph = fold_constants(fold_batch_norms(fold_constants(drop_dead_code(graph))))
-    flops = model_flops(drop_dead_code(graph, keep_checks=False))
+    flops = model_flops(drop_dead_code(graph, on_device=True))
+    graph = shard(quantize(graph, options.quantize), options.tp)
     if options.attention == "materialized":
         graph = materialize_attention(graph)
-    graph = cast(graph, options.auto_cast, options.auto_cast_type, device.fp8_e4m3_largest)
-    graph = drop_dead_code(fold_constants(graph))
+    graph = drop_dead_code(fold_constants(_cast(fold_constants(graph), options, device)))
 
-    on_device = drop_dead_code(graph, keep_checks=False)
+    on_device = drop_dead_code(graph, on_device=True)
     kernels = fuse(count_work(on_device.nodes, graph.buffers), enabled=options.fusion)
-    plan = plan_memory(graph, kernels, device.sbuf_bytes, leaving={view.buffer for view in graph.outputs})
     sizes, idle = stored_parameters(on_device)
     return Program(
         graph=graph,
         options=options,
         device=device,
-        stages=(Stage(kernels, plan),),
+        stages=_stages(graph, kernels, options, device),
         model_flops=flops,
         parameters=sum(graph.buffers[buffer].elements for buffer in sizes),
         weight_bytes=sum(sizes.values()),
         idle_weight_bytes=sum(sizes[buffer] for buffer in idle),
     )
+
+
+def _cast(graph: Graph, options: Options, device: Device) -> Graph:
+    dtype, mode = options.auto_cast_type, options.auto_cast
+    if device.is_neuron and mode != "none" and dtype not in device.matmul_flops_per_s:
+        raise InputError(f"{device.chip} has no {dtype} arithmetic. Use --auto-cast-type bf16 or fp16.")
+    if device.is_neuron and mode == "none" and "fp32" not in device.matmul_flops_per_s:
+        narrowed = cast(graph, "all", "bf16", None)
+        note = f"{device.chip} has no FP32 matmul, so FP32 operators run in BF16, as its compiler does by default."
+        return narrowed if narrowed.buffers == graph.buffers else narrowed.noting(note)
+    return cast(graph, mode, dtype, device.fp8_e4m3_largest)
+
+
+def _stages(graph: Graph, kernels: list[Kernel], options: Options, device: Device) -> tuple[Stage, ...]:
+    pins = device.pins_pipeline_weights and options.pp > 1
+
+    def planned(part: list[Kernel], *, pin_weights: bool) -> Stage:
+        leaving = {view.buffer for view in graph.outputs}
+        return Stage(part, plan_memory(graph, part, device.sbuf_bytes, leaving=leaving, pin_weights=pin_weights))
+
+    if options.pp == 1:
+        return (planned(kernels, pin_weights=False),)
+    costs_ns = _kernel_costs_ns(graph, kernels, planned(kernels, pin_weights=False).plan, options, device)
+    parts = partition(
+        graph, kernels, options.pp, costs_ns, lambda size: link_ns("neuronscope.send", size, options.tp, device)
+    )
+    return tuple(planned(part, pin_weights=pins) for part in parts)
+
+
+def _kernel_costs_ns(
+    graph: Graph, kernels: list[Kernel], plan: MemoryPlan, options: Options, device: Device
+) -> list[float]:
+    """For balancing stages: each kernel alone, less the weights that a pipeline would hold on chip."""
+    held_share = 0.0
+    if device.pins_pipeline_weights:
+        weight_bytes = sum(item.size_bytes for item in plan.placements.values() if item.kind == "weights")
+        held_share = min(1.0, options.pp * (device.sbuf_bytes or 0) * (1 - TILE_SHARE) / max(weight_bytes, 1))
+    rate = device.bandwidth_bytes_per_s * device.constants.dma_efficiency
+    timings = [time_kernel(kernel_demand(kernel, graph, plan, device, options.tp), device, rate) for kernel in kernels]
+    gap_ns = device.constants.kernel_gap_us * 1000
+    return [
+        max(item.compute_ns, item.load_ns + item.store_ns - held_share * item.early_ns) + gap_ns for item in timings
+    ]

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from neuronscope.runtime.costs import (  # noqa: F401  (importing a family registers its rules)
     attention,
+    collectives,
     convolution,
     elementwise,
     matmul,

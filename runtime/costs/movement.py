@@ -23,6 +23,11 @@ def rearrangement_work(node: Node) -> Work:
     return Work((Sweep("copy", node.output.elements, node.output.dtype),))
 
 
+@cost_rule("neuronscope.take")
+def take_work(node: Node) -> Work:
+    return Work((Sweep("copy", node.output.elements, node.output.dtype),), reads={"self": node.output.elements})
+
+
 @cost_rule("col2im")
 def fold_work(node: Node) -> Work:
     return Work((Sweep("add", node["self"].elements, node.output.dtype),))
@@ -53,7 +58,7 @@ def _gather(name: str, elements: int, run: int, *steps: Sweep) -> Work:
     return Work(steps, "alone", reads={name: elements}, gathered={name: run})
 
 
-@cost_rule("embedding")
+@cost_rule("embedding neuronscope.embedding_shard")
 def embedding_work(node: Node) -> Work:
     """Ids that are broadcast, such as positions across a batch, are known to repeat."""
     width = node["weight"].shape[1]

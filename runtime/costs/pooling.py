@@ -26,7 +26,11 @@ def pool_work(node: Node) -> Work:
     strides = per_axis(node.get("stride") or window, axes)
     paddings, dilations = per_axis(node.get("padding", 0), axes), per_axis(node.get("dilation", 1), axes)
     touched = map(positions_read, source.shape[-axes:], output.shape[-axes:], window, strides, paddings, dilations)
-    return _pool(node, output.elements * prod(map(min, window, source.shape[-axes:])), {"self": prod(source.shape[:-axes]) * prod(touched)})
+    return _pool(
+        node,
+        output.elements * prod(map(min, window, source.shape[-axes:])),
+        {"self": prod(source.shape[:-axes]) * prod(touched)},
+    )
 
 
 @cost_rule("_adaptive_avg_pool2d _adaptive_avg_pool3d adaptive_max_pool2d adaptive_max_pool3d")

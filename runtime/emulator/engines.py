@@ -7,7 +7,7 @@ Tiles are counted in closed form, so the size of a tensor costs the emulator not
 from msgspec import Struct
 
 from neuronscope.runtime.compiler.fuse import MAX_ROW_ELEMENTS, Kernel, Operator
-from neuronscope.runtime.costs.work import Product, Step, Sweep, SweepKind, ceil_div
+from neuronscope.runtime.costs.work import MOVES, Product, Step, Sweep, SweepKind, ceil_div
 from neuronscope.runtime.dtypes import SIZE_BYTES
 from neuronscope.runtime.graph import Graph
 from neuronscope.runtime.hardware.device import ARRAY_SIZE, Device
@@ -44,7 +44,8 @@ class Phase(Struct, frozen=True, gc=False):
     flops: int = 0
     padded_flops: int = 0
     """What the systolic array does for it, padding included."""
-    is_serial: bool = False
+    overlap: float | None = None
+    """Its overlap with the phase before, where that is none or whole rather than the calibrated share."""
 
 
 def _moving_cycles(length: int) -> int:
@@ -88,58 +89,29 @@ def computed_share(causal: tuple[int, int] | None) -> float:
     return (diagonal * (diagonal + 1) / 2 + (query_tiles - diagonal) * key_tiles) / (query_tiles * key_tiles)
 
 
-def _lowered_steps(operator: Operator, graph: Graph, device: Device) -> list[Step]:
-    """The operator's steps, with those that only this device needs."""
-    steps: list[Step] = []
-    for access in operator.reads:
-        buffer = graph.buffers[access.view.buffer]
-        if buffer.stored_bits is not None and device.is_neuron:  # The array takes no integers.
-            steps.append(Sweep("copy", round(access.size_bytes / buffer.element_bytes), access.view.dtype))
-    for step in operator.work.steps:
-        # The array wants the inner axis across partitions. Weights are laid out so beforehand; activations are not.
-        if device.is_neuron and isinstance(step, Product) and "convolution" not in operator.node.op and step.rows > 1:
-            steps.append(Sweep("transpose", step.count * step.rows * step.inner, step.dtype))
-        steps.append(step)
-    return steps
-
-
 def kernel_phases(kernel: Kernel, graph: Graph, device: Device) -> tuple[Phase, ...]:
-    steps = [
-        (position, step) for position, operator in enumerate(kernel) for step in _lowered_steps(operator, graph, device)
-    ]
-    phases: list[Phase] = []
+    steps = [(position, step) for position, operator in enumerate(kernel) for step in operator.work.steps]
+    if not device.is_neuron:
+        return tuple(
+            _roofline_phase(position, step, kernel[position], device) for position, step in steps if step.flops
+        )
+    phases = _dequantizing_phases(kernel[0], graph, device)
     for index, (position, step) in enumerate(steps):
-        work = kernel[position].work
-        share = computed_share(work.causal)
+        operator = kernel[position]
+        share = computed_share(operator.work.causal)
         following = steps[index + 1][1] if index + 1 < len(steps) else None
-        if not device.is_neuron:
-            engine = "tensor" if isinstance(step, Product) else "vector"
-            if flops := round(step.flops * share):
-                phases.append(
-                    Phase(
-                        position,
-                        engine,
-                        flops / device.peak_flops_per_s(engine, step.dtype) * NS_PER_S,
-                        step.dtype,
-                        flops,
-                        flops * (engine == "tensor"),
-                    )
-                )
-            continue
         if isinstance(step, Product):
-            phases.append(_tensor_phase(position, product_cycles(step), step, share, device))
+            # The array wants the inner axis across partitions. Weights and images lie so already; tokens do not.
+            if step.rows > 1 and "convolution" not in operator.node.op:
+                phases += _transposing_phases(position, step.count * step.rows * step.inner, step.dtype, share, device)
+            phases.append(_tensor_phase(position, product_cycles(step), step.flops, step.dtype, share, device))
             # Results land in PSUM. The next sweep reads them there; otherwise they must be copied out.
-            if not isinstance(following, Sweep) or following.kind in ("transpose", "copy"):
+            if not isinstance(following, Sweep) or following.kind in MOVES:
                 results = step.count * step.groups * step.rows * step.columns
                 phases.append(_sweep_phase(position, Sweep("bias", results, "fp32", 0), share, device))
         elif step.kind == "transpose":
-            phases.append(
-                _tensor_phase(
-                    position, max(ceil_div(step.elements, ARRAY_SIZE), MIN_INSTRUCTION_CYCLES), step, share, device
-                )
-            )
-            phases.append(_sweep_phase(position, Sweep("copy", step.elements, "fp32"), share, device))
-        elif not _is_free(step, following, is_first=position == 0 or not work.steps or step is not work.steps[0]):
+            phases += _transposing_phases(position, step.elements, step.dtype, share, device)
+        elif not _is_free(step, following, is_first=index == 0):
             phases.append(_sweep_phase(position, step, share, device))
     return tuple(phases)
 
@@ -151,10 +123,31 @@ def _is_free(sweep: Sweep, following: Step | None, *, is_first: bool) -> bool:
     return sweep.kind == "copy" and not is_first
 
 
-def _tensor_phase(position: int, cycles: int, step: Step, share: float, device: Device) -> Phase:
+def _roofline_phase(position: int, step: Step, operator: Operator, device: Device) -> Phase:
+    engine = "tensor" if isinstance(step, Product) else "vector"
+    flops = round(step.flops * computed_share(operator.work.causal))
+    ideal_ns = flops / device.peak_flops_per_s(engine, step.dtype) * NS_PER_S
+    return Phase(position, engine, ideal_ns, step.dtype, flops, flops if engine == "tensor" else 0)
+
+
+def _dequantizing_phases(anchor: Operator, graph: Graph, device: Device) -> list[Phase]:
+    """The array takes no integers, so Vector and Scalar share the casting of each quantized weight."""
+    stored = [(access, graph.buffers[access.view.buffer]) for access in anchor.reads]
+    elements = sum(access.size_bytes / buffer.element_bytes for access, buffer in stored if buffer.stored_bits)
+    ideal_ns = elements / (device.elements_per_s["vector"] + device.elements_per_s["scalar"]) * NS_PER_S
+    return [Phase(0, engine, ideal_ns, "int8", overlap=1) for engine in ("vector", "scalar") if elements]
+
+
+def _transposing_phases(position: int, elements: int, dtype: str, share: float, device: Device) -> list[Phase]:
+    cycles = max(ceil_div(elements, ARRAY_SIZE), MIN_INSTRUCTION_CYCLES)
+    copy_out = _sweep_phase(position, Sweep("copy", elements, "fp32"), share, device)
+    return [_tensor_phase(position, cycles, 0, dtype, share, device), copy_out]
+
+
+def _tensor_phase(position: int, cycles: int, flops: int, dtype: str, share: float, device: Device) -> Phase:
     padded_flops = round(2 * ARRAY_SIZE**2 * cycles * share)
-    ideal_ns = padded_flops / device.peak_flops_per_s("tensor", step.dtype) * NS_PER_S
-    return Phase(position, "tensor", ideal_ns, step.dtype, round(step.flops * share), padded_flops if step.flops else 0)
+    ideal_ns = padded_flops / device.peak_flops_per_s("tensor", dtype) * NS_PER_S
+    return Phase(position, "tensor", ideal_ns, dtype, round(flops * share), padded_flops if flops else 0)
 
 
 def _sweep_phase(position: int, sweep: Sweep, share: float, device: Device) -> Phase:
@@ -167,4 +160,4 @@ def _sweep_phase(position: int, sweep: Sweep, share: float, device: Device) -> P
     ideal_ns = sweep_cycles(sweep, cycles_each / speed) * share * ARRAY_SIZE / device.elements_per_s[engine] * NS_PER_S
     # An engine's peak counts one operation for each element, however much its instruction does to it.
     flops = round(min(sweep.flops, sweep.elements) * share)
-    return Phase(position, engine, ideal_ns, sweep.dtype, flops, is_serial=sweep.rounds > 1)
+    return Phase(position, engine, ideal_ns, sweep.dtype, flops, overlap=0 if sweep.rounds > 1 else None)

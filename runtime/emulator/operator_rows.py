@@ -82,7 +82,9 @@ def kernel_rows(
             "dtype": products[0].dtype if products else node.output.dtype,
             "engine": engine,
             "engine_dtype": engine_dtype,
-            "limiter": "dma" if blame.is_dma else (busy[position].most_common(1) or busiest)[0][0],
+            "limiter": "dma"
+            if blame.is_dma and not demand.collective
+            else (busy[position].most_common(1) or busiest)[0][0],
             "time_ns": times_ns[position],
             "modelled": work.modelled,
         }

@@ -4,8 +4,12 @@ from math import ceil
 
 from msgspec import Struct
 
+from neuronscope.runtime.compiler.fuse import Kernel
+from neuronscope.runtime.compiler.memory import MemoryPlan
 from neuronscope.runtime.emulator.engines import Phase, kernel_phases
+from neuronscope.runtime.emulator.links import link_ns
 from neuronscope.runtime.emulator.traffic import Transfer, kernel_transfers
+from neuronscope.runtime.graph import Graph
 from neuronscope.runtime.hardware.device import Device
 from neuronscope.runtime.program import Program, Stage
 from neuronscope.traces.units import NS_PER_S
@@ -19,6 +23,8 @@ class Demand(Struct, frozen=True, cache_hash=True):
 
     phases: tuple[Phase, ...]
     transfers: tuple[Transfer, ...]
+    collective: tuple[str, int, int] | None = None
+    """Its operator, bytes and ranks."""
 
 
 class Timing(Struct, frozen=True):
@@ -33,13 +39,18 @@ class Timing(Struct, frozen=True):
     """The part of the loads that can be prefetched."""
 
 
+def kernel_demand(kernel: Kernel, graph: Graph, plan: MemoryPlan, device: Device, ranks: int) -> Demand:
+    node, transfers = kernel[0].node, kernel_transfers(kernel, graph, plan)
+    if kernel[0].work.role == "collective":
+        collective = node.op, graph.buffers[node.output.buffer].size_bytes, ranks
+        return Demand((Phase(0, "link", 0, node.output.dtype),), transfers, collective)
+    return Demand(kernel_phases(kernel, graph, device), transfers)
+
+
 def stage_demands(program: Program, stage: Stage) -> list[Demand]:
     distinct: dict[Demand, Demand] = {}
     demands = (
-        Demand(
-            kernel_phases(kernel, program.graph, program.device), kernel_transfers(kernel, program.graph, stage.plan)
-        )
-        for kernel in stage.kernels
+        kernel_demand(kernel, program.graph, stage.plan, program.device, program.options.tp) for kernel in stage.kernels
     )
     return [distinct.setdefault(demand, demand) for demand in demands]
 
@@ -51,9 +62,11 @@ def time_kernel(demand: Demand, device: Device, dma_bytes_per_s: float) -> Timin
     end_ns = previous_ns = 0
     for phase in demand.phases:
         efficiency = constants.tensor_efficiency if phase.engine == "tensor" else constants.vector_efficiency
-        duration_ns = ceil(phase.ideal_ns / efficiency)
+        duration_ns = ceil(link_ns(*demand.collective, device) if demand.collective else phase.ideal_ns / efficiency)
         # Tiles flow from step to step, so a step starts before the last has ended, but cannot end before it.
-        hidden_ns = 0 if phase.is_serial else int(constants.engine_overlap * min(duration_ns, previous_ns))
+        hidden_ns = int(
+            (constants.engine_overlap if phase.overlap is None else phase.overlap) * min(duration_ns, previous_ns)
+        )
         start_ns = max(end_ns - hidden_ns, free_ns.get(phase.engine, 0))
         end_ns = free_ns[phase.engine] = start_ns + duration_ns
         previous_ns = duration_ns

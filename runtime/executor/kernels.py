@@ -24,6 +24,8 @@ def widen(tensor: torch.Tensor) -> torch.Tensor:
 
 def run_as_eager(func: Any, op: str, named: dict[str, Any]) -> Any:
     """PyTorch's own result, by the faster route."""
+    if op == "aten._grouped_mm" and (named["self"].dim(), named["mat2"].dim()) == (2, 3):
+        return _experts(named["self"], named["mat2"], named["offs"].tolist())
     if op in _FASTER_IN_FP32 and "out" not in named:
         tensors = [value for value in named.values() if isinstance(value, torch.Tensor)]
         first = tensors[0]
@@ -31,6 +33,15 @@ def run_as_eager(func: Any, op: str, named: dict[str, Any]) -> Any:
         if first.dtype in _HALVES and not is_one_row and all(tensor.dtype == first.dtype for tensor in tensors):
             return func(**map_tensors(torch.Tensor, widen, named)).to(first.dtype)
     return func(**named)
+
+
+def _experts(rows: torch.Tensor, weights: torch.Tensor, ends: list[int]) -> torch.Tensor:
+    """PyTorch's kernel refuses widths that are not multiples of 16 bytes, which shards often have."""
+    result = rows.new_zeros(len(rows), weights.shape[-1])
+    for weight, start, end in zip(weights, [0, *ends], ends, strict=False):
+        if end > start:
+            result[start:end] = widen(rows[start:end]) @ widen(weight)
+    return result
 
 
 def digest(self: torch.Tensor) -> str:
@@ -48,6 +59,13 @@ def cast(self: torch.Tensor, to: str, largest: float | None = None) -> torch.Ten
     if largest is not None:
         result = torch.where(result.float().abs() > largest, math.nan, result.float()).to(result.dtype)
     return result
+
+
+def quantize(self: torch.Tensor, axes: list[int]) -> torch.Tensor:
+    """The values that symmetric int8 storage gives back."""
+    values = widen(self)
+    scale = (values.abs().amax(axes, keepdim=True) / 127).clamp_min(torch.finfo(torch.float32).tiny)
+    return (values / scale).round() * scale
 
 
 def fold_norm_weight(
@@ -83,5 +101,5 @@ def attention_weights(
 
 OWN_OPERATORS: dict[str, Callable[..., Any]] = {
     f"neuronscope.{function.__name__}": function
-    for function in (digest, cast, fold_norm_weight, fold_norm_bias, attention_weights)
+    for function in (digest, cast, quantize, fold_norm_weight, fold_norm_bias, attention_weights)
 }

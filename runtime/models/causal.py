@@ -30,7 +30,8 @@ def causal_call(model: Any, location: str, request: Request) -> Built:
     check_positions(config, context, "--context")
 
     cache = transformers.StaticCache(config=model.config, max_cache_len=context)
-    fixed = {"cache_params" if "cache_params" in accepted else "past_key_values": cache, "use_cache": True}
+    name = next((name for name in ("cache", "cache_params") if name in accepted), "past_key_values")
+    fixed = {name: cache, "use_cache": True}
     if "logits_to_keep" in accepted:
         fixed["logits_to_keep"] = 1
     # The cache learns its shapes from the first call that uses it.

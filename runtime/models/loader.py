@@ -44,15 +44,21 @@ def find_source(request: Request) -> Source:
     return HuggingFaceSource(str(path.parent if path.is_file() else path) if path.exists() else request.model, request)
 
 
-def capture_source(source: Source, *, shape_only: bool) -> Captured:
+def capture_source(source: Source, *, shape_only: bool, microbatches: int = 1) -> Captured:
     built = source.build(shape_only=shape_only)
-    captured = capture(built.model, built.args, built.kwargs, shape_only=shape_only)
+    captured = capture(built.model, built.args, built.kwargs, shape_only=shape_only, microbatches=microbatches)
     graph = replace(captured.graph, name=source.name, workload=built.workload or captured.graph.workload)
     return replace(captured, graph=graph.noting(*built.notes))
 
 
 def load_model(
-    request: Request, progress: Progress, *, must_be_quick: bool, check: Callable[[Graph], object]
+    request: Request,
+    progress: Progress,
+    *,
+    microbatches: int,
+    needs_values: bool = True,
+    must_be_quick: bool = True,
+    check: Callable[[Graph], object] = lambda _: None,
 ) -> tuple[Captured, str | None]:
     """Also gives the reason, if it chose to leave the weights out. `check` sees the graph before any are loaded."""
     progress(f"Reading {request.model or 'the demo model'}")
@@ -60,21 +66,21 @@ def load_model(
     shapes = None
     try:
         progress("Capturing its shapes")
-        shapes = capture_source(source, shape_only=True)
+        shapes = capture_source(source, shape_only=True, microbatches=microbatches)
     except NeuronscopeError as error:
         # Some models need values. Any other fault will show again with real weights, if there are any.
         if request.shape_only or (isinstance(error, InputError) and not isinstance(source, FactorySource)):
             raise
         failure = error
     if shapes is not None:
-        if request.shape_only:
+        if request.shape_only or not needs_values:
             return shapes, None
         check(shapes.graph)
         if request.shape_only is None and (reason := _why_too_big(shapes.graph, must_be_quick=must_be_quick)):
             return shapes, reason
     try:
         progress("Loading its weights and running it")
-        return capture_source(source, shape_only=False), None
+        return capture_source(source, shape_only=False, microbatches=microbatches), None
     except NoWeightsError as absent:
         if shapes is None:
             raise failure from absent

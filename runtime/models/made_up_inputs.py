@@ -97,7 +97,9 @@ def forward_call(model: Any, location: str, request: Request) -> Built:
     main = model.main_input_name if isinstance(model.main_input_name, str) else model.main_input_name[0]
     text_config = config.get_text_config(decoder=True) if hasattr(config, "decoder") else config.get_text_config()
     # A model that compares text with images needs both. A chat model is profiled on text alone.
-    is_paired = "input_ids" in accepted and "pixel_values" in accepted and (main != "input_ids" or not model.can_generate())
+    is_paired = (
+        "input_ids" in accepted and "pixel_values" in accepted and (main != "input_ids" or not model.can_generate())
+    )
     inputs: dict[str, Any] = {}
     shapes: dict[str, tuple[int, ...]] = {}
     notes = []

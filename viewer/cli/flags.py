@@ -51,11 +51,21 @@ class ModelFlags:
 
 @dataclass(frozen=True)
 class CompileFlags:
-    instance: Annotated[str | None, Option(metavar="NAME", help="An instance. Default: inf2.xlarge.")] = None
+    instance: Annotated[
+        str | None, Option(metavar="NAME", help="One that `ls` lists, or a TOML device file. Default: inf2.xlarge.")
+    ] = None
     auto_cast: Annotated[
         str | None, Option(metavar="none|matmult|all", help="Which FP32 operators to cast. Default: none.")
     ] = None
     auto_cast_type: Annotated[str | None, Option(metavar="bf16|fp16|tf32|fp8_e4m3", help="Default: bf16.")] = None
+    quantize: Annotated[str | None, Option(metavar="none|int8", help="How weights are stored. Default: none.")] = None
+    tp: Annotated[int | None, _count("Tensor parallel: cores that share each layer.")] = None
+    pp: Annotated[int | None, _count("Pipeline parallel: stages.")] = None
+    dp: Annotated[int | None, _count("Data parallel: replicas.")] = None
+    microbatches: Annotated[int | None, _count("Parts of the batch that follow one another through a pipeline.")] = None
+    lnc: Annotated[int | None, Option(metavar="1|2", help="Cores in a logical core. Default: 2 on Trn2 and Trn3.")] = (
+        None
+    )
     attention: Annotated[str | None, Option(metavar="flash|materialized", help="Default: flash.")] = None
     fusion: Annotated[bool | None, Option("--fusion/--no-fusion", help="Fuse operators into kernels. Default: on.")] = (
         None

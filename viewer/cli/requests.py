@@ -2,7 +2,8 @@
 
 from dataclasses import asdict
 
-from neuronscope.runtime.hardware.catalog import find_device
+from msgspec.structs import replace
+
 from neuronscope.runtime.models.request import Request
 from neuronscope.runtime.options import Options
 from neuronscope.viewer.cli.flags import CompileFlags, ModelFlags
@@ -10,7 +11,7 @@ from neuronscope.viewer.cli.flags import CompileFlags, ModelFlags
 
 def checked_options(flags: CompileFlags) -> Options:
     options = Options().updated(asdict(flags))
-    find_device(options.instance)
+    replace(options, tp=1, pp=1, dp=1, lnc=None).device()  # A stored program may bring its own instance.
     return options
 
 

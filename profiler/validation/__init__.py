@@ -1,0 +1,1 @@
+"""Compare emulated times with times measured on real hardware."""

@@ -1,0 +1,10 @@
+"""Operators that the sharding and pipelining passes put in."""
+
+from neuronscope.runtime.costs.work import Work, cost_rule
+from neuronscope.runtime.graph import Node
+
+
+@cost_rule("neuronscope.all_reduce neuronscope.all_gather neuronscope.send")
+def collective_work(node: Node) -> Work:
+    """The collective cores add as they move, so the compute engines do nothing."""
+    return Work(role="collective")

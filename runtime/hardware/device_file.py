@@ -1,0 +1,94 @@
+"""A user's own device, from a short TOML file. It is timed as a plain roofline for each kernel."""
+
+import difflib
+import tomllib
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta, Struct
+
+from neuronscope.runtime.dtypes import SIZE_BYTES, parse_dtype
+from neuronscope.runtime.hardware.device import Constants, Device
+from neuronscope.traces.errors import FileError, InputError
+from neuronscope.traces.units import GIB, KIB
+
+MAX_FILE_BYTES = 64 * KIB
+_Positive = Annotated[float, Meta(ge=1e-9, le=1e9)]
+_NotNegative = Annotated[float, Meta(ge=0, le=1e9)]
+
+
+class _DeviceFile(Struct, kw_only=True):
+    name: str | None = None
+    peak_tflops: Annotated[dict[str, _Positive], Meta(min_length=1)]
+    bandwidth_gb_per_s: _Positive
+    memory_gib: _Positive
+    launch_us: _NotNegative = 0
+    kernel_gap_us: _NotNegative = 0
+    elementwise_tflops: _Positive | None = None
+    host_copy_gb_per_s: _Positive | None = None
+    count: Annotated[int, Meta(ge=1, le=4096)] = 1
+    link_gb_per_s: _Positive | None = None
+    collective_us: _NotNegative = 0
+    usd_per_hour: _NotNegative | None = None
+
+
+def read_device_text(path: Path) -> str:
+    try:
+        with path.expanduser().open(encoding="utf-8-sig") as file:
+            text = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise FileError(f"Cannot read the device file {path}: {error.strerror}. Check the path.") from error
+    except UnicodeError as error:
+        raise FileError(f"The device file {path} is not UTF-8 text, as TOML must be. Save it as UTF-8.") from error
+    if len(text) > MAX_FILE_BYTES:
+        raise FileError(f"{path} is over {MAX_FILE_BYTES // KIB} KiB, so it is not a device file. Check the path.")
+    return text
+
+
+def parse_device(text: str, path: str) -> Device:
+    try:
+        fields = tomllib.loads(text)
+        _check_keys(fields)
+        entry = msgspec.convert(fields, _DeviceFile)
+        peaks = {parse_dtype(name, tuple(SIZE_BYTES)): tflops * 1e12 for name, tflops in entry.peak_tflops.items()}
+    except ValueError as error:
+        cause = str(error).replace("$.", "").rstrip(".")
+        raise InputError(
+            f"The device file {path} cannot be used: {cause}. docs/hardware.md shows the format."
+        ) from error
+    bandwidth = entry.bandwidth_gb_per_s * 1e9
+    name = entry.name or Path(path).stem
+    elementwise = (
+        entry.elementwise_tflops * 1e12 if entry.elementwise_tflops else peaks.get("fp32", min(peaks.values()))
+    )
+    return Device(
+        name=name,
+        chip=name,
+        core=name,
+        cores=entry.count,
+        matmul_flops_per_s=peaks,
+        elements_per_s={"vector": elementwise},
+        bandwidth_bytes_per_s=bandwidth,
+        chip_bandwidth_bytes_per_s=bandwidth,
+        memory_bytes=round(entry.memory_gib * GIB),
+        topology="switch",
+        link_bytes_per_s=entry.link_gb_per_s and entry.link_gb_per_s * 1e9,
+        usd_per_hour=entry.usd_per_hour,
+        constants=Constants(
+            launch_us=entry.launch_us,
+            host_copy_gb_per_s=entry.host_copy_gb_per_s,
+            kernel_gap_us=entry.kernel_gap_us,
+            collective_us=entry.collective_us,
+        ),
+    )
+
+
+def _check_keys(fields: dict[str, object]) -> None:
+    known = _DeviceFile.__struct_fields__
+    for key in fields.keys() - known:
+        nearest = difflib.get_close_matches(key.lower(), known, n=1, cutoff=0.5)
+        raise ValueError(f"it has no key '{key}'" + (f"; did you mean {nearest[0]}" if nearest else ""))
+    peaks = fields.get("peak_tflops")
+    for key in peaks.keys() & known if isinstance(peaks, dict) else ():
+        raise ValueError(f"'{key}' stands under [peak_tflops]; move it above that line")
