@@ -1,22 +1,72 @@
-"""Refuse a program that does not fit in device memory."""
+"""Refuse a program that does not fit in device memory, and find the smallest set-up on which it would."""
 
-from neuronscope.profiler.analysis.memory import peak_memory
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from neuronscope.profiler.analysis.memory import Peak, peak_memory
 from neuronscope.profiler.estimate import estimate
 from neuronscope.runtime.graph import Graph
-from neuronscope.runtime.options import Options
+from neuronscope.runtime.hardware.catalog import find_device, instance_names
+from neuronscope.runtime.options import Options, as_flags
 from neuronscope.runtime.program import Program
-from neuronscope.traces.errors import DoesNotFitError
+from neuronscope.traces.errors import DoesNotFitError, InputError
 from neuronscope.traces.schema import Trace
 from neuronscope.traces.units import format_bytes
 
 
+def _peak(trace: Trace) -> Peak:
+    return peak_memory(trace.tables["buffers"].to_pandas())
+
+
+def fits(program: Program, trace: Trace) -> bool:
+    return _peak(trace).size_bytes <= program.device.memory_bytes
+
+
 def estimate_fitting(graph: Graph, options: Options) -> tuple[Program, Trace]:
     program, trace = estimate(graph, options)
-    peak = peak_memory(trace.tables["buffers"].to_pandas())
-    if peak.size_bytes > program.device.memory_bytes:
-        raise DoesNotFitError(
-            f"{graph.name} does not fit on {program.device.name}: a core needs {format_bytes(peak.size_bytes)}, and "
-            "has "
-            f"{format_bytes(program.device.memory_bytes)}. Use a smaller batch or a narrower dtype."
-        )
-    return program, trace
+    if fits(program, trace):
+        return program, trace
+    peak, device = _peak(trace), program.device
+    weight_bytes, cache_bytes = (peak.bytes_by_kind.get(kind, 0) for kind in ("weights", "cache"))
+    parts = {"weights": weight_bytes, "cache": cache_bytes, "activations": peak.size_bytes - weight_bytes - cache_bytes}
+    smallest = smallest_fitting(graph, program)
+    remedy = (
+        f"The smallest set-up that fits is {as_flags({'instance': smallest.instance, 'tp': smallest.tp})}"
+        if smallest
+        else "It fits on no instance at any tensor-parallel degree. Use a smaller batch or sequence, or a narrower type"
+    )
+    raise DoesNotFitError(
+        f"{graph.name} does not fit on {device.name}. Its fullest core needs {format_bytes(peak.size_bytes)} "
+        f"({', '.join(f'{kind} {format_bytes(size)}' for kind, size in parts.items())}), and has "
+        f"{format_bytes(device.memory_bytes)}. {remedy}"
+    )
+
+
+def _set_ups(program: Program) -> Iterator[Options]:
+    """Instances by their device memory, then each at the degrees that divide its cores."""
+    devices = [find_device(name) for name in instance_names()]
+    for device in sorted(devices, key=lambda device: device.cores * device.memory_bytes):
+        # The weights pass through the host, and Inf1 needs another compiler than the rest.
+        if program.weight_bytes > (device.host_memory_bytes or 0) or (
+            device.generation == "v1" != program.device.generation
+        ):
+            continue
+        for tp in range(1, device.cores + 1):
+            if device.cores % tp == 0 and (tp & (tp - 1) == 0 or tp >= device.cores // 2):
+                yield replace(program.options, instance=device.name, device_text=None, tp=tp)
+
+
+def smallest_fitting(graph: Graph, program: Program) -> Options | None:
+    cache_bytes = sum(buffer.size_bytes for buffer in graph.buffers if buffer.kind == "cache") * graph.microbatches
+    needed_bytes: dict[int, int] = {}  # By degree. Another chip changes it only through what stays in SBUF.
+    for options in _set_ups(program):
+        try:
+            least_bytes = (program.weight_bytes + cache_bytes) / (options.tp * options.pp)
+            if needed_bytes.get(options.tp, least_bytes) <= options.device().memory_bytes:
+                needed_bytes[options.tp] = _peak(estimate(graph, options)[1]).size_bytes
+                if needed_bytes[options.tp] <= options.device().memory_bytes:
+                    return options
+        except InputError:
+            continue  # It lacks the cores or the type that the other options ask for.
+    return None

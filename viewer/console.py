@@ -47,11 +47,11 @@ def print_summary(console: Console, analysis: Analysis) -> None:
     console.print(section("Top operators", _operators(program, console.width - 2), legend))
     if len(analysis.executions) > 1:
         console.print(section("Programs", _programs(analysis)))
-    notes = [plain(note, "dim") for note in program.record.notes]
+    notes = [plain(note, "yellow" if note.startswith("Warning") else "dim") for note in program.record.notes]
+    notes.append(plain(wording.explain_band(program.record), "dim"))
     if unmodelled := sorted({name for each in analysis.programs for name in each.summary.unmodelled_ops}):
         notes.insert(0, plain(wording.describe_unmodelled(unmodelled), "yellow"))
-    if notes:
-        console.print(section("Notes", bullets(notes)))
+    console.print(section("Notes", bullets(notes)))
 
 
 def _figures(program: ProgramTables) -> Table:

@@ -84,6 +84,12 @@ def describe_band(record: ProgramRecord) -> str:
     return "not validated" if record.error_band is None else f"± {record.error_band:.0%}"
 
 
+def explain_band(record: ProgramRecord) -> str:
+    if record.error_band is None:
+        return f"Not validated: {record.error_band_basis}."
+    return f"The error band is {describe_band(record)}: {record.error_band_basis}."
+
+
 def describe_throughput(program: ProgramTables) -> str:
     return f"{format_number(program.summary.throughput_per_s)} {program.summary.throughput_unit}/s"
 

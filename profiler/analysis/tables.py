@@ -111,6 +111,7 @@ class Analysis:
             ],
             "ops": records_of(self.ops),
             "findings": [],
+            "error_band_basis": main.record.error_band_basis,
             "notes": list(main.record.notes),
         }
         return json.dumps(document, allow_nan=False)

@@ -96,6 +96,7 @@ def kernel_phases(kernel: Kernel, graph: Graph, device: Device) -> tuple[Phase, 
             _roofline_phase(position, step, kernel[position], device) for position, step in steps if step.flops
         )
     phases = _dequantizing_phases(kernel[0], graph, device)
+    lane_share = _lane_share(kernel[0])
     for index, (position, step) in enumerate(steps):
         operator = kernel[position]
         share = computed_share(operator.work.causal)
@@ -108,12 +109,20 @@ def kernel_phases(kernel: Kernel, graph: Graph, device: Device) -> tuple[Phase, 
             # Results land in PSUM. The next sweep reads them there; otherwise they must be copied out.
             if not isinstance(following, Sweep) or following.kind in MOVES:
                 results = step.count * step.groups * step.rows * step.columns
-                phases.append(_sweep_phase(position, Sweep("bias", results, "fp32", 0), share, device))
+                phases.append(_sweep_phase(position, Sweep("bias", results, "fp32", 0), share, device, lane_share))
         elif step.kind == "transpose":
             phases += _transposing_phases(position, step.elements, step.dtype, share, device)
         elif not _is_free(step, following, is_first=index == 0):
-            phases.append(_sweep_phase(position, step, share, device))
+            phases.append(_sweep_phase(position, step, share, device, lane_share))
     return tuple(phases)
+
+
+def _lane_share(anchor: Operator) -> float:
+    """A convolution's result has a channel in each lane, so what follows it leaves lanes idle if channels are few."""
+    if "convolution" not in anchor.node.op:
+        return 1.0
+    channels = anchor.node.output.shape[1]
+    return channels / (ceil_div(channels, ARRAY_SIZE) * ARRAY_SIZE)
 
 
 def _is_free(sweep: Sweep, following: Step | None, *, is_first: bool) -> bool:
@@ -150,14 +159,20 @@ def _tensor_phase(position: int, cycles: int, flops: int, dtype: str, share: flo
     return Phase(position, "tensor", ideal_ns, dtype, round(flops * share), padded_flops if flops else 0)
 
 
-def _sweep_phase(position: int, sweep: Sweep, share: float, device: Device) -> Phase:
+def _sweep_phase(position: int, sweep: Sweep, share: float, device: Device, lane_share: float = 1.0) -> Phase:
     engine, cycles_each = _SWEEPS[sweep.kind]
     engine = engine if engine in device.elements_per_s else "vector"
     speed = 1.0
     if SIZE_BYTES[sweep.dtype] <= 2:
         is_fast_add = sweep.kind == "add" and (sweep.dtype == "bf16" or bool(device.speed_16_bit))
         speed = 2 if is_fast_add else device.speed_16_bit.get(sweep.kind, 1)
-    ideal_ns = sweep_cycles(sweep, cycles_each / speed) * share * ARRAY_SIZE / device.elements_per_s[engine] * NS_PER_S
+    ideal_ns = (
+        sweep_cycles(sweep, cycles_each / speed / lane_share)
+        * share
+        * ARRAY_SIZE
+        / device.elements_per_s[engine]
+        * NS_PER_S
+    )
     # An engine's peak counts one operation for each element, however much its instruction does to it.
     flops = round(min(sweep.flops, sweep.elements) * share)
     return Phase(position, engine, ideal_ns, sweep.dtype, flops, overlap=0 if sweep.rounds > 1 else None)

@@ -56,4 +56,9 @@ def link_ns(op: str, size_bytes: int, ranks: int, device: Device) -> float:
         (servers, (device.server_link_bytes_per_s or 1) * constants.link_efficiency * near),
     ]
     moving_s = sum(size_bytes * (members - 1) / members / rate for members, rate in levels)
-    return fixed_ns + passes * ((_steps(near, device) + servers - 1) * hop_ns + moving_s * NS_PER_S)
+    in_steps_ns = passes * ((_steps(near, device) + servers - 1) * hop_ns + moving_s * NS_PER_S)
+    # For small buffers, a mesh is quicker: in one step, each rank sends all that it has to every other.
+    own_bytes = size_bytes if op == "neuronscope.all_reduce" else size_bytes / ranks
+    slowest = min(rate for members, rate in (levels[:1] if chips == 1 else levels[1:]) if members > 1)
+    at_once_ns = own_bytes * (ranks - 1) / slowest * NS_PER_S
+    return fixed_ns + min(in_steps_ns, at_once_ns)

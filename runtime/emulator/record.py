@@ -11,8 +11,10 @@ from neuronscope.runtime.emulator.execution import Execution, execute, program_d
 from neuronscope.runtime.emulator.operator_rows import Row, kernel_intervals, kernel_rows
 from neuronscope.runtime.emulator.timing import Demand
 from neuronscope.runtime.hardware.device import Device
+from neuronscope.runtime.hardware.error_band import error_band
 from neuronscope.runtime.program import Program
 from neuronscope.traces.schema import COUNT_COLUMNS, OVERHEAD_ROW, Hardware, Manifest, ProgramRecord, Trace, make_table
+from neuronscope.traces.units import format_bytes
 
 
 def emulate(program: Program) -> Trace:
@@ -123,6 +125,13 @@ def describe_hardware(device: Device, dtypes: set[str]) -> Hardware:
 
 def program_record(program: Program, execution: Execution, dtypes: set[str]) -> ProgramRecord:
     graph, options = program.graph, program.options
+    band, basis = error_band(program.device, graph.workload.phase, options)
+    notes, host_bytes = graph.notes, program.device.host_memory_bytes
+    if host_bytes is not None and program.weight_bytes > host_bytes:
+        notes += (
+            f"Warning: the weights ({format_bytes(program.weight_bytes)}) exceed the host memory of "
+            f"{program.device.name} ({format_bytes(host_bytes)}), so loading them may fail. Use a size with more.",
+        )
     return ProgramRecord(
         name=graph.name,
         hardware=describe_hardware(program.device, dtypes),
@@ -141,5 +150,7 @@ def program_record(program: Program, execution: Execution, dtypes: set[str]) -> 
         output_copy_ns=execution.output_copy_ns,
         device_ns=execution.device_ns,
         queued_ns=execution.queued_ns,
-        notes=graph.notes,
+        error_band=band,
+        error_band_basis=basis,
+        notes=notes,
     )

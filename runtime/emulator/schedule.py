@@ -47,23 +47,24 @@ def schedule_stage(
     timings = {demand: time_kernel(demand, device, dma_bytes_per_s) for demand in set(demands)}
     slots = [Slot(timings[demand]) for demand in demands]
     prefetcher = _Prefetcher(slots, plan, device.sbuf_bytes if overlap else None)
-    hidden_share = device.constants.dma_overlap if overlap else 0.0
     gap_ns = round(device.constants.kernel_gap_us * 1000)
     now_ns = 0
     for index, slot in enumerate(slots):
         timing = slot.timing
         load_ns, compute_ns = timing.load_ns - slot.prefetched_ns, timing.compute_ns
         dma_ns = load_ns + timing.store_ns
-        duration_ns = dma_ns + compute_ns - int(hidden_share * min(dma_ns, compute_ns))
+        duration_ns = max(dma_ns, compute_ns) if overlap else dma_ns + compute_ns
         slot.start_ns, slot.end_ns = now_ns, now_ns + duration_ns
-        # What compute cannot hide is the first tiles' load and the last tiles' store.
+        # Where DMA takes longer, compute waits for loads at the start, and stores go on after its end.
         slot.compute_start_ns = now_ns + ((duration_ns - compute_ns) * load_ns // dma_ns if dma_ns else 0)
         now_ns = slot.end_ns + gap_ns
+        idle_ns = slot.start_ns + load_ns
+        if demands[index].collective:  # It moves its data with the same DMA engines.
+            idle_ns += int(device.constants.collective_dma_share * (duration_ns - dma_ns))
         if timing.store_ns:
-            prefetcher.fill(index, slot.start_ns + load_ns, slot.end_ns - timing.store_ns)
-            prefetcher.fill(index, slot.end_ns, now_ns)
-        else:
-            prefetcher.fill(index, slot.start_ns + load_ns, now_ns)
+            prefetcher.fill(index, idle_ns, slot.end_ns - timing.store_ns)
+            idle_ns = slot.end_ns
+        prefetcher.fill(index, idle_ns, now_ns)
     return Schedule(slots, prefetcher.prefetches, slots[-1].end_ns if slots else 0)
 
 

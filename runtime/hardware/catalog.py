@@ -1,6 +1,7 @@
 """The built-in instances."""
 
 import tomllib
+from collections.abc import Mapping
 from functools import cache
 from importlib.resources import files
 from typing import Any
@@ -19,10 +20,10 @@ def instance_names() -> list[str]:
     return list(read_data("instances.toml")["instances"])
 
 
-def constants_for(generation: str) -> Constants:
+def constants_from(fitted: Mapping[str, Mapping[str, float]], generation: str, chip: str) -> Constants:
     """Other generations start from NeuronCore-v2, which has most of the measurements."""
-    fitted = read_data("calibrated.toml")
-    return Constants(**fitted["v2"] | fitted.get(generation, {}))
+    published = read_data("chips.toml")["constants"]
+    return Constants(**{**published, **fitted["v2"], **fitted.get(generation, {}), **fitted.get(chip, {})})
 
 
 def find_device(instance: str, lnc: int | None = None) -> Device:
@@ -65,5 +66,5 @@ def find_device(instance: str, lnc: int | None = None) -> Device:
         host_memory_bytes=entry["host_gib"] * GIB,
         usd_per_hour=entry.get("usd_per_hour"),
         price_date=catalog["price_date"] if "usd_per_hour" in entry else None,
-        constants=constants_for(chip["core"]),
+        constants=constants_from(read_data("calibrated.toml")["constants"], chip["core"], entry["chip"]),
     )

@@ -22,10 +22,8 @@ class Constants(Struct, frozen=True, forbid_unknown_fields=True):
     """Rate of input and output copies. None where host and device share memory."""
     dma_efficiency: float = 1.0
     """Share of the published DMA rate that compiled programs reach."""
-    dma_overlap: float = 1.0
-    """Share of the shorter of a kernel's transfers and its compute that hides behind the longer."""
     engine_overlap: float = 1.0
-    """The same for consecutive steps of a kernel that run on different engines."""
+    """Share of the shorter of two consecutive steps, on different engines, that hides behind the longer."""
     tensor_efficiency: float = 1.0
     """Share of the Tensor engine's tile rate that is left after weight loads and stalls."""
     vector_efficiency: float = 1.0
@@ -34,6 +32,8 @@ class Constants(Struct, frozen=True, forbid_unknown_fields=True):
     """Synchronisation between one kernel and the next."""
     collective_us: float = 0.0
     """Fixed cost of a collective."""
+    collective_dma_share: float = 0.0
+    """Share of a collective's time for which it holds the DMA engines, so that no weights are prefetched."""
     hop_us: float = 0.0
     """Latency of one step from chip to chip."""
     link_efficiency: float = 1.0

@@ -30,16 +30,19 @@ LAYERS = {
 
 
 def weight(*shape):
-    """A constant of any size, with no storage."""
-    return Ghost.of(meta(*shape))
+    """A parameter of any size, with no storage."""
+    return Ghost.of(torch.nn.Parameter(meta(*shape)))
 
 
 sizes = st.sampled_from([1, 3, 64, 130, 1024, 5000])
 options = st.fixed_dictionaries(
     {
-        "instance": st.sampled_from(["inf2.xlarge", "trn1.32xlarge", "trn2.48xlarge", "inf1.6xlarge"]),
+        "instance": st.sampled_from(["inf2.24xlarge", "trn1.32xlarge", "trn2.48xlarge", "inf1.6xlarge"]),
         "auto_cast": st.sampled_from(["none", "matmult", "all"]),
         "attention": st.sampled_from(["flash", "materialized"]),
+        "quantize": st.sampled_from(["none", "int8"]),
+        "tp": st.sampled_from([1, 1, 2, 3]),
+        "pp": st.sampled_from([1, 1, 2]),
         "fusion": st.booleans(),
         "overlap": st.booleans(),
     }
@@ -54,7 +57,7 @@ def graphs(draw):
         earlier = [x]
         for name, width in layers:
             earlier.append(LAYERS[name](earlier[-1], earlier, width))
-        return earlier[-1] * 2
+        return earlier[-1].sort().values * 2  # Two kernels, so that there can be two stages.
 
     return graph_of(model, meta(draw(sizes), draw(sizes)))
 
@@ -120,7 +123,7 @@ def test_the_shares_add_up_and_sbuf_is_never_overfull(graph, options):
     assert tables.ops["time_ns"].sum() == tables.record.device_ns
     assert sum(summary.time_by_cause_s.values()) == pytest.approx(summary.latency_s, rel=1e-12)
     assert (tables.ops["model_flops"] * tables.ops["ranks"]).sum() == pytest.approx(
-        summary.model_flops, abs=len(tables.ops)
+        summary.model_flops, abs=2 * len(tables.ops)
     )
     assert peak_memory(tables.buffers, "sbuf").size_bytes <= tables.record.hardware.sbuf_bytes
     assert summary.interval_s <= summary.latency_s

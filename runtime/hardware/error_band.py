@@ -1,0 +1,36 @@
+"""How far to trust an estimate, from the errors that calibration found on models that it had left out."""
+
+from neuronscope.runtime.hardware.catalog import read_data
+from neuronscope.runtime.hardware.device import Device
+from neuronscope.runtime.options import Options
+from neuronscope.traces.units import plural
+
+MIN_MODELS = 3
+
+
+def validated_phases(device: Device) -> list[str]:
+    bands = read_data("calibrated.toml").get("bands", {}).get(device.generation, {})
+    return [phase for phase, entry in bands.items() if entry["models"] >= MIN_MODELS]
+
+
+def error_band(device: Device, phase: str, options: Options) -> tuple[float | None, str]:
+    """The relative error to expect, and what it rests on; or None, and why."""
+    if not device.is_neuron:
+        return None, "a device file gives a plain roofline, which real hardware does not reach"
+    entry = read_data("calibrated.toml").get("bands", {}).get(device.generation, {}).get(phase)
+    if entry is None:
+        return None, f"no {phase} measurements on {device.core} stand behind it"
+    if entry["models"] < MIN_MODELS:
+        return (
+            None,
+            f"only {plural(entry['models'], 'model')} with {phase} measurements on {device.core} stands behind it",
+        )
+    for name in "tp", "pp":
+        (low, high), degree = entry[name], getattr(options, name)
+        if not low <= degree <= high:
+            measured = low if low == high else f"{low} to {high}"
+            return None, f"{phase} on {device.core} was measured at --{name} {measured}, and this is --{name} {degree}"
+    if not (options.fusion and options.overlap) or options.microbatches > 1:
+        return None, "nothing was measured without fusion or overlap, or in microbatches"
+    models = f"{entry['models']} models on {device.core}, each left out of the fit"
+    return entry["band"], f"four in five {phase} measurements fell within it, for {models}"

@@ -1,0 +1,77 @@
+"""`neuron-profile ls`."""
+
+import json
+from typing import Annotated, Any
+
+import typer
+from rich.table import Column
+from rich.text import Text
+
+from neuronscope.runtime.hardware.catalog import instance_names
+from neuronscope.runtime.hardware.device import Device
+from neuronscope.runtime.hardware.error_band import validated_phases
+from neuronscope.runtime.options import Options
+from neuronscope.traces.units import GIB, UNKNOWN, format_number
+from neuronscope.viewer.terminal import make_console, make_table, number_column, plain
+
+
+def _describe(device: Device) -> dict[str, Any]:
+    peaks = device.matmul_flops_per_s
+    return {
+        "instance": device.name,
+        "chip": device.chip,
+        "core": device.core,
+        "cores": device.cores,
+        "lnc": device.lnc,
+        "memory_bytes": device.memory_bytes,
+        "bandwidth_bytes_per_s": device.bandwidth_bytes_per_s,
+        "peak_flops_per_s": peaks,
+        "ridge": {dtype: peak / device.bandwidth_bytes_per_s for dtype, peak in peaks.items()},
+        "usd_per_hour": device.usd_per_hour,
+        "price_date": device.price_date,
+        "validated": bool(validated_phases(device)),
+    }
+
+
+def ls(
+    *,
+    instance: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Only this instance, or a TOML device file.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", "-j", "--json-output", help="Print JSON.")] = False,
+) -> None:
+    """List the instances, with their peaks, ridge points and prices."""
+    rows = [
+        _describe(Options().updated({"instance": name}).device())
+        for name in ([instance] if instance else instance_names())
+    ]
+    if as_json:
+        print(json.dumps(rows, indent=2))
+        return
+    dtypes = list(rows[0]["ridge"]) if instance else ["bf16", "fp32"]
+    headers = ("\nCores", "\nGiB", "\nGB/s", f"TFLOP/s\n{'/'.join(dtypes)}", f"Ridge\n{'/'.join(dtypes)}", "\n$/hour")
+    table = make_table(Column("\nInstance", no_wrap=True), *map(number_column, headers), Column("Vali-\ndated"))
+    for row in rows:
+        peaks, ridges = (
+            "/".join(format_number(row[key][dtype] / unit) if dtype in row[key] else "-" for dtype in dtypes)
+            for key, unit in (("peak_flops_per_s", 1e12), ("ridge", 1))
+        )
+        table.add_row(
+            plain(row["instance"]),
+            str(row["cores"]),
+            f"{row['memory_bytes'] / GIB:.3g}",
+            format_number(row["bandwidth_bytes_per_s"] / 1e9),
+            peaks,
+            ridges,
+            Text(UNKNOWN, "dim") if row["usd_per_hour"] is None else f"{row['usd_per_hour']:.3f}",
+            Text("yes", "green") if row["validated"] else Text("no", "dim"),
+        )
+    console = make_console()
+    console.print(table)
+    footer = (
+        "\nMemory, bandwidth and peaks are one logical core's; on Trn2 and Trn3 that is two cores, unless --lnc 1. "
+        "The ridge is the FLOP/byte at which a matmul turns compute-bound. Validated means checked against "
+        "measurements of at least three models on that core generation."
+    )
+    dates = {row["price_date"] for row in rows} - {None}
+    console.print(Text(footer + "".join(f" Prices are on-demand rates of {date}." for date in dates), "dim"))
