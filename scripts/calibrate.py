@@ -35,9 +35,8 @@ FITTED: dict[str, dict[Key, tuple[float, float]]] = {
         ("v2", "launch_us"): (100, 2000),
         ("v2", "dma_efficiency"): (0.9, 1),
         ("v2", "engine_overlap"): (0.5, 1),
-        ("v2", "tensor_efficiency"): (0.9, 1),
-        ("v2", "vector_efficiency"): (0.9, 1),
-        ("v2", "kernel_gap_us"): (1, 20),
+        ("v2", "tile_stall_cycles"): (64, 512),
+        ("v2", "kernel_gap_us"): (0.6, 20),
         ("v2", "collective_us"): (58, 500),
         ("v2", "collective_dma_share"): (0.5, 1),
         ("v2", "hop_us"): (5, 100),
@@ -49,6 +48,8 @@ FITTED: dict[str, dict[Key, tuple[float, float]]] = {
 }
 OUTLIER_SCALE = 0.08
 """Published rows of the same layers differ by about this much. Errors well past it count for less and less."""
+PULL = 0.05
+"""Towards the starting values, for constants that the rows cannot tell apart. Doubling costs as 3.5% in a row."""
 STEP = 0.02
 """For derivatives, as a share of a constant's starting value. The schedule is not smooth below it."""
 
@@ -89,7 +90,7 @@ def fit(generation: str, cases: Sequence[Case], inherited: Values) -> Values:
 
     def residuals(scales: np.ndarray) -> np.ndarray:
         values = inherited | dict(zip(keys, map(float, scales * starts), strict=True))
-        return np.log1p([case.predict(values).error for case in cases])
+        return np.concatenate((np.log1p([case.predict(values).error for case in cases]), PULL * np.log(scales)))
 
     def jacobian(scales: np.ndarray) -> np.ndarray:
         base, steps = residuals(scales), np.where(scales + STEP < limits / starts, STEP, -STEP)

@@ -38,6 +38,6 @@ def buffer_rows(program: Program, index: int, demands: Sequence[Demand], executi
         span_ns = prefetch.start_ns, slots[prefetch.kernel].end_ns
         yield from rows("sbuf", "weights", "(prefetched)", owner, prefetch.size_bytes, span_ns)
     for kernel, demand, slot in zip(stage.kernels, demands, slots, strict=True):
-        streamed_bytes = sum(transfer.size_bytes for transfer in demand.transfers)
-        size_bytes = min(streamed_bytes, stage.plan.tile_bytes or 0)
-        yield from rows("sbuf", "tiles", "(tiles)", kernel[0].node.module, size_bytes, (slot.start_ns, slot.end_ns))
+        yield from rows(
+            "sbuf", "tiles", "(tiles)", kernel[0].node.module, demand.tile_bytes, (slot.start_ns, slot.end_ns)
+        )

@@ -44,6 +44,8 @@ class Phase(Struct, frozen=True, gc=False):
     flops: int = 0
     padded_flops: int = 0
     """What the systolic array does for it, padding included."""
+    ns_per_stall_cycle: float = 0.0
+    """What one cycle of stall in each of its matmul instructions adds."""
     overlap: float | None = None
     """Its overlap with the phase before, where that is none or whole rather than the calibrated share."""
 
@@ -53,19 +55,22 @@ def _moving_cycles(length: int) -> int:
     return whole * PSUM_BANK_ELEMENTS + (max(rest, MIN_INSTRUCTION_CYCLES) if rest else 0)
 
 
-def product_cycles(product: Product) -> int:
-    """One side stays in the array, 128 x 128 at a time, while the other streams past. The cheaper side stays.
+def product_tiles(product: Product) -> tuple[int, int]:
+    """Cycles at the BF16 rate, and matmul instructions.
 
+    One side stays in the array, 128 x 128 at a time, while the other streams past, whichever way is cheaper.
     A convolution is one product for each tap, with its channels as the inner axis, so few channels fill few rows.
     Small groups share the array as blocks along its diagonal.
     """
     together = max(1, min(product.groups, ARRAY_SIZE // max(product.inner, product.columns, 1)))
     inner, columns = product.inner * together, product.columns * together
-    passes = min(
-        ceil_div(columns, ARRAY_SIZE) * _moving_cycles(product.rows),
-        ceil_div(product.rows, ARRAY_SIZE) * _moving_cycles(columns),
-    )
-    return product.count * product.taps * ceil_div(product.groups, together) * ceil_div(inner, ARRAY_SIZE) * passes
+    repeats = product.count * product.taps * ceil_div(product.groups, together) * ceil_div(inner, ARRAY_SIZE)
+    layouts = [
+        (tiles * _moving_cycles(moving), tiles * ceil_div(moving, PSUM_BANK_ELEMENTS))
+        for staying, moving in ((columns, product.rows), (product.rows, columns))
+        for tiles in [repeats * ceil_div(staying, ARRAY_SIZE)]
+    ]
+    return min(layouts, key=lambda layout: layout[0] + layout[1] * MIN_INSTRUCTION_CYCLES)
 
 
 def sweep_cycles(sweep: Sweep, cycles_each: float) -> float:
@@ -105,7 +110,7 @@ def kernel_phases(kernel: Kernel, graph: Graph, device: Device) -> tuple[Phase, 
             # The array wants the inner axis across partitions. Weights and images lie so already; tokens do not.
             if step.rows > 1 and "convolution" not in operator.node.op:
                 phases += _transposing_phases(position, step.count * step.rows * step.inner, step.dtype, share, device)
-            phases.append(_tensor_phase(position, product_cycles(step), step.flops, step.dtype, share, device))
+            phases.append(_tensor_phase(position, product_tiles(step), step.flops, step.dtype, share, device))
             # Results land in PSUM. The next sweep reads them there; otherwise they must be copied out.
             if not isinstance(following, Sweep) or following.kind in MOVES:
                 results = step.count * step.groups * step.rows * step.columns
@@ -150,13 +155,23 @@ def _dequantizing_phases(anchor: Operator, graph: Graph, device: Device) -> list
 def _transposing_phases(position: int, elements: int, dtype: str, share: float, device: Device) -> list[Phase]:
     cycles = max(ceil_div(elements, ARRAY_SIZE), MIN_INSTRUCTION_CYCLES)
     copy_out = _sweep_phase(position, Sweep("copy", elements, "fp32"), share, device)
-    return [_tensor_phase(position, cycles, 0, dtype, share, device), copy_out]
+    return [_tensor_phase(position, (cycles, 0), 0, dtype, share, device), copy_out]
 
 
-def _tensor_phase(position: int, cycles: int, flops: int, dtype: str, share: float, device: Device) -> Phase:
+def _tensor_phase(position: int, tiles: tuple[int, int], flops: int, dtype: str, share: float, device: Device) -> Phase:
+    cycles, instructions = tiles
+    cycle_ns = 2 * ARRAY_SIZE**2 / device.matmul_flops_per_s["bf16"] * NS_PER_S
     padded_flops = round(2 * ARRAY_SIZE**2 * cycles * share)
     ideal_ns = padded_flops / device.peak_flops_per_s("tensor", dtype) * NS_PER_S
-    return Phase(position, "tensor", ideal_ns, dtype, round(flops * share), padded_flops if flops else 0)
+    return Phase(
+        position,
+        "tensor",
+        ideal_ns,
+        dtype,
+        round(flops * share),
+        padded_flops if flops else 0,
+        instructions * share * cycle_ns,
+    )
 
 
 def _sweep_phase(position: int, sweep: Sweep, share: float, device: Device, lane_share: float = 1.0) -> Phase:

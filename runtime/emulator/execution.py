@@ -28,7 +28,7 @@ class Execution(Struct, frozen=True, kw_only=True):
 
 
 def program_demands(program: Program) -> list[list[Demand]]:
-    return [stage_demands(program, stage) for stage in program.stages]
+    return [stage_demands(stage, program.graph, program.device, program.options.tp) for stage in program.stages]
 
 
 def dma_bytes_per_s(program: Program, device: Device) -> float:

@@ -9,8 +9,9 @@ from math import ceil, isqrt, log2
 from neuronscope.runtime.costs.work import ceil_div
 from neuronscope.runtime.hardware.device import Device
 from neuronscope.traces.errors import InputError
-from neuronscope.traces.units import NS_PER_S
+from neuronscope.traces.units import MIB, NS_PER_S
 
+MAX_MESH_BYTES = MIB
 ON_CHIP_SHARE = 56.7 / 272
 """Cores on one chip exchange data at this share of their DMA rate: AWS's nccom-test sample has 56.7 GB/s for two."""
 
@@ -57,6 +58,8 @@ def link_ns(op: str, size_bytes: int, ranks: int, device: Device) -> float:
     ]
     moving_s = sum(size_bytes * (members - 1) / members / rate for members, rate in levels)
     in_steps_ns = passes * ((_steps(near, device) + servers - 1) * hop_ns + moving_s * NS_PER_S)
+    if size_bytes > MAX_MESH_BYTES:
+        return fixed_ns + in_steps_ns
     # For small buffers, a mesh is quicker: in one step, each rank sends all that it has to every other.
     own_bytes = size_bytes if op == "neuronscope.all_reduce" else size_bytes / ranks
     slowest = min(rate for members, rate in (levels[:1] if chips == 1 else levels[1:]) if members > 1)

@@ -94,7 +94,7 @@ def kernel_intervals(demand: Demand, slot: Slot) -> Iterator[tuple[int, str, str
     """Position of the operator, lane, activity, start, end and bytes. Each stands for all of that step's tiles."""
     timing = slot.timing
     for phase, (start_ns, end_ns) in zip(demand.phases, timing.phase_spans_ns, strict=True):
-        activity = "compute" if phase.flops else "rearrange"
+        activity = "compute" if phase.flops else {"tensor": "transpose", "link": "transfer"}.get(phase.engine, "copy")
         yield (
             phase.position,
             phase.engine,

@@ -46,7 +46,11 @@ def schedule_stage(
 ) -> Schedule:
     timings = {demand: time_kernel(demand, device, dma_bytes_per_s) for demand in set(demands)}
     slots = [Slot(timings[demand]) for demand in demands]
-    prefetcher = _Prefetcher(slots, plan, device.sbuf_bytes if overlap else None)
+    room_bytes = [
+        (device.sbuf_bytes or 0) - max(plan.tile_bytes, demand.tile_bytes) - held_bytes
+        for demand, held_bytes in zip(demands, plan.on_chip_bytes, strict=True)
+    ]
+    prefetcher = _Prefetcher(slots, room_bytes if overlap and device.sbuf_bytes else None)
     gap_ns = round(device.constants.kernel_gap_us * 1000)
     now_ns = 0
     for index, slot in enumerate(slots):
@@ -69,10 +73,10 @@ def schedule_stage(
 
 
 class _Prefetcher:
-    def __init__(self, slots: list[Slot], plan: MemoryPlan, sbuf_bytes: int | None) -> None:
+    def __init__(self, slots: list[Slot], room_bytes: list[int] | None) -> None:
         self._slots = slots
-        self._next = 0 if sbuf_bytes else len(slots)
-        self._room_bytes = [(sbuf_bytes or 0) - (plan.tile_bytes or 0) - held for held in plan.on_chip_bytes]
+        self._next = 0 if room_bytes else len(slots)
+        self._room_bytes = room_bytes or []
         self.prefetches: list[Prefetch] = []
 
     def fill(self, running: int, start_ns: int, end_ns: int) -> None:

@@ -4,14 +4,12 @@ from math import ceil
 
 from msgspec import Struct
 
-from neuronscope.runtime.compiler.fuse import Kernel
-from neuronscope.runtime.compiler.memory import MemoryPlan
 from neuronscope.runtime.emulator.engines import Phase, kernel_phases
 from neuronscope.runtime.emulator.links import link_ns
 from neuronscope.runtime.emulator.traffic import Transfer, kernel_transfers
 from neuronscope.runtime.graph import Graph
 from neuronscope.runtime.hardware.device import Device
-from neuronscope.runtime.program import Program, Stage
+from neuronscope.runtime.program import Stage
 from neuronscope.traces.units import NS_PER_S
 
 DMA_INSTRUCTION_NS = 600
@@ -23,6 +21,7 @@ class Demand(Struct, frozen=True, cache_hash=True):
 
     phases: tuple[Phase, ...]
     transfers: tuple[Transfer, ...]
+    tile_bytes: int
     collective: tuple[str, int, int] | None = None
     """Its operator, bytes and ranks."""
 
@@ -39,20 +38,18 @@ class Timing(Struct, frozen=True):
     """The part of the loads that can be prefetched."""
 
 
-def kernel_demand(kernel: Kernel, graph: Graph, plan: MemoryPlan, device: Device, ranks: int) -> Demand:
-    node, transfers = kernel[0].node, kernel_transfers(kernel, graph, plan)
-    if kernel[0].work.role == "collective":
-        collective = node.op, graph.buffers[node.output.buffer].size_bytes, ranks
-        return Demand((Phase(0, "link", 0, node.output.dtype),), transfers, collective)
-    return Demand(kernel_phases(kernel, graph, device), transfers)
-
-
-def stage_demands(program: Program, stage: Stage) -> list[Demand]:
+def stage_demands(stage: Stage, graph: Graph, device: Device, ranks: int) -> list[Demand]:
     distinct: dict[Demand, Demand] = {}
-    demands = (
-        kernel_demand(kernel, program.graph, stage.plan, program.device, program.options.tp) for kernel in stage.kernels
-    )
-    return [distinct.setdefault(demand, demand) for demand in demands]
+    demands = []
+    for index, kernel in enumerate(stage.kernels):
+        node, traffic = kernel[0].node, kernel_transfers(kernel, graph, stage.plan, index)
+        if kernel[0].work.role == "collective":
+            collective = node.op, graph.buffers[node.output.buffer].size_bytes, ranks
+            demand = Demand((Phase(0, "link", 0, node.output.dtype),), *traffic, collective)
+        else:
+            demand = Demand(kernel_phases(kernel, graph, device), *traffic)
+        demands.append(distinct.setdefault(demand, demand))
+    return demands
 
 
 def time_kernel(demand: Demand, device: Device, dma_bytes_per_s: float) -> Timing:
@@ -61,8 +58,8 @@ def time_kernel(demand: Demand, device: Device, dma_bytes_per_s: float) -> Timin
     free_ns: dict[str, int] = {}
     end_ns = previous_ns = 0
     for phase in demand.phases:
-        efficiency = constants.tensor_efficiency if phase.engine == "tensor" else constants.vector_efficiency
-        duration_ns = ceil(link_ns(*demand.collective, device) if demand.collective else phase.ideal_ns / efficiency)
+        stalled_ns = phase.ideal_ns + phase.ns_per_stall_cycle * constants.tile_stall_cycles
+        duration_ns = ceil(link_ns(*demand.collective, device) if demand.collective else stalled_ns)
         # Tiles flow from step to step, so a step starts before the last has ended, but cannot end before it.
         hidden_ns = int(
             (constants.engine_overlap if phase.overlap is None else phase.overlap) * min(duration_ns, previous_ns)

@@ -24,8 +24,10 @@ class Transfer(Struct, frozen=True, gc=False):
     """The part that could be fetched before the kernel starts."""
 
 
-def kernel_transfers(kernel: Kernel, graph: Graph, plan: MemoryPlan) -> tuple[Transfer, ...]:
+def kernel_transfers(kernel: Kernel, graph: Graph, plan: MemoryPlan, index: int) -> tuple[tuple[Transfer, ...], int]:
+    """Also gives the bytes of SBUF that its tiles take."""
     transfers = []
+    held_bytes = plan.tile_bytes
     made: set[int] = set()
     seen: list[Access] = []
     last_writes = {access.view: position for position, operator in enumerate(kernel) for access in operator.writes}
@@ -39,7 +41,8 @@ def kernel_transfers(kernel: Kernel, graph: Graph, plan: MemoryPlan) -> tuple[Tr
             ):
                 seen.append(Access(access.argument, access.view, size_bytes))
                 loads.append((access, _off_chip(size_bytes, buffer, plan)))
-        times = _times_loaded(operator, loads, plan.tile_bytes)
+        times, reused_bytes = _times_loaded(operator, loads, plan.room_bytes(index)) if plan.sbuf_bytes else ({}, 0)
+        held_bytes = max(held_bytes, reused_bytes)
         for access, size_bytes in loads:
             if size_bytes:
                 kind, run = plan.placements[access.view.buffer].kind, work.gathered.get(access.argument)
@@ -52,7 +55,7 @@ def kernel_transfers(kernel: Kernel, graph: Graph, plan: MemoryPlan) -> tuple[Tr
             if last_writes[access.view] == position and (size_bytes := _off_chip(access.size_bytes, buffer, plan)):
                 instructions = _instructions(access, work.gathered.get(""))
                 transfers.append(Transfer(position, plan.placements[buffer].kind, size_bytes, True, instructions))
-    return tuple(transfers)
+    return tuple(transfers), min(held_bytes, sum(transfer.size_bytes for transfer in transfers))
 
 
 def _off_chip(size_bytes: int, buffer: int, plan: MemoryPlan) -> int:
@@ -69,32 +72,30 @@ def _instructions(access: Access, run_elements: int | None) -> int:
     return ceil_div(access.size_bytes, ARRAY_SIZE * max(run_elements, 1) * SIZE_BYTES[access.view.dtype])
 
 
-def _times_loaded(operator: Operator, loads: list[tuple[Access, int]], tile_bytes: int | None) -> dict[str, int]:
-    """For the arguments that must be loaded more than once, how often."""
+def _times_loaded(operator: Operator, loads: list[tuple[Access, int]], room_bytes: int) -> tuple[dict[str, int], int]:
+    """How often each argument must be loaded, where that is more than once, and the bytes held to keep that low."""
     work = operator.work
-    if tile_bytes is None:
-        return {}
     times = dict(work.repeats)
     for name, time_steps in work.revisits.items():
-        if max((size_bytes for access, size_bytes in loads if access.argument == name), default=0) > 2 * tile_bytes:
-            times[name] = time_steps
+        largest_bytes = max((size_bytes for access, size_bytes in loads if access.argument == name), default=0)
+        return (times, largest_bytes) if largest_bytes <= room_bytes else ({name: time_steps}, 0)
     pairing = work.pairing
     if pairing is None:
-        return times
+        return times, 0
     left_bytes, right_bytes = (
         sum(size_bytes * times.get(access.argument, 1) for access, size_bytes in loads if access.argument in names)
-        / max(pairing.count, 1)
+        // max(pairing.count, 1)
         for names in (pairing.left, pairing.right)
     )
-    if min(left_bytes, right_bytes) <= tile_bytes:
-        return times
+    if min(left_bytes, right_bytes) <= room_bytes:
+        return times, min(left_bytes, right_bytes)
     # Hold one side a panel at a time while the other streams past, or hold a block of FP32 sums while both do.
-    plans = [(1, ceil(left_bytes / tile_bytes)), (ceil(right_bytes / tile_bytes), 1)]
+    plans = [(1, ceil_div(left_bytes, room_bytes)), (ceil_div(right_bytes, room_bytes), 1)]
     if pairing.results is not None:
-        blocks = pairing.results * SIZE_BYTES["fp32"] / tile_bytes
+        blocks = pairing.results * SIZE_BYTES["fp32"] / room_bytes
         across = max(1, round(sqrt(blocks * right_bytes / left_bytes)))
         plans.append((across, max(1, ceil(blocks / across))))
     best = min(plans, key=lambda loads_of: loads_of[0] * left_bytes + loads_of[1] * right_bytes)
     for names, factor in zip((pairing.left, pairing.right), best, strict=True):
         times |= {name: times.get(name, 1) * factor for name in names}
-    return times
+    return times, room_bytes

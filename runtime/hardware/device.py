@@ -24,10 +24,8 @@ class Constants(Struct, frozen=True, forbid_unknown_fields=True):
     """Share of the published DMA rate that compiled programs reach."""
     engine_overlap: float = 1.0
     """Share of the shorter of two consecutive steps, on different engines, that hides behind the longer."""
-    tensor_efficiency: float = 1.0
-    """Share of the Tensor engine's tile rate that is left after weight loads and stalls."""
-    vector_efficiency: float = 1.0
-    """The same for the Vector, Scalar and GpSimd engines."""
+    tile_stall_cycles: float = 0.0
+    """Cycles that each matmul instruction loses to loading its stationary tile and to synchronisation."""
     kernel_gap_us: float = 0.0
     """Synchronisation between one kernel and the next."""
     collective_us: float = 0.0

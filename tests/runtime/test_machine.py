@@ -8,7 +8,7 @@ from torch.nn import functional
 import neuronscope
 from helpers import meta, only_row, profiled
 from neuronscope.runtime.costs.work import Product, Sweep
-from neuronscope.runtime.emulator.engines import product_cycles, sweep_cycles
+from neuronscope.runtime.emulator.engines import product_tiles, sweep_cycles
 from neuronscope.runtime.hardware.catalog import find_device, instance_names
 from neuronscope.traces.errors import InputError
 from neuronscope.traces.units import GIB, MIB
@@ -26,18 +26,18 @@ def busy_ns(tables, lane):
 
 
 @pytest.mark.parametrize(
-    ("product", "cycles"),
+    ("product", "instructions", "cycles_each"),
     [
-        (Product(4096, 8192, 8192, "bf16"), 32_768 * 512),  # Whole tiles of 128 x 128 x 512.
-        (Product(512, 129, 128, "bf16"), 2 * 512),  # One more element costs a whole tile.
-        (Product(512, 8, 128, "bf16"), 512),  # A short inner axis saves nothing.
-        (Product(1, 1024, 2048, "bf16"), 8 * 16 * 64),  # Matrix by vector: 64 cycles a block.
-        (Product(112 * 112, 3, 64, "bf16", taps=49), 49 * 98 * 64),  # A product for each tap.
-        (Product(512, 1, 1, "bf16", taps=9, groups=256), 9 * 2 * 512),  # Depthwise: 128 groups at a time.
+        (Product(4096, 8192, 8192, "bf16"), 32_768, 512),  # Whole tiles of 128 x 128 x 512.
+        (Product(512, 129, 128, "bf16"), 2, 512),  # One more element costs a whole tile.
+        (Product(512, 8, 128, "bf16"), 1, 512),  # A short inner axis saves nothing.
+        (Product(1, 1024, 2048, "bf16"), 8 * 16, 64),  # Matrix by vector: 64 cycles a block.
+        (Product(1024, 3, 128, "bf16", taps=49), 49 * 2, 512),  # A product for each tap.
+        (Product(512, 1, 1, "bf16", taps=9, groups=256), 9 * 2, 512),  # Depthwise: 128 groups at a time.
     ],
 )
-def test_tile_costs(product, cycles):
-    assert product_cycles(product) == cycles
+def test_tile_costs(product, instructions, cycles_each):
+    assert product_tiles(product) == (instructions * cycles_each, instructions)
 
 
 def test_sweep_costs():
@@ -54,7 +54,9 @@ def test_fp32_runs_at_a_quarter_of_the_rate():
         for dtype in (BF16, torch.float32)
     )
 
-    assert wide / narrow == pytest.approx(4, rel=1e-3)
+    tiles_ns = (8 * 8 * 1024 + 8 * 1024) / 2.8  # The product, and transposing its left side.
+
+    assert wide - narrow == pytest.approx(3 * tiles_ns, abs=2)
 
 
 def test_a_transpose_uses_the_tensor_engine_and_a_plain_copy_does_not():
@@ -77,7 +79,8 @@ def test_what_does_not_fit_in_half_of_sbuf_spills(rows, spilled_mib):
 def test_a_product_too_large_for_sbuf_reloads_its_tiles():
     row = only_row(profiled(torch.matmul, meta(4096, 8192, dtype=BF16), meta(8192, 8192, dtype=BF16)), "aten.matmul")
 
-    assert 2 * row.min_bytes < row.hbm_bytes < 8 * row.min_bytes
+    # The sums are built in 2 x 4 blocks of 16 MiB.
+    assert row.hbm_bytes == (4 * 64 + 2 * 128 + 64) * MIB
 
 
 def test_small_transfers_cost_more_than_their_bytes():

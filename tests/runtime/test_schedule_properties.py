@@ -127,6 +127,7 @@ def test_the_shares_add_up_and_sbuf_is_never_overfull(graph, options):
     )
     assert peak_memory(tables.buffers, "sbuf").size_bytes <= tables.record.hardware.sbuf_bytes
     assert summary.interval_s <= summary.latency_s
+    assert estimate(graph, Options().updated(options))[0].peak_memory_bytes == summary.peak_memory_bytes
 
 
 @settings(generated, max_examples=15)
