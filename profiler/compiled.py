@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from msgspec.structs import replace
 
+from neuronscope.profiler.advice.trials import Advised
 from neuronscope.profiler.fit import estimate_fitting
 from neuronscope.profiler.session import active_sessions
 from neuronscope.runtime.capture import trees
@@ -25,17 +26,17 @@ MAX_PATHS = 8
 """How many value-dependent paths through a model stay compiled at once."""
 
 
-class CompiledPath:
+class CompiledPath(Advised):
     """One path through the model's Python code."""
 
     def __init__(self, captured: Captured, options: Options) -> None:
         self.captured = replace(captured, eager_outputs=None)
-        self.program, self.trace = estimate_fitting(captured.graph, options)
+        super().__init__(captured.graph, *estimate_fitting(captured.graph, options))
         values = captured.values
         self._interpreter = None if values is None else Interpreter(self.program.graph, values, options.tp)
 
     def run(self, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
-        graph = self.captured.graph
+        graph = self.graph
         if self._interpreter is None:
             outputs = [torch.empty(view.shape, dtype=TORCH_DTYPES[view.dtype], device="meta") for view in graph.outputs]
             return run_in_microbatches(graph, lambda _: outputs, inputs)
@@ -58,7 +59,7 @@ class CompiledModel:
         self._capturing = threading.Lock()
 
     def __repr__(self) -> str:
-        graph = self._first.captured.graph
+        graph = self._first.graph
         return (
             f"<CompiledModel {graph.name}({', '.join(map(str, graph.inputs))}) for {self._first.program.device.name}>"
         )
@@ -79,11 +80,11 @@ class CompiledModel:
         with not_recording():
             path, outputs = self._run(self._checked_inputs(args, kwargs), args, kwargs)
         for session in active_sessions:
-            session.record(path, lambda: path.trace)
-        return trees.rebuild(path.captured.graph.output_tree, iter(outputs), path.captured.live)
+            session.record(path, lambda: path)
+        return trees.rebuild(path.graph.output_tree, iter(outputs), path.captured.live)
 
     def _checked_inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
-        graph = self._first.captured.graph
+        graph = self._first.graph
         expected = graph.input_tree.keys
         names = (*graph.positional, *(f"input{index}" for index in range(len(graph.positional), len(args))))
         named = dict(zip(names, args, strict=False)) | kwargs
@@ -110,21 +111,21 @@ class CompiledModel:
             try:
                 return path, path.run(inputs)
             except GuardError as error:
-                if self._model is None or not _can_start_over(path.captured.graph):
+                if self._model is None or not _can_start_over(path.graph):
                     raise GuardError(f"{error} Compile the model again with inputs like these.") from None
         assert self._model is not None
         with self._capturing:
             captured = capture(
                 self._model, *self._in_first_order(args, kwargs), microbatches=self._options.microbatches
             )
-            workload = self._first.captured.graph.workload
+            workload = self._first.graph.workload
             path = CompiledPath(replace(captured, graph=replace(captured.graph, workload=workload)), self._options)
             self._paths = [path, *self._paths[: MAX_PATHS - 1]]
         return path, path.run(inputs)
 
     def _in_first_order(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Every path must list its inputs as the first one does, however this call named them."""
-        order = self._first.captured.graph.input_tree.keys
+        order = self._first.graph.input_tree.keys
         return args, {str(name): kwargs[str(name)] for name in order if name in kwargs}
 
 

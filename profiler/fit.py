@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from neuronscope.profiler.analysis.memory import Peak, peak_memory
+from neuronscope.profiler.analysis.memory import peak_memory
 from neuronscope.profiler.estimate import estimate
+from neuronscope.runtime.compiler.pipeline import compile_graph
 from neuronscope.runtime.graph import Graph
 from neuronscope.runtime.hardware.catalog import find_device, instance_names
 from neuronscope.runtime.options import Options, as_flags
@@ -15,19 +16,11 @@ from neuronscope.traces.schema import Trace
 from neuronscope.traces.units import format_bytes
 
 
-def _peak(trace: Trace) -> Peak:
-    return peak_memory(trace.tables["buffers"].to_pandas())
-
-
-def fits(program: Program, trace: Trace) -> bool:
-    return _peak(trace).size_bytes <= program.device.memory_bytes
-
-
 def estimate_fitting(graph: Graph, options: Options) -> tuple[Program, Trace]:
     program, trace = estimate(graph, options)
-    if fits(program, trace):
+    if program.fits:
         return program, trace
-    peak, device = _peak(trace), program.device
+    peak, device = peak_memory(trace.tables["buffers"].to_pandas()), program.device
     weight_bytes, cache_bytes = (peak.bytes_by_kind.get(kind, 0) for kind in ("weights", "cache"))
     parts = {"weights": weight_bytes, "cache": cache_bytes, "activations": peak.size_bytes - weight_bytes - cache_bytes}
     smallest = smallest_fitting(graph, program)
@@ -64,7 +57,7 @@ def smallest_fitting(graph: Graph, program: Program) -> Options | None:
         try:
             least_bytes = (program.weight_bytes + cache_bytes) / (options.tp * options.pp)
             if needed_bytes.get(options.tp, least_bytes) <= options.device().memory_bytes:
-                needed_bytes[options.tp] = _peak(estimate(graph, options)[1]).size_bytes
+                needed_bytes[options.tp] = compile_graph(graph, options, options.device()).peak_memory_bytes
                 if needed_bytes[options.tp] <= options.device().memory_bytes:
                     return options
         except InputError:

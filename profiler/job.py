@@ -9,11 +9,14 @@ import numpy as np
 import torch
 from msgspec.structs import replace
 
+from neuronscope.profiler.advice.trials import Recapture, with_findings
 from neuronscope.profiler.compiled import CompiledPath
 from neuronscope.profiler.fit import estimate_fitting
 from neuronscope.runtime.capture.arguments import TORCH_DTYPES
 from neuronscope.runtime.capture.call import Captured
-from neuronscope.runtime.models.loader import Progress, load_model
+from neuronscope.runtime.compiler.pipeline import compile_graph
+from neuronscope.runtime.graph import Graph
+from neuronscope.runtime.models.loader import Progress, capture_source, find_source, load_model
 from neuronscope.runtime.models.request import Request
 from neuronscope.runtime.options import Options
 from neuronscope.runtime.program_file import read_program
@@ -26,6 +29,7 @@ class Job:
     captured: Captured
     options: Options
     why_shape_only: str | None = None
+    recapture: Recapture | None = None
 
 
 def prepare(request: Request, changes: Mapping[str, Any], progress: Progress, *, must_be_quick: bool = True) -> Job:
@@ -34,14 +38,21 @@ def prepare(request: Request, changes: Mapping[str, Any], progress: Progress, *,
         return open_program(Path(request.model), changes, shape_only=bool(request.shape_only))
     options = Options().updated(changes)
     options.device()
+    progress(f"Reading {request.model or 'the demo model'}")
+    source = find_source(request)
+
+    def check(graph: Graph) -> None:
+        if not compile_graph(graph, options, options.device()).fits:
+            estimate_fitting(graph, options)
+
+    def recapture(batch: int, microbatches: int) -> Graph:
+        return capture_source(source, shape_only=True, microbatches=microbatches, batch=batch).graph
+
+    microbatches = options.microbatches
     captured, reason = load_model(
-        request,
-        progress,
-        microbatches=options.microbatches,
-        must_be_quick=must_be_quick,
-        check=lambda graph: estimate_fitting(graph, options),
+        source, request, progress, microbatches=microbatches, must_be_quick=must_be_quick, check=check
     )
-    return Job(captured, options, reason)
+    return Job(captured, options, reason, recapture if source.takes_batch else None)
 
 
 def open_program(path: Path, changes: Mapping[str, Any], *, shape_only: bool) -> Job:
@@ -75,7 +86,7 @@ def with_input_files(job: Job, files: Mapping[str, Path]) -> Job:
     return Job(replace(job.captured, example=example), job.options, job.why_shape_only)
 
 
-def execute(job: Job, progress: Progress) -> tuple[Trace, list[torch.Tensor]]:
+def execute(job: Job, progress: Progress, *, advice: bool) -> tuple[Trace, list[torch.Tensor]]:
     progress("Compiling and emulating")
     path = CompiledPath(job.captured, job.options)
     outputs: list[torch.Tensor] = []
@@ -91,9 +102,11 @@ def execute(job: Job, progress: Progress) -> tuple[Trace, list[torch.Tensor]]:
             if job.captured.eager_outputs is None:
                 raise GuardError(f"{error} Compile the model again with inputs like these.") from None
             note = f"The outputs were not checked. {error} Rounding or randomness has changed it."
-    (program,) = path.trace.manifest.programs
-    manifest = replace(path.trace.manifest, programs=(replace(program, notes=(*program.notes, note)),))
-    return Trace(manifest, path.trace.tables), outputs
+    trace = path.trace
+    if advice:
+        progress("Trying changes that might help")
+        trace = with_findings(path.graph, path.program, trace, job.recapture)
+    return trace.with_program(notes=(*trace.manifest.programs[0].notes, note)), outputs
 
 
 def _describe_outputs(outputs: list[torch.Tensor], reference: list[torch.Tensor] | None) -> str:

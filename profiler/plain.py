@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 import msgspec
 
+from neuronscope.profiler.advice.trials import Advised
 from neuronscope.profiler.estimate import estimate
 from neuronscope.profiler.session import Session, active_sessions
 from neuronscope.runtime.capture.watch import Watcher
@@ -30,7 +31,7 @@ def recording(session: Session, options: Options) -> Iterator[None]:
     options.device()  # A wrong name fails now, not inside the user's first call.
 
     def record(graph: Graph) -> None:
-        session.record(_identity(graph), lambda: estimate(graph, options)[1])
+        session.record(_identity(graph), lambda: Advised(graph, *estimate(graph, options)))
 
     watcher = Watcher(record)
     session.before_record = watcher.flush

@@ -4,6 +4,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from importlib.metadata import version
+from typing import Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -12,25 +13,41 @@ from msgspec.structs import replace
 from neuronscope.traces.schema import TABLES, Manifest, Trace
 
 
+class Emulated(Protocol):
+    @property
+    def trace(self) -> Trace: ...
+
+    @property
+    def advised_trace(self) -> Trace:
+        """The same with findings, which take longer."""
+
+
 class Session:
-    def __init__(self) -> None:
+    def __init__(self, *, advice: bool = True) -> None:
+        self._advice = advice
         self._lock = threading.Lock()
         self._numbers: dict[Hashable, int] = {}
-        self._traces: list[Trace] = []
+        self._programs: list[Emulated] = []
         self.executions: list[int] = []
         self.before_record: Callable[[], None] = lambda: None
 
-    def record(self, key: Hashable, make_trace: Callable[[], Trace]) -> None:
+    def record(self, key: Hashable, emulate: Callable[[], Emulated]) -> None:
         """Add one execution. Timing is deterministic, so each distinct program is emulated once."""
         with self._lock:
             if key not in self._numbers:
-                self._traces.append(make_trace())
+                self._programs.append(emulate())
                 self._numbers[key] = len(self._numbers)
             self.executions.append(self._numbers[key])
 
     def trace(self, command: str | None = None) -> Trace:
+        """Only the program with the most time in all gets findings."""
         with self._lock:
-            return combine(self._traces, self.executions, command)
+            traces = [program.trace for program in self._programs]
+            if traces and self._advice:
+                latencies_ns = [trace.manifest.programs[0].latency_ns for trace in traces]
+                main = int(np.argmax(np.bincount(self.executions) * latencies_ns))
+                traces[main] = self._programs[main].advised_trace
+            return combine(traces, self.executions, command)
 
 
 active_sessions: list[Session] = []

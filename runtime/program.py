@@ -26,3 +26,13 @@ class Program(Struct, frozen=True, kw_only=True):
     weight_bytes: int
     idle_weight_bytes: int
     """Parameters that no kernel reads, such as those folded into constants. They are loaded with the rest."""
+
+    @property
+    def peak_memory_bytes(self) -> int:
+        """On the fullest core, by the memory plan. It needs no schedule, so set-ups can be searched with it."""
+        peaks = [stage.plan.peak_hbm_bytes(self.options.microbatches) for stage in self.stages]
+        return max(peaks[0] + self.idle_weight_bytes, *peaks)
+
+    @property
+    def fits(self) -> bool:
+        return self.peak_memory_bytes <= self.device.memory_bytes

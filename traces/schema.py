@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 import pyarrow as pa
 from msgspec import Struct
+from msgspec.structs import replace
 
 from neuronscope.traces.units import NS_PER_S
 
@@ -35,6 +36,18 @@ class Hardware(Struct, frozen=True, kw_only=True):
     constants: dict[str, float | None]
 
 
+class Finding(Struct, frozen=True, kw_only=True):
+    title: str
+    evidence: str
+    change: str | None = None
+    """Options to add. They were compiled and emulated, and gave the figures below."""
+    latency_s: float | None = None
+    throughput_per_s: float | None = None
+    gain: float | None = None
+    """The larger of the speed-up and the growth in throughput."""
+    caveat: str | None = None
+
+
 class ProgramRecord(Struct, frozen=True, kw_only=True):
     name: str
     hardware: Hardware
@@ -59,6 +72,8 @@ class ProgramRecord(Struct, frozen=True, kw_only=True):
     error_band_basis: str = ""
     """What the band rests on, or why there is none."""
     notes: tuple[str, ...] = ()
+    findings: tuple[Finding, ...] | None = None
+    """None where none were looked for."""
 
     @property
     def host_ns(self) -> int:
@@ -117,3 +132,8 @@ def make_table(name: str, rows: list[dict[str, Any]]) -> pa.Table:
 class Trace:
     manifest: Manifest
     tables: dict[str, pa.Table]
+
+    def with_program(self, **changes: Any) -> "Trace":
+        """For a trace of one program: a copy with those fields of its record changed."""
+        (program,) = self.manifest.programs
+        return Trace(replace(self.manifest, programs=(replace(program, **changes),)), self.tables)

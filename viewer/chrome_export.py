@@ -43,8 +43,7 @@ def export_chrome_trace(analysis: Analysis, path: PathLike) -> None:
         elif record.device_ns:
             shown.add(number)
             _add_execution(chrome, program, origin, start_ns + record.launch_ns + record.input_copy_ns, track)
-    unmodelled = sorted({name for program in analysis.programs for name in program.summary.unmodelled_ops})
-    about = {"origin": origin, "command": analysis.trace.manifest.command, "unmodelled_ops": unmodelled}
+    about = {"origin": origin, "command": analysis.trace.manifest.command, "unmodelled_ops": analysis.unmodelled_ops}
     chrome.save(path, about | {"instance": analysis.main.record.hardware.instance, "calls_without_detail": abridged})
 
 

@@ -45,12 +45,14 @@ def print_summary(console: Console, analysis: Analysis) -> None:
         "Intensity and ridge are FLOP/byte. Under the ridge is memory-bound; on-chip is no HBM traffic.", "dim"
     )
     console.print(section("Top operators", _operators(program, console.width - 2), legend))
+    if program.record.findings:
+        console.print(section("What to change", _findings(program)))
     if len(analysis.executions) > 1:
         console.print(section("Programs", _programs(analysis)))
     notes = [plain(note, "yellow" if note.startswith("Warning") else "dim") for note in program.record.notes]
     notes.append(plain(wording.explain_band(program.record), "dim"))
-    if unmodelled := sorted({name for each in analysis.programs for name in each.summary.unmodelled_ops}):
-        notes.insert(0, plain(wording.describe_unmodelled(unmodelled), "yellow"))
+    if analysis.unmodelled_ops:
+        notes.insert(0, plain(wording.describe_unmodelled(analysis.unmodelled_ops), "yellow"))
     console.print(section("Notes", bullets(notes)))
 
 
@@ -71,7 +73,7 @@ def _figures(program: ProgramTables) -> Table:
         (
             "Throughput",
             wording.describe_throughput(program),
-            "one step at a time" if record.queued_ns is None else "with requests queued",
+            wording.describe_queueing(record),
         ),
         ("Cost", *wording.describe_cost(program)),
         ("MFU", format_share(summary.mfu), f"{format_flops(summary.model_flops)} of model arithmetic"),
@@ -122,34 +124,47 @@ def _operators(program: ProgramTables, width: int) -> Table:
     )
     groups = program.groups[program.groups["op"] != OVERHEAD_ROW].head(TOP_OPERATORS)
     names = [
-        shorten(plain(wording.short_op(op) + (f" ×{count}" if count > 1 else "")), 24)
+        shorten(plain(wording.counted_op(op, count)), 24)
         for op, count in zip(groups["op"], groups["count"], strict=True)
     ]
     bounds = [bound if isinstance(bound, str) else "unknown" for bound in groups["bound"]]
     room = max(width - 37 - max(map(len, [*names, Text("Operator")])) - max(map(len, [*bounds, "Bound"])), 10)
     for group, name, bound in zip(groups.itertuples(), names, bounds, strict=True):
-        has_roof = not is_unknown(group.ridge) and bound != "communication"
+        has_roof = not is_unknown(group.ridge)
         table.add_row(
             format_seconds(group.total_s),
             format_share(group.total_s / program.summary.device_time_s),
             name,
             shorten(plain(group.module or "(top level)"), room),
             Text(bound, CAUSE_COLOURS.get(bound, "yellow")),
-            "-" if not has_roof else "on-chip" if is_unknown(group.intensity) else format_number(group.intensity),
+            wording.describe_intensity(group.intensity, group.ridge, bound),
             format_number(group.ridge) if has_roof else "-",
         )
     return table
 
 
+def _findings(program: ProgramTables) -> Table:
+    grid = Table.grid(Column(no_wrap=True), Column(overflow="fold"), padding=(0, 1))
+    for rank, finding in enumerate(program.record.findings or (), 1):
+        lines = [plain(finding.title, "bold"), plain(finding.evidence, "dim")]
+        if finding.change:
+            outcomes = (f"{value} ({ratio})" for _, value, ratio, _ in wording.outcomes(finding, program))
+            lines.append(plain(finding.change, "cyan") + Text(f" gives {' and '.join(outcomes)}."))
+        if finding.caveat:
+            lines[-1] += plain(f" {finding.caveat}", "italic")
+        grid.add_row(f"{rank}.", Text("\n").join(lines))
+    return grid
+
+
 def _programs(analysis: Analysis) -> Table:
     table = make_table(Column("Program", overflow="fold"), *map(number_column, ("Calls", "Latency", "In all")))
-    programs = sorted(analysis.programs, key=lambda program: -program.calls * program.record.latency_ns)
+    programs = analysis.by_time
     for program in programs[:TOP_PROGRAMS]:
-        latency_s = program.summary.latency_s
+        latency_s = program.record.latency_ns / 1e9
         name = plain(program.record.name) + Text(" (shown above)" * (program is analysis.main), "dim")
         table.add_row(name, f"{program.calls:,}", format_seconds(latency_s), format_seconds(latency_s * program.calls))
     if rest := programs[TOP_PROGRAMS:]:
-        total_s = sum(program.calls * program.record.latency_ns for program in rest) / 1e9
+        total_s = sum(program.total_ns for program in rest) / 1e9
         table.add_row(
             f"{len(rest)} more", f"{sum(program.calls for program in rest):,}", "", format_seconds(total_s), style="dim"
         )

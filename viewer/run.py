@@ -1,5 +1,6 @@
 """`Run`: a recorded or loaded profile, as the Python API gives it."""
 
+import html
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from neuronscope.profiler.analysis.tables import Analysis
 from neuronscope.profiler.session import Session
 from neuronscope.runtime.options import Options
 from neuronscope.traces.files import PathLike, write_text
-from neuronscope.traces.schema import Trace
+from neuronscope.traces.schema import Finding, Trace
 from neuronscope.traces.store import load_trace, save_trace
 from neuronscope.viewer import wording
 from neuronscope.viewer.chrome_export import export_chrome_trace
@@ -61,6 +62,11 @@ class Run:
         """A row for each call."""
         return self._analysis.executions.copy()
 
+    @property
+    def findings(self) -> list[Finding]:
+        """What to change in the program with the most time, largest gain first."""
+        return list(self._analysis.main.record.findings or ())
+
     def save(self, path: PathLike) -> None:
         save_trace(self._analysis.trace, path)
 
@@ -69,6 +75,13 @@ class Run:
 
     def export_chrome_trace(self, path: PathLike) -> None:
         export_chrome_trace(self._analysis, path)
+
+    def _repr_html_(self) -> str | None:
+        """In a notebook, the report shows in a frame of its own, which keeps its style and scripts apart."""
+        if not self._analysis.programs:
+            return None
+        look = 'title="neuronscope report" sandbox="allow-scripts" style="width:100%;height:900px;border:0"'
+        return f'<iframe {look} srcdoc="{html.escape(render_report(self._analysis))}"></iframe>'
 
     def __repr__(self) -> str:
         analysis = self._analysis
@@ -80,14 +93,15 @@ class Run:
 
 
 @contextmanager
-def profile(**options: Any) -> Iterator[Run]:
+def profile(*, advice: bool = True, **options: Any) -> Iterator[Run]:
     """Record each call of a compiled model, and each top-level call of a plain module, on any thread.
 
     `options` are those of `trace`, and apply to the plain code. A compiled model keeps its own.
+    `advice=False` leaves out the findings.
     """
     from neuronscope.profiler.plain import recording  # It imports PyTorch, which `load` does without.
 
-    session = Session()
+    session = Session(advice=advice)
     with recording(session, Options().updated(options)):
         yield Run(session)
 

@@ -1,8 +1,22 @@
 """The words and colours that the terminal, the report and the exports share."""
 
+from collections.abc import Mapping
+from typing import Any
+
+from neuronscope.profiler.analysis.diff import Diff
 from neuronscope.profiler.analysis.tables import ProgramTables
-from neuronscope.traces.schema import ProgramRecord
-from neuronscope.traces.units import format_count, format_number, format_seconds, format_share, format_usd, plural
+from neuronscope.traces.schema import OVERHEAD_ROW, Finding, ProgramRecord
+from neuronscope.traces.units import (
+    UNKNOWN,
+    format_bytes,
+    format_count,
+    format_number,
+    format_seconds,
+    format_share,
+    format_usd,
+    is_unknown,
+    plural,
+)
 
 # From Okabe and Ito's palette for colour-blind readers. Each is legible on white and on black.
 CAUSE_COLOURS = {"compute": "#E69F00", "memory": "#2B8FD0", "communication": "#CC79A7", "overhead": "#8C8C8C"}
@@ -21,6 +35,16 @@ def short_op(op: str) -> str:
     return "attention" if "scaled_dot_product" in name else name.strip("_")
 
 
+def counted_op(op: str, count: int) -> str:
+    return short_op(op) + (f" ×{count}" if count > 1 else "")
+
+
+def describe_intensity(intensity: float | None, ridge: float | None, bound: str | None) -> str:
+    if bound in (None, UNKNOWN) or is_unknown(ridge):
+        return "-"
+    return "on-chip" if is_unknown(intensity) else format_number(intensity)
+
+
 def core_label(record: ProgramRecord, stage: int) -> str:
     first, noun = stage * record.ranks, "Core" if record.hardware.sbuf_bytes is None else "NeuronCore"
     return f"{noun} {first}" if record.ranks == 1 else f"{noun}s {first}-{first + record.ranks - 1}"
@@ -36,14 +60,13 @@ def describe_hardware(record: ProgramRecord) -> str:
 def describe_workload(program: ProgramTables) -> str:
     record = program.record
     workload, options = record.workload, record.options
-    by_dtype = program.ops.groupby("dtype")["model_flops"].sum()
     parts = [
         workload["phase"] != "forward" and workload["phase"],
         f"batch {workload['batch']}",
         workload["seq"] and plural(workload["seq"], "token"),
         workload["phase"] == "decode" and f"context {workload['context']:,}",
         f"{format_count(record.parameters)} parameters",
-        by_dtype.any() and f"{by_dtype.idxmax()} matmuls",
+        program.matmul_dtypes and f"{program.matmul_dtypes[0]} matmuls",
         options["quantize"] != "none" and f"{options['quantize']} weights",
         *(options[name] > 1 and f"{name.upper()} {options[name]}" for name in ("tp", "pp", "dp")),
     ]
@@ -94,6 +117,11 @@ def describe_throughput(program: ProgramTables) -> str:
     return f"{format_number(program.summary.throughput_per_s)} {program.summary.throughput_unit}/s"
 
 
+def describe_queueing(record: ProgramRecord) -> str:
+    pace = "one step at a time" if record.queued_ns is None else "with requests queued"
+    return pace if record.replicas == 1 else f"{record.replicas} replicas, {pace}"
+
+
 def describe_cost(program: ProgramTables) -> tuple[str, str]:
     """The figure, and what it rests on."""
     hardware = program.record.hardware
@@ -105,5 +133,93 @@ def describe_cost(program: ProgramTables) -> tuple[str, str]:
     ), f"per million {program.record.unit}, at ${hardware.usd_per_hour:g}/h{date}"
 
 
+def describe_ratio(ratio: float) -> str:
+    if ratio >= 2:
+        return f"{ratio:,.0f}×" if ratio >= 100 else f"{ratio:.3g}×"
+    return "same" if abs(ratio - 1) < 0.0005 else ("+" if ratio > 1 else "-") + format_share(abs(ratio - 1))
+
+
+def outcomes(finding: Finding, program: ProgramTables) -> list[tuple[str, str, str, float]]:
+    """For latency and throughput with a finding's change: name, figure, change, and how many times better it is."""
+    summary = program.summary
+    latency, throughput = finding.latency_s or 0, finding.throughput_per_s or 0
+    slower, more = latency / summary.latency_s, throughput / (summary.throughput_per_s or 1)
+    return [
+        ("Latency", format_seconds(latency), describe_ratio(slower), 1 / slower),
+        ("Throughput", f"{format_number(throughput)} {summary.throughput_unit}/s", describe_ratio(more), more),
+    ]
+
+
+def explain_bound(op: Mapping[str, Any], *, is_fused: bool) -> str:
+    """Why an operator has its bound, in its own numbers."""
+    intensity, ridge, limiter = op["intensity"], op["ridge"], op["limiter"]
+    if op["op"] == OVERHEAD_ROW:
+        return "The device's start and finish, and the gaps between kernels."
+    if op["bound"] is None:
+        return "It has no cost rule, so it is charged for its bytes alone, and its bound is unknown."
+    if op["bound"] == "communication":
+        return "It passes data between cores: communication-bound."
+    if ridge is None:
+        reason = "It only moves data: memory-bound."
+    elif intensity is None:
+        reason = "All its data stays on chip, so it moves no bytes: compute-bound."
+    else:
+        side = "under" if op["bound"] == "memory" else "over"
+        reason = (
+            f"{format_number(intensity)} FLOP/byte is {side} the ridge of {format_number(ridge)}: {op['bound']}-bound."
+        )
+        whose = "These are its kernel's figures, for" if is_fused else "That is for"
+        reason += f" {whose} the {LANE_NAMES[op['engine']]} engine in {op['engine_dtype']}."
+    if not op["time_s"]:
+        return f"{reason} It adds no time, because it is free in its kernel or hides behind DMA."
+    if op["bound"] == "memory" and limiter != "dma":
+        causes = "padding, prefetched weights or slower instructions"
+        return f"{reason} Yet the {LANE_NAMES[limiter]} engine set its time, through {causes}."
+    if op["bound"] == "compute" and limiter == "dma":
+        return f"{reason} Yet DMA set its time, through small transfers or a queue of weights."
+    return reason
+
+
 def describe_unmodelled(names: list[str]) -> str:
     return f"Unmodelled operators, charged for their bytes alone, so the time is too low: {', '.join(names)}."
+
+
+def signed_seconds(change_s: float) -> str:
+    return ("+" if change_s > 0 else "-" if change_s < 0 else "") + format_seconds(abs(change_s))
+
+
+def describe_origins(diff: Diff) -> str:
+    first, second = diff.before.origin, diff.after.origin
+    return f"both {first}" if first == second else f"{first} against {second}"
+
+
+def diff_verdict(diff: Diff) -> str:
+    before, after = diff.before.summary, diff.after.summary
+    if not diff.latency_change:
+        return f"Latency is the same: {format_seconds(after.latency_s)}."
+    changes_s = {cause: after.time_by_cause_s[cause] - time_s for cause, time_s in before.time_by_cause_s.items()}
+    cause = max(changes_s, key=lambda cause: changes_s[cause] * diff.latency_change)
+    return (
+        f"Latency is {format_share(abs(diff.latency_change))} {'higher' if diff.latency_change > 0 else 'lower'}, "
+        f"{format_seconds(before.latency_s)} to {format_seconds(after.latency_s)}, mostly in {cause}."
+    )
+
+
+def diff_figures(diff: Diff) -> list[tuple[str, str, str, str, int]]:
+    """Name, before, after, the change, and whether that is better (1), worse (-1) or neither."""
+    before, after = diff.before.summary, diff.after.summary
+    unit = after.throughput_unit if after.throughput_unit == before.throughput_unit else None
+    rows = []
+    for name, field, show, sign in (
+        ("Latency", "latency_s", format_seconds, -1),
+        (f"{(unit or 'items').capitalize()} a second", "throughput_per_s", format_number, 1),
+        ("Cost per million", "usd_per_million", format_usd, -1),
+        ("MFU", "mfu", format_share, 0),
+        ("MBU", "mbu", format_share, 0),
+        ("Memory", "peak_memory_bytes", format_bytes, -1),
+    ):
+        old, new = getattr(before, field), getattr(after, field)
+        is_comparable = old and new is not None and (unit or field not in ("throughput_per_s", "usd_per_million"))
+        better = sign * ((new > old) - (new < old)) if is_comparable else 0
+        rows.append((name, show(old), show(new), describe_ratio(new / old) if is_comparable else "", better))
+    return rows

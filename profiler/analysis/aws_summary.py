@@ -18,12 +18,11 @@ from neuronscope.traces.units import NS_PER_S
 
 def aws_summary(analysis: Analysis) -> dict[str, dict[str, Any]]:
     """One entry for each program, the one with the most time first."""
-    programs = sorted(analysis.programs, key=lambda program: program is not analysis.main)
     return {
         f"n_{hashlib.sha1(program.record.name.encode()).hexdigest()}": dict(
             sorted((_metrics(program) | {"origin": analysis.trace.manifest.origin}).items())
         )
-        for program in programs
+        for program in analysis.by_time
     }
 
 

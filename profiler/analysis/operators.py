@@ -1,10 +1,9 @@
 """The operator table, with each operator's place on the roofline."""
 
-import re
-
 import numpy as np
 import pandas as pd
 
+from neuronscope.profiler.analysis.modules import fold_modules
 from neuronscope.traces.schema import OVERHEAD_ROW, ProgramRecord
 from neuronscope.traces.units import NS_PER_S
 
@@ -32,7 +31,8 @@ def operator_table(ops: pd.DataFrame, program: ProgramRecord) -> pd.DataFrame:
     bound = pd.Series(np.where(ridge.isna() | (intensity < ridge), "memory", "compute"), index=ops.index, dtype=object)
     bound[ops["limiter"] == "link"] = "communication"
     bound[~is_known] = None
-    return ops.assign(
+    ops = ops.assign(
+        folded=fold_modules(ops),
         program=program.name,
         intensity=intensity,
         ridge=ridge,
@@ -40,20 +40,12 @@ def operator_table(ops: pd.DataFrame, program: ProgramRecord) -> pd.DataFrame:
         cause=ops["limiter"].map(lambda limiter: _CAUSE_OF_LIMITER.get(limiter, "compute")),
         **{f"{name}_s": ops[f"{name}_ns"].astype(float) / NS_PER_S for name in ("start", "duration", "time")},
     )
-
-
-def fold_layers(module: str) -> str:
-    """`layer.3.attention` as `layer.*.attention`."""
-    return re.sub(r"(?<![^.])\d+(?![^.])", "*", module)
+    return ops.assign(group=ops.groupby(["op", "folded", "shapes", "bound"], dropna=False, sort=False).ngroup())
 
 
 def operator_groups(ops: pd.DataFrame) -> pd.DataFrame:
     """Like operators in repeated layers as one row, slowest first, with the figures of its slowest member."""
-    ops = ops.assign(folded=ops["module"].map(fold_layers))
-    groups = ops.groupby(["op", "folded", "shapes", "bound"], dropna=False, sort=False)
-    ops = ops.assign(
-        group=groups.ngroup(), count=groups["time_s"].transform("size"), total_s=groups["time_s"].transform("sum")
-    )
-    slowest = ops.loc[ops.groupby("group")["time_s"].idxmax()]
+    groups = ops.groupby("group")["time_s"]
+    slowest = ops.assign(count=groups.transform("size"), total_s=groups.transform("sum")).loc[groups.idxmax()]
     slowest = slowest.assign(module=slowest["folded"].where(slowest["count"] > 1, slowest["module"]))
     return slowest.sort_values("total_s", ascending=False, kind="stable").reset_index(drop=True)

@@ -5,12 +5,13 @@ from dataclasses import asdict
 from functools import cached_property
 from typing import Any
 
+import msgspec
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 
 from neuronscope.profiler.analysis.memory import Peak, peak_memory
-from neuronscope.profiler.analysis.operators import PUBLIC_COLUMNS, operator_groups, operator_table
+from neuronscope.profiler.analysis.operators import CAUSES, PUBLIC_COLUMNS, operator_groups, operator_table
 from neuronscope.profiler.analysis.summary import Summary, summarize
 from neuronscope.profiler.analysis.utilization import utilization
 from neuronscope.traces.errors import InputError
@@ -24,7 +25,8 @@ class ProgramTables:
     def __init__(self, trace: Trace, number: int, calls: int) -> None:
         self._trace, self._number = trace, number
         self.record = trace.manifest.programs[number]
-        self.calls = calls
+        self.origin, self.calls = trace.manifest.origin, calls
+        self.total_ns = calls * self.record.latency_ns
 
     def _stored(self, name: str) -> pd.DataFrame:
         table = self._trace.tables[name]
@@ -55,6 +57,42 @@ class ProgramTables:
         return peak_memory(self.buffers)
 
     @cached_property
+    def peak_groups(self) -> pd.DataFrame:
+        """What is alive at the peak, with the tensors of like layers as one row."""
+        alive = self.peak.alive
+        folded = (
+            alive["owner"].map(dict(zip(self.ops["module"], self.ops["folded"], strict=True))).fillna(alive["owner"])
+        )
+        groups = alive.groupby([alive["kind"], folded.rename("folded")], sort=False)
+        rows = groups.agg(
+            size_bytes=("size_bytes", "sum"),
+            tensors=("name", "size"),
+            name=("name", "first"),
+            owner=("owner", "first"),
+            owners=("owner", "nunique"),
+        ).reset_index()
+        return rows.assign(owner=rows["folded"].where(rows["owners"] > 1, rows["owner"])).sort_values(
+            "size_bytes", ascending=False
+        )
+
+    @cached_property
+    def time_by_type(self) -> pd.DataFrame:
+        """A row for each kind of operator, slowest first, and a column for each cause."""
+        times_s = (
+            self.ops.groupby(["op", "cause"])["time_s"]
+            .sum()
+            .unstack(fill_value=0)
+            .reindex(columns=CAUSES, fill_value=0)
+        )
+        return times_s.loc[times_s.sum(axis=1).sort_values(ascending=False, kind="stable").index]
+
+    @cached_property
+    def matmul_dtypes(self) -> list[str]:
+        """The one with the most arithmetic first."""
+        flops = self.ops.groupby("dtype")["model_flops"].sum()
+        return list(flops[flops > 0].sort_values(ascending=False).index)
+
+    @cached_property
     def busy_shares(self) -> dict[str, float]:
         """Of each lane, averaged over the stages."""
         shares = utilization(self.intervals, self.record.device_ns).groupby("lane", sort=False)["utilization"].sum()
@@ -71,13 +109,19 @@ class Analysis:
         self._order = trace.tables["executions"]["program"].to_numpy()
         calls = np.bincount(self._order, minlength=len(trace.manifest.programs))
         self.programs = [ProgramTables(trace, number, int(count)) for number, count in enumerate(calls)]
+        self.by_time = sorted(self.programs, key=lambda program: -program.total_ns)
 
     @property
     def main(self) -> ProgramTables:
         """The program with the most time in all."""
         if not self.programs:
             raise InputError("Nothing was recorded. Call a model, or a compiled model, inside the profile.")
-        return max(self.programs, key=lambda program: program.calls * program.record.latency_ns)
+        return self.by_time[0]
+
+    @cached_property
+    def unmodelled_ops(self) -> list[str]:
+        ops = self.trace.tables["ops"].select(["op", "modelled"]).to_pandas()
+        return sorted(set(ops.loc[~ops["modelled"], "op"]))
 
     @cached_property
     def ops(self) -> pd.DataFrame:
@@ -110,7 +154,7 @@ class Analysis:
                 for item in self.programs
             ],
             "ops": records_of(self.ops),
-            "findings": [],
+            "findings": msgspec.to_builtins(main.record.findings or ()),
             "error_band_basis": main.record.error_band_basis,
             "notes": list(main.record.notes),
         }

@@ -14,7 +14,7 @@ from neuronscope.runtime.compiler.pipeline import compile_graph
 from neuronscope.runtime.emulator.execution import Execution, execute, program_demands
 from neuronscope.runtime.emulator.record import program_record
 from neuronscope.runtime.graph import Graph
-from neuronscope.runtime.models.loader import load_model
+from neuronscope.runtime.models.loader import find_source, load_model
 from neuronscope.runtime.models.request import Request
 from neuronscope.runtime.options import Options
 from neuronscope.runtime.program import Program
@@ -71,7 +71,10 @@ def programs_for(rows: Sequence[Measurement], progress: Callable[[str], None]) -
         if (request.model or "").endswith(".nsprog"):
             captured, stored = read_program(request.model or "", shape_only=True)
             return captured.graph, stored
-        return load_model(request, lambda _: None, microbatches=microbatches, needs_values=False)[0].graph, Options()
+        loaded, _ = load_model(
+            find_source(request), request, lambda _: None, microbatches=microbatches, needs_values=False
+        )
+        return loaded.graph, Options()
 
     parsed = []
     for row in rows:

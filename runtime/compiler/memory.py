@@ -9,8 +9,9 @@ from msgspec import Struct
 from neuronscope.runtime.compiler.fuse import Kernel
 from neuronscope.runtime.graph import FIXED_KINDS, PERSISTENT_KINDS, Graph
 
-# How the compiler divides SBUF is not published. Assumed: half may hold activations from one kernel to the next, a
-# quarter holds the running kernel's tiles, and whatever is free takes prefetched weights.
+# How the compiler divides SBUF is not published. Assumed: half may hold activations from one kernel to the next, and
+# a quarter holds the running kernel's tiles. A product may borrow what activations leave free, and what is still
+# free takes prefetched weights.
 ACTIVATION_SHARE = 0.5
 TILE_SHARE = 0.25
 
@@ -37,7 +38,26 @@ class MemoryPlan(Struct, frozen=True):
     """By buffer. A result that never leaves its kernel has none."""
     on_chip_bytes: list[int]
     """What SBUF holds during each kernel, apart from tiles and prefetched weights."""
-    tile_bytes: int | None
+    sbuf_bytes: int | None
+
+    @property
+    def tile_bytes(self) -> int:
+        return int((self.sbuf_bytes or 0) * TILE_SHARE)
+
+    def peak_hbm_bytes(self, microbatches: int) -> int:
+        """Each microbatch has its own inputs, outputs and cache. They take turns with the room for activations."""
+        changes = np.zeros(len(self.on_chip_bytes) + 1, dtype=np.int64)
+        for item in self.placements.values():
+            size_bytes = item.hbm_bytes * (1 if item.kind in ("weights", "activations") else microbatches)
+            changes[item.first] += size_bytes
+            changes[item.last + 1] -= size_bytes
+        return int(changes.cumsum().max())
+
+    def room_bytes(self, kernel: int) -> int:
+        """The most that a kernel can hold for reuse."""
+        return max(
+            self.tile_bytes, int((self.sbuf_bytes or 0) * (TILE_SHARE + ACTIVATION_SHARE)) - self.on_chip_bytes[kernel]
+        )
 
 
 def plan_memory(
@@ -69,7 +89,7 @@ def plan_memory(
         during = occupied[placement.first : placement.last + 1]
         placement.on_chip_bytes = min(placement.size_bytes, budget_bytes - int(during.max()))
         during += placement.on_chip_bytes
-    return MemoryPlan(placements, (occupied + pinned_bytes).tolist(), tile_bytes)
+    return MemoryPlan(placements, (occupied + pinned_bytes).tolist(), sbuf_bytes)
 
 
 def _lifetimes(graph: Graph, kernels: Sequence[Kernel], leaving: set[int]) -> dict[int, Placement]:

@@ -6,14 +6,14 @@ from neuronscope.runtime.compiler.cast import cast
 from neuronscope.runtime.compiler.constants import fold_constants
 from neuronscope.runtime.compiler.dead_code import drop_dead_code
 from neuronscope.runtime.compiler.fuse import Kernel, count_work, fuse
-from neuronscope.runtime.compiler.memory import TILE_SHARE, MemoryPlan, plan_memory
+from neuronscope.runtime.compiler.memory import TILE_SHARE, plan_memory
 from neuronscope.runtime.compiler.partition import partition
 from neuronscope.runtime.compiler.quantize import quantize
 from neuronscope.runtime.compiler.shard.rewrite import shard
 from neuronscope.runtime.compiler.weights import stored_parameters
 from neuronscope.runtime.costs import model_flops
 from neuronscope.runtime.emulator.links import link_ns
-from neuronscope.runtime.emulator.timing import kernel_demand, time_kernel
+from neuronscope.runtime.emulator.timing import stage_demands, time_kernel
 from neuronscope.runtime.graph import Graph
 from neuronscope.runtime.hardware.device import Device
 from neuronscope.runtime.options import Options
@@ -68,23 +68,21 @@ def _stages(graph: Graph, kernels: list[Kernel], options: Options, device: Devic
 
     if options.pp == 1:
         return (planned(kernels, pin_weights=False),)
-    costs_ns = _kernel_costs_ns(graph, kernels, planned(kernels, pin_weights=False).plan, options, device)
+    costs_ns = _kernel_costs_ns(graph, planned(kernels, pin_weights=False), options, device)
     parts = partition(
         graph, kernels, options.pp, costs_ns, lambda size: link_ns("neuronscope.send", size, options.tp, device)
     )
     return tuple(planned(part, pin_weights=pins) for part in parts)
 
 
-def _kernel_costs_ns(
-    graph: Graph, kernels: list[Kernel], plan: MemoryPlan, options: Options, device: Device
-) -> list[float]:
+def _kernel_costs_ns(graph: Graph, whole: Stage, options: Options, device: Device) -> list[float]:
     """For balancing stages: each kernel alone, less the weights that a pipeline would hold on chip."""
     held_share = 0.0
     if device.pins_pipeline_weights:
-        weight_bytes = sum(item.size_bytes for item in plan.placements.values() if item.kind == "weights")
+        weight_bytes = sum(item.size_bytes for item in whole.plan.placements.values() if item.kind == "weights")
         held_share = min(1.0, options.pp * (device.sbuf_bytes or 0) * (1 - TILE_SHARE) / max(weight_bytes, 1))
     rate = device.bandwidth_bytes_per_s * device.constants.dma_efficiency
-    timings = [time_kernel(kernel_demand(kernel, graph, plan, device, options.tp), device, rate) for kernel in kernels]
+    timings = [time_kernel(demand, device, rate) for demand in stage_demands(whole, graph, device, options.tp)]
     gap_ns = device.constants.kernel_gap_us * 1000
     return [
         max(item.compute_ns, item.load_ns + item.store_ns - held_share * item.early_ns) + gap_ns for item in timings

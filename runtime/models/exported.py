@@ -28,6 +28,8 @@ class _Locating(torch.fx.Interpreter):
 
 
 class ExportedSource:
+    takes_batch = False
+
     def __init__(self, path: Path, request: Request) -> None:
         self.name, self._request = path.name, request
         request.refuse("its inputs were fixed when it was exported", "phase", "batch", "seq", "prompt")
@@ -41,7 +43,7 @@ class ExportedSource:
         if self._exported.example_inputs is None:
             raise FileError(f"{path} holds no example inputs. Export it again, and leave its example_inputs in place.")
 
-    def build(self, *, shape_only: bool) -> Built:
+    def build(self, *, shape_only: bool, batch: int | None = None) -> Built:
         module = self._exported.module(check_guards=False)
         module, (args, kwargs) = in_dtype(module, self._exported.example_inputs, self._request.dtype)
         interpreter = _Locating(module)

@@ -66,6 +66,7 @@ class FactorySource:
         request.refuse("that needs a Hugging Face model, and here the function makes the inputs", "phase", "prompt")
         parameters = inspect.signature(function).parameters
         takes_any = any(item.kind == item.VAR_KEYWORD for item in parameters.values())
+        self.takes_batch = "batch" in parameters
         sizes = {size: getattr(request, size) for size in ("batch", "seq") if getattr(request, size) is not None}
         self._sizes = {size: value for size, value in sizes.items() if takes_any or size in parameters}
         self._notes = tuple(
@@ -79,11 +80,12 @@ class FactorySource:
                 own = parameters[size].default
                 self._sizes.setdefault(size, default if own is inspect.Parameter.empty else own)
 
-    def build(self, *, shape_only: bool) -> Built:
+    def build(self, *, shape_only: bool, batch: int | None = None) -> Built:
+        sizes = self._sizes | ({"batch": batch} if batch else {})
         with without_weights() if shape_only else nullcontext():
             torch.manual_seed(0)
             try:
-                made = self._function(**self._sizes)
+                made = self._function(**sizes)
             except (Exception, SystemExit) as error:
                 raise _failure(self.name, inspect.getsourcefile(self._function) or "", error) from error
             if not (isinstance(made, tuple | list) and len(made) == 2 and callable(made[0])):
@@ -94,6 +96,6 @@ class FactorySource:
         if isinstance(model, torch.nn.Module):
             model.eval()
         args, kwargs = split_example(example)
-        batch = self._sizes.get("batch")
-        workload = Workload(batch=batch, seq=self._sizes.get("seq")) if isinstance(batch, int) else None
+        batch = sizes.get("batch")
+        workload = Workload(batch=batch, seq=sizes.get("seq")) if isinstance(batch, int) else None
         return Built(model=model, args=args, kwargs=kwargs, workload=workload, notes=self._notes)

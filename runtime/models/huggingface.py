@@ -4,6 +4,8 @@ import difflib
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -60,6 +62,8 @@ def _not_found(name: str, error: BaseException) -> InputError:
 
 
 class HuggingFaceSource:
+    takes_batch = True
+
     def __init__(self, location: str, request: Request) -> None:
         self._location, self._request = location, request
         self._is_folder = Path(location).is_dir()
@@ -111,16 +115,17 @@ class HuggingFaceSource:
             )
         return named or transformers.AutoModel
 
-    def build(self, *, shape_only: bool) -> Built:
+    def build(self, *, shape_only: bool, batch: int | None = None) -> Built:
         with _remote_code_explained(self.name):
-            model = self._skeleton() if shape_only else self._pretrained()
+            model = self._skeleton if shape_only else self._pretrained()
         model.eval()
         # The other forms of experts either read routing values in Python or copy a weight for each token.
         if any(hasattr(module, "has_gate") for module in model.modules()):
             model.set_experts_implementation("grouped_mm")
         call = causal_call if self._request.phase in ("prefill", "decode") else forward_call
-        return call(model, self._location, self._request)
+        return call(model, self._location, replace(self._request, batch=batch or self._request.batch))
 
+    @cached_property
     def _skeleton(self) -> Any:
         is_auto = hasattr(self._class, "from_config")
         try:

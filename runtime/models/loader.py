@@ -44,14 +44,15 @@ def find_source(request: Request) -> Source:
     return HuggingFaceSource(str(path.parent if path.is_file() else path) if path.exists() else request.model, request)
 
 
-def capture_source(source: Source, *, shape_only: bool, microbatches: int = 1) -> Captured:
-    built = source.build(shape_only=shape_only)
+def capture_source(source: Source, *, shape_only: bool, microbatches: int = 1, batch: int | None = None) -> Captured:
+    built = source.build(shape_only=shape_only, batch=batch)
     captured = capture(built.model, built.args, built.kwargs, shape_only=shape_only, microbatches=microbatches)
     graph = replace(captured.graph, name=source.name, workload=built.workload or captured.graph.workload)
     return replace(captured, graph=graph.noting(*built.notes))
 
 
 def load_model(
+    source: Source,
     request: Request,
     progress: Progress,
     *,
@@ -61,8 +62,6 @@ def load_model(
     check: Callable[[Graph], object] = lambda _: None,
 ) -> tuple[Captured, str | None]:
     """Also gives the reason, if it chose to leave the weights out. `check` sees the graph before any are loaded."""
-    progress(f"Reading {request.model or 'the demo model'}")
-    source = find_source(request)
     shapes = None
     try:
         progress("Capturing its shapes")
@@ -75,9 +74,9 @@ def load_model(
     if shapes is not None:
         if request.shape_only or not needs_values:
             return shapes, None
-        check(shapes.graph)
         if request.shape_only is None and (reason := _why_too_big(shapes.graph, must_be_quick=must_be_quick)):
             return shapes, reason
+        check(shapes.graph)
     try:
         progress("Loading its weights and running it")
         return capture_source(source, shape_only=False, microbatches=microbatches), None

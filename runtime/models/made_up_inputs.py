@@ -9,6 +9,7 @@ import torch
 import transformers
 from transformers.utils import cached_file
 
+from neuronscope.runtime.capture.call import has_meta_weights
 from neuronscope.runtime.graph import Workload
 from neuronscope.runtime.models.request import Built, Request
 from neuronscope.traces.errors import InputError, describe
@@ -119,8 +120,9 @@ def forward_call(model: Any, location: str, request: Request) -> Built:
         raise InputError(
             f"Inputs named {main} cannot be made up. Pass the model as file.py:name, with its own example inputs."
         )
-    generator = torch.Generator().manual_seed(0)
-    inputs |= {name: torch.randn(batch, *shape, generator=generator).to(model.dtype) for name, shape in shapes.items()}
+    generator, device = torch.Generator().manual_seed(0), "meta" if has_meta_weights(model) else "cpu"
+    for name, shape in shapes.items():
+        inputs[name] = torch.randn(batch, *shape, generator=generator, device=device).to(model.dtype)
 
     tokens = inputs.get("input_ids")
     if config.is_encoder_decoder and "decoder_input_ids" in accepted:

@@ -59,8 +59,10 @@ class Source(Protocol):
     """One form of MODEL."""
 
     name: str
+    takes_batch: bool
 
-    def build(self, *, shape_only: bool) -> Built: ...
+    def build(self, *, shape_only: bool, batch: int | None = None) -> Built:
+        """`batch` replaces the request's."""
 
 
 class NoWeightsError(InputError):

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from helpers import meta, only_row, profiled
-from neuronscope.profiler.analysis.operators import fold_layers
+from neuronscope.profiler.analysis.modules import module_tree
 from neuronscope.profiler.analysis.utilization import busy_until_ns
 
 BF16_PEAK = 2 * 128 * 128 * 2.8e9
@@ -87,5 +87,12 @@ def test_overlapping_intervals_are_busy_once():
     assert busy_until_ns(pd.DataFrame({"start_ns": [0, 3], "end_ns": [5, 7]}), np.array([4, 100])).tolist() == [4, 7]
 
 
-def test_only_whole_numbers_in_a_path_are_folded():
-    assert fold_layers("h.11.ln_1.0") == "h.*.ln_1.*"
+def test_only_like_layers_are_folded():
+    def block(width, depth):
+        return nn.Sequential(*(nn.Sequential(nn.Linear(width, width)) for _ in range(depth)))
+
+    model = nn.Sequential(block(8, 3), nn.Linear(8, 16), block(16, 2), nn.Linear(16, 8))
+    tables = profiled(model, torch.randn(2, 8))
+
+    assert list(tables.ops["folded"])[:-1] == ["0.*.0"] * 3 + ["1"] + ["2.*.0"] * 2 + ["3"]
+    assert module_tree(tables.ops).at[0, "time_ns"] == tables.record.device_ns

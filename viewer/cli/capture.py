@@ -55,7 +55,9 @@ def capture(
                 f"{program} runs shape-only, so it takes no inputs and gives no outputs. Compile it with weights."
             )
         trace, results = execute(
-            with_input_files(job, dict(zip(inputs[::2], map(Path, inputs[1::2]), strict=True))), progress
+            with_input_files(job, dict(zip(inputs[::2], map(Path, inputs[1::2]), strict=True))),
+            progress,
+            advice=view_flags.advice,
         )
     outputs.deliver(combine([trace], [0] * num_exec, command_line(invocation.obj)))
     for index, tensor in enumerate(results if save_output_npy else ()):

@@ -19,6 +19,7 @@ Model = Annotated[
         "built-in demo.",
     ),
 ]
+Open = Annotated[bool, Option("--open", help="Open the report in a browser.")]
 ShapeOnly = Annotated[
     bool | None,
     Option(
@@ -80,6 +81,10 @@ class CompileFlags:
 class ViewFlags:
     html: Annotated[Path | None, Option(metavar="PATH", help="The report. Default: beside the trace.")] = None
     chrome: Annotated[Path | None, Option(metavar="PATH", help="Also write a Chrome trace (.json or .json.gz).")] = None
+    open: Open = False
+    advice: Annotated[
+        bool, Option("--advice/--no-advice", help="Try changes that might help, and report what they give.")
+    ] = True
     json: Annotated[
         bool, Option("--json", help="Print one JSON document, and write only the files that are named.")
     ] = False

@@ -68,7 +68,9 @@ def inspect(
 
     with tempfile.TemporaryDirectory() as folder:
         recording = Path(folder, "recording.nstrace")
-        settings = msgspec.json.encode((options, os.fspath(recording), command_line(invocation.obj))).decode()
+        settings = msgspec.json.encode(
+            (options, view_flags.advice, os.fspath(recording), command_line(invocation.obj))
+        ).decode()
         launch = [*python, "-P", "-m", "neuronscope.viewer.cli.launcher", settings, *target]
         with subprocess.Popen(launch, stdout=sys.__stderr__ if view_flags.json else None) as script:
             # Ctrl-C reaches the script too, which then saves what it has recorded.

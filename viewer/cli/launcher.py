@@ -29,8 +29,8 @@ def _run_as_main(target: list[str]) -> None:
 
 
 def main() -> None:
-    options, path, command = msgspec.json.decode(sys.argv[1], type=tuple[Options, str, str])
-    session = Session()
+    options, advice, path, command = msgspec.json.decode(sys.argv[1], type=tuple[Options, bool, str, str])
+    session = Session(advice=advice)
     try:
         with recording(session, options):
             _run_as_main(sys.argv[2:])

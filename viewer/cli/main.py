@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from neuronscope.traces.errors import NeuronscopeError, describe
-from neuronscope.viewer.cli import capture, compile, inspect, ls, run, validate, view
+from neuronscope.viewer.cli import capture, compile, diff, inspect, ls, run, validate, view
 from neuronscope.viewer.cli.flags import Verbose, with_flag_groups
 from neuronscope.viewer.cli.messages import say
 
@@ -26,6 +26,7 @@ app.command("compile")(with_flag_groups(compile.compile_model))
 app.command("capture")(with_flag_groups(capture.capture))
 app.command("inspect", context_settings={"allow_interspersed_args": False})(with_flag_groups(inspect.inspect))
 app.command("view")(with_flag_groups(view.view))
+app.command("diff")(with_flag_groups(diff.diff))
 app.command("validate")(with_flag_groups(validate.validate))
 app.command("ls")(with_flag_groups(ls.ls))
 

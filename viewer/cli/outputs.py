@@ -25,6 +25,13 @@ def command_line(arguments: list[str]) -> str:
     return shlex.join(["neuron-profile", *arguments])
 
 
+def open_in_browser(path: Path) -> None:
+    import webbrowser
+
+    if not webbrowser.open(path.resolve().as_uri()):
+        say(f"No browser could be started here. Copy {path} to a machine that has one; it needs no other file.")
+
+
 def check_outputs(*paths: Path | None, reading: str | Path | None = None) -> None:
     """Each can be written, and none would replace another, or the file being read."""
     taken = (
@@ -48,6 +55,8 @@ class Outputs:
         html = flags.html
         if trace is not None and trace.is_dir():
             trace /= f"{file_stem(model)}.nstrace"
+        if flags.open and flags.json and html is None:
+            raise InputError("--open needs a report, and with --json only named files are written. Add --html PATH.")
         if not flags.json:
             trace = trace or Path(f"{file_stem(model)}.nstrace")
             html = html or (None if trace.is_char_device() else trace.with_suffix(".html"))
@@ -78,3 +87,5 @@ class Outputs:
             print(flush=True)
         if written := [str(path) for path in (self.trace, self.html, self.flags.chrome) if path]:
             say(f"Saved {', '.join(written)}")
+        if self.flags.open and self.html:
+            open_in_browser(self.html)

@@ -31,5 +31,5 @@ def run(
         from neuronscope.profiler.job import execute, prepare
         from neuronscope.profiler.session import combine
 
-        trace, _ = execute(prepare(request, asdict(compile_flags), progress), progress)
+        trace, _ = execute(prepare(request, asdict(compile_flags), progress), progress, advice=view_flags.advice)
     outputs.deliver(combine([trace], [0], command_line(invocation.obj)))

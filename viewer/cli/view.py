@@ -8,8 +8,9 @@ import typer
 
 from neuronscope.runtime.options import parse_choice
 from neuronscope.traces.errors import InputError
+from neuronscope.viewer.cli.flags import Open
 from neuronscope.viewer.cli.messages import say
-from neuronscope.viewer.cli.outputs import check_outputs
+from neuronscope.viewer.cli.outputs import check_outputs, open_in_browser
 
 # For each format, the ending of its default file. Those without one print.
 _SUFFIXES = {
@@ -35,12 +36,15 @@ def view(
         Path | None,
         typer.Option(metavar="PATH", help="Default: standard output for text, JSON and CSV; otherwise beside FILE."),
     ] = None,
+    open_report: Open = False,
 ) -> None:
     """Turn a saved trace into a report, a summary or another format."""
     file = file or session_file
     if file is None:
         raise InputError("Name the trace to view, as in `neuron-profile view bert.nstrace`.")
     output_format = parse_choice("output_format", output_format, tuple(_SUFFIXES))
+    if open_report and output_format != "html":
+        raise InputError("--open is for the HTML report. Leave it out, or leave out --output-format.")
     from neuronscope.profiler.analysis.tables import Analysis
     from neuronscope.traces.store import load_trace
     from neuronscope.viewer.exports import print_view, write_view
@@ -54,3 +58,5 @@ def view(
         check_outputs(output_file, reading=file)
         write_view(analysis, output_format, output_file)
         say(f"Saved {output_file}")
+        if open_report:
+            open_in_browser(output_file)

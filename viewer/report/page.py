@@ -1,15 +1,56 @@
-"""Fill the report's template."""
+"""Fill the report's templates."""
+
+from functools import cache
+from typing import Any
 
 import jinja2
+from markupsafe import Markup
 
-from neuronscope.profiler.analysis.tables import Analysis
+from neuronscope.profiler.analysis.diff import Diff
+from neuronscope.profiler.analysis.tables import Analysis, records_of
 from neuronscope.traces import units
 from neuronscope.viewer import wording
+from neuronscope.viewer.report.chart_data import chart_data
+
+MAX_DETAILED_PROGRAMS = 6
+"""A long generation loop has a program for each length. Those with the most time get charts; all are listed."""
+
+_LOADER = jinja2.PackageLoader("neuronscope.viewer.report", "assets")
+
+
+@cache
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=_LOADER, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
+    formats: dict[str, Any] = {
+        name.removeprefix("format_"): item for name, item in vars(units).items() if name.startswith("format_")
+    }
+    environment.filters |= formats | {"plural": units.plural}
+    environment.globals |= {"wording": wording, "asset": lambda name: Markup(_LOADER.get_source(environment, name)[0])}
+    return environment
 
 
 def render_report(analysis: Analysis) -> str:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("neuronscope.viewer.report", "assets"), autoescape=True
+    from plotly.offline import get_plotlyjs
+
+    programs = analysis.by_time
+    detailed = programs[:MAX_DETAILED_PROGRAMS]
+    return (
+        _environment()
+        .get_template("report.html")
+        .render(
+            manifest=analysis.trace.manifest,
+            main=analysis.main,
+            programs=programs,
+            detailed=detailed,
+            unmodelled=analysis.unmodelled_ops,
+            charts=[chart_data(program) for program in detailed],
+            plotly=Markup(get_plotlyjs()),
+        )
     )
-    template = environment.get_template("report.html")
-    return template.render(analysis=analysis, program=analysis.main, units=units, wording=wording)
+
+
+def render_diff(diff: Diff, names: tuple[str, str]) -> str:
+    return _environment().get_template("diff.html").render(diff=diff, names=names, rows=records_of(diff.ops))

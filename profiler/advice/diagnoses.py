@@ -1,0 +1,281 @@
+"""One function for each kind of problem. Each gives its evidence, and the changes that might help."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from math import ceil
+from typing import Any
+
+import pandas as pd
+
+from neuronscope.profiler.analysis.tables import ProgramTables
+from neuronscope.runtime.options import Options
+from neuronscope.traces.units import format_bytes, format_number, format_seconds, format_share, plural
+
+NOTABLE_SHARE = 0.1
+"""Of the latency. A smaller problem is not worth a reader's attention."""
+Change = dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Diagnosis:
+    title: str
+    evidence: str
+    change: Change | None = None
+    costs_accuracy: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Subject:
+    tables: ProgramTables
+    options: Options
+
+    @property
+    def batch(self) -> int:
+        return int(self.tables.record.workload["batch"])
+
+    def share(self, rows: pd.DataFrame, weights: Any = 1) -> float:
+        return float((rows["time_s"] * weights).sum() / self.tables.summary.latency_s)
+
+    def waiting_for(self, column: str) -> float:
+        """The share of the latency that is DMA time, by the bytes of one kind."""
+        waits = self.tables.ops.query("limiter == 'dma'")
+        kernels = waits.groupby("kernel")
+        return self.share(waits, kernels[column].transform("sum") / kernels["hbm_bytes"].transform("sum"))
+
+    def fitting_batch(self, wanted: int) -> int:
+        """`wanted`, or the largest power of two times this batch for which memory seems to suffice."""
+        peak, step = self.tables.peak, self.options.microbatches
+        weight_bytes = peak.bytes_by_kind.get("weights", 0)
+        growth = (
+            0.9 * (self.tables.summary.memory_capacity_bytes - weight_bytes) / max(peak.size_bytes - weight_bytes, 1)
+        )
+        wanted = ceil(wanted / step) * step
+        return wanted if wanted <= self.batch * growth else self.batch * 2 ** (max(int(growth), 1).bit_length() - 1)
+
+
+def _name(row: Any) -> str:
+    return str(row.module or row.op)
+
+
+def fp32_matmuls(subject: Subject) -> Iterator[Diagnosis]:
+    peaks = subject.tables.record.hardware.peak_flops_per_s["tensor"]
+    share = subject.share(subject.tables.ops.query("model_flops > 0 and dtype == 'fp32'"))
+    dtype = next((name for name in ("bf16", "fp16") if peaks.get(name, 0) > peaks.get("fp32", 0)), None)
+    if share >= NOTABLE_SHARE and dtype:
+        yield Diagnosis(
+            f"Run the FP32 matmuls in {dtype.upper()}",
+            f"FP32 matmuls take {format_share(share)} of the time. In {dtype.upper()} their peak is "
+            f"{peaks[dtype] / peaks['fp32']:.3g} times as high, and their weights are half the size.",
+            {"auto_cast": "matmult", "auto_cast_type": dtype},
+            costs_accuracy=True,
+        )
+
+
+def _ridge_batch(subject: Subject) -> tuple[int, Any] | None:
+    """The batch at which the slowest memory-bound layer reaches its ridge. Its weights stay; all else grows."""
+    layers = subject.tables.groups.query(
+        "model_flops > 0 and weight_bytes > 0 and bound == 'memory' and engine == 'tensor'"
+    )
+    for row in layers.query("op != 'aten._grouped_mm'").head(1).itertuples():
+        surplus = row.tensor_flops - row.ridge * max(row.min_bytes - row.weight_bytes, 0)
+        if surplus > 0:
+            return max(ceil(subject.batch * row.ridge * row.weight_bytes / surplus), subject.batch + 1), row
+    return None
+
+
+def weight_streaming(subject: Subject) -> Iterator[Diagnosis]:
+    share, ops = subject.waiting_for("weight_bytes"), subject.tables.ops
+    if share < NOTABLE_SHARE:
+        return
+    evidence = (
+        f"Each core loads {format_bytes(ops['weight_bytes'].sum() / subject.options.pp)} of weights in a call, which "
+        f"is {format_share(share)} of the time."
+    )
+    if subject.options.quantize == "none":
+        yield Diagnosis(
+            "Quantize the weights, to stream fewer bytes", evidence, {"quantize": "int8"}, costs_accuracy=True
+        )
+    wanted, crossing = 4 * subject.batch, ""
+    if found := _ridge_batch(subject):
+        wanted, row = found
+        crossing = (
+            f" {_name(row)} has {format_number(row.intensity)} FLOP/byte, and crosses the ridge of "
+            f"{format_number(row.ridge)} at batch {wanted}."
+        )
+    batch = subject.fitting_batch(wanted)
+    crossing += " Memory runs out before that." * bool(found and batch < wanted)
+    yield Diagnosis(
+        "Use a larger batch, to share each weight that is streamed",
+        evidence + crossing,
+        {"batch": batch} if batch > subject.batch else None,
+    )
+
+
+def idle_cores(subject: Subject) -> Iterator[Diagnosis]:
+    options, hardware = subject.options, subject.tables.record.hardware
+    replicas = hardware.cores // (options.tp * options.pp)
+    evidence = (
+        f"{hardware.cores - options.cores} of the {hardware.cores} cores of {hardware.instance} are idle, and are "
+        "paid for all the same."
+    )
+    if replicas > options.dp:
+        yield Diagnosis("Run replicas on the idle cores", evidence, {"dp": replicas})
+    shared = subject.share(subject.tables.ops.query("model_flops > 0 and weight_bytes > 0"))
+    if (
+        2 * options.cores <= hardware.cores
+        and shared > 0.5 > subject.share(subject.tables.ops.query("limiter == 'link'")) * 4
+    ):
+        yield Diagnosis("Split each layer over the idle cores", evidence, {"tp": 2 * options.tp})
+
+
+def spills(subject: Subject) -> Iterator[Diagnosis]:
+    share, tables, options = subject.waiting_for("spill_bytes"), subject.tables, subject.options
+    if share < NOTABLE_SHARE or tables.record.hardware.sbuf_bytes is None:
+        return
+    spilled = tables.buffers.query("space == 'hbm' and kind == 'activations'")
+    owner = spilled.sort_values("size_bytes")["owner"].iloc[-1] if len(spilled) else ""
+    evidence = (
+        f"Activations that do not fit in the {format_bytes(tables.record.hardware.sbuf_bytes)} of SBUF spill to HBM: "
+        f"{format_bytes(tables.ops['spill_bytes'].sum())} of traffic, and {format_share(share)} of the time."
+        + f" The largest comes from {owner}."
+        * bool(owner)
+    )
+    if options.auto_cast != "all" and tables.ops.query("spill_bytes > 0")["shapes"].str.contains("→ fp32").any():
+        yield Diagnosis(
+            "Keep activations in 16 bits, so that fewer spill", evidence, {"auto_cast": "all"}, costs_accuracy=True
+        )
+    else:
+        half = subject.batch // 2 // options.microbatches * options.microbatches
+        yield Diagnosis(
+            "Use smaller inputs, so that fewer activations spill", evidence, {"batch": half} if half else None
+        )
+
+
+def materialized_attention(subject: Subject) -> Iterator[Diagnosis]:
+    ops = subject.tables.ops
+    softmaxes = ops[ops["op"].isin(("neuronscope.attention_weights", "aten._softmax", "aten._safe_softmax"))]
+    products = ops[
+        ops["module"].isin(softmaxes["module"]) & ops["op"].isin(("aten.matmul", "aten.bmm", "aten.baddbmm"))
+    ]
+    rows = ops[ops["kernel"].isin([*products["kernel"], *softmaxes["kernel"]])]
+    is_asked = subject.options.attention == "materialized"
+    if products.empty or (share := subject.share(rows)) < NOTABLE_SHARE * (not is_asked):
+        return
+    evidence = (
+        f"Materialized attention stores every score, moves {format_bytes(rows['hbm_bytes'].sum())}, and takes "
+        f"{format_share(share)} of the time."
+    )
+    if (softmaxes["op"] == "neuronscope.attention_weights").any():
+        yield Diagnosis("Use flash attention", evidence, {"attention": "flash"})
+    else:
+        remedy = f" Call scaled_dot_product_attention at {softmaxes['source'].iloc[0]} instead."
+        yield Diagnosis("Write attention as one fused operator", evidence + remedy)
+
+
+def tile_padding(subject: Subject) -> Iterator[Diagnosis]:
+    busy = subject.tables.groups.query("limiter == 'tensor' and padded_flops > 0")
+    waste = 1 - busy["tensor_flops"] / busy["padded_flops"]
+    wasted_s = busy["total_s"] * waste
+    if wasted_s.sum() < NOTABLE_SHARE * subject.tables.summary.latency_s:
+        return
+    worst = busy.loc[wasted_s.idxmax()]
+    what = "channels" if "convolution" in worst["op"] else "lengths"
+    yield Diagnosis(
+        "Choose sizes that fill the 128 × 128 tiles",
+        f"Tile padding wastes {format_share(wasted_s.sum() / subject.tables.summary.latency_s)} of the time. "
+        f"{_name(worst)} "
+        f"({worst['shapes']}) fills {format_share(1 - waste[wasted_s.idxmax()])} of its tiles; {what} that are "
+        "multiples of 128 fill them all.",
+    )
+
+
+def collectives(subject: Subject) -> Iterator[Diagnosis]:
+    options = subject.options
+    rows = subject.tables.ops.query("limiter == 'link' and op != 'neuronscope.send'")
+    if (share := subject.share(rows)) < NOTABLE_SHARE:
+        return
+    tp = 2 ** ((options.tp - 1).bit_length() - 1)
+    yield Diagnosis(
+        "Split each layer over fewer cores, to spend less on collectives",
+        f"{plural(len(rows), 'collective')} among {options.tp} cores, of {format_seconds(rows['time_s'].mean())} on "
+        f"average, take {format_share(share)} of the time.",
+        {"tp": tp, "dp": options.tp * options.dp // tp},
+    )
+
+
+def pipeline_stages(subject: Subject) -> Iterator[Diagnosis]:
+    options, intervals = subject.options, subject.tables.intervals.query("microbatch == 0").groupby("stage")
+    if options.pp == 1:
+        return
+    stage_ns = intervals["end_ns"].max() - intervals["start_ns"].min()
+    if stage_ns.mean() < (1 - 2 * NOTABLE_SHARE) * stage_ns.max():
+        yield Diagnosis(
+            "Split the layers instead, since the pipeline's stages are unbalanced",
+            f"Stage {stage_ns.idxmax()} takes {format_seconds(stage_ns.max() / 1e9)} and stage {stage_ns.idxmin()} "
+            f"{format_seconds(stage_ns.min() / 1e9)}, because a kernel cannot be divided between stages. The slowest "
+            "sets the throughput.",
+            {"pp": 1, "tp": options.tp * options.pp},
+        )
+    idle = 1 - stage_ns.mean() * options.microbatches / subject.tables.record.device_ns
+    counts = [
+        count
+        for count in range(options.microbatches + 1, min(subject.batch, 2 * options.pp) + 1)
+        if subject.batch % count == 0
+    ]
+    if idle > 2 * NOTABLE_SHARE and counts:
+        yield Diagnosis(
+            "Fill the pipeline's bubbles with microbatches",
+            f"With {plural(options.microbatches, 'microbatch')}, each stage idles for {format_share(idle)} of a call.",
+            {"microbatches": counts[-1]},
+        )
+
+
+def host_overhead(subject: Subject) -> Iterator[Diagnosis]:
+    record = subject.tables.record
+    fixed_ns = record.launch_ns + int(subject.tables.ops.query("limiter == 'overhead'")["time_ns"].sum())
+    if fixed_ns > 2.5 * NOTABLE_SHARE * record.latency_ns:
+        work_ns = max(record.latency_ns - fixed_ns, 1)
+        batch = subject.fitting_batch(subject.batch * 2 ** min(ceil(4 * fixed_ns / work_ns).bit_length(), 8))
+        yield Diagnosis(
+            "Use a larger batch, to share the launch overhead",
+            f"Launch and synchronisation take {format_seconds(fixed_ns / 1e9)}, or "
+            f"{format_share(fixed_ns / record.latency_ns)} of the time, however small the input.",
+            {"batch": batch} if batch > subject.batch else None,
+        )
+    for direction, copy_ns in ("inputs", record.input_copy_ns), ("outputs", record.output_copy_ns):
+        if copy_ns > 2 * NOTABLE_SHARE * record.latency_ns:
+            remedy = (
+                "Pass them in a narrower type."
+                if direction == "inputs"
+                else "Have the model return only what you use, such as the top logits."
+            )
+            yield Diagnosis(
+                f"Copy smaller {direction}",
+                f"Copying the {direction} between host and device takes {format_seconds(copy_ns / 1e9)}, or "
+                f"{format_share(copy_ns / record.latency_ns)} of the time. {remedy}",
+            )
+
+
+def switched_off(subject: Subject) -> Iterator[Diagnosis]:
+    if not subject.options.fusion:
+        yield Diagnosis(
+            "Fuse operators", "With --no-fusion, each operator is a kernel and stores its result.", {"fusion": True}
+        )
+    if not subject.options.overlap:
+        yield Diagnosis(
+            "Overlap DMA with compute", "With --no-overlap, the engines wait for every transfer.", {"overlap": True}
+        )
+
+
+DIAGNOSES: tuple[Callable[[Subject], Iterator[Diagnosis]], ...] = (
+    fp32_matmuls,
+    weight_streaming,
+    idle_cores,
+    spills,
+    materialized_attention,
+    tile_padding,
+    collectives,
+    pipeline_stages,
+    host_overhead,
+    switched_off,
+)

@@ -1,0 +1,94 @@
+"""Compile and emulate each suggested change, so that a finding states what it really gives."""
+
+from collections.abc import Callable
+from functools import cache, cached_property
+
+from msgspec.structs import replace
+
+from neuronscope.profiler.advice.diagnoses import DIAGNOSES, Change, Diagnosis, Subject
+from neuronscope.profiler.analysis.tables import ProgramTables
+from neuronscope.runtime.compiler.pipeline import compile_graph
+from neuronscope.runtime.emulator.execution import execute, program_demands
+from neuronscope.runtime.emulator.record import program_record
+from neuronscope.runtime.graph import Graph
+from neuronscope.runtime.options import as_flags
+from neuronscope.runtime.program import Program
+from neuronscope.traces.errors import DoesNotFitError, NeuronscopeError
+from neuronscope.traces.schema import Finding, ProgramRecord, Trace
+from neuronscope.traces.units import NS_PER_S
+
+LEAST_GAIN = 1.02
+Recapture = Callable[[int, int], Graph]
+"""The same model at another batch size and number of microbatches."""
+
+
+class _Trials:
+    def __init__(self, graph: Graph, program: Program, recapture: Recapture | None) -> None:
+        self._graph, self._program = graph, program
+        self._recapture = cache(recapture) if recapture else None
+
+    def can_try(self, change: Change) -> bool:
+        return self._recapture is not None or change.keys().isdisjoint(("batch", "microbatches"))
+
+    def run(self, change: Change) -> ProgramRecord:
+        options = self._program.options.updated({name: value for name, value in change.items() if name != "batch"})
+        graph, batch = self._graph, change.get("batch", self._graph.workload.batch)
+        if self._recapture and (batch, options.microbatches) != (graph.workload.batch, graph.microbatches):
+            graph = self._recapture(batch, options.microbatches)
+        if change.keys() == {"dp"}:  # Replicas run the same program.
+            program = replace(self._program, options=options)
+        else:
+            program = compile_graph(graph, options, options.device())
+        if not program.fits:
+            raise DoesNotFitError
+        return program_record(program, execute(program, program_demands(program), program.device), set())
+
+
+def _finding(diagnosis: Diagnosis, base: ProgramRecord, trials: _Trials) -> Finding | None:
+    untried = Finding(title=diagnosis.title, evidence=diagnosis.evidence)
+    if diagnosis.change is None or not trials.can_try(diagnosis.change):
+        return untried
+    change = as_flags(diagnosis.change)
+    try:
+        tried = trials.run(diagnosis.change)
+    except DoesNotFitError:
+        return replace(untried, caveat=f"{change} was tried, and does not fit in memory.")
+    except NeuronscopeError:
+        return untried
+    speed_up, more = base.latency_ns / tried.latency_ns, (tried.throughput_per_s or 0) / (base.throughput_per_s or 1)
+    if max(speed_up, more) < LEAST_GAIN:
+        return None
+    caveats = [
+        speed_up < 1 / LEAST_GAIN and "It trades latency for throughput.",
+        more < 1 / LEAST_GAIN and "It trades throughput for latency.",
+        diagnosis.costs_accuracy and "It may cost accuracy.",
+    ]
+    return replace(
+        untried,
+        change=change,
+        latency_s=tried.latency_ns / NS_PER_S,
+        throughput_per_s=tried.throughput_per_s,
+        gain=max(speed_up, more),
+        caveat=" ".join(caveat for caveat in caveats if isinstance(caveat, str)) or None,
+    )
+
+
+def with_findings(graph: Graph, program: Program, trace: Trace, recapture: Recapture | None = None) -> Trace:
+    """Findings are ranked by gain. One whose change gains nothing is dropped; those with none to try come last."""
+    tables = ProgramTables(trace, 0, 1)
+    subject, trials = Subject(tables, program.options), _Trials(graph, program, recapture)
+    diagnoses = [diagnosis for diagnose in DIAGNOSES if tables.record.latency_ns for diagnosis in diagnose(subject)]
+    findings = [finding for diagnosis in diagnoses if (finding := _finding(diagnosis, tables.record, trials))]
+    ranked = tuple(sorted(findings, key=lambda finding: -(finding.gain or 0)))
+    return trace.with_program(findings=ranked)
+
+
+class Advised:
+    """An emulated program whose findings are worked out when first asked for."""
+
+    def __init__(self, graph: Graph, program: Program, trace: Trace) -> None:
+        self.graph, self.program, self.trace = graph, program, trace
+
+    @cached_property
+    def advised_trace(self) -> Trace:
+        return with_findings(self.graph, self.program, self.trace)

@@ -1,0 +1,66 @@
+"""A comparison in the terminal."""
+
+from typing import Any
+
+from rich.console import Console
+from rich.padding import Padding
+from rich.table import Column, Table
+from rich.text import Text
+
+from neuronscope.profiler.analysis.diff import Diff
+from neuronscope.profiler.analysis.tables import records_of
+from neuronscope.traces.units import format_seconds
+from neuronscope.viewer import wording
+from neuronscope.viewer.terminal import make_table, number_column, plain, section, shorten
+
+ROWS_IN_A_SECTION = 8
+_TONES = {1: "green", 0: "dim", -1: "red"}
+
+
+def print_diff(console: Console, diff: Diff, names: tuple[str, str]) -> None:
+    for side, name, program in zip("AB", names, (diff.before, diff.after), strict=True):
+        console.print(
+            Text(f"{side}: ", "dim")
+            + plain(name, "bold")
+            + plain(f", {program.record.name} on {program.record.hardware.instance}")
+        )
+        console.print(plain(f"   {wording.describe_workload(program)}", "dim"))
+    console.print(
+        Text.assemble("\n", (wording.diff_verdict(diff), "bold"), (f"  ({wording.describe_origins(diff)})\n", "dim"))
+    )
+    figures = make_table(Column(), *map(number_column, ("A", "B", "Change")))
+    for name, before, after, change, better in wording.diff_figures(diff):
+        figures.add_row(name, before, after, Text(change, _TONES[better]))
+    console.print(Padding(figures, (0, 0, 0, 2), expand=False))
+    ops = diff.ops
+    for title, rows in (
+        ("Slower", ops[ops["change_s"] > 0]),
+        ("Faster", ops[ops["change_s"] < 0]),
+        ("Changed bound", ops[ops["bound_changed"]]),
+    ):
+        if len(rows):
+            more = [Text(f"and {len(rows) - ROWS_IN_A_SECTION} more; --html lists all", "dim")] * (
+                len(rows) > ROWS_IN_A_SECTION
+            )
+            console.print(section(title, _rows(records_of(rows.head(ROWS_IN_A_SECTION)), console.width), *more))
+    if ops.empty:
+        console.print(Text("\nNo operator's time or bound changed."))
+    if diff.unmodelled_ops:
+        console.print(Text("\n") + plain(wording.describe_unmodelled(diff.unmodelled_ops), "yellow"))
+
+
+def _rows(rows: list[dict[str, Any]], width: int) -> Table:
+    table = make_table(
+        *map(number_column, ("Change", "A", "B")),
+        *(Column(name, no_wrap=True) for name in ("Operator", "Module", "Bound")),
+    )
+    for row in rows:
+        bounds = dict.fromkeys(filter(None, (row["bound_before"], row["bound_after"])))
+        table.add_row(
+            wording.signed_seconds(row["change_s"]),
+            *("-" if row[side] is None else format_seconds(row[side]) for side in ("before_s", "after_s")),
+            shorten(plain(wording.counted_op(row["op"], row["count"])), 18),
+            shorten(plain(row["module"] or "(top level)"), max(width - 68, 10)),
+            Text(" → ").join(Text(bound, wording.CAUSE_COLOURS[bound]) for bound in bounds),
+        )
+    return table

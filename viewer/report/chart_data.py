@@ -1,0 +1,141 @@
+"""What the report's script draws, as plain data. Figures are computed and worded here, so that all views agree."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from neuronscope.profiler.analysis.memory import memory_curve
+from neuronscope.profiler.analysis.modules import module_tree
+from neuronscope.profiler.analysis.roofline import roofline_points, roofs
+from neuronscope.profiler.analysis.tables import ProgramTables, records_of
+from neuronscope.profiler.analysis.utilization import utilization
+from neuronscope.traces.schema import LANES
+from neuronscope.traces.units import format_bandwidth, format_bytes, format_flops, format_number, format_seconds
+from neuronscope.viewer import wording
+
+MAX_INTERVALS = 60_000
+MAX_MEMORY_POINTS = 2_000
+UTILIZATION_PERIODS = 200
+_NUMBERS = ("group", "kernel", "stage", "start_ns", "duration_ns", "time_ns", "flops", "hbm_bytes", "intensity")
+
+
+def _coded(values: Iterable[Any]) -> dict[str, list[Any]]:
+    """Repeated layers repeat their text, so each distinct value is stored once."""
+    distinct: dict[Any, int] = {}
+    codes = [distinct.setdefault(value, len(distinct)) for value in values]
+    return {"values": list(distinct), "codes": codes}
+
+
+def _ops(program: ProgramTables) -> dict[str, Any]:
+    rows = records_of(program.ops)
+    sizes = program.ops.groupby("kernel")["op"].transform("size")
+    has_roof = [row["ridge"] is not None for row in rows]
+    columns = {
+        name: [row[name] for row in rows]
+        for name in (*_NUMBERS, "op", "module", "source", "shapes", "dtype", "bound", "cause")
+    }
+    columns |= {
+        "name": [wording.short_op(row["op"]) for row in rows],
+        "limiter": [wording.LANE_NAMES.get(row["limiter"], row["limiter"]) for row in rows],
+        "why": [wording.explain_bound(row, is_fused=size > 1) for row, size in zip(rows, sizes, strict=True)],
+        "time": [format_seconds(row["time_s"]) for row in rows],
+        "flops_text": [format_flops(row["flops"]) for row in rows],
+        "hbm_text": [format_bytes(row["hbm_bytes"]) for row in rows],
+        "min_text": [format_bytes(row["min_bytes"]) for row in rows],
+        "intensity_text": [wording.describe_intensity(row["intensity"], row["ridge"], row["bound"]) for row in rows],
+        "ridge_text": [format_number(row["ridge"]) if roof else "-" for row, roof in zip(rows, has_roof, strict=True)],
+    }
+    return {name: _coded(values) for name, values in columns.items()}
+
+
+def _roofline(program: ProgramTables) -> dict[str, Any]:
+    points = roofline_points(program)
+    bandwidth = program.record.hardware.bandwidth_bytes_per_s
+    return {
+        "bandwidth": bandwidth,
+        "bandwidth_text": format_bandwidth(bandwidth),
+        "points": records_of(points[["group", "intensity", "flops_per_s"]]),
+        "roofs": [
+            {
+                "ridge": roof.ridge,
+                "flops_per_s": roof.flops_per_s,
+                "label": f"{wording.LANE_NAMES[roof.engine]}, {roof.engine_dtype}: {format_flops(roof.flops_per_s)}/s",
+                "ridge_text": format_number(roof.ridge),
+            }
+            for roof in roofs(program, points).itertuples()
+        ],
+    }
+
+
+def _lanes(program: ProgramTables) -> list[dict[str, Any]]:
+    intervals = program.intervals.sort_values("start_ns", kind="stable")
+    lanes = []
+    for (stage, lane), own in intervals.groupby(["stage", "lane"]):
+        if len(intervals) > MAX_INTERVALS:  # Neighbours merge, keeping their busy time and the longest one's operator.
+            own = own.assign(ns=own["end_ns"] - own["start_ns"]).reset_index(drop=True)
+            merged = own.groupby(own.index // -(-len(intervals) // MAX_INTERVALS))
+            own = own.loc[merged["ns"].idxmax()].assign(start_ns=merged["start_ns"].min().to_numpy())
+            own["end_ns"] = own["start_ns"] + merged["ns"].sum().to_numpy()
+        prefix = f"Stage {stage} · " if program.record.stages > 1 else ""
+        lanes.append(
+            {
+                "order": [int(stage), LANES.index(lane)],
+                "lane": lane,
+                "label": prefix + wording.LANE_NAMES[lane],
+                "activity": _coded(own["activity"]),
+                **{name: own[name].tolist() for name in ("start_ns", "end_ns", "row")},
+            }
+        )
+    return sorted(lanes, key=lambda lane: lane["order"])
+
+
+def _utilization(program: ProgramTables) -> list[dict[str, Any]]:
+    shares = utilization(program.intervals, program.record.device_ns, UTILIZATION_PERIODS)
+    by_lane = shares.groupby(["lane", "start_ns"])["utilization"].sum() / program.record.stages
+    return [
+        {
+            "lane": lane,
+            "label": wording.LANE_NAMES[lane],
+            "start_ns": by_lane[lane].index.tolist(),
+            "mean": program.busy_shares[lane],
+            "share": by_lane[lane].round(3).tolist(),
+        }
+        for lane in LANES
+        if lane in by_lane
+    ]
+
+
+def _memory(program: ProgramTables, space: str) -> dict[str, Any]:
+    curve: pd.DataFrame = memory_curve(program.buffers, space, program.peak.stage)
+    curve = curve[curve.index < program.record.device_ns]
+    if len(curve) > MAX_MEMORY_POINTS:  # Each stretch is shown by its fullest moment, so that the peak survives.
+        stretches = np.arange(len(curve)) * MAX_MEMORY_POINTS // len(curve)
+        curve = curve.loc[curve.sum(axis=1).groupby(stretches).idxmax()]
+    return {"time_ns": curve.index.tolist(), "kinds": {kind: curve[kind].tolist() for kind in curve}}
+
+
+def chart_data(program: ProgramTables) -> dict[str, Any]:
+    groups, tree = program.groups.sort_values("group"), module_tree(program.ops)
+    is_leaf = tree["group"] >= 0
+    labels = tree["label"].mask(is_leaf, tree["label"].map(wording.short_op))
+    return {
+        "device_ns": program.record.device_ns,
+        "ops": _ops(program),
+        "groups": records_of(
+            groups[["row", "module", "count", "total_s"]].assign(time=groups["total_s"].map(format_seconds))
+        ),
+        "tree": records_of(
+            tree[["parent", "group", "time_ns", "cause"]].assign(
+                label=labels + tree["copies"].map(lambda copies: f" × {copies}" if copies > 1 else ""),
+                time=(tree["time_ns"] / 1e9).map(format_seconds),
+            )
+        ),
+        "roofline": _roofline(program),
+        "lanes": _lanes(program),
+        "utilization": _utilization(program),
+        "memory": {space: _memory(program, space) for space in ("hbm", "sbuf")},
+        "peak_ns": program.peak.time_ns,
+        "sbuf_bytes": program.record.hardware.sbuf_bytes,
+    }
