@@ -1,4 +1,5 @@
 import io
+import shutil
 from contextlib import redirect_stderr, redirect_stdout
 from functools import cache
 from json import loads
@@ -47,3 +48,15 @@ def cli():
         return SimpleNamespace(out=out.getvalue(), err=err.getvalue(), json=lambda: loads(out.getvalue()))
 
     return run
+
+
+@pytest.fixture(scope="session")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    path = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+    if path is None:
+        pytest.skip("Chromium is not on PATH")
+    quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path, args=quiet)

@@ -1,5 +1,6 @@
 """Short ways to get from a model to the thing under test."""
 
+from collections import OrderedDict
 from pathlib import Path
 
 import torch
@@ -64,3 +65,10 @@ class Calls(nn.Module):
 
     def forward(self, *inputs):
         return self.function(self, *inputs)
+
+
+AWKWARD_NAME = '=a"b\\c\n</script><img src=x onerror=alert(1)>[bold]\x1b[31m%{x}{{7*7}}'
+
+
+def awkwardly_named():
+    return nn.Sequential(OrderedDict([(AWKWARD_NAME, nn.Linear(512, 512)), ("plain", nn.Linear(512, 8))]))

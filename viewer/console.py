@@ -5,24 +5,25 @@ from rich.padding import Padding
 from rich.table import Column, Table
 from rich.text import Text
 
-from neuronscope.profiler.analysis.tables import Analysis, ProgramTables
+from neuronscope.profiler.analysis.tables import Analysis, ProgramTables, records_of
 from neuronscope.runtime.emulator.operator_rows import split
 from neuronscope.traces.schema import OVERHEAD_ROW
 from neuronscope.traces.units import (
+    UNKNOWN,
     format_bandwidth,
     format_bytes,
     format_flops,
     format_number,
     format_seconds,
     format_share,
-    is_unknown,
 )
 from neuronscope.viewer import wording
-from neuronscope.viewer.terminal import bullets, make_table, number_column, plain, section, shorten
+from neuronscope.viewer.terminal import bullets, fitted_table, make_table, number_column, plain, section, shorten
 from neuronscope.viewer.wording import CAUSE_COLOURS
 
 TOP_OPERATORS = 10
 TOP_PROGRAMS = 8
+WIDE = 96
 _TEXTURES = {"compute": "█", "memory": "▓", "communication": "▒", "overhead": "░"}
 
 
@@ -114,33 +115,23 @@ def _causes(program: ProgramTables, width: int, *, textured: bool) -> list[Text]
 
 
 def _operators(program: ProgramTables, width: int) -> Table:
-    headers = ("Time", "Share"), ("Intensity", "Ridge")
-    table = make_table(
-        *map(number_column, headers[0]),
-        Column("Operator", no_wrap=True),
-        Column("Module", no_wrap=True),
-        Column("Bound", no_wrap=True),
-        *map(number_column, headers[1]),
-    )
-    groups = program.groups[program.groups["op"] != OVERHEAD_ROW].head(TOP_OPERATORS)
-    names = [
-        shorten(plain(wording.counted_op(op, count)), 24)
-        for op, count in zip(groups["op"], groups["count"], strict=True)
-    ]
-    bounds = [bound if isinstance(bound, str) else "unknown" for bound in groups["bound"]]
-    room = max(width - 37 - max(map(len, [*names, Text("Operator")])) - max(map(len, [*bounds, "Bound"])), 10)
-    for group, name, bound in zip(groups.itertuples(), names, bounds, strict=True):
-        has_roof = not is_unknown(group.ridge)
-        table.add_row(
-            format_seconds(group.total_s),
-            format_share(group.total_s / program.summary.device_time_s),
-            name,
-            shorten(plain(group.module or "(top level)"), room),
-            Text(bound, CAUSE_COLOURS.get(bound, "yellow")),
-            wording.describe_intensity(group.intensity, group.ridge, bound),
-            format_number(group.ridge) if has_roof else "-",
-        )
-    return table
+    rows = []
+    for group in records_of(program.groups[program.groups["op"] != OVERHEAD_ROW].head(TOP_OPERATORS)):
+        bound = group["bound"] or UNKNOWN
+        cells = {
+            "Time": format_seconds(group["total_s"]),
+            "Share": format_share(group["total_s"] / program.summary.device_time_s),
+            "Operator": shorten(plain(wording.counted_op(group["op"], group["count"])), 22),
+            "Module": plain(group["module"] or "(top level)"),
+            "Bound": Text(
+                "comms" if bound == "communication" and width < WIDE else bound, CAUSE_COLOURS.get(bound, "yellow")
+            ),
+            "Intensity": wording.describe_intensity(group["intensity"], group["ridge"], bound),
+            "Ridge": "-" if group["ridge"] is None else format_number(group["ridge"]),
+        }
+        limiter = Text(wording.LANE_NAMES[group["limiter"]], CAUSE_COLOURS[group["cause"]])
+        rows.append(cells | ({"Limiter": limiter} if width >= WIDE else {}))
+    return fitted_table(rows, width, shrink="Module")
 
 
 def _findings(program: ProgramTables) -> Table:

@@ -11,7 +11,7 @@ from neuronscope.profiler.analysis.diff import Diff
 from neuronscope.profiler.analysis.tables import records_of
 from neuronscope.traces.units import format_seconds
 from neuronscope.viewer import wording
-from neuronscope.viewer.terminal import make_table, number_column, plain, section, shorten
+from neuronscope.viewer.terminal import fitted_table, make_table, number_column, plain, section, shorten
 
 ROWS_IN_A_SECTION = 8
 _TONES = {1: "green", 0: "dim", -1: "red"}
@@ -50,17 +50,18 @@ def print_diff(console: Console, diff: Diff, names: tuple[str, str]) -> None:
 
 
 def _rows(rows: list[dict[str, Any]], width: int) -> Table:
-    table = make_table(
-        *map(number_column, ("Change", "A", "B")),
-        *(Column(name, no_wrap=True) for name in ("Operator", "Module", "Bound")),
-    )
+    cells: list[dict[str, str | Text]] = []
     for row in rows:
         bounds = dict.fromkeys(filter(None, (row["bound_before"], row["bound_after"])))
-        table.add_row(
-            wording.signed_seconds(row["change_s"]),
-            *("-" if row[side] is None else format_seconds(row[side]) for side in ("before_s", "after_s")),
-            shorten(plain(wording.counted_op(row["op"], row["count"])), 18),
-            shorten(plain(row["module"] or "(top level)"), max(width - 68, 10)),
-            Text(" → ").join(Text(bound, wording.CAUSE_COLOURS[bound]) for bound in bounds),
+        before, after = ("-" if row[side] is None else format_seconds(row[side]) for side in ("before_s", "after_s"))
+        cells.append(
+            {
+                "Change": wording.signed_seconds(row["change_s"]),
+                "A": before,
+                "B": after,
+                "Operator": shorten(plain(wording.counted_op(row["op"], row["count"])), 22),
+                "Module": plain(row["module"] or "(top level)"),
+                "Bound": Text(" → ").join(Text(bound, wording.CAUSE_COLOURS[bound]) for bound in bounds),
+            }
         )
-    return table
+    return fitted_table(cells, width - 2, shrink="Module")

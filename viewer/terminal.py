@@ -1,6 +1,7 @@
 """Building blocks for everything that is printed."""
 
 import re
+from collections.abc import Mapping, Sequence
 
 from rich import box
 from rich.console import Console, Group, RenderableType
@@ -46,3 +47,16 @@ def bullets(lines: list[Text], marker: str = "•") -> Table:
 def shorten(text: Text, width: int) -> Text:
     """A module's path says most at its end."""
     return text if len(text) <= width else Text("…", "dim") + text[len(text) - width + 1 :]
+
+
+def fitted_table(rows: Sequence[Mapping[str, object]], width: int, *, shrink: str) -> Table:
+    """One line a row: the column `shrink` gives way. Plain strings are figures, and align right."""
+    headers = list(rows[0]) if rows else []
+    others = [max(len(header), *(len(str(row[header])) for row in rows)) + 2 for header in headers if header != shrink]
+    table = make_table(
+        *(number_column(name) if isinstance(rows[0][name], str) else Column(name, no_wrap=True) for name in headers)
+    )
+    for row in rows:
+        cells = {name: cell if isinstance(cell, Text) else Text(str(cell)) for name, cell in row.items()}
+        table.add_row(*(cells | {shrink: shorten(cells[shrink], max(width - sum(others), 8))}).values())
+    return table

@@ -104,7 +104,7 @@ def verdict(program: ProgramTables) -> str:
 
 
 def describe_band(record: ProgramRecord) -> str:
-    return "not validated" if record.error_band is None else f"± {record.error_band:.0%}"
+    return "not validated" if record.error_band is None else f"±{record.error_band:.0%}"
 
 
 def explain_band(record: ProgramRecord) -> str:

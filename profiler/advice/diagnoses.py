@@ -85,13 +85,15 @@ def _ridge_batch(subject: Subject) -> tuple[int, Any] | None:
 
 def weight_streaming(subject: Subject) -> Iterator[Diagnosis]:
     share, ops = subject.waiting_for("weight_bytes"), subject.tables.ops
-    if share < NOTABLE_SHARE:
+    under_ridge = subject.share(ops.query("model_flops > 0 and weight_bytes > 0 and bound == 'memory'"))
+    if max(share, under_ridge) < NOTABLE_SHARE:
         return
-    evidence = (
-        f"Each core loads {format_bytes(ops['weight_bytes'].sum() / subject.options.pp)} of weights in a call, which "
-        f"is {format_share(share)} of the time."
-    )
-    if subject.options.quantize == "none":
+    evidence = f"Each core streams {format_bytes(ops['weight_bytes'].sum() / subject.options.pp)} of weights in a call"
+    if share >= NOTABLE_SHARE:
+        evidence += f", and waits for them for {format_share(share)} of the time."
+    else:
+        evidence += f", and layers under their ridge take {format_share(under_ridge)} of the time."
+    if share >= NOTABLE_SHARE and subject.options.quantize == "none":
         yield Diagnosis(
             "Quantize the weights, to stream fewer bytes", evidence, {"quantize": "int8"}, costs_accuracy=True
         )
@@ -115,16 +117,14 @@ def idle_cores(subject: Subject) -> Iterator[Diagnosis]:
     options, hardware = subject.options, subject.tables.record.hardware
     replicas = hardware.cores // (options.tp * options.pp)
     evidence = (
-        f"{hardware.cores - options.cores} of the {hardware.cores} cores of {hardware.instance} are idle, and are "
-        "paid for all the same."
+        f"This uses {options.cores} of the {hardware.cores} cores of {hardware.instance}, and pays for the idle ones "
+        "too."
     )
     if replicas > options.dp:
         yield Diagnosis("Run replicas on the idle cores", evidence, {"dp": replicas})
-    shared = subject.share(subject.tables.ops.query("model_flops > 0 and weight_bytes > 0"))
-    if (
-        2 * options.cores <= hardware.cores
-        and shared > 0.5 > subject.share(subject.tables.ops.query("limiter == 'link'")) * 4
-    ):
+    layers = subject.share(subject.tables.ops.query("model_flops > 0 and weight_bytes > 0"))
+    collectives = subject.share(subject.tables.ops.query("limiter == 'link'"))
+    if 2 * options.cores <= hardware.cores and layers > 0.5 and collectives < NOTABLE_SHARE:
         yield Diagnosis("Split each layer over the idle cores", evidence, {"tp": 2 * options.tp})
 
 

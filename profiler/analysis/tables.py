@@ -79,7 +79,7 @@ class ProgramTables:
     def time_by_type(self) -> pd.DataFrame:
         """A row for each kind of operator, slowest first, and a column for each cause."""
         times_s = (
-            self.ops.groupby(["op", "cause"])["time_s"]
+            self.ops.groupby([self.ops["op"].str.removesuffix("_"), "cause"])["time_s"]
             .sum()
             .unstack(fill_value=0)
             .reindex(columns=CAUSES, fill_value=0)

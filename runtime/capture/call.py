@@ -16,7 +16,7 @@ from neuronscope.runtime.capture.builder import GraphBuilder, is_cache_path
 from neuronscope.runtime.capture.locations import describe_line, is_model_code
 from neuronscope.runtime.capture.recorder import Recording, not_recording, recording_to
 from neuronscope.runtime.capture.shape_only import ShapeRunner
-from neuronscope.runtime.capture.torch_private import Ghost, tensor_tables
+from neuronscope.runtime.capture.torch_private import Ghost, OpInfo, tensor_tables
 from neuronscope.runtime.graph import Graph, Tree, Workload
 from neuronscope.traces.errors import CaptureError, InputError, NeuronscopeError, describe
 
@@ -125,11 +125,16 @@ def _notes(graph: Graph, owner: torch.nn.Module | None) -> Iterator[str]:
         yield "Tokens are assumed to spread evenly over the experts. Uneven routing reads fewer weights."
 
 
+class _Unrecorded(Recording):
+    def after(self, info: OpInfo, named: dict[str, Any], result: Any) -> None:
+        pass
+
+
 def warm_up(model: torch.nn.Module, kwargs: dict[str, Any]) -> None:
     """Call a model, which may have no weights, for what the call does to its arguments."""
     shapes = ShapeRunner() if has_meta_weights(model) else None
     with torch.no_grad(), borrowed(model):
-        call_recorded(Recording(GraphBuilder(keep_values=False), shapes=shapes), model, [], kwargs)
+        call_recorded(_Unrecorded(GraphBuilder(keep_values=False), shapes=shapes), model, [], kwargs)
 
 
 def _as_meta(tensor: torch.Tensor) -> torch.Tensor:

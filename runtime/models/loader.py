@@ -95,9 +95,7 @@ def _why_too_big(graph: Graph, *, must_be_quick: bool) -> str | None:
     # The compiled program may hold a cast copy of each weight, and an operator holds a few tensors at once.
     needed_bytes, free_bytes = 2 * held_bytes + 4 * largest_bytes, psutil.virtual_memory().available
     if needed_bytes > free_bytes:
-        return (
-            f"running it takes about {format_bytes(needed_bytes)}, and this machine has {format_bytes(free_bytes)} free"
-        )
+        return f"running it takes about {format_bytes(needed_bytes)}, more than this machine has free"
     if must_be_quick and (flops := model_flops(graph)) > MAX_HOST_FLOPS:
         return f"its {format_flops(flops)} would be slow on this machine (--no-shape-only runs it all the same)"
     return None

@@ -1,5 +1,6 @@
 """`neuron-profile`."""
 
+import gc
 import io
 import os
 import sys
@@ -13,6 +14,8 @@ from neuronscope.viewer.cli.flags import Verbose, with_flag_groups
 from neuronscope.viewer.cli.messages import say
 
 INTERRUPTED_STATUS = 130
+COLLECT_AFTER_OBJECTS = 200_000
+"""Importing PyTorch and building graphs make millions of objects that stay, which the default would keep scanning."""
 
 app = typer.Typer(
     add_completion=False,
@@ -54,6 +57,7 @@ def _about(
 
 def main(arguments: list[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
+    gc.set_threshold(COLLECT_AFTER_OBJECTS)
     for stream in sys.stdout, sys.stderr:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")

@@ -60,7 +60,7 @@ class _Sharder:
         flow, node = self._flow, self._flow.nodes[index]
         left_name, right_name = FACTORS[node.op]
         left, weight = node[left_name], node[right_name]
-        if node.get("alpha", 1) != 1 or node.get("beta", 1) != 1:
+        if node.get("alpha", 1) != 1 or node.get("beta", 1) != 1 or len(flow.readers[left.buffer]) > 1:
             return
         cut = even_cut(left.shape[-1], self._ranks)
         while True:

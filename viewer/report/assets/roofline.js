@@ -10,13 +10,18 @@ views.push({
     this.chart.parentElement.hidden = !points.length;
     if (!points.length) return;
 
-    const intensities = [...points.map((point) => point.intensity).filter(Boolean), ...roofs.map((roof) => roof.ridge)];
+    // A few negligible operators must not squeeze the rest into a corner.
+    const longest = groups[points[0].group].total_s;
+    const notable = points.filter((point) => groups[point.group].total_s >= longest / 50);
+    const intensities = [...notable.map((point) => point.intensity).filter(Boolean), ...roofs.map((roof) => roof.ridge)];
     const left = Math.min(...intensities) / 3;
-    const last = Math.max(...intensities) * 4;
-    const onChip = last * 2; // Kernels without traffic have no intensity, and get a column of their own.
-    const right = onChip * 2;
-    const top = roofs[0].flops_per_s * 2.6;
-    const bottom = Math.min(left * bandwidth, ...points.map((point) => point.flops_per_s)) / 1.6;
+    const labelShare = isNarrow() ? 0.5 : 220 / this.chart.clientWidth; // Room for the highest roof's label.
+    const last = Math.max(Math.max(...intensities) * 3, roofs[0].ridge * (roofs[0].ridge / left) ** labelShare);
+    const onChip = last * (last / left) ** 0.04; // Kernels without traffic have no intensity, and get a column of their own.
+    const hasOnChip = points.some((point) => point.intensity === null);
+    const right = (onChip * onChip) / last;
+    const top = roofs[0].flops_per_s * (roofs[0].ridge / left) ** 0.14;
+    const bottom = Math.min(left * bandwidth, ...notable.map((point) => point.flops_per_s)) / 1.6;
     const label = (x, y, text, more) => ({ x: Math.log10(x), y: Math.log10(y), text, showarrow: false, ...more });
     const line = { color: colour("muted"), width: 1.5 };
     const traces = [{ x: [left, roofs[0].ridge], y: [left * bandwidth, roofs[0].flops_per_s], mode: "lines", line }];
@@ -32,15 +37,14 @@ views.push({
       const yanchor = isUnder ? "top" : "bottom";
       lastLabelled = roof.flops_per_s;
       annotations.push(
-        label(last, roof.flops_per_s, roof.label, { xanchor: "right", yanchor }),
-        label(roof.ridge, roof.flops_per_s, `ridge ${roof.ridge_text}`, { xanchor: isUnder ? "left" : "right", yanchor, xshift: isUnder ? 2 : -6 }),
+        label(isNarrow() && hasOnChip ? right : last, roof.flops_per_s, isNarrow() ? roof.label.split(":")[0] : roof.label, { xanchor: "right", yanchor }),
+        label(roof.ridge, roof.flops_per_s, `ridge ${roof.ridge_text}`, { xanchor: isUnder ? "left" : "right", yanchor, xshift: isUnder ? 2 : -6, yshift: isUnder ? -3 : 5 }),
       );
     }
     const middle = Math.sqrt(roofs[0].ridge * Math.max(left, Math.min(roofs.at(-1).ridge, roofs[0].ridge / 30)));
     annotations.push(label(middle, middle * bandwidth, `memory: ${bandwidth_text}`, { xanchor: "right", yanchor: "bottom" }));
     for (const trace of traces) trace.hoverinfo = "skip";
 
-    const longest = groups[points[0].group].total_s;
     const bounds = points.map((point) => slowestOf(point.group).bound);
     this.points = traces.length;
     traces.push({
@@ -60,13 +64,12 @@ views.push({
       const first = Math.ceil(Math.log10(low));
       return Array.from({ length: Math.floor(Math.log10(high)) - first + 1 }, (_, index) => 10 ** (first + index));
     };
-    const ticks = decades(left, last / (isNarrow() ? 4 : 1));
+    const ticks = decades(left, last / (last / left) ** (isNarrow() ? 0.15 : 0.02));
     const rates = decades(bottom, top);
     const rate = (value) => {
       const power = Math.max(0, Math.min(5, Math.floor(Math.log10(value) / 3 + 1e-9)));
       return `${Math.round(value / 1000 ** power)} ${["", "k", "M", "G", "T", "P"][power]}`;
     };
-    const hasOnChip = points.some((point) => point.intensity === null);
     plot(this.chart, traces, {
       height: isNarrow() ? 400 : 480,
       xaxis: axis({
@@ -74,7 +77,7 @@ views.push({
         tickvals: [...ticks, onChip], ticktext: [...ticks.map((tick) => tick.toLocaleString("en", { maximumSignificantDigits: 1 })), "on-chip"],
       }),
       yaxis: axis({ type: "log", range: [bottom, top].map(Math.log10), title: { text: "Attained FLOP/s" }, tickvals: rates, ticktext: rates.map(rate) }),
-      shapes: hasOnChip ? [{ type: "rect", x0: last * 1.1, x1: right, yref: "paper", y0: 0, y1: 1, fillcolor: colour("wash"), line: { width: 0 }, layer: "below" }] : [],
+      shapes: hasOnChip ? [{ type: "rect", x0: last, x1: right, yref: "paper", y0: 0, y1: 1, fillcolor: colour("wash"), line: { width: 0 }, layer: "below" }] : [],
       annotations,
       dragmode: isNarrow() ? false : "zoom",
     }, {

@@ -9,8 +9,8 @@ const table = {
   columns: [
     ["Time", "number", (row) => row.time_ns, (row) => [row.time, small(percent(row.time_ns / state.program.device_ns || 0))]],
     ["Operator", "wide", (row) => row.name, (row) => [row.name + (row.count > 1 ? ` × ${row.count}` : ""), small(fusedWith(row.source_op) && `with ${fusedWith(row.source_op)}`)]],
-    ["Module and source", "wide path", (row) => row.module, (row) => [moduleName(row.module), small(row.source?.split(/[\\/]/).pop())]],
-    ["Shapes", "wide", (row) => row.shapes, (row) => [small(row.shapes)]],
+    ["Module and source", "wide path", (row) => row.module, (row) => [...moduleName(row.module).split(/(?<=\.)/).flatMap((part) => [part, element("wbr")]), small(row.source?.split(/[\\/]/).pop())]],
+    ["Shapes", "wide", (row) => row.shapes, (row) => [small(row.shapes?.replace(/(?<=\d,|→) /g, "\u00a0"))]],
     ["Type", "", (row) => row.dtype, (row) => [row.dtype ?? ""]],
     ["FLOPs", "number", (row) => row.flops, (row) => [row.flops_text.replace("FLOP", "").trim()]],
     ["HBM bytes", "number", (row) => row.hbm_bytes, (row) => [row.hbm_text]],

@@ -66,7 +66,7 @@ const timeline = {
 
   mark() {
     const { x, y } = this.segments((_, op) => isSelected(op.group));
-    Plotly.restyle(this.chart, { x: [x], y: [y] }, [this.highlight]);
+    if (x.length || this.chart.data[this.highlight].x.length) Plotly.restyle(this.chart, { x: [x], y: [y] }, [this.highlight]);
   },
 
   zoomTo(op) {

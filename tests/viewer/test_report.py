@@ -1,0 +1,180 @@
+"""The report, in a real browser."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import neuronscope
+from helpers import AWKWARD_NAME, REFERENCE_MODELS, awkwardly_named, mlp, recorded
+from neuronscope.viewer.cli.main import main
+
+
+@pytest.fixture(scope="module")
+def bert_report(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("report")
+    with pytest.raises(SystemExit):
+        main(["run", str(REFERENCE_MODELS / "bert-base"), "--auto-cast", "matmult", "-o", str(folder / "bert.nstrace")])
+    return folder / "bert.html"
+
+
+@pytest.fixture
+def open_page(browser):
+    """Any console message, error, dialog or request fails the test."""
+    trouble, contexts = [], []
+
+    def open_it(path, width=1280, **settings):
+        contexts.append(browser.new_context(viewport={"width": width, "height": 900}, **settings))
+        page, address = contexts[-1].new_page(), Path(path).resolve().as_uri()
+        for event in "console", "pageerror", "dialog":
+            page.on(event, lambda item: trouble.append(str(item)))
+        page.on(
+            "request",
+            lambda request: (
+                request.url == address or request.url.startswith(("data:", "blob:")) or trouble.append(request.url)
+            ),
+        )
+        page.goto(address)
+        return page
+
+    yield open_it
+    for context in contexts:
+        context.close()
+    assert trouble == []
+
+
+def column(page, number):
+    return page.locator(f"#ops tbody td:nth-child({number})").all_inner_texts()
+
+
+def test_sorting_searching_and_filtering(open_page, bert_report):
+    page = open_page(bert_report)
+    assert column(page, 2)[0].startswith("linear × 12")
+
+    page.click("#ops th:has-text('FLOPs')")
+    assert column(page, 6)[:3] == ["604 M", "604 M", "151 M"]  # 2 x 128 x 768 x 3072, and 768 for 3072.
+    page.click("#ops th:has-text('FLOPs')")
+    assert column(page, 6)[0] == "0"
+
+    page.fill("#search", "layer.7. QUERY linear")
+    assert [text.split("\n")[0] for text in column(page, 3)] == ["encoder.layer.7.attention.self.query"]
+
+    page.fill("#search", "attention.self")
+    page.select_option("#bound-filter", "compute")
+    assert {text.split()[0] for text in column(page, 9)} == {"compute"}
+    folded = len(column(page, 1))
+    page.uncheck("#fold")
+    assert page.inner_text("#count").startswith(f"{12 * folded} of {12 * folded} rows")
+
+
+def selection(page):
+    return page.evaluate(
+        """() => ({
+          rows: document.querySelectorAll("#ops tr.selected").length,
+          points: document.querySelector("#roofline-chart").data.at(-1).marker.opacity.filter((it) => it === 1).length,
+          modules: document.querySelector("#module-chart").data[0].marker.line.width.filter(Boolean).length,
+          timeline: document.querySelector("#timeline-chart").data.at(-2).x.length > 0,
+        })"""
+    )
+
+
+def click_on(page, locator):
+    """As a mouse does: plotly listens on a layer above its marks."""
+    locator.scroll_into_view_if_needed()
+    box = locator.bounding_box()
+    page.mouse.move(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2, steps=2)
+    page.wait_for_timeout(200)
+    page.mouse.down()
+    page.mouse.up()
+
+
+def test_choosing_an_operator_anywhere_selects_it_everywhere_and_says_why(open_page, bert_report):
+    page = open_page(bert_report)
+
+    page.click("#ops tbody tr:has-text('attention.self.key') >> nth=0")
+    assert "128 FLOP/byte is under the ridge of 337: memory-bound." in page.inner_text("#detail")
+    assert selection(page) == {"rows": 1, "points": 1, "modules": 6, "timeline": True}
+
+    page.click("#zoom")
+    start, end = page.evaluate("document.querySelector('#timeline-chart').layout.xaxis.range")
+    assert 0 < end - start < 100
+
+    for target in (
+        "#roofline-chart .trace:last-child .point",
+        "#module-chart .slice:has-text('linear')",
+        "#timeline-chart .nsewdrag",
+    ):
+        page.keyboard.press("Escape")
+        assert selection(page) == {"rows": 0, "points": 0, "modules": 0, "timeline": False}
+        click_on(page, page.locator(target).first)
+        page.wait_for_selector("#detail:visible")
+        assert selection(page)["rows"] == 1
+
+
+def test_the_icicle_folds_layers_and_drills_down(open_page, bert_report):
+    page = open_page(bert_report)
+
+    click_on(page, page.locator("#module-chart .slice:has-text('layer.* × 12')"))
+
+    page.wait_for_function("() => document.querySelector('#module-chart').data[0].level")
+
+
+def test_the_roofline_has_its_ridge_and_no_point_above_its_roof(open_page, bert_report):
+    roofline = open_page(bert_report).evaluate("state.program.roofline")
+
+    assert (roofline["roofs"][0]["label"], roofline["roofs"][0]["ridge_text"]) == ("Tensor, bf16: 91.8 TFLOP/s", "337")
+    for point in roofline["points"]:
+        assert point["flops_per_s"] <= min(91.76e12, (point["intensity"] or 1e9) * 272e9)
+
+
+def test_a_phone_in_the_dark(open_page, bert_report):
+    page = open_page(bert_report, width=375, color_scheme="dark")
+    background = "document.querySelector('#roofline-chart').layout.paper_bgcolor"
+
+    assert page.evaluate("document.documentElement.scrollWidth") == 375
+    assert page.evaluate(background) == "#1b1e22"
+    page.click("#theme")
+    assert page.evaluate(background) == "#fff"
+
+
+def test_names_stay_text(open_page):
+    recorded(awkwardly_named(), torch.randn(512)).export_html("report.html")
+    page = open_page("report.html")
+
+    page.click("#ops tbody tr >> nth=0")
+    page.click("#ops tbody tr:has-text('onerror')")
+
+    assert page.text_content("#detail .path") == AWKWARD_NAME
+    assert page.locator("img").count() == 0
+    assert any("</script><img" in text for text in page.locator("#module-chart text").all_text_contents())
+
+
+def test_each_program_of_a_run_can_be_chosen(open_page):
+    with neuronscope.profile() as run:
+        mlp(1024)(torch.randn(1024))
+        nn.Flatten(0)(torch.randn(2, 2))  # It does no work at all.
+    run.export_html("report.html")
+    page = open_page("report.html")
+
+    page.check("label:has-text('Flatten') input")
+
+    assert page.locator(".subject:visible b").inner_text() == "Flatten"
+    assert column(page, 2) == ["(overhead)"]
+
+
+def test_a_run_shows_itself_in_a_notebook(open_page):
+    Path("notebook.html").write_text('<meta charset="utf-8">' + recorded(mlp(), torch.randn(64))._repr_html_())
+
+    assert open_page("notebook.html").frame_locator("iframe").locator("#roofline-chart .point").count() > 0
+
+
+def test_the_comparison_page(cli, open_page):
+    for name, rows in ("a", 1), ("b", 900):
+        recorded(awkwardly_named(), torch.randn(rows, 512)).save(f"{name}.nstrace")
+    cli("diff", "a.nstrace", "b.nstrace", "--html", "diff.html")
+
+    page = open_page("diff.html")
+
+    assert "higher" in page.inner_text("h1")
+    assert "memory → compute" in page.inner_text("tr:has-text('onerror')")
