@@ -92,7 +92,7 @@ def verdict(program: ProgramTables) -> str:
             "moving data to and from memory",
         )
     elif cause == "compute":
-        tensor_share = own.loc[own["limiter"] == "tensor", "time_s"].sum() / time_s
+        tensor_share = own.loc[own["model_flops"].fillna(0) > 0, "time_s"].sum() / time_s
         activity = (
             "matrix multiplication"
             if tensor_share >= 0.8

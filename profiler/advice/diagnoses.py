@@ -22,6 +22,10 @@ class Diagnosis:
     evidence: str
     change: Change | None = None
     costs_accuracy: bool = False
+    stands_alone: bool = False
+    """The problem is worth telling even if the change turns out not to help."""
+    must_raise_throughput: bool = False
+    """Doing less in a call always lowers latency, so that alone is no gain."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -130,24 +134,35 @@ def idle_cores(subject: Subject) -> Iterator[Diagnosis]:
 
 def spills(subject: Subject) -> Iterator[Diagnosis]:
     share, tables, options = subject.waiting_for("spill_bytes"), subject.tables, subject.options
-    if share < NOTABLE_SHARE or tables.record.hardware.sbuf_bytes is None:
+    traffic_share = tables.ops["spill_bytes"].sum() / max(tables.ops["hbm_bytes"].sum(), 1)
+    # AWS's performance guide calls spills worth fixing from 30% of the traffic.
+    is_heavy = traffic_share > 0.3 and (tables.summary.mbu or 0) > 0.3
+    if not (share >= NOTABLE_SHARE or is_heavy) or tables.record.hardware.sbuf_bytes is None:
         return
     spilled = tables.buffers.query("space == 'hbm' and kind == 'activations'")
     owner = spilled.sort_values("size_bytes")["owner"].iloc[-1] if len(spilled) else ""
     evidence = (
         f"Activations that do not fit in the {format_bytes(tables.record.hardware.sbuf_bytes)} of SBUF spill to HBM: "
-        f"{format_bytes(tables.ops['spill_bytes'].sum())} of traffic, and {format_share(share)} of the time."
+        f"{format_bytes(tables.ops['spill_bytes'].sum())}, or {format_share(traffic_share)} of all traffic."
         + f" The largest comes from {owner}."
         * bool(owner)
     )
     if options.auto_cast != "all" and tables.ops.query("spill_bytes > 0")["shapes"].str.contains("→ fp32").any():
         yield Diagnosis(
-            "Keep activations in 16 bits, so that fewer spill", evidence, {"auto_cast": "all"}, costs_accuracy=True
+            "Keep activations in 16 bits, so that fewer spill",
+            evidence,
+            {"auto_cast": "all"},
+            costs_accuracy=True,
+            stands_alone=True,
         )
     else:
         half = subject.batch // 2 // options.microbatches * options.microbatches
         yield Diagnosis(
-            "Use smaller inputs, so that fewer activations spill", evidence, {"batch": half} if half else None
+            "Use smaller inputs, so that fewer activations spill",
+            evidence,
+            {"batch": half} if half else None,
+            stands_alone=True,
+            must_raise_throughput=True,
         )
 
 
@@ -200,6 +215,7 @@ def collectives(subject: Subject) -> Iterator[Diagnosis]:
         f"{plural(len(rows), 'collective')} among {options.tp} cores, of {format_seconds(rows['time_s'].mean())} on "
         f"average, take {format_share(share)} of the time.",
         {"tp": tp, "dp": options.tp * options.dp // tp},
+        stands_alone=True,
     )
 
 
@@ -215,6 +231,7 @@ def pipeline_stages(subject: Subject) -> Iterator[Diagnosis]:
             f"{format_seconds(stage_ns.min() / 1e9)}, because a kernel cannot be divided between stages. The slowest "
             "sets the throughput.",
             {"pp": 1, "tp": options.tp * options.pp},
+            stands_alone=True,
         )
     idle = 1 - stage_ns.mean() * options.microbatches / subject.tables.record.device_ns
     counts = [

@@ -56,8 +56,8 @@ def _finding(diagnosis: Diagnosis, base: ProgramRecord, trials: _Trials) -> Find
     except NeuronscopeError:
         return untried
     speed_up, more = base.latency_ns / tried.latency_ns, (tried.throughput_per_s or 0) / (base.throughput_per_s or 1)
-    if max(speed_up, more) < LEAST_GAIN:
-        return None
+    if (more if diagnosis.must_raise_throughput else max(speed_up, more)) < LEAST_GAIN:
+        return replace(untried, caveat=f"{change} was tried, and gains nothing.") if diagnosis.stands_alone else None
     caveats = [
         speed_up < 1 / LEAST_GAIN and "It trades latency for throughput.",
         more < 1 / LEAST_GAIN and "It trades throughput for latency.",
@@ -74,7 +74,7 @@ def _finding(diagnosis: Diagnosis, base: ProgramRecord, trials: _Trials) -> Find
 
 
 def with_findings(graph: Graph, program: Program, trace: Trace, recapture: Recapture | None = None) -> Trace:
-    """Findings are ranked by gain. One whose change gains nothing is dropped; those with none to try come last."""
+    """Findings are ranked by gain. Those without a change that helps come last."""
     tables = ProgramTables(trace, 0, 1)
     subject, trials = Subject(tables, program.options), _Trials(graph, program, recapture)
     diagnoses = [diagnosis for diagnose in DIAGNOSES if tables.record.latency_ns for diagnosis in diagnose(subject)]

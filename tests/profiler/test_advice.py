@@ -24,8 +24,13 @@ def fp32(batch=512):
 def wide(batch=1):
     return layers(*[4096] * 9), inputs(batch, 4096)
 
-def spilling(batch=8):
-    return layers(8, *[128] * 20, 8), inputs(batch, 32768, 8)
+def spilling(batch=2):
+    return rescaled, inputs(batch, 2**22)
+
+def rescaled(x):
+    for _ in range(40):
+        x = x / x.amax(-1, keepdim=True)
+    return x[:, :8] + 0
 
 def attention(batch=1):
     return lambda x: functional.scaled_dot_product_attention(x, x, x), inputs(batch, 8, 4096, 64)
@@ -57,7 +62,9 @@ def run(cli):
         ("wide", "Quantize", "--quantize int8"),
         ("wide", "idle cores", "--dp 2"),
         ("wide", "Split each layer over the idle", "--tp 2"),
-        ("spilling", "spill", "--batch 4"),
+        ("spilling", "spill", "--batch 1"),
+        ("spilling --batch 64", "spill", None),
+        ("spilling --dtype fp32 --auto-cast matmult", "spill", "--auto-cast all"),
         ("attention --attention materialized", "flash", "--attention flash"),
         ("handwritten", "one fused operator", None),
         ("ragged", "tiles", None),
