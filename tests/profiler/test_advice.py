@@ -25,11 +25,11 @@ def wide(batch=1):
     return layers(*[4096] * 9), inputs(batch, 4096)
 
 def spilling(batch=2):
-    return rescaled, inputs(batch, 2**22)
+    return rescaled, inputs(batch, 3 * 2**20)
 
 def rescaled(x):
     for _ in range(40):
-        x = x / x.amax(-1, keepdim=True)
+        x = x * 2
     return x[:, :8] + 0
 
 def attention(batch=1):
@@ -62,9 +62,9 @@ def run(cli):
         ("wide", "Quantize", "--quantize int8"),
         ("wide", "idle cores", "--dp 2"),
         ("wide", "Split each layer over the idle", "--tp 2"),
-        ("spilling", "spill", "--batch 1"),
-        ("spilling --batch 64", "spill", None),
-        ("spilling --dtype fp32 --auto-cast matmult", "spill", "--auto-cast all"),
+        ("spilling --no-fusion", "spill", "--batch 1"),
+        ("spilling --no-fusion --batch 64", "spill", None),
+        ("spilling --no-fusion --dtype fp32", "spill", "--auto-cast all"),
         ("attention --attention materialized", "flash", "--attention flash"),
         ("handwritten", "one fused operator", None),
         ("ragged", "tiles", None),
