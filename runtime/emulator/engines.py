@@ -5,6 +5,7 @@ Tiles are counted in closed form, so the size of a tensor costs the emulator not
 """
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from neuronscope.runtime.compiler.fuse import MAX_ROW_ELEMENTS, Kernel, Operator
 from neuronscope.runtime.costs.work import MOVES, Product, Step, Sweep, SweepKind, ceil_div
@@ -100,7 +101,8 @@ def kernel_phases(kernel: Kernel, graph: Graph, device: Device) -> tuple[Phase, 
         return tuple(
             _roofline_phase(position, step, kernel[position], device) for position, step in steps if step.flops
         )
-    phases = _dequantizing_phases(kernel[0], graph, device)
+    phases: list[Phase] = []
+    dequantizing = _dequantizing_phases(kernel[0], graph, device)
     lane_share = _lane_share(kernel[0])
     for index, (position, step) in enumerate(steps):
         operator = kernel[position]
@@ -110,7 +112,10 @@ def kernel_phases(kernel: Kernel, graph: Graph, device: Device) -> tuple[Phase, 
             # The array wants the inner axis across partitions. Weights and images lie so already; tokens do not.
             if step.rows > 1 and "convolution" not in operator.node.op:
                 phases += _transposing_phases(position, step.count * step.rows * step.inner, step.dtype, share, device)
-            phases.append(_tensor_phase(position, product_tiles(step), step.flops, step.dtype, share, device))
+            product = _tensor_phase(position, product_tiles(step), step.flops, step.dtype, share, device)
+            # Weights wait for no result, so the next tile is cast while this one is multiplied.
+            phases += [*dequantizing, replace(product, overlap=1)] if dequantizing else [product]
+            dequantizing = []
             # Results land in PSUM. The next sweep reads them there; otherwise they must be copied out.
             if not isinstance(following, Sweep) or following.kind in MOVES:
                 results = step.count * step.groups * step.rows * step.columns
@@ -149,7 +154,7 @@ def _dequantizing_phases(anchor: Operator, graph: Graph, device: Device) -> list
     stored = [(access, graph.buffers[access.view.buffer]) for access in anchor.reads]
     elements = sum(access.size_bytes / buffer.element_bytes for access, buffer in stored if buffer.stored_bits)
     ideal_ns = elements / (device.elements_per_s["vector"] + device.elements_per_s["scalar"]) * NS_PER_S
-    return [Phase(0, engine, ideal_ns, "int8", overlap=1) for engine in ("vector", "scalar") if elements]
+    return [Phase(0, engine, ideal_ns, "int8", overlap=1) for engine in ("scalar", "vector") if elements]
 
 
 def _transposing_phases(position: int, elements: int, dtype: str, share: float, device: Device) -> list[Phase]:
