@@ -83,7 +83,7 @@ class Symbol(Struct, frozen=True, tag="symbol", gc=False):
 Scalar = bool | int | float | str | View | Symbol | None
 Argument = Scalar | tuple[Scalar, ...]
 BufferKind = Literal["parameter", "constant", "state", "input", "cache", "activation"]
-Trait = Literal["pointwise", "random", "host"]
+Trait = Literal["pointwise", "random", "host", "dynamic"]
 
 FIXED_KINDS = ("parameter", "constant")
 """Known before any call."""

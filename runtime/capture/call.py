@@ -4,7 +4,7 @@ import inspect
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -12,12 +12,14 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from neuronscope.runtime.capture import trees
-from neuronscope.runtime.capture.builder import GraphBuilder, is_cache_path
+from neuronscope.runtime.capture.attributes import borrowed, frozen_counters, keep_rebound_state
+from neuronscope.runtime.capture.batches import batch_of, check_divisible, leading_lengths
+from neuronscope.runtime.capture.builder import GraphBuilder
 from neuronscope.runtime.capture.locations import describe_line, is_model_code
 from neuronscope.runtime.capture.recorder import Recording, not_recording, recording_to
 from neuronscope.runtime.capture.shape_only import ShapeRunner
-from neuronscope.runtime.capture.torch_private import Ghost, OpInfo, tensor_tables
-from neuronscope.runtime.graph import Graph, Tree, Workload
+from neuronscope.runtime.capture.torch_private import Ghost, OpInfo
+from neuronscope.runtime.graph import Graph, Workload
 from neuronscope.traces.errors import CaptureError, InputError, NeuronscopeError, describe
 
 Model = Callable[..., Any]
@@ -42,16 +44,10 @@ def split_example(example_inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]
 def positional_names(model: Model, at_least: int) -> tuple[str, ...]:
     try:
         parameters = list(inspect.signature(getattr(model, "forward", model)).parameters.values())
-    except ValueError:  # Built-in and scripted functions have no signature.
+    except (ValueError, TypeError):  # Built-in and scripted functions have no signature.
         parameters = []
     names = [item.name for item in parameters if item.kind in (item.POSITIONAL_ONLY, item.POSITIONAL_OR_KEYWORD)]
     return (*names, *(f"input{index}" for index in range(len(names), at_least)))
-
-
-def batch_of(tensors: list[torch.Tensor], tree: Tree) -> int:
-    """The leading length of the first input that has a batch axis. A lone vector is one sample."""
-    named = zip(tensors, tree.tensor_paths(), strict=True)
-    return next((tensor.shape[0] for tensor, path in named if tensor.dim() > 1 and not is_cache_path(path)), 1)
 
 
 def name_of(model: Model) -> str:
@@ -77,7 +73,8 @@ def capture(
     positional = positional_names(model, len(args))
     example, input_tree = trees.flatten(dict(zip(positional, args, strict=False)) | kwargs, live)
     shape_only = shape_only or has_meta_weights(model) or any(tensor.is_meta for tensor in example)
-    batch = batch_of(example, input_tree)
+    lengths = leading_lengths(example, input_tree)
+    batch = lengths[0]
     if batch % microbatches:
         raise InputError(f"A batch of {batch} cannot be divided into {microbatches} microbatches. Make it a multiple.")
     batched = tuple(index for index, tensor in enumerate(example) if microbatches > 1 and tensor.shape[:1] == (batch,))
@@ -97,20 +94,29 @@ def capture(
                 for parameter in owner.parameters():
                     recording.shapes.forget_values(parameter)
         fresh = [
-            _fresh_copy(tensor[: batch // microbatches] if index in batched else tensor)
+            _fresh_copy(tensor[-batch // microbatches :] if index in batched else tensor)
             for index, tensor in enumerate(example)
         ]
         inputs = builder.declare_inputs(fresh, input_tree)
         named = trees.rebuild(input_tree, iter(fresh), live)
         result = call_recorded(recording, model, [named.pop(name) for name in positional[: len(args)]], named)
-        _keep_rebound_state(recording, earlier)
+        keep_rebound_state(recording, earlier)
+        frozen = frozen_counters(earlier)
         outputs, output_tree = trees.flatten(result, live)
         graph = builder.finish(name_of(model), inputs, outputs, output_tree)
-        eager_outputs = None if shape_only or batched else [tensor.clone() for tensor in outputs]
+        eager_outputs = None if shape_only else [tensor.clone() for tensor in outputs]
 
     graph = replace(graph, input_tree=input_tree, positional=positional)
-    graph = replace(graph, workload=Workload(batch=batch), microbatches=microbatches, batched_inputs=batched)
-    graph = graph.noting(*_notes(graph, owner))
+    graph = replace(
+        graph,
+        workload=Workload(batch=batch if batched else batch_of(lengths, graph)),
+        microbatches=microbatches,
+        batched_inputs=batched,
+    )
+    graph = graph.noting(*_notes(graph, owner), *frozen)
+    if batched and eager_outputs is not None:
+        last, eager_outputs = eager_outputs, capture(model, args, kwargs).eager_outputs or []
+        check_divisible(graph, last, eager_outputs, batch // microbatches)
     return Captured(graph, None if shape_only else builder.values, example, eager_outputs, live)
 
 
@@ -149,10 +155,7 @@ def _fresh_copy(tensor: torch.Tensor) -> torch.Tensor:
 def call_recorded(recording: Recording, model: Model, args: list[Any], kwargs: dict[str, Any]) -> Any:
     recording.locations.boundary = sys._getframe()
     try:
-        with ExitStack() as stack:
-            if "torch._dynamo" in sys.modules:  # Without it nothing is compiled, and importing it takes a second.
-                stack.enter_context(torch.compiler.set_stance("force_eager"))
-            stack.enter_context(recording_to(recording))
+        with torch.compiler.set_stance("force_eager"), recording_to(recording):
             return model(*args, **kwargs)
     except Exception as error:
         frames = [(frame, line) for frame, line in traceback.walk_tb(error.__traceback__) if is_model_code(frame)]
@@ -161,56 +164,6 @@ def call_recorded(recording: Recording, model: Model, args: list[Any], kwargs: d
             raise CaptureError(f"Cannot capture {name_of(model)}{where}. {error}") from error
         raise CaptureError(
             f"{name_of(model)} failed on its example inputs{where}: {describe(error)}. "
-            "Check that the model runs on them in plain PyTorch."
+            "Check that the model runs on them in plain PyTorch"
+            + ("; if it does, it needs real weights." if recording.shapes else ".")
         ) from error
-
-
-_Tables = list[tuple[dict[str, Any], dict[str, Any]]]
-
-
-@contextmanager
-def borrowed(model: torch.nn.Module | None) -> Iterator[_Tables]:
-    """Swap meta tensors for ghosts, and afterwards put back every attribute. Yields each table with its first state."""
-    tables = [table for module in (model.modules() if model is not None else ()) for table in tensor_tables(module)]
-    originals = [dict(table) for table in tables]
-    ghosts: dict[int, Ghost] = {}
-
-    def swap(value: Any) -> Any:
-        if type(value) is list and any(isinstance(item, torch.Tensor) and item.is_meta for item in value):
-            return [swap(item) for item in value]
-        if isinstance(value, torch.Tensor) and value.is_meta:
-            return ghosts.setdefault(id(value), Ghost.of(value))
-        return value
-
-    try:
-        for table in tables:
-            table.update({name: swap(value) for name, value in table.items()})
-        yield [(table, dict(table)) for table in tables]
-    finally:
-        for table, original in zip(tables, originals, strict=True):
-            table.clear()
-            table.update(original)
-
-
-def _keep_rebound_state(recording: Recording, tables: _Tables) -> None:
-    """`self.total = self.total + x` carries a value to the next call, which the program must do too."""
-    builder = recording.builder
-    read = {view.buffer for node in builder.nodes for view in node.operands}
-    updates = []
-    for table, earlier in tables:
-        for name, old in earlier.items():
-            new = table.get(name)
-            if new is old or not (isinstance(old, torch.Tensor) and isinstance(new, torch.Tensor)):
-                continue
-            target = builder.find(old)
-            if target is None or target.buffer not in read or builder.find(new) == target:
-                continue
-            if (old.shape, old.dtype) != (new.shape, new.dtype):
-                raise CaptureError(
-                    f"The model's attribute '{name}' changes from {list(old.shape)} to {list(new.shape)} in one call, "
-                    "and a compiled program has fixed shapes. Allocate it at full size and update it in place."
-                )
-            builder.before_write(old)
-            updates.append((target, builder.view(new)))
-    for target, source in updates:
-        recording.add("aten.copy_", {"self": target, "src": source}, mutates=("self",))

@@ -38,11 +38,16 @@ _READ_METHODS = frozenset(
     getattr(torch.Tensor, name)
     for name in ("tolist", "numpy", "__array__", "__dlpack__", "__float__", "__int__", "__index__")
 )
+_SET_DATA = torch.Tensor.data.__set__  # type: ignore[attr-defined]
 _LIST_READERS = frozenset((torch.tensor, torch.as_tensor, torch.asarray, torch.Tensor.new_tensor))
 _INDEXERS = frozenset((torch.Tensor.__getitem__, torch.Tensor.__setitem__))
 # Views that carry a lazy flag, which strides cannot express.
 _MADE_PHYSICAL = {"aten._conj": torch.conj_physical, "aten._neg_view": torch.neg}
-_TRAITS: dict[str, Trait] = {"pointwise": "pointwise", "nondeterministic_seeded": "random"}
+_TRAITS: dict[str, Trait] = {
+    "pointwise": "pointwise",
+    "nondeterministic_seeded": "random",
+    "dynamic_output_shape": "dynamic",
+}
 
 
 class Recording:
@@ -129,9 +134,11 @@ class Recording:
 
 
 def _has_trait(tag: str, info: OpInfo, named: dict[str, Any]) -> bool:
-    """Attention and recurrent layers are tagged as random for their dropout, which inference leaves off."""
+    """A tag covers every use of an operator, but attention is random only with dropout, and so on."""
     if tag == "nondeterministic_seeded" and ("dropout_p" in info.argument_names or "dropout" in named):
         return bool(named.get("dropout_p") or (named.get("dropout") and named.get("train")))
+    if tag == "dynamic_output_shape" and info.name == "aten.index":
+        return any(index.dtype in (torch.bool, torch.uint8) for index in tensors_in(named["indices"]))
     return True
 
 
@@ -161,7 +168,7 @@ class Recorder(DispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         recording, kwargs = self.recording, kwargs or {}
-        if recording is None or recording.failure or torch_private.in_backward_pass():
+        if recording is None or recording.failure or torch_private.in_backward_pass() or torch_private.in_jit_trace():
             return func(*args, **kwargs)
         if torch_private.is_higher_order(func):
             return self._control_flow(recording, func, args, kwargs)
@@ -205,6 +212,13 @@ class Recorder(DispatchMode):
         return func(*args, **kwargs)
 
 
+def _assign_data(target: torch.Tensor, source: torch.Tensor) -> None:
+    """`x.data = y` leaves no operator. As a copy, it is recorded, and is undone after the capture."""
+    if (target.shape, target.dtype) != (source.shape, source.dtype):
+        raise CaptureError("The model assigns another shape or type to a tensor's .data. Do that before the call.")
+    target.detach().copy_(source)
+
+
 class _PythonCalls(TorchFunctionMode):
     """Sees the reads of values that leave no operator, and lets composite operators arrive whole."""
 
@@ -216,6 +230,8 @@ class _PythonCalls(TorchFunctionMode):
         recording, kwargs = self._recorder.recording, kwargs or {}
         if recording is None or getattr(func, "__name__", "") == "__get__":
             return func(*args, **kwargs)
+        if func == _SET_DATA and not recording.watching:
+            return _assign_data(*args)
         if func in _READ_METHODS:
             recording.guard(args[0])
         elif func in _LIST_READERS or func in _INDEXERS:
@@ -243,6 +259,9 @@ def _on_module_call(call: Callable[..., Any], module: torch.nn.Module, args: Any
     recording = recorder.recording if recorder else None
     if recording is None or recording.locations.boundary is None:
         is_paused = recorder is not None and recording is None
+        if torch_private.in_jit_trace():  # Sizes are tensors there, and nothing is run for its result.
+            with not_recording():
+                return call(module, *args, **kwargs)
         if top_level_handlers and not is_paused and not torch_private.in_backward_pass():
             return top_level_handlers[-1](call, module, args, kwargs)
         return call(module, *args, **kwargs)

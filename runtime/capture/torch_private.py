@@ -25,7 +25,7 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # Otherwise the first operator imports all of Dynamo, which takes over a second.
+        return False  # Nothing is compiled while recording, and the wrapper would slow every operator.
 
     def reenter(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Call `function` from inside the handler, and see the operators that it runs."""
@@ -80,6 +80,10 @@ def in_backward_pass() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def in_jit_trace() -> bool:
+    return bool(torch._C._get_tracing_state())
+
+
 def version_of(tensor: torch.Tensor) -> int:
     """Grows with each in-place change."""
     return 0 if tensor.is_inference() else int(tensor._version)
@@ -87,7 +91,8 @@ def version_of(tensor: torch.Tensor) -> int:
 
 def tensor_tables(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
     """Each dictionary in which a module may keep a tensor of its own."""
-    return module._parameters, module._buffers, vars(module)
+    tables = module._parameters, module._buffers, vars(module)
+    return tuple(table for table in tables if isinstance(table, dict))  # A scripted module keeps its own in C++.
 
 
 class Ghost(torch.Tensor):

@@ -3,15 +3,16 @@
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
 from msgspec.structs import replace
 
 from neuronscope.runtime.capture import trees
+from neuronscope.runtime.capture.batches import batch_of, leading_lengths
 from neuronscope.runtime.capture.builder import GraphBuilder
-from neuronscope.runtime.capture.call import batch_of, name_of, positional_names
+from neuronscope.runtime.capture.call import name_of, positional_names
 from neuronscope.runtime.capture.recorder import (
     Recording,
     current_recording,
@@ -21,7 +22,6 @@ from neuronscope.runtime.capture.recorder import (
 )
 from neuronscope.runtime.costs import model_flops
 from neuronscope.runtime.graph import Graph, View, Workload
-from neuronscope.traces.errors import CaptureError
 
 LOOSE_NAME = "(outside modules)"
 
@@ -33,8 +33,11 @@ class Watcher:
     becomes a graph too if it multiplies matrices, or if nothing else was recorded at all.
     """
 
-    def __init__(self, on_graph: Callable[[Graph], None]) -> None:
-        self._on_graph = on_graph
+    def __init__(
+        self, on_graph: Callable[[Graph, list[torch.Tensor]], None], emulating: AbstractContextManager[None]
+    ) -> None:
+        """`on_graph` also gets a call's outputs. `emulating` is entered for as long as each call takes."""
+        self._on_graph, self._emulating = on_graph, emulating
         self._loose = self._new_loose()
         self._recorded_any = False
 
@@ -45,8 +48,7 @@ class Watcher:
     @contextmanager
     def watching(self) -> Iterator[None]:
         with ExitStack() as stack:
-            if "torch._dynamo" in sys.modules:
-                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
             top_level_handlers.append(self._on_call)
             stack.callback(top_level_handlers.remove, self._on_call)
             self._recorder = stack.enter_context(recording_to(self._loose))
@@ -63,10 +65,15 @@ class Watcher:
         if ended.builder.nodes and not ended.failure:
             graph = _loose_graph(ended.builder)
             if graph.nodes and (always or model_flops(graph)):
-                self._on_graph(graph)
+                with self._emulating:
+                    self._on_graph(graph, [])
 
     def _on_call(self, call: Callable[..., Any], module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
         self.flush()
+        with self._emulating:
+            return self._record_call(call, module, args, kwargs)
+
+    def _record_call(self, call: Callable[..., Any], module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
         builder = GraphBuilder(keep_values=False)
         recording = Recording(builder, watching=True)
         recording.locations.boundary = sys._getframe()
@@ -76,7 +83,7 @@ class Watcher:
                 tensors, input_tree = trees.flatten(named, {})
                 recording.locations.adopt(module, "")
                 inputs = builder.declare_inputs(tensors, input_tree)
-        except CaptureError as error:
+        except Exception as error:  # Such as for tensors that torch.func has wrapped.
             recording.fail(error)
         with recording_to(recording):
             result = call(module, *args, **kwargs)
@@ -84,8 +91,11 @@ class Watcher:
             warnings.warn(f"A call of {name_of(module)} is not in the profile. {recording.failure}", stacklevel=4)
             return result
         with not_recording():
-            graph = builder.finish(name_of(module), inputs, *trees.flatten(result, {}))
-            self._on_graph(replace(graph, workload=Workload(batch=batch_of(tensors, input_tree))))
+            outputs, output_tree = trees.flatten(result, {})
+            graph = builder.finish(name_of(module), inputs, outputs, output_tree)
+            self._on_graph(
+                replace(graph, workload=Workload(batch=batch_of(leading_lengths(tensors, input_tree), graph))), outputs
+            )
         return result
 
 

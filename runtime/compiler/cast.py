@@ -5,6 +5,7 @@ from msgspec.structs import replace
 from neuronscope.runtime.costs.attention import ATTENTION_OPS
 from neuronscope.runtime.costs.matmul import FACTORS
 from neuronscope.runtime.costs.recurrent import RECURRENT_OPS
+from neuronscope.runtime.dtypes import LARGEST
 from neuronscope.runtime.graph import Graph, Node, View, mutated_buffers, new_view, origin_of, views_in
 
 MULTIPLIED: dict[str, tuple[str, ...]] = {
@@ -67,7 +68,7 @@ class _Caster:
 
         for original in graph.nodes:
             node = original.with_views(retype)
-            node = replace(node, widen=True) if node != original else node
+            node = replace(self._with_narrow_limits(node), widen=True) if node != original else node
             wide = {view for view in node.operands if view.dtype == "fp32" and view.shape}
             kept = mutated | reinterpreted
             self._add(
@@ -81,6 +82,12 @@ class _Caster:
             else:
                 outputs.append(view)
         return self._finish(tuple(outputs))
+
+    def _with_narrow_limits(self, node: Node) -> Node:
+        """Masks are filled with FP32's lowest value, which means the lowest finite one, and must not round to -Inf."""
+        limits = {sign * LARGEST["fp32"]: sign * LARGEST[self._dtype] for sign in (-1, 1)}
+        scalars = {name: limits.get(value, value) for name, value in node.arguments.items() if isinstance(value, float)}
+        return replace(node, arguments=node.arguments | scalars)
 
     def _with_casts(self, node: Node, chosen: set[View]) -> Node:
         if not chosen:

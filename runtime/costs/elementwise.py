@@ -22,7 +22,7 @@ def _one_pass(node: Node, alone: SweepKind, together: SweepKind, flops_each: int
 
 @cost_rule(
     "relu gelu silu mish elu celu selu leaky_relu softplus hardtanh hardswish hardsigmoid hardshrink softshrink "
-    "threshold log_sigmoid_forward _prelu_kernel"
+    "threshold log_sigmoid_forward _prelu_kernel rrelu_with_noise"
 )
 def function_work(node: Node) -> Work:
     """Also the rule for every other operator that PyTorch tags as pointwise."""
@@ -43,7 +43,7 @@ def selection_work(node: Node) -> Work:
     return _one_pass(node, "scale", "combine")
 
 
-@cost_rule("addcmul addcdiv lerp")
+@cost_rule("addcmul addcdiv lerp linalg_cross affine_grid_generator")
 def three_operand_work(node: Node) -> Work:
     return Work(_one_pass(node, "scale", "add").steps * 2)
 
@@ -54,8 +54,8 @@ def gated_work(node: Node) -> Work:
     return Work((Sweep("function", elements, dtype), Sweep("add", elements, dtype)))
 
 
-@cost_rule("native_dropout")
-def dropout_work(node: Node) -> Work:
+@cost_rule("native_dropout fake_quantize_per_tensor_affine_cachemask fake_quantize_per_channel_affine_cachemask")
+def masking_work(node: Node) -> Work:
     return _one_pass(node, "scale", "combine", 2)
 
 

@@ -16,7 +16,8 @@ def copy_work(node: Node) -> Work:
 
 @cost_rule(
     "cat stack repeat flip roll constant_pad_nd pixel_shuffle pixel_unshuffle channel_shuffle im2col diag_embed "
-    "slice_scatter select_scatter _pack_padded_sequence "
+    "block_diag "
+    "slice_scatter select_scatter max_unpool2d max_unpool3d _pack_padded_sequence "
     + " ".join(f"reflection_pad{axes}d replication_pad{axes}d" for axes in (1, 2, 3))
 )
 def rearrangement_work(node: Node) -> Work:

@@ -32,6 +32,13 @@ def variance_work(node: Node) -> Work:
     return _reduce(node, 3, finish=True)
 
 
+@cost_rule("_cdist_forward")
+def distances_work(node: Node) -> Work:
+    depth, dtype = node["x1"].shape[-1], node.output.dtype
+    pairs = node.output.elements * depth
+    return Work((Sweep("add", pairs, dtype), Sweep("function", pairs, dtype), Sweep("reduce", pairs, dtype)), "anchor")
+
+
 @cost_rule("logsumexp")
 def logsumexp_work(node: Node) -> Work:
     source = node["self"]

@@ -9,6 +9,7 @@ import torch
 
 from neuronscope.runtime.capture.arguments import TORCH_DTYPES
 from neuronscope.runtime.capture.torch_private import map_tensors
+from neuronscope.runtime.dtypes import LARGEST
 
 _HALVES = (torch.bfloat16, torch.float16)
 _NARROW = (*_HALVES, torch.float8_e4m3fn, torch.float8_e5m2)
@@ -56,6 +57,8 @@ def cast(self: torch.Tensor, to: str, largest: float | None = None) -> torch.Ten
         rounded = ((bits + 0xFFF + ((bits >> 13) & 1)) & ~0x1FFF).view(torch.float32)
         return torch.where(self.isnan(), self.float(), rounded)
     result = self.to(TORCH_DTYPES[to], copy=True)
+    if self.dtype == torch.float32 and to in ("bf16", "fp16"):  # FP32's limit, as in a mask, stays the type's limit.
+        result = torch.where(self.abs() == LARGEST["fp32"], self.sign().to(result.dtype) * LARGEST[to], result)
     if largest is not None:
         result = torch.where(result.float().abs() > largest, math.nan, result.float()).to(result.dtype)
     return result

@@ -54,10 +54,10 @@ def text_inputs(config: Any, location: str, request: Request, *, pad_left: bool 
         ) from error
     ids = tokenizer(request.prompt)["input_ids"]
     length = request.seq or len(ids)
-    if not 0 < len(ids) <= length:
-        raise InputError(
-            f"The prompt has {len(ids)} tokens, and must have from 1 to {max(length, 1)}. Change it or --seq."
-        )
+    if not ids:
+        raise InputError("The prompt is empty. Give some text, or use --seq.")
+    if len(ids) > length:
+        raise InputError(f"The prompt has {len(ids)} tokens, more than --seq {length}. Shorten it, or raise --seq.")
     check_positions(config, length, "--seq" if request.seq else "--prompt")
     tokens = torch.tensor([ids] * batch)
     if length == len(ids):

@@ -28,6 +28,8 @@ READS_A_VALUE = {
     "tensor of tensors": lambda x: torch.tensor([x[1], x[0]]),
     "legacy constructor": lambda x: torch.Tensor([x[1], x[0]]),
     "slice bound": lambda x: x[: (x > 0).sum()] + 1,
+    "length of a selection": lambda x: x / max(len(x[x > 0]), 1),
+    "count of values": lambda x: x + (x > 0).nonzero().shape[0],
     "mask": lambda x: x[x > 0],
     "split points": lambda x: torch.tensor_split(x, (x[:1] > 0).long() + 1)[0] + 1,
     "cond": lambda x: torch.cond(x.sum() > 0, lambda y: y * 2, lambda y: y - 1, (x,)),
@@ -230,13 +232,47 @@ def _rebind(self, x):
     return self.total
 
 
-@pytest.mark.parametrize("step", [_add_in_place, _rebind])
+def _assign_data(self, x):
+    self.total.data = self.total + x
+    return self.total * 1
+
+
+@pytest.mark.parametrize("step", [_add_in_place, _rebind, _assign_data])
 def test_state_carries_from_call_to_call_and_the_model_is_untouched(step):
     model = Calls(step, total=nn.Buffer(torch.zeros(3)))
     compiled = neuronscope.trace(model, POSITIVE)
 
     assert [compiled(POSITIVE).tolist() for _ in range(2)] == [[1, 2, 3], [2, 4, 6]]
     assert model.total.eq(0).all()
+
+
+def test_a_python_counter_cannot_be_followed_and_says_so():
+    def step(self, x):
+        self.steps += 1
+        return x * self.steps
+
+    with pytest.warns(UserWarning, match="Python attribute steps"):
+        neuronscope.trace(Calls(step, steps=0), POSITIVE)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_scripted_module():
+    model, x = mlp(), torch.randn(3, 64)
+
+    torch.testing.assert_close(neuronscope.trace(torch.jit.script(model), torch.randn(3, 64))(x), model(x))
+
+
+@pytest.mark.parametrize(
+    ("model", "batch"),
+    [
+        (nn.LSTM(10, 20), 3),
+        (nn.LSTM(10, 20, batch_first=True), 5),
+        (nn.TransformerEncoderLayer(10, 2, 8).eval(), 3),
+        (nn.TransformerEncoderLayer(10, 2, 8, batch_first=True).eval(), 5),
+    ],
+)
+def test_the_batch_is_found_where_time_comes_first(model, batch):
+    assert graph_of(model, torch.randn(5, 3, 10)).workload.batch == batch
 
 
 def test_changed_weights_reach_what_was_folded_from_them():

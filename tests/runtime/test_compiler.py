@@ -88,6 +88,18 @@ def test_each_cast_type_has_the_chips_range(dtype, value, expected):
     torch.testing.assert_close(result, torch.tensor([[expected]]), rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
+def test_a_mask_of_the_lowest_value_stays_finite(dtype):
+    lowest, x = torch.finfo(torch.float32).min, torch.zeros(2)
+
+    def masked(x):
+        return x.masked_fill(x == 0, lowest).softmax(-1), (x + torch.full((2,), lowest)).softmax(-1)
+
+    assert [part.tolist() for part in neuronscope.trace(masked, x, auto_cast="all", auto_cast_type=dtype)(x)] == [
+        [0.5, 0.5]
+    ] * 2
+
+
 def test_a_value_is_cast_again_after_it_changes():
     def run(x):
         y = x + 0

@@ -58,6 +58,12 @@ def test_microbatches_compute_the_whole_batch_and_must_divide_it():
         neuronscope.trace(model, x, pp=2, microbatches=4)
 
 
+@pytest.mark.parametrize("model", [nn.LSTM(8, 8), nn.Softmax(0), lambda x: x[:, 0] @ x[:, 0].t()])
+def test_microbatches_are_refused_where_they_would_change_the_outputs(model):
+    with pytest.raises(InputError, match="mixes values along its inputs' first axis"):
+        neuronscope.trace(model, torch.randn(4, 6, 8), microbatches=2)
+
+
 def test_an_inf1_pipeline_holds_its_weights_on_chip_and_inf2_does_not():
     inf1, inf2 = (layers(rows=1, pp=8, instance=instance) for instance in ("inf1.6xlarge", "inf2.24xlarge"))
 
