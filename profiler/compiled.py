@@ -1,7 +1,9 @@
 """A compiled model that can be called like the original."""
 
 import threading
+import warnings
 from collections.abc import Callable
+from itertools import count
 from typing import Any
 
 import torch
@@ -9,6 +11,8 @@ from msgspec.structs import replace
 
 from neuronscope.profiler.advice.trials import Advised
 from neuronscope.profiler.fit import estimate_fitting
+from neuronscope.profiler.live.outcomes import outcome_of
+from neuronscope.profiler.live.publisher import publisher
 from neuronscope.profiler.session import active_sessions
 from neuronscope.runtime.capture import trees
 from neuronscope.runtime.capture.arguments import TORCH_DTYPES, dtype_name
@@ -22,6 +26,7 @@ from neuronscope.runtime.program_file import read_program, save_program
 from neuronscope.traces.errors import GuardError, InputError
 from neuronscope.traces.files import PathLike
 
+_identities = count()
 MAX_PATHS = 8
 """How many value-dependent paths through a model stay compiled at once."""
 
@@ -56,6 +61,7 @@ class CompiledModel:
         self._options, self._model = options, model
         self._first = CompiledPath(captured, options)
         self._paths = [self._first]
+        self._identity = next(_identities)
         self._capturing = threading.Lock()
 
     def __repr__(self) -> str:
@@ -77,8 +83,15 @@ class CompiledModel:
             )
         for session in active_sessions:
             session.before_record()
-        with not_recording():
-            path, outputs = self._run(self._checked_inputs(args, kwargs), args, kwargs)
+        live, outcome, path = publisher(), "incorrect_input", self._first
+        with live.ledger, not_recording():
+            try:
+                inputs = self._checked_inputs(args, kwargs)
+                outcome = "completed_with_err"
+                path, outputs = self._run(inputs, args, kwargs)
+                outcome = outcome_of(outputs)
+            finally:
+                live.note(path, self._identity, outcome)
         for session in active_sessions:
             session.record(path, lambda: path)
         return trees.rebuild(path.graph.output_tree, iter(outputs), path.captured.live)
@@ -147,6 +160,9 @@ def trace(
     parsed = Options().updated(options)
     parsed.device()
     captured = capture(model, *split_example(example_inputs), shape_only=shape_only, microbatches=parsed.microbatches)
+    for note in captured.graph.notes:
+        if note.startswith("Warning: "):
+            warnings.warn(note.removeprefix("Warning: "), stacklevel=2)
     if batch is not None:
         workload = replace(captured.graph.workload, batch=parse_count("batch", batch))
         captured = replace(captured, graph=replace(captured.graph, workload=workload))

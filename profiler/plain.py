@@ -4,9 +4,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import msgspec
+import torch
 
 from neuronscope.profiler.advice.trials import Advised
 from neuronscope.profiler.estimate import estimate
+from neuronscope.profiler.live.outcomes import outcome_of
+from neuronscope.profiler.live.publisher import publisher
 from neuronscope.profiler.session import Session, active_sessions
 from neuronscope.runtime.capture.watch import Watcher
 from neuronscope.runtime.costs import work_of
@@ -30,10 +33,11 @@ def recording(session: Session, options: Options) -> Iterator[None]:
         raise InputError("Plain code is recorded as it runs, in whole batches. Use microbatches with trace or run.")
     options.device()  # A wrong name fails now, not inside the user's first call.
 
-    def record(graph: Graph) -> None:
-        session.record(_identity(graph), lambda: Advised(graph, *estimate(graph, options)))
+    def record(graph: Graph, outputs: list[torch.Tensor]) -> None:
+        program = session.record(_identity(graph), lambda: Advised(graph, *estimate(graph, options)))
+        publisher().note(program, (graph.name, program.program.parameters), outcome_of(outputs))
 
-    watcher = Watcher(record)
+    watcher = Watcher(record, publisher().ledger)
     session.before_record = watcher.flush
     active_sessions.append(session)
     try:

@@ -4,7 +4,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from importlib.metadata import version
-from typing import Protocol
+from typing import Protocol, TypeVar, cast
 
 import numpy as np
 import pyarrow as pa
@@ -22,6 +22,9 @@ class Emulated(Protocol):
         """The same with findings, which take longer."""
 
 
+E = TypeVar("E", bound=Emulated)
+
+
 class Session:
     def __init__(self, *, advice: bool = True) -> None:
         self._advice = advice
@@ -31,13 +34,14 @@ class Session:
         self.executions: list[int] = []
         self.before_record: Callable[[], None] = lambda: None
 
-    def record(self, key: Hashable, emulate: Callable[[], Emulated]) -> None:
+    def record(self, key: Hashable, emulate: Callable[[], E]) -> E:
         """Add one execution. Timing is deterministic, so each distinct program is emulated once."""
         with self._lock:
             if key not in self._numbers:
                 self._programs.append(emulate())
                 self._numbers[key] = len(self._numbers)
             self.executions.append(self._numbers[key])
+            return cast(E, self._programs[self._numbers[key]])
 
     def trace(self, command: str | None = None) -> Trace:
         """Only the program with the most time in all gets findings."""

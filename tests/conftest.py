@@ -1,5 +1,8 @@
+import atexit
 import io
+import os
 import shutil
+import tempfile
 from contextlib import redirect_stderr, redirect_stdout
 from functools import cache
 from json import loads
@@ -10,6 +13,8 @@ import torch
 
 from neuronscope.viewer.cli.main import main
 
+os.environ["NEURONSCOPE_LIVE_DIR"] = _live = tempfile.mkdtemp(prefix="neuronscope-tests-")
+atexit.register(shutil.rmtree, _live, ignore_errors=True)
 torch.set_num_threads(1)  # The tests already run on every core.
 
 

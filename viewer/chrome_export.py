@@ -12,7 +12,8 @@ from neuronscope.traces.chrome import ChromeTrace, Track
 from neuronscope.traces.files import PathLike
 from neuronscope.traces.schema import LANES
 from neuronscope.traces.units import MIB
-from neuronscope.viewer.wording import LANE_NAMES, core_label, short_op
+from neuronscope.viewer.labels import LANE_NAMES, short_op
+from neuronscope.viewer.wording import core_label
 
 MAX_DETAILED_EVENTS = 500_000
 """Past this, further calls of a program that was already shown get only their host slices. They are all alike."""

@@ -1,6 +1,6 @@
 """A run's summary in the terminal."""
 
-from rich.console import Console
+from rich.console import Console, Group
 from rich.padding import Padding
 from rich.table import Column, Table
 from rich.text import Text
@@ -17,9 +17,9 @@ from neuronscope.traces.units import (
     format_seconds,
     format_share,
 )
-from neuronscope.viewer import wording
+from neuronscope.viewer import labels, wording
+from neuronscope.viewer.labels import CAUSE_COLOURS
 from neuronscope.viewer.terminal import bullets, fitted_table, make_table, number_column, plain, section, shorten
-from neuronscope.viewer.wording import CAUSE_COLOURS
 
 TOP_OPERATORS = 10
 TOP_PROGRAMS = 8
@@ -28,33 +28,33 @@ _TEXTURES = {"compute": "█", "memory": "▓", "communication": "▒", "overhea
 
 
 def print_summary(console: Console, analysis: Analysis) -> None:
-    program = analysis.main
-    origin = analysis.trace.manifest.origin
-    console.print(plain(program.record.name, "bold") + Text(" on ") + plain(wording.describe_hardware(program.record)))
-    console.print(Text(wording.describe_workload(program), "dim"))
-    console.print()
-    console.print(Text.assemble((wording.verdict(program), "bold"), (f"  ({origin} estimate)", "dim")))
-    console.print()
-    console.print(Padding(_figures(program), (0, 0, 0, 2), expand=False))
     console.print(
-        section(
-            "Time by cause",
-            *_causes(program, console.width - 4, textured=console.color_system is None or console.no_color),
-        )
+        summary_of(analysis, analysis.main, console.width, textured=console.color_system is None or console.no_color)
     )
+
+
+def summary_of(analysis: Analysis, program: ProgramTables, width: int, *, textured: bool) -> Group:
+    """`textured` tells the causes apart without colour."""
+    record = program.record
     legend = Text(
         "Intensity and ridge are FLOP/byte. Under the ridge is memory-bound; on-chip is no HBM traffic.", "dim"
     )
-    console.print(section("Top operators", _operators(program, console.width - 2), legend))
-    if program.record.findings:
-        console.print(section("What to change", _findings(program)))
-    if len(analysis.executions) > 1:
-        console.print(section("Programs", _programs(analysis)))
-    notes = [plain(note, "yellow" if note.startswith("Warning") else "dim") for note in program.record.notes]
-    notes.append(plain(wording.explain_band(program.record), "dim"))
-    if analysis.unmodelled_ops:
-        notes.insert(0, plain(wording.describe_unmodelled(analysis.unmodelled_ops), "yellow"))
-    console.print(section("Notes", bullets(notes)))
+    notes = [plain(labels.describe_unmodelled(analysis.unmodelled_ops), "yellow")] if analysis.unmodelled_ops else []
+    notes += [
+        plain(note, "yellow" if note.startswith("Warning") else "dim")
+        for note in (*record.notes, wording.explain_band(record))
+    ]
+    return Group(
+        plain(record.name, "bold") + Text(" on ") + plain(wording.describe_hardware(record)),
+        Text(wording.describe_workload(program), "dim"),
+        Text.assemble("\n", (wording.verdict(program), "bold"), (f"  ({program.origin} estimate)\n", "dim")),
+        Padding(_figures(program), (0, 0, 0, 2), expand=False),
+        section("Time by cause", *_causes(program, width - 4, textured=textured)),
+        section("Top operators", _operators(program, width - 2), legend),
+        *([section("What to change", _findings(program))] if record.findings else []),
+        *([section("Programs", _programs(analysis, program))] if len(analysis.executions) > 1 else []),
+        section("Notes", bullets(notes)),
+    )
 
 
 def _figures(program: ProgramTables) -> Table:
@@ -108,9 +108,7 @@ def _causes(program: ProgramTables, width: int, *, textured: bool) -> list[Text]
         blocks[cause] + f"\N{NO-BREAK SPACE}{cause} {format_share(time_s / summary.latency_s)}"
         for cause, time_s in times_s.items()
     )
-    busy = " · ".join(
-        f"{wording.LANE_NAMES[lane]} {format_share(share)}" for lane, share in program.busy_shares.items()
-    )
+    busy = " · ".join(f"{labels.LANE_NAMES[lane]} {format_share(share)}" for lane, share in program.busy_shares.items())
     return [bar, legend, Text(f"Busy on the device: {busy}", "dim")]
 
 
@@ -121,15 +119,15 @@ def _operators(program: ProgramTables, width: int) -> Table:
         cells = {
             "Time": format_seconds(group["total_s"]),
             "Share": format_share(group["total_s"] / program.summary.device_time_s),
-            "Operator": shorten(plain(wording.counted_op(group["op"], group["count"])), 22),
+            "Operator": shorten(plain(labels.counted_op(group["op"], group["count"])), 22),
             "Module": plain(group["module"] or "(top level)"),
             "Bound": Text(
                 "comms" if bound == "communication" and width < WIDE else bound, CAUSE_COLOURS.get(bound, "yellow")
             ),
-            "Intensity": wording.describe_intensity(group["intensity"], group["ridge"], bound),
+            "Intensity": labels.describe_intensity(group["intensity"], group["ridge"], bound),
             "Ridge": "-" if group["ridge"] is None else format_number(group["ridge"]),
         }
-        limiter = Text(wording.LANE_NAMES[group["limiter"]], CAUSE_COLOURS[group["cause"]])
+        limiter = Text(labels.LANE_NAMES[group["limiter"]], CAUSE_COLOURS[group["cause"]])
         rows.append(cells | ({"Limiter": limiter} if width >= WIDE else {}))
     return fitted_table(rows, width, shrink="Module")
 
@@ -147,12 +145,12 @@ def _findings(program: ProgramTables) -> Table:
     return grid
 
 
-def _programs(analysis: Analysis) -> Table:
+def _programs(analysis: Analysis, shown: ProgramTables) -> Table:
     table = make_table(Column("Program", overflow="fold"), *map(number_column, ("Calls", "Latency", "In all")))
     programs = analysis.by_time
     for program in programs[:TOP_PROGRAMS]:
         latency_s = program.record.latency_ns / 1e9
-        name = plain(program.record.name) + Text(" (shown above)" * (program is analysis.main), "dim")
+        name = plain(program.record.name) + Text(" (shown above)" * (program is shown), "dim")
         table.add_row(name, f"{program.calls:,}", format_seconds(latency_s), format_seconds(latency_s * program.calls))
     if rest := programs[TOP_PROGRAMS:]:
         total_s = sum(program.total_ns for program in rest) / 1e9

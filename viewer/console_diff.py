@@ -10,7 +10,7 @@ from rich.text import Text
 from neuronscope.profiler.analysis.diff import Diff
 from neuronscope.profiler.analysis.tables import records_of
 from neuronscope.traces.units import format_seconds
-from neuronscope.viewer import wording
+from neuronscope.viewer import labels, wording
 from neuronscope.viewer.terminal import fitted_table, make_table, number_column, plain, section, shorten
 
 ROWS_IN_A_SECTION = 8
@@ -46,7 +46,7 @@ def print_diff(console: Console, diff: Diff, names: tuple[str, str]) -> None:
     if ops.empty:
         console.print(Text("\nNo operator's time or bound changed."))
     if diff.unmodelled_ops:
-        console.print(Text("\n") + plain(wording.describe_unmodelled(diff.unmodelled_ops), "yellow"))
+        console.print(Text("\n") + plain(labels.describe_unmodelled(diff.unmodelled_ops), "yellow"))
 
 
 def _rows(rows: list[dict[str, Any]], width: int) -> Table:
@@ -59,9 +59,9 @@ def _rows(rows: list[dict[str, Any]], width: int) -> Table:
                 "Change": wording.signed_seconds(row["change_s"]),
                 "A": before,
                 "B": after,
-                "Operator": shorten(plain(wording.counted_op(row["op"], row["count"])), 22),
+                "Operator": shorten(plain(labels.counted_op(row["op"], row["count"])), 22),
                 "Module": plain(row["module"] or "(top level)"),
-                "Bound": Text(" → ").join(Text(bound, wording.CAUSE_COLOURS[bound]) for bound in bounds),
+                "Bound": Text(" → ").join(Text(bound, labels.CAUSE_COLOURS[bound]) for bound in bounds),
             }
         )
     return fitted_table(cells, width - 2, shrink="Module")

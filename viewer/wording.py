@@ -1,4 +1,4 @@
-"""The words and colours that the terminal, the report and the exports share."""
+"""The sentences that the terminal, the report and the exports share."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,42 +7,15 @@ from neuronscope.profiler.analysis.diff import Diff
 from neuronscope.profiler.analysis.tables import ProgramTables
 from neuronscope.traces.schema import OVERHEAD_ROW, Finding, ProgramRecord
 from neuronscope.traces.units import (
-    UNKNOWN,
     format_bytes,
     format_count,
     format_number,
     format_seconds,
     format_share,
     format_usd,
-    is_unknown,
     plural,
 )
-
-# From Okabe and Ito's palette for colour-blind readers. Each is legible on white and on black.
-CAUSE_COLOURS = {"compute": "#E69F00", "memory": "#2B8FD0", "communication": "#CC79A7", "overhead": "#8C8C8C"}
-LANE_NAMES = {
-    "tensor": "Tensor",
-    "vector": "Vector",
-    "scalar": "Scalar",
-    "gpsimd": "GpSimd",
-    "dma": "DMA",
-    "link": "Link",
-}
-
-
-def short_op(op: str) -> str:
-    name = op.removeprefix("aten.").removeprefix("neuronscope.")
-    return "attention" if "scaled_dot_product" in name else name.strip("_")
-
-
-def counted_op(op: str, count: int) -> str:
-    return short_op(op) + (f" ×{count}" if count > 1 else "")
-
-
-def describe_intensity(intensity: float | None, ridge: float | None, bound: str | None) -> str:
-    if bound in (None, UNKNOWN) or is_unknown(ridge):
-        return "-"
-    return "on-chip" if is_unknown(intensity) else format_number(intensity)
+from neuronscope.viewer.labels import LANE_NAMES
 
 
 def core_label(record: ProgramRecord, stage: int) -> str:
@@ -178,10 +151,6 @@ def explain_bound(op: Mapping[str, Any], *, is_fused: bool) -> str:
     if op["bound"] == "compute" and limiter == "dma":
         return f"{reason} Yet DMA set its time, through small transfers or a queue of weights."
     return reason
-
-
-def describe_unmodelled(names: list[str]) -> str:
-    return f"Unmodelled operators, charged for their bytes alone, so the time is too low: {', '.join(names)}."
 
 
 def signed_seconds(change_s: float) -> str:

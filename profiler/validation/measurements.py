@@ -115,7 +115,7 @@ def read_measurements(path: Path) -> list[Measurement]:
         row = Measurement(
             file=path,
             line=line,
-            family=record.get("family") or "all",
+            family=(record.get("family") or "all").lower(),
             args=record.get("args", ""),
             metric=(record.get("metric") or "latency").lower(),
             measured_ms=_milliseconds(cells[line], mark),

@@ -28,7 +28,7 @@ def spilling(batch=2):
     return rescaled, inputs(batch, 3 * 2**20)
 
 def rescaled(x):
-    for _ in range(40):
+    for _ in range(400):
         x = x * 2
     return x[:, :8] + 0
 

@@ -105,6 +105,16 @@ def test_a_call_that_cannot_be_recorded_still_runs_and_warns():
         assert model(torch.eye(2)).sum() == 2
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_other_tracers_and_transforms_still_work_inside_a_profile():
+    model, x = mlp(), torch.randn(3, 64)
+
+    with neuronscope.profile():
+        results = torch.jit.trace(model, x)(x), torch.vmap(model)(x), torch.func.jacrev(model)(x[0])
+
+    torch.testing.assert_close(results, (model(x), model(x), torch.func.jacrev(model)(x[0])))
+
+
 def test_an_exception_leaves_pytorch_as_it_was():
     call = nn.Module.__call__
 

@@ -31,7 +31,7 @@ def compile_model(
         from neuronscope.profiler.fit import estimate_fitting
         from neuronscope.profiler.job import prepare
         from neuronscope.runtime.program_file import save_program
-        from neuronscope.viewer.wording import describe_unmodelled
+        from neuronscope.viewer.labels import describe_unmodelled
 
         job = prepare(request, asdict(compile_flags), progress, must_be_quick=False)
         progress("Compiling")

@@ -13,7 +13,7 @@ from neuronscope.profiler.analysis.tables import ProgramTables, records_of
 from neuronscope.profiler.analysis.utilization import utilization
 from neuronscope.traces.schema import LANES
 from neuronscope.traces.units import format_bandwidth, format_bytes, format_flops, format_number, format_seconds
-from neuronscope.viewer import wording
+from neuronscope.viewer import labels, wording
 
 MAX_INTERVALS = 60_000
 MAX_MEMORY_POINTS = 2_000
@@ -37,14 +37,14 @@ def _ops(program: ProgramTables) -> dict[str, Any]:
         for name in (*_NUMBERS, "op", "module", "source", "shapes", "dtype", "bound", "cause")
     }
     columns |= {
-        "name": [wording.short_op(row["op"]) for row in rows],
-        "limiter": [wording.LANE_NAMES.get(row["limiter"], row["limiter"]) for row in rows],
+        "name": [labels.short_op(row["op"]) for row in rows],
+        "limiter": [labels.LANE_NAMES.get(row["limiter"], row["limiter"]) for row in rows],
         "why": [wording.explain_bound(row, is_fused=size > 1) for row, size in zip(rows, sizes, strict=True)],
         "time": [format_seconds(row["time_s"]) for row in rows],
         "flops_text": [format_flops(row["flops"]) for row in rows],
         "hbm_text": [format_bytes(row["hbm_bytes"]) for row in rows],
         "min_text": [format_bytes(row["min_bytes"]) for row in rows],
-        "intensity_text": [wording.describe_intensity(row["intensity"], row["ridge"], row["bound"]) for row in rows],
+        "intensity_text": [labels.describe_intensity(row["intensity"], row["ridge"], row["bound"]) for row in rows],
         "ridge_text": [format_number(row["ridge"]) if roof else "-" for row, roof in zip(rows, has_roof, strict=True)],
     }
     return {name: _coded(values) for name, values in columns.items()}
@@ -61,7 +61,7 @@ def _roofline(program: ProgramTables) -> dict[str, Any]:
             {
                 "ridge": roof.ridge,
                 "flops_per_s": roof.flops_per_s,
-                "label": f"{wording.LANE_NAMES[roof.engine]}, {roof.engine_dtype}: {format_flops(roof.flops_per_s)}/s",
+                "label": f"{labels.LANE_NAMES[roof.engine]}, {roof.engine_dtype}: {format_flops(roof.flops_per_s)}/s",
                 "ridge_text": format_number(roof.ridge),
             }
             for roof in roofs(program, points).itertuples()
@@ -83,7 +83,7 @@ def _lanes(program: ProgramTables) -> list[dict[str, Any]]:
             {
                 "order": [int(stage), LANES.index(lane)],
                 "lane": lane,
-                "label": prefix + wording.LANE_NAMES[lane],
+                "label": prefix + labels.LANE_NAMES[lane],
                 "activity": _coded(own["activity"]),
                 **{name: own[name].tolist() for name in ("start_ns", "end_ns", "row")},
             }
@@ -97,7 +97,7 @@ def _utilization(program: ProgramTables) -> list[dict[str, Any]]:
     return [
         {
             "lane": lane,
-            "label": wording.LANE_NAMES[lane],
+            "label": labels.LANE_NAMES[lane],
             "start_ns": by_lane[lane].index.tolist(),
             "mean": program.busy_shares[lane],
             "share": by_lane[lane].round(3).tolist(),
@@ -113,13 +113,16 @@ def _memory(program: ProgramTables, space: str) -> dict[str, Any]:
     if len(curve) > MAX_MEMORY_POINTS:  # Each stretch is shown by its fullest moment, so that the peak survives.
         stretches = np.arange(len(curve)) * MAX_MEMORY_POINTS // len(curve)
         curve = curve.loc[curve.sum(axis=1).groupby(stretches).idxmax()]
-    return {"time_ns": curve.index.tolist(), "kinds": {kind: curve[kind].tolist() for kind in curve}}
+    return {
+        "time_ns": curve.index.tolist(),
+        "kinds": {kind: curve[kind].tolist() for kind in labels.MEMORY_COLOURS if kind in curve},
+    }
 
 
 def chart_data(program: ProgramTables) -> dict[str, Any]:
     groups, tree = program.groups.sort_values("group"), module_tree(program.ops)
     is_leaf = tree["group"] >= 0
-    labels = tree["label"].mask(is_leaf, tree["label"].map(wording.short_op))
+    names = tree["label"].mask(is_leaf, tree["label"].map(labels.short_op))
     return {
         "device_ns": program.record.device_ns,
         "ops": _ops(program),
@@ -128,7 +131,7 @@ def chart_data(program: ProgramTables) -> dict[str, Any]:
         ),
         "tree": records_of(
             tree[["parent", "group", "time_ns", "cause"]].assign(
-                label=labels + tree["copies"].map(lambda copies: f" × {copies}" if copies > 1 else ""),
+                label=names + tree["copies"].map(lambda copies: f" × {copies}" if copies > 1 else ""),
                 time=(tree["time_ns"] / 1e9).map(format_seconds),
             )
         ),

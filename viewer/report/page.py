@@ -9,7 +9,7 @@ from markupsafe import Markup
 from neuronscope.profiler.analysis.diff import Diff
 from neuronscope.profiler.analysis.tables import Analysis, records_of
 from neuronscope.traces import units
-from neuronscope.viewer import wording
+from neuronscope.viewer import labels, wording
 from neuronscope.viewer.report.chart_data import chart_data
 
 MAX_DETAILED_PROGRAMS = 6
@@ -28,7 +28,11 @@ def _environment() -> jinja2.Environment:
         name.removeprefix("format_"): item for name, item in vars(units).items() if name.startswith("format_")
     }
     environment.filters |= formats | {"plural": units.plural}
-    environment.globals |= {"wording": wording, "asset": lambda name: Markup(_LOADER.get_source(environment, name)[0])}
+    environment.globals |= {
+        "labels": labels,
+        "wording": wording,
+        "asset": lambda name: Markup(_LOADER.get_source(environment, name)[0]),
+    }
     return environment
 
 

@@ -1,7 +1,4 @@
 views.push({
-  // From the bottom of the stack up. None is a cause's colour, and neighbours differ in lightness too.
-  colours: { weights: "#5d6b98", cache: "#009E73", inputs: "#b8a98a", outputs: "#8a6d3b", activations: "#D55E00", tiles: "#b4bac4" },
-
   draw() {
     const { ns, settings } = timeAxis();
     for (const [space, { time_ns, kinds }] of Object.entries(state.program.memory)) {
@@ -12,11 +9,11 @@ views.push({
       const highest = space === "sbuf" ? state.program.sbuf_bytes : Math.max(...totals);
       const power = Math.min(3, Math.floor(Math.log2(highest) / 10));
       const [unit, size] = [["B", "KiB", "MiB", "GiB"][power], 1024 ** power];
-      const traces = Object.entries(this.colours).filter(([kind]) => kind in kinds).map(([kind, fill]) => ({
+      const traces = Object.keys(kinds).map((kind) => ({
         name: kind,
         x: [...time_ns, state.program.device_ns].map((time) => time / ns),
         y: [...kinds[kind], kinds[kind].at(-1)].map((bytes) => bytes / size),
-        stackgroup: "memory", mode: "lines", fillcolor: fill, line: { width: 0, shape: "hv", color: fill },
+        stackgroup: "memory", mode: "lines", fillcolor: colour(kind), line: { width: 0, shape: "hv", color: colour(kind) },
         hovertemplate: `%{y:.3~g} ${unit}`,
       }));
       const mark = space === "sbuf"

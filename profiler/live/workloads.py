@@ -1,0 +1,46 @@
+"""The real models that `neuron-top --demo` runs, a process each."""
+
+import os
+import sys
+import threading
+import time
+from itertools import count
+
+import torch
+from torch import nn
+
+from neuronscope.profiler.compiled import trace
+from neuronscope.runtime.models.demo import demo
+
+INSTANCE = "inf2.24xlarge"
+
+
+def _exit_with_parent() -> None:
+    """Standard input closes however the parent ends."""
+    sys.stdin.read()
+    os._exit(0)
+
+
+def run(name: str) -> None:
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    model, inputs = demo()
+    options: dict[str, object] = {"auto_cast": "matmult"}
+    if name == "streaming-tp4":
+        model = nn.Sequential(
+            *(nn.Sequential(nn.Linear(2048, 4096), nn.GELU(), nn.Linear(4096, 2048)) for _ in range(4))
+        )
+        inputs, options = (torch.randn(1, 2048),), {"tp": 4}
+    elif name == "slow-loader":
+        model, inputs = (
+            nn.Sequential(nn.Conv2d(3, 64, 7, 2), nn.ReLU(), nn.MaxPool2d(8)),
+            (torch.randn(4, 3, 224, 224),),
+        )
+    compiled = trace(model.eval(), inputs, batch=None, shape_only=False, instance=INSTANCE, **options)
+    for step in count():
+        compiled(*inputs)
+        if name == "slow-loader":
+            time.sleep(0.002 * (1 + step // 100 % 4))
+
+
+if __name__ == "__main__":
+    run(sys.argv[1])

@@ -1,0 +1,48 @@
+"""What both commands share: an error becomes one message and an exit status."""
+
+import gc
+import io
+import os
+import sys
+
+import typer
+
+from neuronscope.traces.errors import NeuronscopeError, describe
+from neuronscope.viewer.cli.messages import say
+
+INTERRUPTED_STATUS = 130
+COLLECT_AFTER_OBJECTS = 200_000
+"""Importing PyTorch and building graphs make millions of objects that stay, which the default would keep scanning."""
+
+
+def make_app() -> typer.Typer:
+    return typer.Typer(
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+
+
+def run_command(app: typer.Typer, name: str, arguments: list[str] | None) -> None:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    gc.set_threshold(COLLECT_AFTER_OBJECTS)
+    for stream in sys.stdout, sys.stderr:
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")
+    try:
+        app(arguments, prog_name=name, obj=arguments)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # The reader, such as `head`, has had enough.
+    except KeyboardInterrupt:
+        sys.exit(INTERRUPTED_STATUS)
+    except Exception as error:
+        if "--verbose" in arguments:
+            import traceback
+
+            traceback.print_exc()
+        if isinstance(error, NeuronscopeError):
+            say(f"Error: {error}", "red")
+            sys.exit(error.exit_status)
+        say(f"Error: something that neuronscope did not expect ({describe(error)}). --verbose shows where.", "red")
+        sys.exit(NeuronscopeError.exit_status)

@@ -1,0 +1,42 @@
+"""The names and colours that every view shares. It imports nothing heavy."""
+
+from neuronscope.traces.units import UNKNOWN, format_number, is_unknown
+
+# From Okabe and Ito's palette for colour-blind readers. Each is legible on white and on black.
+CAUSE_COLOURS = {"compute": "#E69F00", "memory": "#2B8FD0", "communication": "#CC79A7", "overhead": "#8C8C8C"}
+# From the bottom of a stack up. None is a cause's colour, and neighbours differ in lightness too.
+MEMORY_COLOURS = {
+    "weights": "#5d6b98",
+    "cache": "#009E73",
+    "inputs": "#b8a98a",
+    "outputs": "#8a6d3b",
+    "activations": "#D55E00",
+    "tiles": "#b4bac4",
+}
+LANE_NAMES = {
+    "tensor": "Tensor",
+    "vector": "Vector",
+    "scalar": "Scalar",
+    "gpsimd": "GpSimd",
+    "dma": "DMA",
+    "link": "Link",
+}
+
+
+def short_op(op: str) -> str:
+    name = op.removeprefix("aten.").removeprefix("neuronscope.")
+    return "attention" if "scaled_dot_product" in name else name.strip("_")
+
+
+def counted_op(op: str, count: int) -> str:
+    return short_op(op) + (f" ×{count}" if count > 1 else "")
+
+
+def describe_intensity(intensity: float | None, ridge: float | None, bound: str | None) -> str:
+    if bound in (None, UNKNOWN) or is_unknown(ridge):
+        return "-"
+    return "on-chip" if is_unknown(intensity) else format_number(intensity)
+
+
+def describe_unmodelled(names: list[str]) -> str:
+    return f"Unmodelled operators, charged for their bytes alone, so the time is too low: {', '.join(names)}."
