@@ -1,23 +1,28 @@
 PYTHON ?= $(shell command -v python || command -v python3)
 BIN := .venv/bin
+INSTALL := $(BIN)/pip install --constraint constraints.txt --editable
 
-.PHONY: demo test lint install
+.PHONY: demo test lint
 
-demo: install
+demo: .venv/installed
 	$(BIN)/neuron-profile run
 
-test: install
+test: .venv/installed-dev
 	$(BIN)/pytest -q -n auto --maxprocesses 4
 
-lint: install
+lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-install: .venv/installed
-
-.venv/installed: pyproject.toml constraints.txt
+$(BIN)/pip:
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+
+.venv/installed: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) .
 	touch $@
+
+.venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) '.[dev]'
+	touch $@ .venv/installed

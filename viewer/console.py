@@ -45,7 +45,7 @@ def summary_of(analysis: Analysis, program: ProgramTables, width: int, *, textur
         for note in (*record.notes, wording.explain_band(record))
     ]
     return Group(
-        plain(record.name, "bold") + Text(" on ") + plain(wording.describe_hardware(record)),
+        Text.assemble(plain(record.name, "bold"), " on ", plain(wording.describe_hardware(record))),
         Text(wording.describe_workload(program), "dim"),
         Text.assemble("\n", (wording.verdict(program), "bold"), (f"  ({program.origin} estimate)\n", "dim")),
         Padding(_figures(program), (0, 0, 0, 2), expand=False),

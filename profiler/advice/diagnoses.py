@@ -147,7 +147,11 @@ def spills(subject: Subject) -> Iterator[Diagnosis]:
         + f" The largest comes from {owner}."
         * bool(owner)
     )
-    if options.auto_cast != "all" and tables.ops.query("spill_bytes > 0")["shapes"].str.contains("→ fp32").any():
+    is_wide = tables.ops["shapes"].str.contains("→ fp32", na=False)
+    if (
+        options.auto_cast != "all"
+        and tables.ops.loc[is_wide, "spill_bytes"].sum() > tables.ops["spill_bytes"].sum() / 2
+    ):
         yield Diagnosis(
             "Keep activations in 16 bits, so that fewer spill",
             evidence,
@@ -158,7 +162,7 @@ def spills(subject: Subject) -> Iterator[Diagnosis]:
     else:
         half = subject.batch // 2 // options.microbatches * options.microbatches
         yield Diagnosis(
-            "Use smaller inputs, so that fewer activations spill",
+            "Large activations spill; smaller inputs would stay on chip",
             evidence,
             {"batch": half} if half else None,
             stands_alone=True,

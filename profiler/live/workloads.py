@@ -4,6 +4,7 @@ import os
 import sys
 import threading
 import time
+from collections import OrderedDict
 from itertools import count
 
 import torch
@@ -21,20 +22,20 @@ def _exit_with_parent() -> None:
     os._exit(0)
 
 
+def _named(**layers: nn.Module) -> nn.Module:
+    return nn.Sequential(OrderedDict(layers))
+
+
 def run(name: str) -> None:
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     model, inputs = demo()
     options: dict[str, object] = {"auto_cast": "matmult"}
     if name == "streaming-tp4":
-        model = nn.Sequential(
-            *(nn.Sequential(nn.Linear(2048, 4096), nn.GELU(), nn.Linear(4096, 2048)) for _ in range(4))
-        )
-        inputs, options = (torch.randn(1, 2048),), {"tp": 4}
+        layers = [_named(up=nn.Linear(2048, 4096), act=nn.GELU(), down=nn.Linear(4096, 2048)) for _ in range(4)]
+        model, inputs, options = _named(layers=nn.Sequential(*layers)), (torch.randn(1, 2048),), {"tp": 4}
     elif name == "slow-loader":
-        model, inputs = (
-            nn.Sequential(nn.Conv2d(3, 64, 7, 2), nn.ReLU(), nn.MaxPool2d(8)),
-            (torch.randn(4, 3, 224, 224),),
-        )
+        model = _named(stem=nn.Conv2d(3, 64, 7, 2), act=nn.ReLU(), pool=nn.MaxPool2d(8))
+        inputs = (torch.randn(4, 3, 224, 224),)
     compiled = trace(model.eval(), inputs, batch=None, shape_only=False, instance=INSTANCE, **options)
     for step in count():
         compiled(*inputs)

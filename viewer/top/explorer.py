@@ -173,7 +173,7 @@ Emulated times are estimates, and each operator's is inferred. Esc closes this."
         }
         return self._detail.update(
             Group(
-                plain(group["op"], "bold") + plain(f"  {group['module']}"),
+                Text.assemble(plain(group["op"], "bold"), plain(f"  {group['module']}")),
                 Text(wording.explain_bound(group, is_fused=not fused.empty)),
                 *(Text().join([Text(f"{name}: ", "dim"), plain(value)]) for name, value in facts.items() if value),
             )

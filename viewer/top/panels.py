@@ -77,7 +77,7 @@ def cores_panel(
     memory_width = 8 if spare > 40 else 0
     bar_width = max((spare - memory_width - 2) * 2 // 5, 4)
     history_width = max(spare - memory_width - bar_width - 2, 4)
-    header = f"{'Core':8}{'TFLOP/s' if as_flops else 'Utilization':>{bar_width + 7}} {'History':{history_width}}"
+    header = f"{'Core':8}{'TFLOP/s' if as_flops else 'Utilization':>{bar_width + 7}} {'History':>{history_width}}"
     header += (
         "".join(f" {LANE_NAMES[lane][:3]}" for lane in lanes)
         + f"{'Memory':>{memory_width + 20}}"
@@ -94,14 +94,14 @@ def cores_panel(
         shares = [use.utilization for use in own.values()]
         mean = None if None in shares or not shares else sum(filter(None, shares)) / len(shares)
         lines.append(
-            plain(instance_name(instance), "bold")
+            Text.assemble(plain(instance_name(instance), "bold"))
             + Text(f"  {plural(instance.cores, 'core')}, {format_share(mean)} on average", "dim")
         )
         for first in range(0, instance.cores * (instance.cores >= STRIP_FROM_CORES), 64):
             marks = "".join(
                 level(share) + " " * (index % 8 == 7) for index, share in enumerate(shares[first : first + 64])
             )
-            lines.append(Text(f"{'':8}{marks}".rstrip(), "green"))
+            lines.append(Text.assemble((f"{'Each':8}", "dim"), (marks.rstrip(), "green")))
         owners = {core: everyone.get(instance.first_core + core, (None,))[0] for core in cores}
         merges = instance.cores >= STRIP_FROM_CORES
         for _, run in groupby(
@@ -154,7 +154,7 @@ def _kinds(memory_bytes: Mapping[str, int] | None) -> Text:
     parts = ", ".join(
         f"{kind.removesuffix('_memory').replace('_', ' ')} {format_bytes(size)}" for kind, size in ordered if size
     )
-    return Text(format_bytes(sum(memory_bytes.values())), "bold") + plain(f"  {parts}", "dim")
+    return Text.assemble((format_bytes(sum(memory_bytes.values())), "bold"), plain(f"  {parts}", "dim"))
 
 
 def _cpu(shares: Sequence[Mapping[str, float] | None]) -> str:
@@ -197,7 +197,7 @@ def figures_panel(reading: Reading, processes: Sequence[Process]) -> list[Text]:
         f"; machine {format_bytes(whole.get('memory_used_bytes'))} of {format_bytes(whole.get('memory_total_bytes'))}"
     )
     rows = {
-        "Executions": Text(f"{format_number(rate)}{'' if rate is None else '/s'}", "bold")
+        "Executions": Text.assemble((f"{format_number(rate)}{'' if rate is None else '/s'}", "bold"))
         + Text("  errors: ", "dim")
         + errors,
         "Latency": Text(_latency(processes)),

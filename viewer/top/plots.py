@@ -75,7 +75,7 @@ def roofline(program: ProgramTables, width: int, height: int) -> list[Text]:
         return [Text("No operator does arithmetic, so there is no roofline.")]
     points, tops = records_of(table), records_of(roofs(program, table))
     bandwidth = program.record.hardware.bandwidth_bytes_per_s
-    notable = [point for point in points if point["total_s"] >= points[0]["total_s"] / 50]
+    notable = [point for point in points if point["total_s"] >= points[0]["total_s"] / 25]
     spread = [*filter(None, (point["intensity"] for point in notable)), *(top["ridge"] for top in tops)]
     left, right = log10(min(spread)) - 0.4, max(log10(max(spread)) + 0.6, log10(tops[0]["ridge"]) + 1.2)
     low, high = (

@@ -12,7 +12,7 @@ views.push({
 
     // A few negligible operators must not squeeze the rest into a corner.
     const longest = groups[points[0].group].total_s;
-    const notable = points.filter((point) => groups[point.group].total_s >= longest / 50);
+    const notable = points.filter((point) => groups[point.group].total_s >= longest / 25);
     const intensities = [...notable.map((point) => point.intensity).filter(Boolean), ...roofs.map((roof) => roof.ridge)];
     const left = Math.min(...intensities) / 3;
     const labelShare = isNarrow() ? 0.5 : 220 / this.chart.clientWidth; // Room for the highest roof's label.
@@ -20,7 +20,7 @@ views.push({
     const onChip = last * (last / left) ** 0.04; // Kernels without traffic have no intensity, and get a column of their own.
     const hasOnChip = points.some((point) => point.intensity === null);
     const right = (onChip * onChip) / last;
-    const top = roofs[0].flops_per_s * (roofs[0].ridge / left) ** 0.14;
+    const top = roofs[0].flops_per_s * (roofs[0].ridge / left) ** 0.17;
     const bottom = Math.min(left * bandwidth, ...notable.map((point) => point.flops_per_s)) / 1.6;
     const label = (x, y, text, more) => ({ x: Math.log10(x), y: Math.log10(y), text, showarrow: false, ...more });
     const line = { color: colour("muted"), width: 1.5 };
@@ -37,7 +37,7 @@ views.push({
       const yanchor = isUnder ? "top" : "bottom";
       lastLabelled = roof.flops_per_s;
       annotations.push(
-        label(isNarrow() && hasOnChip ? right : last, roof.flops_per_s, isNarrow() ? roof.label.split(":")[0] : roof.label, { xanchor: "right", yanchor }),
+        label(isNarrow() && hasOnChip ? right : last, roof.flops_per_s, isNarrow() ? roof.label.split(":")[0] : roof.label, { xanchor: "right", yanchor, yshift: roof === roofs[0] ? 14 : 0 }),
         label(roof.ridge, roof.flops_per_s, `ridge ${roof.ridge_text}`, { xanchor: isUnder ? "left" : "right", yanchor, xshift: isUnder ? 2 : -6, yshift: isUnder ? -3 : 5 }),
       );
     }
