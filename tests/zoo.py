@@ -66,6 +66,7 @@ CONFIGS = {
     "qwen3": ("Qwen3ForCausalLM", _DECODER | {"head_dim": 8}),
     "phi3": ("Phi3ForCausalLM", _DECODER),
     "gpt_neox": ("GPTNeoXForCausalLM", _ENCODER | {"vocab_size": 100}),
+    "cohere": ("CohereForCausalLM", _DECODER),
     "gemma2": ("Gemma2ForCausalLM", _DECODER | {"head_dim": 8, "sliding_window": 8}),
 }
 

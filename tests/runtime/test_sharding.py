@@ -17,7 +17,7 @@ from neuronscope.runtime.models.request import Request
 from zoo import write_config, write_model
 
 INSTANCE = "trn1.32xlarge"
-DECODERS = ["gpt2", "llama", "mixtral", "mistral", "qwen3", "phi3", "gpt_neox", "gemma2"]
+DECODERS = ["gpt2", "llama", "mixtral", "mistral", "qwen3", "phi3", "gpt_neox", "gemma2", "cohere"]
 
 
 def collectives(tables):

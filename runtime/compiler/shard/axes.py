@@ -35,6 +35,9 @@ def argument_axes(node: Node, axis: int) -> Axes | None:
         return every if axis < -2 else None
     if op in _ROW_NORMS:
         return {"input": axis} if axis < -len(node["normalized_shape"]) else None
+    if op == "aten.stack":
+        added = node.get("dim", 0) % rank - rank
+        return None if axis == added else {"tensors": axis + (axis < added)}
     if op in _ALONG_DIM or (op in _REDUCTIONS and "pointwise" not in node.traits):
         given = node.get("dim", node.get("dims", 0 if op == "aten.cat" else ()))
         source_rank = max(len(view.shape) for view in node.operands)
