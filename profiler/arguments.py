@@ -25,6 +25,8 @@ def _parser() -> _Parser:
     for name, hint in (get_type_hints(Request) | get_type_hints(Options)).items():
         kind = (get_args(hint) or (hint,))[0]
         settings: dict[str, Any] = {"action": argparse.BooleanOptionalAction} if kind is bool else {"type": kind}
+        if name in ("keep", "price"):
+            settings["action"] = "append"
         if name not in ("model", "device_text"):
             parser.add_argument(f"--{name.replace('_', '-')}", **settings)
     return parser

@@ -1,13 +1,19 @@
 """From a captured graph to its trace."""
 
 from neuronscope.runtime.compiler.pipeline import compile_graph
-from neuronscope.runtime.emulator.record import emulate
+from neuronscope.runtime.emulator.execution import execute, program_demands
+from neuronscope.runtime.emulator.record import emulate, program_record
 from neuronscope.runtime.graph import Graph
 from neuronscope.runtime.options import Options
 from neuronscope.runtime.program import Program
-from neuronscope.traces.schema import Trace
+from neuronscope.traces.schema import ProgramRecord, Trace
 
 
 def estimate(graph: Graph, options: Options) -> tuple[Program, Trace]:
     program = compile_graph(graph, options, options.device())
     return program, emulate(program)
+
+
+def record_of(program: Program) -> ProgramRecord:
+    """Its times alone, which is quicker than its whole trace."""
+    return program_record(program, execute(program, program_demands(program), program.device), set())

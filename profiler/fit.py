@@ -10,13 +10,19 @@ from neuronscope.runtime.compiler.pipeline import compile_graph
 from neuronscope.runtime.graph import Graph
 from neuronscope.runtime.hardware.catalog import find_device, instance_names
 from neuronscope.runtime.options import Options, as_flags
+from neuronscope.runtime.patterns import check_patterns
 from neuronscope.runtime.program import Program
 from neuronscope.traces.errors import DoesNotFitError, InputError
 from neuronscope.traces.schema import Trace
 from neuronscope.traces.units import format_bytes
 
 
+def check_keep(graph: Graph, options: Options) -> None:
+    check_patterns("--keep", options.keep, {node.module for node in graph.nodes})
+
+
 def estimate_fitting(graph: Graph, options: Options) -> tuple[Program, Trace]:
+    check_keep(graph, options)
     program, trace = estimate(graph, options)
     if program.fits:
         return program, trace
@@ -47,7 +53,7 @@ def _set_ups(program: Program) -> Iterator[Options]:
             continue
         for tp in range(1, device.cores + 1):
             if device.cores % tp == 0 and (tp & (tp - 1) == 0 or tp >= device.cores // 2):
-                yield replace(program.options, instance=device.name, device_text=None, tp=tp)
+                yield replace(program.options, instance=device.name, device_text=None, tp=tp, price=None)
 
 
 def smallest_fitting(graph: Graph, program: Program) -> Options | None:

@@ -12,16 +12,18 @@ from msgspec.structs import replace
 from neuronscope.profiler.advice.trials import Recapture, with_findings
 from neuronscope.profiler.compiled import CompiledPath
 from neuronscope.profiler.fit import estimate_fitting
+from neuronscope.profiler.precision import output_error, precision_of
 from neuronscope.runtime.capture.arguments import TORCH_DTYPES
 from neuronscope.runtime.capture.call import Captured
 from neuronscope.runtime.compiler.pipeline import compile_graph
+from neuronscope.runtime.executor.kernels import widen
 from neuronscope.runtime.graph import Graph
 from neuronscope.runtime.models.loader import Progress, capture_source, find_source, load_model
 from neuronscope.runtime.models.request import Request
 from neuronscope.runtime.options import Options
 from neuronscope.runtime.program_file import read_program
 from neuronscope.traces.errors import FileError, GuardError, InputError, describe, unknown_name
-from neuronscope.traces.schema import Trace
+from neuronscope.traces.schema import OutputError, Trace
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,6 +92,7 @@ def execute(job: Job, progress: Progress, *, advice: bool) -> tuple[Trace, list[
     progress("Compiling and emulating")
     path = CompiledPath(job.captured, job.options)
     outputs: list[torch.Tensor] = []
+    error = None
     if job.captured.values is None:
         because = f", because {job.why_shape_only}" if job.why_shape_only else ""
         note = f"Shape-only{because}: no outputs were computed. The timing is the same as with weights."
@@ -97,29 +100,27 @@ def execute(job: Job, progress: Progress, *, advice: bool) -> tuple[Trace, list[
         progress("Executing the compiled program")
         try:
             outputs = path.run([tensor.clone() for tensor in job.captured.example])
-            note = _describe_outputs(outputs, job.captured.eager_outputs)
-        except GuardError as error:
+            if job.captured.eager_outputs is not None:
+                error = output_error(path.graph, outputs, job.captured.eager_outputs)
+            note = _describe_outputs(outputs, error)
+        except GuardError as failure:
             if job.captured.eager_outputs is None:
-                raise GuardError(f"{error} Compile the model again with inputs like these.") from None
-            note = f"The outputs were not checked. {error} Rounding or randomness has changed it."
+                raise GuardError(f"{failure} Compile the model again with inputs like these.") from None
+            note = f"The outputs were not checked. {failure} Rounding or randomness has changed it."
     trace = path.trace
     if advice:
         progress("Trying changes that might help")
         trace = with_findings(path.graph, path.program, trace, job.recapture)
-    return trace.with_program(notes=(*trace.manifest.programs[0].notes, note)), outputs
+    notes = (*trace.manifest.programs[0].notes, note)
+    return trace.with_program(notes=notes, precision=precision_of(path.graph, job.options, error)), outputs
 
 
-def _describe_outputs(outputs: list[torch.Tensor], reference: list[torch.Tensor] | None) -> str:
-    if reference is None:
-        is_finite = all(bool(tensor.isfinite().all()) for tensor in outputs)
+def _describe_outputs(outputs: list[torch.Tensor], error: OutputError | None) -> str:
+    is_finite = all(bool(widen(tensor).isfinite().all()) for tensor in outputs)
+    if error is None:
         return "Executed with real weights" + ("." if is_finite else "; the outputs hold NaN or Inf.")
-    worst = 0.0
-    for output, expected in zip(outputs, reference, strict=True):
-        finite = expected.isfinite()
-        if not output.isfinite()[finite].all():
-            return "Executed: the outputs hold NaN or Inf where eager PyTorch's do not. Try a wider type."
-        difference = (output[finite].to(torch.complex64) - expected[finite].to(torch.complex64)).norm()
-        worst = max(worst, float(difference / expected[finite].to(torch.complex64).norm().clamp_min(1e-30)))
-    if worst == 0:
+    if error.relative_error is None:
+        return "Executed: the outputs hold NaN or Inf where eager PyTorch's do not. Try a wider type."
+    if error.relative_error == 0:
         return "Executed: the outputs equal eager PyTorch's."
-    return f"Executed: the outputs differ from eager PyTorch's by a relative {worst:.1e}."
+    return f"Executed: the outputs differ from eager PyTorch's by a relative {error.relative_error:.1e}."

@@ -11,6 +11,7 @@ _TYPES = {
     "fp16": (2, "float16"),
     "fp8_e4m3": (1, "float8_e4m3fn"),
     "fp8_e5m2": (1, "float8_e5m2"),
+    "mxfp8": (1, "float8_e4m3fn"),
     "complex64": (8, "complex64"),
     "complex128": (16, "complex128"),
     "bool": (1, "bool"),
@@ -21,7 +22,8 @@ TORCH_NAMES = {name: torch_name for name, (_, torch_name) in _TYPES.items()}
 LARGEST = {"fp32": 3.4028234663852886e38, "bf16": 3.3895313892515355e38, "fp16": 65504.0}
 FLOATS = frozenset(("fp64", "fp32", "tf32", "bf16", "fp16", "fp8_e4m3", "fp8_e5m2"))
 
-_SPELLINGS = {torch_name: name for name, torch_name in TORCH_NAMES.items() if name != "tf32"} | {
+OWN_NAMES = {torch_name: name for name, torch_name in reversed(TORCH_NAMES.items())}
+_SPELLINGS = OWN_NAMES | {
     "float": "fp32",
     "f32": "fp32",
     "half": "fp16",
@@ -31,10 +33,14 @@ _SPELLINGS = {torch_name: name for name, torch_name in TORCH_NAMES.items() if na
 }
 
 
-def parse_dtype(text: object, allowed: tuple[str, ...], what: str = "dtype") -> str:
+def canonical_dtype(text: object) -> str:
     """Accept `BF16`, `bfloat16`, `torch.bfloat16` and so on."""
     name = str(text).strip().lower().removeprefix("torch.").replace("-", "_")
-    name = _SPELLINGS.get(name, name)
+    return _SPELLINGS.get(name, name)
+
+
+def parse_dtype(text: object, allowed: tuple[str, ...], what: str = "dtype") -> str:
+    name = canonical_dtype(text)
     if name not in allowed:
         raise unknown_name(what, str(text), allowed)
     return name

@@ -100,6 +100,7 @@ class Buffer(Struct, frozen=True, omit_defaults=True, gc=False):
     """The parameter of which this is a cast, quantized, folded or sharded form."""
     stored_bits: float | None = None
     """Bits per element, scales included, where it is stored quantized."""
+    stored_as: str | None = None
 
     @property
     def element_bytes(self) -> float:
@@ -132,6 +133,8 @@ class Node(Struct, frozen=True, omit_defaults=True, dict=True):
     """What Python read from this operator during capture. A call that gives anything else took another path."""
     widen: bool = False
     """Compute in FP32 whatever the operands' types, and round the result to the output's type."""
+    multiplies_as: str | None = None
+    """The type of its products, where both sides are quantized."""
     unique_share: float = 1.0
     """The part of a rank's work that is neither padding nor repeated by another rank."""
 
@@ -197,15 +200,16 @@ class Workload(Struct, frozen=True, omit_defaults=True):
     phase: str = "forward"
     batch: int = 1
     seq: int | None = None
+    """In decode, the tokens that one pass checks at once, where that is more than one."""
     context: int | None = None
 
     @property
     def unit(self) -> str:
-        return "samples" if self.phase == "forward" else "tokens"
+        return "tokens" if self.phase in ("prefill", "decode") else "samples"
 
     @property
     def items(self) -> int:
-        return self.batch * (self.seq or 1) if self.phase == "prefill" else self.batch
+        return self.batch * (self.seq or 1) if self.unit == "tokens" else self.batch
 
 
 class Graph(Struct, frozen=True, omit_defaults=True):
@@ -248,6 +252,13 @@ def new_view(buffers: list[Buffer], shape: Shape, dtype: str, like: Shape | None
 
 def origin_of(buffers: Sequence[Buffer], buffer: int) -> int | None:
     return buffer if buffers[buffer].kind == "parameter" else buffers[buffer].origin
+
+
+def inherited(buffers: Sequence[Buffer], buffer: int) -> dict[str, Any]:
+    """The fields that a cast, slice or other form of a buffer takes from it."""
+    source = buffers[buffer]
+    fields = {name: getattr(source, name) for name in ("name", "stored_bits", "stored_as")}
+    return fields | {"origin": origin_of(buffers, buffer)}
 
 
 def mutated_buffers(nodes: Iterable[Node]) -> set[int]:

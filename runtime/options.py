@@ -1,5 +1,6 @@
 """How to compile, and for what. The command line and the Python API take the same options."""
 
+import re
 import shlex
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,17 +9,20 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from neuronscope.runtime.dtypes import parse_dtype
+from neuronscope.runtime.dtypes import canonical_dtype, parse_dtype
 from neuronscope.runtime.hardware.catalog import find_device, instance_names
 from neuronscope.runtime.hardware.device import Device
 from neuronscope.runtime.hardware.device_file import parse_device, read_device_text
+from neuronscope.runtime.patterns import split_patterns
+from neuronscope.runtime.storage import CACHE_FORMATS, WEIGHT_FORMATS
 from neuronscope.traces.errors import InputError, unknown_name
 
 CAST_TYPES = ("bf16", "fp16", "tf32", "fp8_e4m3")
 _CHOICES = {
     "auto_cast": ("none", "matmult", "all"),
     "attention": ("flash", "materialized"),
-    "quantize": ("none", "int8"),
+    "quantize": ("none", *WEIGHT_FORMATS),
+    "kv_dtype": ("none", *CACHE_FORMATS),
 }
 
 
@@ -27,6 +31,10 @@ class Options(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=Tru
     auto_cast: str = "none"
     auto_cast_type: str = "bf16"
     quantize: str = "none"
+    quantize_activations: bool = False
+    kv_dtype: str | None = None
+    keep: str | None = None
+    """Patterns of the modules that are neither quantized nor cast."""
     attention: str = "flash"
     fusion: bool = True
     overlap: bool = True
@@ -35,6 +43,8 @@ class Options(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=Tru
     dp: int = 1
     microbatches: int = 1
     lnc: int | None = None
+    price: str | None = None
+    """Such as `inf2.xlarge=0.76`, in dollars an hour, with commas between. A bare number is for any instance."""
     device_text: str | None = None
     """Where `instance` is a file, its content, so that a stored program does not depend on that file."""
 
@@ -54,6 +64,11 @@ class Options(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=Tru
             if self.device_text is None
             else parse_device(self.device_text, self.instance)
         )
+        prices = parse_prices(self.price)
+        for name in prices.keys() - {*instance_names(), "", device.name.lower(), self.instance.lower()}:
+            raise unknown_name("instance for --price:", name, instance_names())
+        for name in prices.keys() & {device.name.lower(), self.instance.lower()} or prices.keys() & {""}:
+            device = replace(device, usd_per_hour=prices[name], price_date=None)
         if self.cores > device.cores:
             degrees = as_flags({name: getattr(self, name) for name in ("tp", "pp", "dp") if getattr(self, name) > 1})
             larger = next(
@@ -71,6 +86,10 @@ class Options(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=Tru
         return device
 
     @property
+    def at_full_precision(self) -> "Options":
+        return replace(self, quantize="none", quantize_activations=False, kv_dtype=None, auto_cast="none")
+
+    @property
     def cores(self) -> int:
         return self.tp * self.pp * self.dp
 
@@ -82,11 +101,30 @@ def _parse(name: str, value: Any) -> Any:
         return str(value).strip()
     if name == "auto_cast_type":
         return parse_dtype(value, CAST_TYPES, "auto-cast type")
+    if name in ("keep", "price"):
+        text = ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+        if name == "price":
+            return ",".join(f"{key}={usd}".lstrip("=") for key, usd in parse_prices(text).items()) or None
+        return " ".join(pattern for pattern in split_patterns(text) if pattern != "none") or None
     if name in _CHOICES:
-        return parse_choice(name, value, _CHOICES[name])
-    if name in ("fusion", "overlap"):
+        spelled = canonical_dtype(value).removesuffix("_e4m3")
+        choice = parse_choice(name, spelled if spelled in _CHOICES[name] else value, _CHOICES[name])
+        return None if (name, choice) == ("kv_dtype", "none") else choice
+    if name in ("fusion", "overlap", "quantize_activations"):
         return bool(value)
     return parse_count(name, value)
+
+
+def parse_prices(text: str | None) -> dict[str, float]:
+    """By instance. The last price given for one wins."""
+    prices = {}
+    # A comma between digits is a decimal mark, since no instance's name starts with a digit.
+    for entry in re.split(r",(?!\d)", text) if text else ():
+        found = re.fullmatch(r"\s*(?:(.+?)\s*=)?\s*\$?(\d{0,6}[.,]?\d{1,20})\s*(?:/h(?:r|our)?)?\s*", entry.lower())
+        if found is None:
+            raise InputError(f"--price takes dollars an hour, as in inf2.xlarge=0.76, and not '{entry}'.")
+        prices[found[1] or ""] = float(found[2].replace(",", "."))
+    return prices
 
 
 def parse_choice(name: str, value: object, choices: tuple[str, ...]) -> str:

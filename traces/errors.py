@@ -38,7 +38,7 @@ def unknown_name(what: str, name: str, known: Iterable[str]) -> InputError:
     nearest = difflib.get_close_matches(name.lower(), names, n=3, cutoff=0.5)
     hint = f" Did you mean {' or '.join(nearest)}?" if nearest else ""
     if len(names) <= 8 or not nearest:
-        hint += f" Choose from: {', '.join(names)}."
+        hint += f" Choose from: {', '.join(names[:40])}{', …' * (len(names) > 40)}."
     return InputError(f"Unknown {what} '{name}'.{hint}")
 
 

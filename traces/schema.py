@@ -48,6 +48,25 @@ class Finding(Struct, frozen=True, kw_only=True):
     caveat: str | None = None
 
 
+class OutputError(Struct, frozen=True, kw_only=True):
+    """How far outputs lie from a reference. Where they hold NaN or Inf and it does not, the figures are None."""
+
+    relative_error: float | None
+    cosine: float | None
+    top1_agreement: float | None = None
+    """The share of positions whose largest logit is the same. None where no output is logits."""
+
+
+class Precision(Struct, frozen=True, kw_only=True):
+    """The same program without quantizing or casting, and what those cost in accuracy."""
+
+    full_latency_s: float
+    full_weight_bytes: int
+    full_peak_memory_bytes: int
+    error: OutputError | None
+    """None where no outputs were computed."""
+
+
 class ProgramRecord(Struct, frozen=True, kw_only=True):
     name: str
     hardware: Hardware
@@ -74,6 +93,7 @@ class ProgramRecord(Struct, frozen=True, kw_only=True):
     notes: tuple[str, ...] = ()
     findings: tuple[Finding, ...] | None = None
     """None where none were looked for."""
+    precision: Precision | None = None
 
     @property
     def host_ns(self) -> int:

@@ -7,7 +7,7 @@ from rich.text import Text
 
 from neuronscope.profiler.analysis.tables import Analysis, ProgramTables, records_of
 from neuronscope.runtime.emulator.operator_rows import split
-from neuronscope.traces.schema import OVERHEAD_ROW
+from neuronscope.traces.schema import OVERHEAD_ROW, Precision
 from neuronscope.traces.units import (
     UNKNOWN,
     format_bandwidth,
@@ -49,6 +49,7 @@ def summary_of(analysis: Analysis, program: ProgramTables, width: int, *, textur
         Text(wording.describe_workload(program), "dim"),
         Text.assemble("\n", (wording.verdict(program), "bold"), (f"  ({program.origin} estimate)\n", "dim")),
         Padding(_figures(program), (0, 0, 0, 2), expand=False),
+        *([section("Against full precision", *_precision(program, record.precision))] if record.precision else []),
         section("Time by cause", *_causes(program, width - 4, textured=textured)),
         section("Top operators", _operators(program, width - 2), legend),
         *([section("What to change", _findings(program))] if record.findings else []),
@@ -94,6 +95,13 @@ def _figures(program: ProgramTables) -> Table:
     for row in rows:
         grid.add_row(*map(plain, row))
     return grid
+
+
+def _precision(program: ProgramTables, precision: Precision) -> list[Table | Text]:
+    grid = Table.grid(Column(), Column(justify="right", style="dim"), Column(), Column(style="bold"), padding=(0, 2))
+    for name, full, now, change, ratio in wording.precision_savings(program):
+        grid.add_row(name, f"{full}  →", now, Text(change, "green" if ratio < 1 else "red" if ratio > 1 else "dim"))
+    return [grid, Text(wording.describe_output_error(precision.error))]
 
 
 def _causes(program: ProgramTables, width: int, *, textured: bool) -> list[Text]:

@@ -1,11 +1,11 @@
 """The sentences that the terminal, the report and the exports share."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from neuronscope.profiler.analysis.diff import Diff
 from neuronscope.profiler.analysis.tables import ProgramTables
-from neuronscope.traces.schema import OVERHEAD_ROW, Finding, ProgramRecord
+from neuronscope.traces.schema import OVERHEAD_ROW, Finding, OutputError, ProgramRecord
 from neuronscope.traces.units import (
     format_bytes,
     format_count,
@@ -41,6 +41,7 @@ def describe_workload(program: ProgramTables) -> str:
         f"{format_count(record.parameters)} parameters",
         program.matmul_dtypes and f"{program.matmul_dtypes[0]} matmuls",
         options["quantize"] != "none" and f"{options['quantize']} weights",
+        options.get("kv_dtype") and f"{options['kv_dtype']} cache",
         *(options[name] > 1 and f"{name.upper()} {options[name]}" for name in ("tp", "pp", "dp")),
     ]
     return " · ".join(part for part in parts if isinstance(part, str))
@@ -49,7 +50,10 @@ def describe_workload(program: ProgramTables) -> str:
 def verdict(program: ProgramTables) -> str:
     """Such as "4.1 ms a token; 71% of it is streaming weights"."""
     summary, ops = program.summary, program.ops
-    per = {"decode": "a token", "prefill": "to the first token"}.get(program.record.workload["phase"], "a call")
+    phase, seq = (program.record.workload[name] for name in ("phase", "seq"))
+    per = {"decode": f"to check {seq} tokens" if seq else "a token", "prefill": "to the first token"}.get(
+        phase, "a call"
+    )
     if not summary.latency_s:
         return "The program does no work."
     cause, time_s = max(summary.time_by_cause_s.items(), key=lambda item: item[1])
@@ -100,7 +104,7 @@ def describe_cost(program: ProgramTables) -> tuple[str, str]:
     hardware = program.record.hardware
     if hardware.usd_per_hour is None:
         return "unknown", f"{hardware.instance} has no known price"
-    date = f" ({hardware.price_date} price)" if hardware.price_date else ""
+    date = f" ({hardware.price_date} price)" if hardware.price_date else " (your price)"
     return format_usd(
         program.summary.usd_per_million
     ), f"per million {program.record.unit}, at ${hardware.usd_per_hour:g}/h{date}"
@@ -121,6 +125,29 @@ def outcomes(finding: Finding, program: ProgramTables) -> list[tuple[str, str, s
         ("Latency", format_seconds(latency), describe_ratio(slower), 1 / slower),
         ("Throughput", f"{format_number(throughput)} {summary.throughput_unit}/s", describe_ratio(more), more),
     ]
+
+
+def precision_savings(program: ProgramTables) -> list[tuple[str, str, str, str, float]]:
+    """Name, the figure at full precision, this run's, the change, and its ratio."""
+    summary, full = program.summary, program.record.precision
+    assert full is not None
+    figures: list[tuple[str, float, float, Callable[[float], str]]] = [
+        ("Latency", full.full_latency_s, summary.latency_s, format_seconds),
+        ("Weights", full.full_weight_bytes, summary.weight_bytes, format_bytes),
+        ("Memory", full.full_peak_memory_bytes, summary.peak_memory_bytes, format_bytes),
+    ]
+    return [
+        (name, show(old), show(new), describe_ratio(new / old), new / old) for name, old, new, show in figures if old
+    ]
+
+
+def describe_output_error(error: OutputError | None) -> str:
+    if error is None:
+        return "The outputs' error is unknown: it needs real weights, and the model itself to compare with."
+    if error.relative_error is None:
+        return "The outputs hold NaN or Inf."
+    agreement = "" if error.top1_agreement is None else f", top-1 agreement {format_share(error.top1_agreement)}"
+    return f"Outputs: relative error {error.relative_error:.3g}, cosine {error.cosine:.5f}{agreement}."
 
 
 def explain_bound(op: Mapping[str, Any], *, is_fused: bool) -> str:

@@ -9,6 +9,7 @@ import pandas as pd
 
 from neuronscope.profiler.analysis.tables import ProgramTables
 from neuronscope.runtime.options import Options
+from neuronscope.runtime.storage import ACTIVATION_FORMATS
 from neuronscope.traces.units import format_bytes, format_number, format_seconds, format_share, plural
 
 NOTABLE_SHARE = 0.1
@@ -115,6 +116,33 @@ def weight_streaming(subject: Subject) -> Iterator[Diagnosis]:
         evidence + crossing,
         {"batch": batch} if batch > subject.batch else None,
     )
+
+
+def cache_streaming(subject: Subject) -> Iterator[Diagnosis]:
+    tables = subject.tables
+    share = subject.share(tables.ops.query("limiter == 'dma' and model_flops > 0 and weight_bytes == 0"))
+    if tables.record.workload["phase"] == "decode" and share >= NOTABLE_SHARE and not subject.options.kv_dtype:
+        yield Diagnosis(
+            "Store the cache in FP8, to stream fewer bytes",
+            f"Attention waits for {format_bytes(tables.peak.bytes_by_kind.get('cache'))} of cache on each core, for "
+            f"{format_share(share)} of the time.",
+            {"kv_dtype": "fp8"},
+            costs_accuracy=True,
+        )
+
+
+def narrow_matmuls(subject: Subject) -> Iterator[Diagnosis]:
+    peaks = subject.tables.record.hardware.peak_flops_per_s["tensor"]
+    share = subject.share(subject.tables.ops.query("limiter == 'tensor' and weight_bytes > 0 and dtype == 'bf16'"))
+    fastest = max((dtype for dtype in ACTIVATION_FORMATS if dtype in peaks), key=peaks.__getitem__, default=None)
+    if share >= 2 * NOTABLE_SHARE and fastest and peaks[fastest] > peaks["bf16"]:
+        yield Diagnosis(
+            f"Multiply in {ACTIVATION_FORMATS[fastest].upper()}",
+            f"BF16 matmuls with weights take {format_share(share)} of the time. With both sides quantized, their peak "
+            f"is {peaks[fastest] / peaks['bf16']:.3g} times as high.",
+            {"quantize": ACTIVATION_FORMATS[fastest], "quantize_activations": True},
+            costs_accuracy=True,
+        )
 
 
 def idle_cores(subject: Subject) -> Iterator[Diagnosis]:
@@ -291,6 +319,8 @@ def switched_off(subject: Subject) -> Iterator[Diagnosis]:
 DIAGNOSES: tuple[Callable[[Subject], Iterator[Diagnosis]], ...] = (
     fp32_matmuls,
     weight_streaming,
+    cache_streaming,
+    narrow_matmuls,
     idle_cores,
     spills,
     materialized_attention,

@@ -7,9 +7,8 @@ from msgspec.structs import replace
 
 from neuronscope.profiler.advice.diagnoses import DIAGNOSES, Change, Diagnosis, Subject
 from neuronscope.profiler.analysis.tables import ProgramTables
+from neuronscope.profiler.estimate import record_of
 from neuronscope.runtime.compiler.pipeline import compile_graph
-from neuronscope.runtime.emulator.execution import execute, program_demands
-from neuronscope.runtime.emulator.record import program_record
 from neuronscope.runtime.graph import Graph
 from neuronscope.runtime.options import as_flags
 from neuronscope.runtime.program import Program
@@ -41,7 +40,7 @@ class _Trials:
             program = compile_graph(graph, options, options.device())
         if not program.fits:
             raise DoesNotFitError
-        return program_record(program, execute(program, program_demands(program), program.device), set())
+        return record_of(program)
 
 
 def _finding(diagnosis: Diagnosis, base: ProgramRecord, trials: _Trials) -> Finding | None:

@@ -40,7 +40,9 @@ class Diff:
         """What changed, largest first. Repeated layers that changed alike are one row."""
         both = (
             _by_module(self.before)
-            .merge(_by_module(self.after), how="outer", left_index=True, right_index=True, suffixes=("_before", "_after"))
+            .merge(
+                _by_module(self.after), how="outer", left_index=True, right_index=True, suffixes=("_before", "_after")
+            )
             .reset_index()
         )
         before_s, after_s = both["time_s_before"], both["time_s_after"]

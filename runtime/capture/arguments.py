@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 
-from neuronscope.runtime.dtypes import TORCH_NAMES
+from neuronscope.runtime.dtypes import OWN_NAMES, TORCH_NAMES
 from neuronscope.runtime.graph import Scalar, Symbol
 from neuronscope.traces.errors import CaptureError
 
 TORCH_DTYPES: dict[str, torch.dtype] = {name: getattr(torch, torch_name) for name, torch_name in TORCH_NAMES.items()}
-_DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items() if name != "tf32"}
+_DTYPE_NAMES = {TORCH_DTYPES[name]: name for name in OWN_NAMES.values()}
 _ENUMERATIONS = {
     str(value): value
     for value in (

@@ -6,7 +6,8 @@ from neuronscope.runtime.costs.attention import ATTENTION_OPS
 from neuronscope.runtime.costs.matmul import FACTORS
 from neuronscope.runtime.costs.recurrent import RECURRENT_OPS
 from neuronscope.runtime.dtypes import LARGEST
-from neuronscope.runtime.graph import Graph, Node, View, mutated_buffers, new_view, origin_of, views_in
+from neuronscope.runtime.graph import Graph, Node, View, inherited, mutated_buffers, new_view, views_in
+from neuronscope.runtime.patterns import matcher
 
 MULTIPLIED: dict[str, tuple[str, ...]] = {
     **FACTORS,
@@ -20,19 +21,19 @@ MULTIPLIED: dict[str, tuple[str, ...]] = {
 """For each operator that runs on the Tensor engine, the arguments that pass through it."""
 
 
-def cast(graph: Graph, mode: str, dtype: str, fp8_largest: float | None) -> Graph:
+def cast(graph: Graph, mode: str, dtype: str, fp8_largest: float | None, keep: str | None = None) -> Graph:
     if mode == "none":
         return graph
     if mode == "all" and dtype != "tf32":  # Only the Tensor engine has TF32 or FP8 arithmetic.
-        graph = _Caster(graph, "bf16" if dtype == "fp8_e4m3" else dtype, None).everything()
+        graph = _Caster(graph, "bf16" if dtype == "fp8_e4m3" else dtype, None, keep).everything()
     sources = ("fp32", "bf16", "fp16") if dtype == "fp8_e4m3" else ("fp32",)
-    return _Caster(graph, dtype, fp8_largest if dtype == "fp8_e4m3" else None).matmuls(sources)
+    return _Caster(graph, dtype, fp8_largest if dtype == "fp8_e4m3" else None, keep).matmuls(sources)
 
 
 class _Caster:
-    def __init__(self, graph: Graph, dtype: str, largest: float | None) -> None:
+    def __init__(self, graph: Graph, dtype: str, largest: float | None, keep: str | None) -> None:
         self._graph, self._dtype, self._largest = graph, dtype, largest
-        self._buffers = list(graph.buffers)
+        self._buffers, self._is_kept = list(graph.buffers), matcher(keep)
         self._groups: list[list[Node]] = []
         self._last_writer: dict[int, int] = {}
         self._made: dict[tuple[View, int | None], View] = {}
@@ -42,7 +43,7 @@ class _Caster:
     def matmuls(self, sources: tuple[str, ...]) -> Graph:
         """Operands are rounded; sums stay in FP32, and results keep their type."""
         for node in self._graph.nodes:
-            names = MULTIPLIED.get(node.op.removesuffix("_"), ())
+            names = () if self._is_kept(node.module) else MULTIPLIED.get(node.op.removesuffix("_"), ())
             chosen = {view for name in names for view in views_in(node.get(name)) if view.dtype in sources}
             self._add(self._with_casts(node, chosen - set(node.written)))
         return self._finish(self._graph.outputs)
@@ -55,11 +56,12 @@ class _Caster:
             view.buffer for view in (*views, *graph.outputs) if view.dtype != graph.buffers[view.buffer].dtype
         }
         mutated = mutated_buffers(graph.nodes)
+        spared = {view.buffer for node in graph.nodes if self._is_kept(node.module) for view in node.outputs if view}
         narrowed = {
             buffer
             for buffer, entry in enumerate(graph.buffers)
             if entry.kind == "activation" and entry.dtype == "fp32" and buffer not in reinterpreted
-        }
+        } - spared
         for buffer in narrowed:
             self._buffers[buffer] = replace(self._buffers[buffer], dtype=self._dtype)
 
@@ -68,6 +70,9 @@ class _Caster:
 
         for original in graph.nodes:
             node = original.with_views(retype)
+            if self._is_kept(node.module):
+                self._add(self._widened(node, narrowed) if node != original else node)
+                continue
             node = replace(self._with_narrow_limits(node), widen=True) if node != original else node
             wide = {view for view in node.operands if view.dtype == "fp32" and view.shape}
             kept = mutated | reinterpreted
@@ -82,6 +87,15 @@ class _Caster:
             else:
                 outputs.append(view)
         return self._finish(tuple(outputs))
+
+    def _widened(self, node: Node, narrowed: set[int]) -> Node:
+        written = {view.buffer for view in node.written}
+
+        def wide(view: View) -> View:
+            is_narrow = view.buffer in narrowed and view.buffer not in written
+            return self._insert_cast(view, "fp32", node) if is_narrow else view
+
+        return replace(node.with_views(wide), widen=True)
 
     def _with_narrow_limits(self, node: Node) -> Node:
         """Masks are filled with FP32's lowest value, which means the lowest finite one, and must not round to -Inf."""
@@ -115,12 +129,7 @@ class _Caster:
 
     def _insert_cast(self, view: View, dtype: str, reader: Node) -> View:
         """It goes straight after the operator that wrote the value, where fusion makes it free."""
-        source = self._buffers[view.buffer]
-        fields = {
-            "name": source.name,
-            "origin": origin_of(self._buffers, view.buffer),
-            "stored_bits": source.stored_bits,
-        }
+        fields = inherited(self._buffers, view.buffer)
         result = new_view(self._buffers, view.shape, dtype, like=view.strides, **fields)
         arguments = {"self": view, "to": dtype, "largest": self._largest}
         writer = self._last_writer.get(view.buffer)

@@ -106,10 +106,8 @@ def _lifetimes(graph: Graph, kernels: Sequence[Kernel], leaving: set[int]) -> di
                         size_bytes = graph.buffers[buffer].size_bytes
                         placements[buffer] = Placement(kind, size_bytes, index, index, operator.node.module)
     for placement in placements.values():
-        if placement.kind in ("weights", "cache", "inputs"):
-            placement.first = 0
-        if placement.kind != "activations":
-            placement.last = len(kernels) - 1
+        if placement.kind != "activations":  # The runtime allocates these before the call starts.
+            placement.first, placement.last = 0, len(kernels) - 1
     return {buffer: item for buffer, item in placements.items() if item.kind != "activations" or item.first < item.last}
 
 

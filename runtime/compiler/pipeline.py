@@ -8,7 +8,7 @@ from neuronscope.runtime.compiler.dead_code import drop_dead_code
 from neuronscope.runtime.compiler.fuse import Kernel, count_work, fuse
 from neuronscope.runtime.compiler.memory import TILE_SHARE, plan_memory
 from neuronscope.runtime.compiler.partition import partition
-from neuronscope.runtime.compiler.quantize import quantize
+from neuronscope.runtime.compiler.quantize import narrow_caches, quantize_activations, quantize_weights
 from neuronscope.runtime.compiler.shard.rewrite import shard
 from neuronscope.runtime.compiler.weights import stored_parameters
 from neuronscope.runtime.costs import model_flops
@@ -28,11 +28,17 @@ def compile_graph(graph: Graph, options: Options, device: Device) -> Program:
         )
     graph = fold_constants(fold_batch_norms(fold_constants(drop_dead_code(graph))))
     flops = model_flops(drop_dead_code(graph, on_device=True))
-    graph = shard(quantize(graph, options.quantize), options.tp)
+    graph = shard(quantize_weights(graph, options.quantize, options.keep, device), options.tp)
+    if options.kv_dtype:
+        graph = narrow_caches(graph, options.kv_dtype, device)
     if options.attention == "materialized":
         graph = materialize_attention(graph)
     graph = drop_dead_code(fold_constants(_cast(fold_constants(graph), options, device)))
 
+    if options.quantize_activations and options.quantize != "none":
+        graph = quantize_activations(graph, options.quantize, device)
+    elif options.quantize_activations:
+        graph = graph.noting("Warning: --quantize-activations has no effect without --quantize.")
     on_device = drop_dead_code(graph, on_device=True)
     kernels = fuse(count_work(on_device.nodes, graph.buffers), enabled=options.fusion)
     sizes, idle = stored_parameters(on_device)
@@ -56,7 +62,7 @@ def _cast(graph: Graph, options: Options, device: Device) -> Graph:
         narrowed = cast(graph, "all", "bf16", None)
         note = f"{device.chip} has no FP32 matmul, so FP32 operators run in BF16, as its compiler does by default."
         return narrowed if narrowed.buffers == graph.buffers else narrowed.noting(note)
-    return cast(graph, mode, dtype, device.fp8_e4m3_largest)
+    return cast(graph, mode, dtype, device.fp8_e4m3_largest, options.keep)
 
 
 def _stages(graph: Graph, kernels: list[Kernel], options: Options, device: Device) -> tuple[Stage, ...]:

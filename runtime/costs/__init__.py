@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from neuronscope.runtime.costs import (  # noqa: F401  (importing a family registers its rules)
     attention,
@@ -16,7 +17,7 @@ from neuronscope.runtime.costs import (  # noqa: F401  (importing a family regis
     recurrent,
     reduction,
 )
-from neuronscope.runtime.costs.work import RULES, Work
+from neuronscope.runtime.costs.work import RULES, Product, Work
 from neuronscope.runtime.dtypes import SIZE_BYTES
 from neuronscope.runtime.graph import Buffer, Graph, Node, View, views_in
 
@@ -36,7 +37,11 @@ def work_of(node: Node) -> Work:
     rule = RULES.get(node.op) or RULES.get(node.op.removesuffix("_"))
     if rule is None and "pointwise" in node.traits and node.op.startswith("aten."):
         rule = elementwise.function_work
-    return rule(node) if rule else _UNMODELLED
+    work = rule(node) if rule else _UNMODELLED
+    if node.multiplies_as is None:
+        return work
+    steps = (replace(step, dtype=node.multiplies_as) if isinstance(step, Product) else step for step in work.steps)
+    return replace(work, steps=tuple(steps))
 
 
 def model_flops(graph: Graph) -> int:

@@ -4,6 +4,7 @@ from math import prod
 
 from neuronscope.runtime.costs.work import Sweep, Work, cost_rule
 from neuronscope.runtime.graph import Node
+from neuronscope.runtime.storage import FORMATS
 
 
 def softmax_sweeps(elements: int, row: int, dtype: str) -> tuple[Sweep, ...]:
@@ -64,3 +65,13 @@ def weight_norm_work(node: Node) -> Work:
     source = node["v"]
     steps = Sweep("reduce", source.elements, source.dtype, 2), Sweep("scale", source.elements, source.dtype)
     return Work(steps, reduced=source.elements // max(node["g"].elements, 1))
+
+
+@cost_rule("neuronscope.quantize")
+def quantize_work(node: Node) -> Work:
+    """Find each group's largest magnitude, then scale by it."""
+    source, storage = node["self"], FORMATS[node["to"]]
+    if not storage.scale_bits:
+        return Work((Sweep("copy", source.elements, source.dtype),))
+    steps = Sweep("reduce", source.elements, source.dtype), Sweep("scale", source.elements, source.dtype)
+    return Work(steps, reduced=storage.group or prod(source.shape[axis] for axis in node["axes"]))

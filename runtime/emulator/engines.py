@@ -12,6 +12,7 @@ from neuronscope.runtime.costs.work import MOVES, Product, Step, Sweep, SweepKin
 from neuronscope.runtime.dtypes import SIZE_BYTES
 from neuronscope.runtime.graph import Graph
 from neuronscope.runtime.hardware.device import ARRAY_SIZE, Device
+from neuronscope.runtime.storage import FORMATS, Format
 from neuronscope.traces.units import NS_PER_S
 
 MIN_INSTRUCTION_CYCLES = 64
@@ -112,7 +113,9 @@ def kernel_phases(kernel: Kernel, graph: Graph, device: Device) -> tuple[Phase, 
             # The array wants the inner axis across partitions. Weights and images lie so already; tokens do not.
             if step.rows > 1 and "convolution" not in operator.node.op:
                 phases += _transposing_phases(position, step.count * step.rows * step.inner, step.dtype, share, device)
-            product = _tensor_phase(position, product_tiles(step), step.flops, step.dtype, share, device)
+            product = _tensor_phase(
+                position, product_tiles(_deepened(step, device)), step.flops, step.dtype, share, device
+            )
             # Weights wait for no result, so the next tile is cast while this one is multiplied.
             phases += [*dequantizing, replace(product, overlap=1)] if dequantizing else [product]
             dequantizing = []
@@ -125,6 +128,16 @@ def kernel_phases(kernel: Kernel, graph: Graph, device: Device) -> tuple[Phase, 
         elif not _is_free(step, following, is_first=index == 0):
             phases.append(_sweep_phase(position, step, share, device, lane_share))
     return tuple(phases)
+
+
+def _speed_up(dtype: str, device: Device) -> float:
+    return device.peak_flops_per_s("tensor", dtype) / device.matmul_flops_per_s["bf16"]
+
+
+def _deepened(product: Product, device: Device) -> Product:
+    """FP8 and MX are faster because a tile takes more of the inner axis, so a short one gains nothing."""
+    depth = ARRAY_SIZE * round(_speed_up(product.dtype, device))
+    return replace(product, inner=ceil_div(product.inner, depth) * depth) if depth > ARRAY_SIZE else product
 
 
 def _lane_share(anchor: Operator) -> float:
@@ -150,15 +163,34 @@ def _roofline_phase(position: int, step: Step, operator: Operator, device: Devic
 
 
 def _dequantizing_phases(anchor: Operator, graph: Graph, device: Device) -> list[Phase]:
-    """The array takes no integers, so Vector and Scalar share the casting of each quantized weight."""
-    stored = [(access, graph.buffers[access.view.buffer]) for access in anchor.reads]
-    elements = sum(access.size_bytes / buffer.element_bytes for access, buffer in stored if buffer.stored_bits)
-    ideal_ns = elements / (device.elements_per_s["vector"] + device.elements_per_s["scalar"]) * NS_PER_S
-    return [Phase(0, engine, ideal_ns, "int8", overlap=1) for engine in ("scalar", "vector") if elements]
+    """Vector and Scalar share the casting of each quantized operand, unless the array takes both sides as they are."""
+    if anchor.node.multiplies_as:
+        return []
+    rows = next((step.rows for step in anchor.work.steps if isinstance(step, Product)), 0)
+    elements = sum(
+        access.size_bytes / buffer.element_bytes * _dequantizing_passes(FORMATS[buffer.stored_as], rows)
+        for access in anchor.reads
+        if (buffer := graph.buffers[access.view.buffer]).stored_as
+    )
+    engines = "scalar", "vector"
+    rate = sum(device.elements_per_s[engine] * device.cast_speed_8_bit.get(engine, 1) for engine in engines)
+    return [Phase(0, engine, elements / rate * NS_PER_S, "int8", overlap=1) for engine in engines if elements]
+
+
+def _dequantizing_passes(storage: Format, rows: int) -> float:
+    """A channel's scale is applied as results leave PSUM. A group's takes a second pass over the weights, or, where
+    the group fills the array's inner axis, over each tile's sums if those are fewer.
+    """
+    if not storage.scale_bits:
+        return 0
+    if storage.group is None:
+        return 1
+    return 1 + (min(1, rows / storage.group) if storage.group >= ARRAY_SIZE else 1)
 
 
 def _transposing_phases(position: int, elements: int, dtype: str, share: float, device: Device) -> list[Phase]:
     cycles = max(ceil_div(elements, ARRAY_SIZE), MIN_INSTRUCTION_CYCLES)
+    dtype = "bf16" if _speed_up(dtype, device) > 1 else dtype  # The fast modes do not transpose.
     copy_out = _sweep_phase(position, Sweep("copy", elements, "fp32"), share, device)
     return [_tensor_phase(position, (cycles, 0), 0, dtype, share, device), copy_out]
 

@@ -10,6 +10,7 @@ import torch
 from neuronscope.runtime.capture.arguments import TORCH_DTYPES
 from neuronscope.runtime.capture.torch_private import map_tensors
 from neuronscope.runtime.dtypes import LARGEST
+from neuronscope.runtime.executor.rounding import quantize
 
 _HALVES = (torch.bfloat16, torch.float16)
 _NARROW = (*_HALVES, torch.float8_e4m3fn, torch.float8_e5m2)
@@ -62,13 +63,6 @@ def cast(self: torch.Tensor, to: str, largest: float | None = None) -> torch.Ten
     if largest is not None:
         result = torch.where(result.float().abs() > largest, math.nan, result.float()).to(result.dtype)
     return result
-
-
-def quantize(self: torch.Tensor, axes: list[int]) -> torch.Tensor:
-    """The values that symmetric int8 storage gives back."""
-    values = widen(self)
-    scale = (values.abs().amax(axes, keepdim=True) / 127).clamp_min(torch.finfo(torch.float32).tiny)
-    return (values / scale).round() * scale
 
 
 def fold_norm_weight(

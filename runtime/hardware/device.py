@@ -53,6 +53,7 @@ class Device(Struct, frozen=True, kw_only=True):
     elements_per_s: dict[str, float]
     """For each other engine: lanes x clock."""
     speed_16_bit: dict[str, float] = {}
+    cast_speed_8_bit: dict[str, float] = {}
     fp8_e4m3_largest: float | None = None
     bandwidth_bytes_per_s: float
     chip_bandwidth_bytes_per_s: float

@@ -1,5 +1,6 @@
 """How far to trust an estimate, from the errors that calibration found on models that it had left out."""
 
+from neuronscope.runtime.graph import Workload
 from neuronscope.runtime.hardware.catalog import read_data
 from neuronscope.runtime.hardware.device import Device
 from neuronscope.runtime.options import Options
@@ -13,8 +14,9 @@ def validated_phases(device: Device) -> list[str]:
     return [phase for phase, entry in bands.items() if entry["models"] >= MIN_MODELS]
 
 
-def error_band(device: Device, phase: str, options: Options) -> tuple[float | None, str]:
+def error_band(device: Device, workload: Workload, options: Options) -> tuple[float | None, str]:
     """The relative error to expect, and what it rests on; or None, and why."""
+    phase = workload.phase
     if not device.is_neuron:
         return None, "a device file gives a plain roofline, which real hardware does not reach"
     entry = read_data("calibrated.toml").get("bands", {}).get(device.generation, {}).get(phase)
@@ -32,5 +34,9 @@ def error_band(device: Device, phase: str, options: Options) -> tuple[float | No
             return None, f"{phase} on {device.core} was measured at --{name} {measured}, and this is --{name} {degree}"
     if not (options.fusion and options.overlap) or options.microbatches > 1:
         return None, "nothing was measured without fusion or overlap, or in microbatches"
+    if options.quantize not in ("none", "int8") or options.kv_dtype:
+        return None, "the only quantization that was measured is int8 weights"
+    if phase == "decode" and workload.seq:
+        return None, "no pass that checks several tokens at once was measured"
     models = f"{entry['models']} models on {device.core}, each left out of the fit"
     return entry["band"], f"four in five {phase} measurements fell within it, for {models}"

@@ -4,6 +4,7 @@ import pytest
 
 from helpers import REFERENCE_MODELS
 from neuronscope.profiler.validation.measurements import read_measurements
+from neuronscope.runtime.graph import Workload
 from neuronscope.runtime.hardware.catalog import read_data
 from neuronscope.runtime.hardware.error_band import error_band
 from neuronscope.runtime.options import Options
@@ -87,7 +88,7 @@ def test_rows_that_cannot_be_read_say_why(content, message):
 
 def band(phase, **changes):
     options = Options().updated(changes)
-    return error_band(options.device(), phase, options)
+    return error_band(options.device(), Workload(phase), options)
 
 
 def test_a_band_is_that_of_its_generation_and_phase():

@@ -10,6 +10,8 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from neuronscope.runtime.storage import CACHE_FORMATS, WEIGHT_FORMATS
+
 Verbose = Annotated[bool, Option("--verbose", help="Show the traceback of an error.")]
 Model = Annotated[
     str | None,
@@ -59,7 +61,26 @@ class CompileFlags:
         str | None, Option(metavar="none|matmult|all", help="Which FP32 operators to cast. Default: none.")
     ] = None
     auto_cast_type: Annotated[str | None, Option(metavar="bf16|fp16|tf32|fp8_e4m3", help="Default: bf16.")] = None
-    quantize: Annotated[str | None, Option(metavar="none|int8", help="How weights are stored. Default: none.")] = None
+    quantize: Annotated[
+        str | None, Option(metavar="FORMAT", help=f"Store weights as {', '.join(WEIGHT_FORMATS)} or none.")
+    ] = None
+    quantize_activations: Annotated[
+        bool | None,
+        Option(
+            "--quantize-activations/--no-quantize-activations",
+            help="Quantize the other side of each product too, where the chip gains from it.",
+        ),
+    ] = None
+    kv_dtype: Annotated[
+        str | None, Option(metavar="|".join(CACHE_FORMATS), help="Store the cache so. Default: as the model.")
+    ] = None
+    keep: Annotated[
+        list[str] | None,
+        Option(
+            metavar="PATTERN",
+            help="Modules to leave at full precision, such as lm_head or 'h.*.mlp'. It may be repeated.",
+        ),
+    ] = None
     tp: Annotated[int | None, _count("Tensor parallel: cores that share each layer.")] = None
     pp: Annotated[int | None, _count("Pipeline parallel: stages.")] = None
     dp: Annotated[int | None, _count("Data parallel: replicas.")] = None
@@ -74,6 +95,9 @@ class CompileFlags:
     overlap: Annotated[
         bool | None,
         Option("--overlap/--no-overlap", help="Overlap DMA with compute, and prefetch weights. Default: on."),
+    ] = None
+    price: Annotated[
+        list[str] | None, Option(metavar="INSTANCE=USD", help="Your own price for an hour. It may be repeated.")
     ] = None
 
 

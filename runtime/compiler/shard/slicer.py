@@ -17,8 +17,8 @@ from neuronscope.runtime.graph import (
     Node,
     View,
     dense_strides,
+    inherited,
     new_view,
-    origin_of,
 )
 
 MAX_DEPTH = 80
@@ -70,11 +70,7 @@ class Flow:
             view, shape=tuple(size if stride or at == axis else 1 for at, (size, stride) in enumerate(lengths))
         )
         length = cut.local_length(view.shape[axis])
-        fields = {
-            "name": source.name,
-            "origin": origin_of(self.buffers, view.buffer),
-            "stored_bits": source.stored_bits,
-        }
+        fields = inherited(self.buffers, view.buffer)
         piece = new_view(self.buffers, resized(compact, axis, length).shape, view.dtype, like=view.strides, **fields)
         arguments: dict[str, Argument] = {
             "self": compact,
