@@ -51,9 +51,8 @@ def _set_ups(program: Program) -> Iterator[Options]:
             device.generation == "v1" != program.device.generation
         ):
             continue
-        for tp in range(1, device.cores + 1):
-            if device.cores % tp == 0 and (tp & (tp - 1) == 0 or tp >= device.cores // 2):
-                yield replace(program.options, instance=device.name, device_text=None, tp=tp, price=None)
+        for tp in device.parallel_degrees():
+            yield replace(program.options, instance=device.name, device_text=None, tp=tp, price=None)
 
 
 def smallest_fitting(graph: Graph, program: Program) -> Options | None:

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from neuronscope.profiler.advice.trials import Recapture, with_findings
 from neuronscope.profiler.compiled import CompiledPath
 from neuronscope.profiler.fit import estimate_fitting
+from neuronscope.profiler.graphs import is_program
 from neuronscope.profiler.precision import output_error, precision_of
 from neuronscope.runtime.capture.arguments import TORCH_DTYPES
 from neuronscope.runtime.capture.call import Captured
@@ -35,9 +36,8 @@ class Job:
 
 
 def prepare(request: Request, changes: Mapping[str, Any], progress: Progress, *, must_be_quick: bool = True) -> Job:
-    if request.model is not None and request.model.lower().endswith(".nsprog"):
-        request.refuse("that was fixed when it was compiled", "phase", "batch", "seq", "dtype", "prompt")
-        return open_program(Path(request.model), changes, shape_only=bool(request.shape_only))
+    if is_program(request):
+        return open_program(Path(request.model or ""), changes, shape_only=bool(request.shape_only))
     options = Options().updated(changes)
     options.device()
     progress(f"Reading {request.model or 'the demo model'}")

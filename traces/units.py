@@ -1,6 +1,9 @@
 """Figures as people read them. Unknown stays unknown."""
 
+import re
 from collections.abc import Sequence
+
+from neuronscope.traces.errors import InputError
 
 NS_PER_S = 1_000_000_000
 KIB, MIB, GIB = 2**10, 2**20, 2**30
@@ -65,3 +68,15 @@ def format_usd(usd: float | None) -> str:
 
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith("ch") else "s")
+
+
+_SECONDS_IN = {"us": 1e-6, "µs": 1e-6, "μs": 1e-6, "ms": 1e-3, "msec": 1e-3, "s": 1, "sec": 1, "m": 60, "min": 60}
+
+
+def parse_seconds(flag: str, text: str, *, bare_unit: str = "") -> float:
+    """Such as `30ms`, `30 ms` or `0,5 s`. A comma before three digits could as well part thousands."""
+    found = re.fullmatch(r"([0-9]*(?:\.|,(?![0-9]{3}))?[0-9]+)\s*(\D*)", text.strip().lower())
+    seconds = float(found[1].replace(",", ".")) * _SECONDS_IN.get(found[2] or bare_unit, 0) if found else 0
+    if not 0 < seconds <= 86_400:
+        raise InputError(f"{flag} takes a time with its unit, such as 30ms or 1.5s, and not '{text}'.")
+    return seconds

@@ -93,6 +93,25 @@ class ProgramTables:
         return list(flops[flops > 0].sort_values(ascending=False).index)
 
     @cached_property
+    def memory_bound_share(self) -> float | None:
+        """Of the time of the operators that are either memory-bound or compute-bound."""
+        memory_s, compute_s = (
+            self.ops.loc[self.ops["bound"] == bound, "time_s"].sum() for bound in ("memory", "compute")
+        )
+        return float(memory_s / (memory_s + compute_s)) if memory_s + compute_s else None
+
+    @cached_property
+    def weight_products(self) -> tuple[float, float] | None:
+        """The intensity of all the products that stream weights, taken together, and the ridge of the largest."""
+        rows = self.ops.query("model_flops > 0 and weight_bytes > 0 and engine == 'tensor'")
+        if rows.empty:
+            return None
+        traffic_bytes = self.ops.loc[self.ops["kernel"].isin(rows["kernel"]), "hbm_bytes"].sum()
+        return float(rows["tensor_flops"].sum() / traffic_bytes), float(
+            rows.loc[rows["tensor_flops"].idxmax(), "ridge"]
+        )
+
+    @cached_property
     def busy_shares(self) -> dict[str, float]:
         """Of each lane, averaged over the stages."""
         shares = utilization(self.intervals, self.record.device_ns).groupby("lane", sort=False)["utilization"].sum()

@@ -4,21 +4,18 @@ import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import lru_cache
 from pathlib import Path
 from statistics import median
 
 from neuronscope.profiler.arguments import parse_arguments
+from neuronscope.profiler.graphs import GraphLoader
 from neuronscope.profiler.validation.measurements import Measurement
 from neuronscope.runtime.compiler.pipeline import compile_graph
 from neuronscope.runtime.emulator.execution import Execution, execute, program_demands
 from neuronscope.runtime.emulator.record import program_record
-from neuronscope.runtime.graph import Graph
-from neuronscope.runtime.models.loader import find_source, load_model
 from neuronscope.runtime.models.request import Request
 from neuronscope.runtime.options import Options
 from neuronscope.runtime.program import Program
-from neuronscope.runtime.program_file import read_program
 from neuronscope.traces.errors import InputError, NeuronscopeError
 
 
@@ -65,17 +62,7 @@ def _parsed(row: Measurement) -> tuple[Request, dict[str, object]]:
 
 def programs_for(rows: Sequence[Measurement], progress: Callable[[str], None]) -> Iterator[tuple[int, Program]]:
     """With each row's position. Rows of one shape are taken together, so that it is captured once."""
-
-    @lru_cache(maxsize=1)
-    def load(request: Request, microbatches: int) -> tuple[Graph, Options]:
-        if (request.model or "").endswith(".nsprog"):
-            captured, stored = read_program(request.model or "", shape_only=True)
-            return captured.graph, stored
-        loaded, _ = load_model(
-            find_source(request), request, lambda _: None, microbatches=microbatches, needs_values=False
-        )
-        return loaded.graph, Options()
-
+    loader = GraphLoader()
     parsed = []
     for row in rows:
         with _blaming(row):
@@ -84,7 +71,7 @@ def programs_for(rows: Sequence[Measurement], progress: Callable[[str], None]) -
         progress(f"Row {done + 1} of {len(rows)}")
         request, changes = parsed[index]
         with _blaming(rows[index]):
-            graph, stored = load(request, changes.get("microbatches", 1))
+            graph, stored = loader.load(request, changes.get("microbatches", 1))
             options = stored.updated(changes)
             program = compile_graph(graph, options, options.device())
         yield index, program

@@ -74,6 +74,12 @@ class Device(Struct, frozen=True, kw_only=True):
     def is_neuron(self) -> bool:
         return self.generation is not None
 
+    def parallel_degrees(self, cores: int | None = None) -> list[int]:
+        """The powers of two that divide its cores, and all or half of them."""
+        cores = cores or self.cores
+        divisors = (degree for degree in range(1, cores + 1) if cores % degree == 0)
+        return [degree for degree in divisors if degree & (degree - 1) == 0 or degree >= cores // 2]
+
     def matmul_dtype(self, dtype: str) -> str | None:
         """The type in which the device multiplies `dtype`: itself, or else a wider one that it has."""
         wider = (

@@ -60,12 +60,13 @@ def load_model(
     needs_values: bool = True,
     must_be_quick: bool = True,
     check: Callable[[Graph], object] = lambda _: None,
+    batch: int | None = None,
 ) -> tuple[Captured, str | None]:
     """Also gives the reason, if it chose to leave the weights out. `check` sees the graph before any are loaded."""
     shapes = None
     try:
         progress("Capturing its shapes")
-        shapes = capture_source(source, shape_only=True, microbatches=microbatches)
+        shapes = capture_source(source, shape_only=True, microbatches=microbatches, batch=batch)
     except NeuronscopeError as error:
         # Some models need values. Any other fault will show again with real weights, if there are any.
         if request.shape_only or (isinstance(error, InputError) and not isinstance(source, FactorySource)):
@@ -79,7 +80,7 @@ def load_model(
         check(shapes.graph)
     try:
         progress("Loading its weights and running it")
-        return capture_source(source, shape_only=False, microbatches=microbatches), None
+        return capture_source(source, shape_only=False, microbatches=microbatches, batch=batch), None
     except NoWeightsError as absent:
         if shapes is None:
             raise failure from absent

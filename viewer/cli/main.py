@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from neuronscope.viewer.cli import capture, compile, diff, inspect, ls, run, validate, view
+from neuronscope.viewer.cli import capture, compile, diff, inspect, ls, run, sweep, validate, view
 from neuronscope.viewer.cli.flags import Verbose, with_flag_groups
 from neuronscope.viewer.cli.runner import make_app, run_command
 
@@ -15,6 +15,7 @@ app.command("capture")(with_flag_groups(capture.capture))
 app.command("inspect", context_settings={"allow_interspersed_args": False})(with_flag_groups(inspect.inspect))
 app.command("view")(with_flag_groups(view.view))
 app.command("diff")(with_flag_groups(diff.diff))
+app.command("sweep")(with_flag_groups(sweep.sweep))
 app.command("validate")(with_flag_groups(validate.validate))
 app.command("ls")(with_flag_groups(ls.ls))
 

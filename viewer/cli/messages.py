@@ -30,3 +30,23 @@ def working() -> Iterator[Callable[[str], None]]:
                 yield lambda step: status.update(plain(step))
         else:
             yield log
+
+
+@contextmanager
+def counting() -> Iterator[Callable[[str, int, int], None]]:
+    """The same for work that can be counted: it is told the step, how much is done, and how much there is."""
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+    console, said_s = make_console(stderr=True), [time.monotonic()]
+    columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
+    bar = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+    task = bar.add_task("Starting", total=None)
+
+    def show(step: str, done: int, total: int) -> None:
+        bar.update(task, description=step, completed=done, total=total or None)
+        if not console.is_terminal and time.monotonic() - said_s[0] > QUIET_FOR_S:
+            said_s[0] = time.monotonic()
+            say(f"{step}… {done} of {total} done" if total else f"{step}…")
+
+    with redirect_stdout(sys.stderr), bar:
+        yield show

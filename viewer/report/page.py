@@ -31,30 +31,35 @@ def _environment() -> jinja2.Environment:
     environment.globals |= {
         "labels": labels,
         "wording": wording,
+        "plotly": _plotly,
         "asset": lambda name: Markup(_LOADER.get_source(environment, name)[0]),
     }
     return environment
 
 
-def render_report(analysis: Analysis) -> str:
+def _plotly() -> Markup:
     from plotly.offline import get_plotlyjs
 
+    return Markup(get_plotlyjs())
+
+
+def render_page(template: str, **values: Any) -> str:
+    return _environment().get_template(template).render(**values)
+
+
+def render_report(analysis: Analysis) -> str:
     programs = analysis.by_time
     detailed = programs[:MAX_DETAILED_PROGRAMS]
-    return (
-        _environment()
-        .get_template("report.html")
-        .render(
-            manifest=analysis.trace.manifest,
-            main=analysis.main,
-            programs=programs,
-            detailed=detailed,
-            unmodelled=analysis.unmodelled_ops,
-            charts=[chart_data(program) for program in detailed],
-            plotly=Markup(get_plotlyjs()),
-        )
+    return render_page(
+        "report.html",
+        manifest=analysis.trace.manifest,
+        main=analysis.main,
+        programs=programs,
+        detailed=detailed,
+        unmodelled=analysis.unmodelled_ops,
+        charts=[chart_data(program) for program in detailed],
     )
 
 
 def render_diff(diff: Diff, names: tuple[str, str]) -> str:
-    return _environment().get_template("diff.html").render(diff=diff, names=names, rows=records_of(diff.ops))
+    return render_page("diff.html", diff=diff, names=names, rows=records_of(diff.ops))

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import sys
 import threading
 import time
@@ -17,6 +16,7 @@ from neuronscope.traces.errors import InputError
 from neuronscope.traces.monitor_reader import read_stream
 from neuronscope.traces.monitor_writer import monitor_report
 from neuronscope.traces.reading import Reading
+from neuronscope.traces.units import parse_seconds
 from neuronscope.viewer.cli.flags import with_flag_groups
 from neuronscope.viewer.cli.messages import say
 from neuronscope.viewer.cli.runner import make_app, run_command
@@ -32,9 +32,8 @@ DEMO_START_S = 60
 
 
 def parse_period(text: str) -> float:
-    found = re.fullmatch(r"(\d*\.?\d+)\s*(ms|s|m|)", text.strip().lower())
-    period_s = float(found[1]) * {"ms": 0.001, "m": 60}.get(found[2], 1) if found else 0
-    if not 0.01 <= period_s <= 86_400:
+    period_s = parse_seconds("--period", text, bare_unit="s")
+    if period_s < 0.01:
         raise InputError(f"--period takes a time from 10ms to a day, such as 2s or 500ms; not '{text}'.")
     return period_s
 

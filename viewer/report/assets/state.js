@@ -1,19 +1,13 @@
-"use strict";
-// The program on show, the selected operator, and what every chart needs.
+// The program on show, and the selected operator.
 
-const $ = (selector) => document.querySelector(selector);
 const programs = JSON.parse($("#data").textContent);
 // Each view has draw(), for a new program or theme, and may have mark(), for a new selection.
 const views = [];
 const state = { program: null, ops: [], selected: null };
 
 const decode = (column) => column.codes.map((code) => column.values[code]);
-const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
-const isNarrow = () => innerWidth < 640;
 const moduleName = (path) => path || "(top level)";
 const percent = (share) => (share > 0 && share < 0.0005 ? "<0.1" : (100 * share).toFixed(share < 0.0995 ? 1 : 0)) + "%";
-// Plotly reads tags in its labels, and names are the user's text.
-const asText = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
 
 function element(tag, className, ...children) {
   const made = document.createElement(tag);
@@ -53,28 +47,10 @@ function groupLabel(number) {
   return `<b>${asText(slowestOf(number).name)}${count}</b>: ${group.time}, ${share}<br>${asText(moduleName(group.module))}`;
 }
 
-function axis(settings) {
-  return { gridcolor: colour("line"), linecolor: colour("line"), zeroline: false, automargin: true, ...settings };
-}
-
 function timeAxis() {
   const end = state.program.device_ns;
   const [unit, ns] = end >= 2e9 ? ["s", 1e9] : end >= 2e6 ? ["ms", 1e6] : ["µs", 1e3];
   return { ns, settings: axis({ ticksuffix: ` ${unit}`, range: [0, end / ns], minallowed: 0, maxallowed: end / ns, exponentformat: "none" }) };
-}
-
-function plot(chart, traces, layout, handlers = {}) {
-  const look = {
-    paper_bgcolor: colour("card"),
-    plot_bgcolor: colour("card"),
-    font: { family: getComputedStyle(document.body).fontFamily, size: 12, color: colour("muted") },
-    hoverlabel: { bgcolor: colour("card"), bordercolor: colour("muted"), font: { color: colour("text") }, align: "left" },
-    margin: { l: 10, r: 14, t: 10, b: 10 },
-    hovermode: "closest",
-    showlegend: false,
-  };
-  Plotly.newPlot(chart, traces, { ...look, ...layout }, { responsive: true, displayModeBar: false, showTips: false });
-  for (const [name, handler] of Object.entries(handlers)) chart.on(name, handler);
 }
 
 document.addEventListener("theme", drawAll);

@@ -1,0 +1,1 @@
+"""`sweep`: many set-ups of one model, ranked by cost."""

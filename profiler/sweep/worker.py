@@ -1,0 +1,61 @@
+"""Compile and emulate one set-up. It runs in another process, or on another machine, and needs no PyTorch."""
+
+import gc
+import signal
+from functools import lru_cache
+
+import msgspec
+from msgspec.structs import replace
+
+from neuronscope.profiler.analysis.tables import ProgramTables
+from neuronscope.profiler.fit import check_keep
+from neuronscope.profiler.sweep.rows import SweepRow
+from neuronscope.runtime.compiler.pipeline import compile_graph
+from neuronscope.runtime.emulator.record import emulate
+from neuronscope.runtime.graph import Graph
+from neuronscope.runtime.options import Options
+from neuronscope.traces.errors import NeuronscopeError
+from neuronscope.traces.units import format_bytes
+
+
+def start_worker(collect_after_objects: int) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which keeps what is done.
+    gc.set_threshold(collect_after_objects)
+
+
+@lru_cache(maxsize=2)
+def _decoded(graph: bytes) -> Graph:
+    return msgspec.msgpack.decode(graph, type=Graph)
+
+
+def evaluate(graph: bytes, options: Options, row: SweepRow) -> SweepRow:
+    try:
+        device = options.device()
+        check_keep(_decoded(graph), options)
+        program = compile_graph(_decoded(graph), options, device)
+        needed_bytes, room_bytes = program.peak_memory_bytes, device.memory_bytes
+        row = replace(row, peak_memory_bytes=needed_bytes, memory_capacity_bytes=room_bytes)
+        if not program.fits:
+            sizes = f"its fullest core needs {format_bytes(needed_bytes)}, and has {format_bytes(room_bytes)}"
+            return replace(row, reason=f"It does not fit: {sizes}.")
+        tables = ProgramTables(emulate(program), 0, 1)
+    except NeuronscopeError as error:
+        return replace(row, reason=str(error))
+    summary, share = tables.summary, tables.memory_bound_share
+    warnings = [note.removeprefix("Warning: ") for note in tables.record.notes if note.startswith("Warning: ")]
+    if summary.unmodelled_ops:
+        warnings.append(f"the time is too low, since {', '.join(summary.unmodelled_ops)} had no cost rule.")
+    return replace(
+        row,
+        fits=True,
+        latency_s=summary.latency_s,
+        throughput_per_s=summary.throughput_per_s,
+        throughput_unit=summary.throughput_unit,
+        usd_per_million=summary.usd_per_million,
+        usd_per_hour=device.usd_per_hour,
+        price_date=device.price_date,
+        error_band=summary.error_band,
+        bound=None if share is None else "memory" if share > 0.5 else "compute",
+        memory_bound_share=share,
+        warnings=tuple(warnings),
+    )
