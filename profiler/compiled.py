@@ -34,11 +34,13 @@ MAX_PATHS = 8
 class CompiledPath(Advised):
     """One path through the model's Python code."""
 
-    def __init__(self, captured: Captured, options: Options) -> None:
+    def __init__(self, captured: Captured, options: Options, *, by_rows: bool = False) -> None:
         self.captured = replace(captured, eager_outputs=None)
         super().__init__(captured.graph, *estimate_fitting(captured.graph, options))
         values = captured.values
-        self._interpreter = None if values is None else Interpreter(self.program.graph, values, options.tp)
+        self._interpreter = (
+            None if values is None else Interpreter(self.program.graph, values, options.tp, by_rows=by_rows)
+        )
 
     def run(self, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
         graph = self.graph

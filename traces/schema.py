@@ -113,6 +113,45 @@ class ProgramRecord(Struct, frozen=True, kw_only=True):
         return self.replicas * self.items * NS_PER_S / self.interval_ns if self.interval_ns else None
 
 
+class GuessCount(Struct, frozen=True, kw_only=True):
+    """One pass of the target that checks this many guesses."""
+
+    guesses: int
+    is_chosen: bool
+    pass_s: float
+    intensity: float | None
+    ridge: float | None
+    """Both of its products with weights."""
+    tokens_per_pass: float
+    speed_up: float
+
+
+class Generation(Struct, frozen=True, kw_only=True):
+    """docs/reference.md defines each figure."""
+
+    method: str
+    prompt_tokens: int
+    new_tokens: int
+    token_ids: tuple[int, ...] | None
+    text: str | None
+    ttft_s: float
+    tpot_s: float | None
+    tokens_per_s: float | None
+    usd_per_million: float | None
+    usd_per_request: float | None
+    target_passes: int
+    draft_passes: int
+    acceptance: float | None
+    is_acceptance_assumed: bool
+    greedy_tpot_s: float | None
+    by_guesses: tuple[GuessCount, ...]
+    notes: tuple[str, ...]
+
+    @property
+    def speed_up(self) -> float | None:
+        return self.greedy_tpot_s / self.tpot_s if self.greedy_tpot_s and self.tpot_s else None
+
+
 class Manifest(Struct, frozen=True, kw_only=True):
     kind: str = "nstrace"
     format: int = FORMAT
@@ -120,6 +159,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
     programs: tuple[ProgramRecord, ...]
     versions: dict[str, str] = {}
     command: str | None = None
+    generation: Generation | None = None
 
 
 def _columns(*, text: str = "", whole: str = "", flag: str = "") -> pa.Schema:

@@ -80,3 +80,12 @@ def parse_seconds(flag: str, text: str, *, bare_unit: str = "") -> float:
     if not 0 < seconds <= 86_400:
         raise InputError(f"{flag} takes a time with its unit, such as 30ms or 1.5s, and not '{text}'.")
     return seconds
+
+
+def parse_share(flag: str, text: str) -> float:
+    """Such as `0.7` or `70%`."""
+    found = re.fullmatch(r"([0-9]*[.,]?[0-9]+(?:e-?[0-9]{1,2})?)\s*(%?)", text.strip().lower())
+    share = float(found[1].replace(",", ".")) / (100 if found[2] else 1) if found else -1
+    if not 0 <= share <= 1:
+        raise InputError(f"{flag} takes a share from 0 to 1, such as 0.05 or 5%, and not '{text}'.")
+    return share

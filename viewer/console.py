@@ -17,9 +17,18 @@ from neuronscope.traces.units import (
     format_seconds,
     format_share,
 )
-from neuronscope.viewer import labels, wording
+from neuronscope.viewer import generation_views, labels, wording
 from neuronscope.viewer.labels import CAUSE_COLOURS
-from neuronscope.viewer.terminal import bullets, fitted_table, make_table, number_column, plain, section, shorten
+from neuronscope.viewer.terminal import (
+    bullets,
+    figure_grid,
+    fitted_table,
+    make_table,
+    number_column,
+    plain,
+    section,
+    shorten,
+)
 
 TOP_OPERATORS = 10
 TOP_PROGRAMS = 8
@@ -44,11 +53,13 @@ def summary_of(analysis: Analysis, program: ProgramTables, width: int, *, textur
         plain(note, "yellow" if note.startswith("Warning") else "dim")
         for note in (*record.notes, wording.explain_band(record))
     ]
+    generation = analysis.trace.manifest.generation if program is analysis.main else None
     return Group(
+        *([generation_views.in_terminal(generation, record.hardware)] if generation else []),
         Text.assemble(plain(record.name, "bold"), " on ", plain(wording.describe_hardware(record))),
         Text(wording.describe_workload(program), "dim"),
         Text.assemble("\n", (wording.verdict(program), "bold"), (f"  ({program.origin} estimate)\n", "dim")),
-        Padding(_figures(program), (0, 0, 0, 2), expand=False),
+        _figures(program),
         *([section("Against full precision", *_precision(program, record.precision))] if record.precision else []),
         section("Time by cause", *_causes(program, width - 4, textured=textured)),
         section("Top operators", _operators(program, width - 2), legend),
@@ -58,7 +69,7 @@ def summary_of(analysis: Analysis, program: ProgramTables, width: int, *, textur
     )
 
 
-def _figures(program: ProgramTables) -> Table:
+def _figures(program: ProgramTables) -> Padding:
     summary, record = program.summary, program.record
     hardware = record.hardware
     kinds = ", ".join(
@@ -91,10 +102,7 @@ def _figures(program: ProgramTables) -> Table:
             "DOES NOT FIT; " * (fullness > 1) + kinds,
         ),
     ]
-    grid = Table.grid(Column(no_wrap=True), Column(style="bold", no_wrap=True), Column(style="dim"), padding=(0, 2))
-    for row in rows:
-        grid.add_row(*map(plain, row))
-    return grid
+    return figure_grid(rows)
 
 
 def _precision(program: ProgramTables, precision: Precision) -> list[Table | Text]:

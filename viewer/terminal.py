@@ -1,7 +1,7 @@
 """Building blocks for everything that is printed."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from rich import box
 from rich.console import Console, Group, RenderableType
@@ -35,6 +35,14 @@ def number_column(header: str) -> Column:
 
 def section(title: str, *body: RenderableType) -> Group:
     return Group(Text(), Text(title, "bold"), Padding(Group(*body), (0, 0, 0, 2), expand=False))
+
+
+def figure_grid(rows: Iterable[tuple[str, str, str]]) -> Padding:
+    """Each is a name, a figure and a remark."""
+    grid = Table.grid(Column(no_wrap=True), Column(style="bold", no_wrap=True), Column(style="dim"), padding=(0, 2))
+    for row in rows:
+        grid.add_row(*map(plain, row))
+    return Padding(grid, (0, 0, 0, 2), expand=False)
 
 
 def bullets(lines: list[Text], marker: str = "•") -> Table:

@@ -88,6 +88,10 @@ class Advised:
     def __init__(self, graph: Graph, program: Program, trace: Trace) -> None:
         self.graph, self.program, self.trace = graph, program, trace
 
+    @property
+    def record(self) -> ProgramRecord:
+        return self.trace.manifest.programs[0]
+
     @cached_property
     def advised_trace(self) -> Trace:
         return with_findings(self.graph, self.program, self.trace)

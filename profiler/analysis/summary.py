@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import pandas as pd
 
 from neuronscope.profiler.analysis.operators import CAUSES
-from neuronscope.traces.schema import ProgramRecord
+from neuronscope.traces.schema import Hardware, ProgramRecord
 from neuronscope.traces.units import NS_PER_S
 
 S_PER_HOUR = 3600
@@ -34,6 +34,10 @@ class Summary:
     unmodelled_ops: list[str]
 
 
+def usd_for(hardware: Hardware, seconds: float) -> float | None:
+    return None if hardware.usd_per_hour is None else hardware.usd_per_hour * seconds / S_PER_HOUR
+
+
 def summarize(program: ProgramRecord, ops: pd.DataFrame, peak_memory_bytes: int) -> Summary:
     hardware, device_s = program.hardware, program.device_ns / NS_PER_S
     throughput = program.throughput_per_s
@@ -44,14 +48,13 @@ def summarize(program: ProgramRecord, ops: pd.DataFrame, peak_memory_bytes: int)
     at_peak_s = sum(flops / hardware.peak_flops_per_s["tensor"][dtype] for dtype, flops in credited.items() if flops)
     hbm_bytes = int((ops["hbm_bytes"] * ops["ranks"]).sum())
     core_seconds = program.ranks * program.stages * device_s
-    price = hardware.usd_per_hour
     return Summary(
         latency_s=program.latency_ns / NS_PER_S,
         device_time_s=device_s,
         interval_s=program.interval_ns / NS_PER_S,
         throughput_per_s=throughput,
         throughput_unit=program.unit,
-        usd_per_million=price / S_PER_HOUR / throughput * 1e6 if price is not None and throughput else None,
+        usd_per_million=usd_for(hardware, 1e6 / throughput) if throughput else None,
         error_band=program.error_band,
         time_by_cause_s={cause: int(ns) / NS_PER_S for cause, ns in by_cause_ns.items()},
         model_flops=program.model_flops,

@@ -178,6 +178,9 @@ class Analysis:
             "error_band_basis": main.record.error_band_basis,
             "notes": list(main.record.notes),
         }
+        if generation := self.trace.manifest.generation:
+            document |= msgspec.to_builtins(generation) | {"speed_up": generation.speed_up}
+            document["notes"] = [*generation.notes, *main.record.notes]
         return json.dumps(document, allow_nan=False)
 
 

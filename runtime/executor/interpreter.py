@@ -7,6 +7,8 @@ import torch
 
 from neuronscope.runtime.capture.arguments import decode_scalar
 from neuronscope.runtime.capture.torch_private import map_tensors, version_of
+from neuronscope.runtime.dtypes import NARROW_FLOATS
+from neuronscope.runtime.executor.by_rows import run_by_rows
 from neuronscope.runtime.executor.kernels import OWN_OPERATORS, run_as_eager, widen
 from neuronscope.runtime.executor.memory import Memory, has_layout
 from neuronscope.runtime.executor.ranks import COLLECTIVES, RANKED, varying_buffers
@@ -31,9 +33,13 @@ def _where(node: Node) -> str:
 
 
 class Interpreter:
-    def __init__(self, graph: Graph, values: dict[int, torch.Tensor], ranks: int = 1) -> None:
+    def __init__(self, graph: Graph, values: dict[int, torch.Tensor], ranks: int = 1, *, by_rows: bool = False) -> None:
+        """With `by_rows`, a token's result does not depend on how many others are in its pass."""
         self._graph, self._values, self._ranks = graph, values, ranks
         self._functions = {(node.op, node.overload): resolve(node) for node in (*graph.prelude, *graph.nodes)}
+        # In FP32 the order of a sum moves a logit too little to matter. A narrower type's rounding magnifies it.
+        is_rounded = any(buffer.stored_as or buffer.dtype in NARROW_FLOATS for buffer in graph.buffers)
+        self._run = run_by_rows if by_rows and is_rounded else run_as_eager
         self._weights = [tensor for buffer, tensor in values.items() if graph.buffers[buffer].kind in FIXED_KINDS]
         self._loaded: tuple[list[int], Memory] | None = None
         self._mutated, self._varying = mutated_buffers(graph.nodes), varying_buffers(graph)
@@ -90,7 +96,7 @@ class Interpreter:
         elif node.op in COLLECTIVES:
             named["self"] = [memory.load(node["self"], member) for member in range(self._ranks)]
         try:
-            result = _call(self._functions[node.op, node.overload], node, named)
+            result = _call(self._run, self._functions[node.op, node.overload], node, named)
         except (RuntimeError, IndexError) as error:
             raise InputError(
                 f"{node.op} failed {_where(node)}: {describe(error)}. Check the inputs' values."
@@ -112,11 +118,11 @@ class Interpreter:
             memory.store(view, tensor, rank)
 
 
-def _call(function: Callable[..., Any], node: Node, named: dict[str, Any]) -> Any:
+def _call(run: Callable[..., Any], function: Callable[..., Any], node: Node, named: dict[str, Any]) -> Any:
     if not node.widen:
-        return run_as_eager(function, node.op, named)
+        return run(function, node.op, named)
     wide = map_tensors(torch.Tensor, widen, named)
-    result = function(**wide)
+    result = run(function, node.op, wide)
     for name in node.mutates:
         if isinstance(named[name], torch.Tensor) and wide[name] is not named[name]:
             named[name].copy_(wide[name])

@@ -13,6 +13,11 @@ from neuronscope.runtime.models.request import Built, Request
 from neuronscope.traces.errors import InputError
 
 
+def cache_argument(model: Any) -> str:
+    accepted = inspect.signature(model.forward).parameters
+    return next((name for name in ("cache", "cache_params") if name in accepted), "past_key_values")
+
+
 def causal_call(model: Any, location: str, request: Request) -> Built:
     config, batch = model.config.get_text_config(decoder=True), request.batch or 1
     accepted = inspect.signature(model.forward).parameters
@@ -30,25 +35,24 @@ def causal_call(model: Any, location: str, request: Request) -> Built:
     check_positions(config, context, "--context")
 
     cache = transformers.StaticCache(config=model.config, max_cache_len=context)
-    name = next((name for name in ("cache", "cache_params") if name in accepted), "past_key_values")
-    fixed = {name: cache, "use_cache": True}
+    fixed = {cache_argument(model): cache, "use_cache": True}
     if "logits_to_keep" in accepted:
         fixed["logits_to_keep"] = 1
     # The cache learns its shapes from the first call that uses it.
     warm_up(model, {"input_ids": random_tokens(config, batch, 1)} | fixed)
     for layer in cache.layers:
-        _move_to(layer, is_decode=is_decode)
+        move_to(layer, is_decode=is_decode)
     workload = Workload(request.phase or "", batch, None if is_decode else seq, context)
     return Built(model=model, kwargs=inputs | fixed, workload=workload)
 
 
-def _move_to(layer: Any, *, is_decode: bool) -> None:
+def move_to(layer: Any, *, is_decode: bool) -> None:
     """To its last free position, or to its first. A sliding window's last costs what a ring buffer's would."""
     if hasattr(layer, "cumulative_length"):
         position = layer.max_cache_len - 1 if is_decode else 0
         layer.cumulative_length = torch.tensor(position)
         if hasattr(layer, "cumulative_length_int"):
             layer.cumulative_length_int = position
-    if hasattr(layer, "has_previous_state") and not is_decode:
+    if hasattr(layer, "has_previous_state"):
         earlier = layer.has_previous_state
-        layer.has_previous_state = dict.fromkeys(earlier, False) if isinstance(earlier, dict) else False
+        layer.has_previous_state = dict.fromkeys(earlier, is_decode) if isinstance(earlier, dict) else is_decode

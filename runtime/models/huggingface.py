@@ -65,7 +65,7 @@ class HuggingFaceSource:
     takes_batch = True
 
     def __init__(self, location: str, request: Request) -> None:
-        self._location, self._request = location, request
+        self.location, self._request = location, request
         self._is_folder = Path(location).is_dir()
         self.name = Path(location).resolve().name if self._is_folder else location
         self._trust = {"trust_remote_code": request.trust_remote_code}
@@ -102,7 +102,8 @@ class HuggingFaceSource:
             )
             if config.is_encoder_decoder or is_encoder or not is_causal:
                 raise InputError(
-                    f"--phase {self._request.phase} needs a causal language model, and {self.name} is not one."
+                    f"Prefill and decode need a causal language model, and {self.name} is not one. Use `run` "
+                    "without --phase."
                 )
             return transformers.AutoModelForCausalLM
         remote = [auto for auto, path in getattr(config, "auto_map", {}).items() if path.endswith(f".{architecture}")]
@@ -115,15 +116,23 @@ class HuggingFaceSource:
             )
         return named or transformers.AutoModel
 
-    def build(self, *, shape_only: bool, batch: int | None = None) -> Built:
+    @property
+    def text_config(self) -> Any:
+        return self._config.get_text_config(decoder=True)
+
+    def model(self, *, shape_only: bool) -> Any:
         with _remote_code_explained(self.name):
             model = self._skeleton if shape_only else self._pretrained()
         model.eval()
         # The other forms of experts either read routing values in Python or copy a weight for each token.
         if any(hasattr(module, "has_gate") for module in model.modules()):
             model.set_experts_implementation("grouped_mm")
+        return model
+
+    def build(self, *, shape_only: bool, batch: int | None = None) -> Built:
+        model = self.model(shape_only=shape_only)
         call = causal_call if self._request.phase in ("prefill", "decode") else forward_call
-        return call(model, self._location, replace(self._request, batch=batch or self._request.batch))
+        return call(model, self.location, replace(self._request, batch=batch or self._request.batch))
 
     @cached_property
     def _skeleton(self) -> Any:
@@ -143,11 +152,11 @@ class HuggingFaceSource:
 
     def _pretrained(self) -> Any:
         if self._is_folder and not any(
-            path.suffix in (".safetensors", ".bin") for path in Path(self._location).iterdir()
+            path.suffix in (".safetensors", ".bin") for path in Path(self.location).iterdir()
         ):
             raise NoWeightsError("its folder holds no weights")
         try:
-            return self._class.from_pretrained(self._location, config=self._config, dtype=self._dtype, **self._trust)
+            return self._class.from_pretrained(self.location, config=self._config, dtype=self._dtype, **self._trust)
         except Exception as error:
             if isinstance(error, OSError) and not self._is_folder:
                 raise NoWeightsError("its weights could not be downloaded") from error

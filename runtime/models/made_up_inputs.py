@@ -2,6 +2,7 @@
 
 import inspect
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +39,20 @@ def random_tokens(config: Any, batch: int, length: int) -> torch.Tensor:
     return torch.randint(low, high, (batch, length), generator=torch.Generator().manual_seed(0))
 
 
+def _tokenizer(location: str, trust_remote_code: bool) -> Any:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(location, trust_remote_code=trust_remote_code)
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise FileNotFoundError("it has no vocabulary")
+    return tokenizer
+
+
+def find_tokenizer(location: str, request: Request) -> Any:
+    """None where the model comes without one."""
+    with suppress(Exception):
+        return _tokenizer(location, request.trust_remote_code)
+    return None
+
+
 def text_inputs(config: Any, location: str, request: Request, *, pad_left: bool = False) -> dict[str, torch.Tensor]:
     batch = request.batch or 1
     if request.prompt is None:
@@ -45,9 +60,7 @@ def text_inputs(config: Any, location: str, request: Request, *, pad_left: bool 
         check_positions(config, length, "--seq")
         return {"input_ids": random_tokens(config, batch, length)}
     try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(location, trust_remote_code=request.trust_remote_code)
-        if len(tokenizer) <= len(tokenizer.all_special_ids):
-            raise FileNotFoundError("it has no vocabulary")
+        tokenizer = _tokenizer(location, request.trust_remote_code)
     except Exception as error:
         raise InputError(
             f"--prompt needs the tokenizer of {location} ({describe(error)}). Use --seq instead."

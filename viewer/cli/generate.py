@@ -1,0 +1,84 @@
+"""`neuron-profile generate`."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from neuronscope.runtime.options import Options
+from neuronscope.traces.errors import InputError
+from neuronscope.traces.units import parse_share
+from neuronscope.viewer.cli.flags import CompileFlags, ModelFlags, ViewFlags
+from neuronscope.viewer.cli.messages import counting
+from neuronscope.viewer.cli.outputs import Outputs, command_line
+from neuronscope.viewer.cli.requests import checked_request
+
+MAX_NEW_TOKENS = 100_000
+MAX_GUESSES = 64
+
+
+def _size(help_text: str, *names: str, least: int = 1) -> Any:
+    return typer.Option(*names, metavar="N", min=least, max=MAX_GUESSES, help=help_text)
+
+
+def generate(
+    *,
+    invocation: typer.Context,
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL", help="A causal language model: a Hugging Face id or folder.")
+    ],
+    max_new_tokens: Annotated[
+        int, typer.Option(metavar="N", min=1, max=MAX_NEW_TOKENS, help="It also stops at the end-of-text token.")
+    ] = 32,
+    draft: Annotated[str | None, typer.Option(metavar="MODEL", help="Speculate with this smaller model.")] = None,
+    speculation_length: Annotated[int | None, _size("Tokens that the draft guesses for each pass. Default: 4.")] = None,
+    lookahead: Annotated[bool, typer.Option("--lookahead", help="Guess by Jacobi iteration, with no draft.")] = False,
+    window: Annotated[int | None, _size("Positions guessed ahead. Default: 5.", "--lookahead-window")] = None,
+    ngram: Annotated[
+        int | None, _size("Length of the pooled n-grams. Default: 4.", "--lookahead-ngram", least=2)
+    ] = None,
+    guesses: Annotated[int | None, _size("N-grams checked in each pass. Default: 5.", "--lookahead-guesses")] = None,
+    acceptance: Annotated[
+        str | None, typer.Option(metavar="RATE", help="Run shape-only, and assume that this share of guesses holds.")
+    ] = None,
+    model_flags: ModelFlags,
+    compile_flags: CompileFlags,
+    output: Annotated[
+        Path | None, typer.Option("-o", "--output", metavar="PATH", help="The trace. Default: named after the model.")
+    ] = None,
+    view_flags: ViewFlags,
+) -> None:
+    """Decode greedily through compiled programs, plainly or with speculation."""
+    request = checked_request(model, model_flags, compile_flags)
+    sizes = {name: size for name, size in (("window", window), ("ngram", ngram), ("guesses", guesses)) if size}
+    conflicts = {
+        "--draft and --lookahead are two ways to guess. Choose one.": draft and lookahead,
+        "--speculation-length needs --draft MODEL.": speculation_length and not draft,
+        "The --lookahead-… sizes need --lookahead.": sizes and not lookahead,
+        "--acceptance is about guesses. Add --draft MODEL or --lookahead.": acceptance and not (draft or lookahead),
+        "--acceptance is for shape-only runs, and real ones measure it. Leave one out.": acceptance
+        and request.shape_only is False,
+        "generate runs both phases, and sizes the cache itself. Leave out --phase and --context.": request.phase,
+        "generate takes whole batches. Leave out --microbatches.": (compile_flags.microbatches or 1) > 1,
+    }
+    for message in filter(conflicts.get, conflicts):
+        raise InputError(message)
+    rate = None if acceptance is None else parse_share("--acceptance", acceptance)
+    options, outputs = Options().updated(asdict(compile_flags)), Outputs.plan(output, view_flags, model)
+    options.device()
+    with counting() as progress:
+        progress("Loading PyTorch", 0, 0)
+        from neuronscope.profiler.generation import generate, strategies
+
+        plan = generate.Plan(
+            max_new_tokens=max_new_tokens,
+            draft=draft,
+            speculation_length=speculation_length or 4,
+            lookahead=strategies.Lookahead(**sizes) if lookahead else None,
+            acceptance=rate,
+        )
+        trace = generate.generate(
+            request, plan, options, progress, advice=view_flags.advice, command=command_line(invocation.obj)
+        )
+    outputs.deliver(trace)
