@@ -67,6 +67,7 @@ CONFIGS = {
     "phi3": ("Phi3ForCausalLM", _DECODER),
     "gpt_neox": ("GPTNeoXForCausalLM", _ENCODER | {"vocab_size": 100}),
     "cohere": ("CohereForCausalLM", _DECODER),
+    "mamba": ("MambaForCausalLM", {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4, "vocab_size": 100}),
     "gemma2": ("Gemma2ForCausalLM", _DECODER | {"head_dim": 8, "sliding_window": 8}),
 }
 

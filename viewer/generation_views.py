@@ -49,7 +49,7 @@ def figures(generation: Generation, hardware: Hardware) -> list[tuple[str, str, 
             format_seconds(generation.tpot_s),
             f"greedy takes {format_seconds(generation.greedy_tpot_s)}" * is_guessing,
         ),
-        ("Throughput", f"{format_number(generation.tokens_per_s)} tokens/s", "while decoding"),
+        ("Tokens a second", format_number(generation.tokens_per_s), "while decoding"),
         ("Cost", format_usd(generation.usd_per_million), cost),
     ]
     if is_guessing:

@@ -57,20 +57,25 @@ class Decoder:
         return self.paths[width, context, False]
 
     def _run(self, tokens: list[int], context: int, **more: Any) -> tuple[list[int], int]:
-        inputs, live = self.stepper.inputs(tokens, context, self.length, **more), publisher()
-        key = len(tokens), context, "last" in inputs
+        stepper, live, key = self.stepper, publisher(), (len(tokens), context, "last" in more)
+        chosen = [0] * (1 if "last" in more else len(tokens))
         with live.ledger:
-            if key not in self.paths:
-                self.paths[key] = self._compile(inputs, context, shape_only=self.stepper.is_shape_only)
-            path = self.paths[key]
-            try:
-                (chosen,) = path.run(trees.flatten(inputs, {})[0])
-            except GuardError as error:
-                raise InputError(f"{self.name} cannot decode with fixed programs. {error} Use --shape-only.") from error
-            live.note(path, self, "completed")
-        self.stepper.cache, self._context, self.passes = inputs["cache"], context, self.passes + 1
+            if key not in self.paths or not stepper.is_shape_only:
+                inputs = stepper.inputs(tokens, context, self.length, **more)
+                if key not in self.paths:
+                    self.paths[key] = self._compile(inputs, context, shape_only=stepper.is_shape_only)
+                if not stepper.is_shape_only:
+                    chosen, stepper.cache = self._compute(self.paths[key], inputs), inputs["cache"]
+            live.note(path := self.paths[key], self, "completed")
+        self._context, self.passes = context, self.passes + 1
         self._session.record(path, lambda: path)
-        return [0] * chosen.shape[1] if chosen.is_meta else chosen[0].tolist(), path.record.latency_ns
+        return chosen, path.record.latency_ns
+
+    def _compute(self, path: CompiledPath, inputs: dict[str, Any]) -> list[int]:
+        try:
+            return path.run(trees.flatten(inputs, {})[0])[0][0].tolist()
+        except GuardError as error:
+            raise InputError(f"{self.name} cannot decode with fixed programs. {error} Use --shape-only.") from error
 
     def _compile(self, inputs: dict[str, Any], context: int, *, shape_only: bool) -> CompiledPath:
         captured = capture(self.stepper.step, (), inputs, shape_only=shape_only)

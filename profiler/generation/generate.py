@@ -172,7 +172,8 @@ def _by_guesses(plan: Plan, decoders: list[Decoder], position: int, acceptance: 
 
 def _notes(plan: Plan, loaded: Loaded, decoders: list[Decoder]) -> Iterator[str]:
     if loaded.why_shape_only:
-        yield f"Shape-only, because {loaded.why_shape_only}: no text was computed."
+        reason = loaded.why_shape_only if plan.acceptance is None else "the acceptance is assumed"
+        yield f"Shape-only, because {reason}: no text was computed."
     elif loaded.is_made_up:
         yield "The prompt is made-up tokens. Give --prompt for real text, and for an acceptance that means something."
     if plan.method != "greedy" and decoders[0].stepper.batch > 1:

@@ -178,3 +178,14 @@ def test_the_comparison_page(cli, open_page):
 
     assert "higher" in page.inner_text("h1")
     assert "memory → compute" in page.inner_text("tr:has-text('onerror')")
+
+
+def test_the_sweep_page_draws_both_charts_and_keeps_names_as_text(open_page, cli):
+    name = "<img src=x onerror=alert(1)>.toml"
+    Path(name).write_text("bandwidth_gb_per_s = 100\nmemory_gib = 8\nusd_per_hour = 0.001\n[peak_tflops]\nfp32 = 1")
+    cli("sweep", "--instance", f"inf2.xlarge,{name}", "--batch", "1,4", "--html", "sweep.html")
+    page = open_page("sweep.html")
+
+    assert name in page.inner_text("h1")
+    assert name in page.text_content("#frontier-chart .annotation-text")
+    assert page.locator("#frontier-chart .point").count() == page.locator("#batch-chart .point").count() == 4

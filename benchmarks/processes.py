@@ -1,0 +1,35 @@
+"""Time whole processes, each in an empty folder."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+MODELS = Path(__file__).parents[1] / "profiler/validation/reference/models"
+PROFILE = Path(sys.executable).with_name("neuron-profile")
+
+
+class Cost(NamedTuple):
+    wall_s: float
+    peak_mb: float
+
+
+def cost_of(*command: object) -> Cost:
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as printed:
+        started_s = time.perf_counter()
+        process = subprocess.Popen([*map(str, command)], cwd=folder, stdout=printed, stderr=printed)
+        _, status, usage = os.wait4(process.pid, 0)
+        wall_s, process.returncode = time.perf_counter() - started_s, status
+        if status:
+            printed.seek(0)
+            sys.exit(f"{command} failed:\n{printed.read().decode()}")
+    return Cost(wall_s, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6)
+
+
+def in_turn(*commands: list[object], rounds: int = 3) -> list[Cost]:
+    """For each command, its median run. They alternate, so that a busy spell slows all alike."""
+    runs = [[cost_of(*command) for command in commands] for _ in range(rounds)]
+    return [sorted(costs)[rounds // 2] for costs in zip(*runs, strict=True)]
