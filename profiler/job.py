@@ -13,18 +13,18 @@ from neuronscope.profiler.advice.trials import Recapture, with_findings
 from neuronscope.profiler.compiled import CompiledPath
 from neuronscope.profiler.fit import estimate_fitting
 from neuronscope.profiler.graphs import is_program
-from neuronscope.profiler.precision import output_error, precision_of
+from neuronscope.profiler.precision import is_finite, output_error, precision_of
 from neuronscope.runtime.capture.arguments import TORCH_DTYPES
 from neuronscope.runtime.capture.call import Captured
 from neuronscope.runtime.compiler.pipeline import compile_graph
-from neuronscope.runtime.executor.kernels import widen
 from neuronscope.runtime.graph import Graph
 from neuronscope.runtime.models.loader import Progress, capture_source, find_source, load_model
 from neuronscope.runtime.models.request import Request
 from neuronscope.runtime.options import Options
 from neuronscope.runtime.program_file import read_program
+from neuronscope.traces.debugging import OutputError
 from neuronscope.traces.errors import FileError, GuardError, InputError, describe, unknown_name
-from neuronscope.traces.schema import OutputError, Trace
+from neuronscope.traces.schema import Trace
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,7 +35,15 @@ class Job:
     recapture: Recapture | None = None
 
 
-def prepare(request: Request, changes: Mapping[str, Any], progress: Progress, *, must_be_quick: bool = True) -> Job:
+def prepare(
+    request: Request,
+    changes: Mapping[str, Any],
+    progress: Progress,
+    *,
+    must_be_quick: bool = True,
+    for_reference: bool = False,
+) -> Job:
+    """`for_reference` keeps every weight as it was before `--dtype`, and not only those of `--keep`."""
     if is_program(request):
         return open_program(Path(request.model or ""), changes, shape_only=bool(request.shape_only))
     options = Options().updated(changes)
@@ -52,7 +60,13 @@ def prepare(request: Request, changes: Mapping[str, Any], progress: Progress, *,
 
     microbatches = options.microbatches
     captured, reason = load_model(
-        source, request, progress, microbatches=microbatches, must_be_quick=must_be_quick, check=check
+        source,
+        request,
+        progress,
+        microbatches=microbatches,
+        must_be_quick=must_be_quick,
+        check=check,
+        unrounded="*" if for_reference else options.keep,
     )
     return Job(captured, options, reason, recapture if source.takes_batch else None)
 
@@ -116,11 +130,10 @@ def execute(job: Job, progress: Progress, *, advice: bool) -> tuple[Trace, list[
 
 
 def _describe_outputs(outputs: list[torch.Tensor], error: OutputError | None) -> str:
-    is_finite = all(bool(widen(tensor).isfinite().all()) for tensor in outputs)
-    if error is None:
-        return "Executed with real weights" + ("." if is_finite else "; the outputs hold NaN or Inf.")
-    if error.relative_error is None:
-        return "Executed: the outputs hold NaN or Inf where eager PyTorch's do not. Try a wider type."
+    if not all(map(is_finite, outputs)):
+        return "Warning: the outputs hold NaN or Inf. `neuron-profile debug` finds the operator that caused it."
+    if error is None or error.relative_error is None:
+        return "Executed with real weights."
     if error.relative_error == 0:
         return "Executed: the outputs equal eager PyTorch's."
     return f"Executed: the outputs differ from eager PyTorch's by a relative {error.relative_error:.1e}."

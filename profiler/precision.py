@@ -1,5 +1,6 @@
 """Both sides of a lower precision: what it saves, and how far it moves the outputs."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -7,14 +8,31 @@ import torch
 from neuronscope.profiler.estimate import record_of
 from neuronscope.runtime.compiler.pipeline import compile_graph
 from neuronscope.runtime.compiler.shard.axes import PRODUCTS
-from neuronscope.runtime.graph import PERSISTENT_KINDS, Graph
+from neuronscope.runtime.graph import PERSISTENT_KINDS, Graph, View
 from neuronscope.runtime.options import Options
-from neuronscope.traces.schema import OutputError, Precision
+from neuronscope.traces.debugging import OutputError
+from neuronscope.traces.schema import Precision
 from neuronscope.traces.units import NS_PER_S
 
 
 def as_reals(tensor: torch.Tensor) -> torch.Tensor:
     return torch.view_as_real(tensor.resolve_conj()).double() if tensor.is_complex() else tensor.double()
+
+
+def is_finite(tensor: torch.Tensor) -> bool:
+    """The extremes show any NaN or Inf, in one pass and with no temporary."""
+    if tensor.is_complex():
+        return bool(tensor.isfinite().all())
+    if not (tensor.is_floating_point() and tensor.numel()) or tensor.is_meta:
+        return True
+    return all(map(math.isfinite, (tensor.float() if tensor.itemsize == 1 else tensor).detach().aminmax()))
+
+
+def result_views(graph: Graph) -> list[View]:
+    """Caches count as outputs only where the model returns nothing else."""
+    return [view for view in graph.outputs if graph.buffers[view.buffer].kind not in PERSISTENT_KINDS] or [
+        *graph.outputs
+    ]
 
 
 def _logits(graph: Graph) -> list[int]:
@@ -31,10 +49,9 @@ def _logits(graph: Graph) -> list[int]:
 
 
 def output_error(graph: Graph, outputs: Sequence[torch.Tensor], reference: Sequence[torch.Tensor]) -> OutputError:
-    """That of the worst output. Caches count only where the model returns nothing else."""
-    results = [at for at, view in enumerate(graph.outputs) if graph.buffers[view.buffer].kind not in PERSISTENT_KINDS]
+    """That of the worst output."""
     error, cosine = 0.0, 1.0
-    for index in results or range(len(outputs)):
+    for index in map(graph.outputs.index, result_views(graph)):
         given, wanted = as_reals(outputs[index]), as_reals(reference[index])
         finite = wanted.isfinite()
         if not finite.all():

@@ -83,7 +83,7 @@ class Symbol(Struct, frozen=True, tag="symbol", gc=False):
 Scalar = bool | int | float | str | View | Symbol | None
 Argument = Scalar | tuple[Scalar, ...]
 BufferKind = Literal["parameter", "constant", "state", "input", "cache", "activation"]
-Trait = Literal["pointwise", "random", "host", "dynamic"]
+Trait = Literal["pointwise", "random", "executor", "dynamic"]
 
 FIXED_KINDS = ("parameter", "constant")
 """Known before any call."""
@@ -117,6 +117,16 @@ def views_in(argument: Argument) -> tuple[View, ...]:
     return tuple(item for item in argument if isinstance(item, View)) if isinstance(argument, tuple) else ()
 
 
+class Declared(Struct, frozen=True, omit_defaults=True, gc=False):
+    """What the user says of an operator that has no cost rule here."""
+
+    engine: str
+    flops: int | None = None
+    size_bytes: int | None = None
+    processors: int | None = None
+    """Of the GpSimd engine, for an operator written in C++."""
+
+
 class Node(Struct, frozen=True, omit_defaults=True, dict=True):
     op: str
     """Such as `aten.add`."""
@@ -137,6 +147,10 @@ class Node(Struct, frozen=True, omit_defaults=True, dict=True):
     """The type of its products, where both sides are quantized."""
     unique_share: float = 1.0
     """The part of a rank's work that is neither padding nor repeated by another rank."""
+
+    declared: Declared | None = None
+    host_reason: str | None = None
+    """Why it falls back to the host, if it does."""
 
     def __getitem__(self, name: str) -> Any:
         return self.arguments[name]
@@ -159,9 +173,9 @@ class Node(Struct, frozen=True, omit_defaults=True, dict=True):
         return self.written[0]
 
     @property
-    def is_host_only(self) -> bool:
+    def is_executor_only(self) -> bool:
         """Guards, assertions and the like serve the executor; they are no part of what the device runs."""
-        return self.result is not None or "host" in self.traits
+        return self.result is not None or "executor" in self.traits
 
     def with_views(self, change: Callable[[View], View]) -> "Node":
         """A copy with `change` applied to each operand and output."""
@@ -230,6 +244,8 @@ class Graph(Struct, frozen=True, omit_defaults=True):
     """With microbatches, the inputs that a call divides along their first axis."""
     prelude: tuple[Node, ...] = ()
     """Operators on constants, run once when the program is loaded."""
+    narrowed_to: str | None = None
+    """The 16-bit type that `--dtype` loaded the model in."""
     notes: tuple[str, ...] = ()
 
     @property

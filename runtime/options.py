@@ -87,7 +87,12 @@ class Options(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=Tru
 
     @property
     def at_full_precision(self) -> "Options":
-        return replace(self, quantize="none", quantize_activations=False, kv_dtype=None, auto_cast="none")
+        return replace(self, quantize="none", quantize_activations=False, kv_dtype=None, auto_cast="none", keep=None)
+
+    @property
+    def rounds(self) -> bool:
+        """Whether it quantizes or casts the modules, so that `keep` spares them from that."""
+        return self.quantize != "none" or self.auto_cast != "none"
 
     @property
     def cores(self) -> int:

@@ -7,12 +7,14 @@ import pyarrow as pa
 from msgspec import Struct
 from msgspec.structs import replace
 
+from neuronscope.traces.debugging import Debugging, OutputError
 from neuronscope.traces.units import NS_PER_S
 
 FORMAT = 1
 OVERHEAD_ROW = "(overhead)"
 ENGINES = ("tensor", "vector", "scalar", "gpsimd")
-LANES = (*ENGINES, "dma", "link")
+LANES = (*ENGINES, "dma", "link", "host")
+HOST_ACTIVITIES = ("copy to host", "compute", "copy to device", "launch")
 
 
 class Hardware(Struct, frozen=True, kw_only=True):
@@ -46,15 +48,6 @@ class Finding(Struct, frozen=True, kw_only=True):
     gain: float | None = None
     """The larger of the speed-up and the growth in throughput."""
     caveat: str | None = None
-
-
-class OutputError(Struct, frozen=True, kw_only=True):
-    """How far outputs lie from a reference. Where they hold NaN or Inf and it does not, the figures are None."""
-
-    relative_error: float | None
-    cosine: float | None
-    top1_agreement: float | None = None
-    """The share of positions whose largest logit is the same. None where no output is logits."""
 
 
 class Precision(Struct, frozen=True, kw_only=True):
@@ -160,6 +153,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
     versions: dict[str, str] = {}
     command: str | None = None
     generation: Generation | None = None
+    debugging: Debugging | None = None
 
 
 def _columns(*, text: str = "", whole: str = "", flag: str = "") -> pa.Schema:
@@ -174,7 +168,7 @@ COUNT_COLUMNS = (
 # docs/formats.md describes each column.
 TABLES: dict[str, pa.Schema] = {
     "ops": _columns(
-        text="op module source shapes dtype limiter engine engine_dtype",
+        text="op module source shapes dtype limiter engine engine_dtype host_reason",
         whole=f"row kernel stage ranks {' '.join(COUNT_COLUMNS)} start_ns duration_ns time_ns",
         flag="modelled",
     ),

@@ -24,6 +24,13 @@ def format_number(value: float | None) -> str:
     return f"{value:#.3g}" if value else "0"
 
 
+def format_value(value: float | None) -> str:
+    """A tensor's value or an error, which may be of any size."""
+    if value is None or is_unknown(value):
+        return UNKNOWN
+    return f"{value:,.0f}" if 999.5 <= abs(value) < 1e7 else f"{value:.3g}"
+
+
 def _scaled(value: float | None, step: int, units: Sequence[str]) -> str:
     if value is None or is_unknown(value):
         return UNKNOWN
@@ -82,10 +89,10 @@ def parse_seconds(flag: str, text: str, *, bare_unit: str = "") -> float:
     return seconds
 
 
-def parse_share(flag: str, text: str) -> float:
+def parse_share(flag: str, text: str, largest: float = 1) -> float:
     """Such as `0.7` or `70%`."""
-    found = re.fullmatch(r"([0-9]*[.,]?[0-9]+(?:e-?[0-9]{1,2})?)\s*(%?)", text.strip().lower())
+    found = re.fullmatch(r"([0-9]*[.,]?[0-9]+(?:e[+-]?[0-9]{1,2})?)\s*(%?)", text.strip().lower())
     share = float(found[1].replace(",", ".")) / (100 if found[2] else 1) if found else -1
-    if not 0 <= share <= 1:
-        raise InputError(f"{flag} takes a share from 0 to 1, such as 0.05 or 5%, and not '{text}'.")
+    if not 0 <= share <= largest:
+        raise InputError(f"{flag} takes a share from 0 to {largest:g}, such as 0.05 or 5%, and not '{text}'.")
     return share

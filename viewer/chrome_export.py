@@ -76,7 +76,7 @@ def _add_execution(chrome: ChromeTrace, program: ProgramTables, origin: str, off
         for lane, activity, row, start_ns, end_ns in own[["lane", "activity", "row", "start_ns", "end_ns"]].itertuples(
             index=False
         ):
-            name = activity if lane == "dma" else short_op(ops[row]["op"])
+            name = activity if lane == "dma" or (lane == "host" and activity != "compute") else short_op(ops[row]["op"])
             owner = {
                 "activity": activity,
                 "op": ops[row]["op"],

@@ -6,10 +6,9 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from neuronscope.profiler.analysis.tables import Analysis, ProgramTables, records_of
-from neuronscope.runtime.emulator.operator_rows import split
+from neuronscope.runtime.costs.work import split
 from neuronscope.traces.schema import OVERHEAD_ROW, Precision
 from neuronscope.traces.units import (
-    UNKNOWN,
     format_bandwidth,
     format_bytes,
     format_flops,
@@ -17,7 +16,7 @@ from neuronscope.traces.units import (
     format_seconds,
     format_share,
 )
-from neuronscope.viewer import generation_views, labels, wording
+from neuronscope.viewer import debug_views, generation_views, labels, wording
 from neuronscope.viewer.labels import CAUSE_COLOURS
 from neuronscope.viewer.terminal import (
     bullets,
@@ -44,6 +43,8 @@ def print_summary(console: Console, analysis: Analysis) -> None:
 
 def summary_of(analysis: Analysis, program: ProgramTables, width: int, *, textured: bool) -> Group:
     """`textured` tells the causes apart without colour."""
+    if found := analysis.trace.manifest.debugging:
+        return debug_views.in_terminal(found, program, width)
     record = program.record
     legend = Text(
         "Intensity and ridge are FLOP/byte. Under the ridge is memory-bound; on-chip is no HBM traffic.", "dim"
@@ -131,7 +132,7 @@ def _causes(program: ProgramTables, width: int, *, textured: bool) -> list[Text]
 def _operators(program: ProgramTables, width: int) -> Table:
     rows = []
     for group in records_of(program.groups[program.groups["op"] != OVERHEAD_ROW].head(TOP_OPERATORS)):
-        bound = group["bound"] or UNKNOWN
+        bound = labels.describe_bound(group["bound"], group["limiter"])
         cells = {
             "Time": format_seconds(group["total_s"]),
             "Share": format_share(group["total_s"] / program.summary.device_time_s),

@@ -20,7 +20,9 @@ LANE_NAMES = {
     "gpsimd": "GpSimd",
     "dma": "DMA",
     "link": "Link",
+    "host": "Host",
 }
+LANE_CAUSES = dict.fromkeys(LANE_NAMES, "compute") | {"dma": "memory", "link": "communication", "host": "overhead"}
 
 
 def short_op(op: str) -> str:
@@ -32,6 +34,11 @@ def counted_op(op: str, count: int) -> str:
     return short_op(op) + (f" ×{count}" if count > 1 else "")
 
 
+def describe_bound(bound: str | None, limiter: str) -> str:
+    """An operator on the host has no place on the device's roofline."""
+    return bound or (limiter if limiter in ("host", "overhead") else UNKNOWN)
+
+
 def describe_intensity(intensity: float | None, ridge: float | None, bound: str | None) -> str:
     if bound in (None, UNKNOWN) or is_unknown(ridge):
         return "-"
@@ -39,4 +46,4 @@ def describe_intensity(intensity: float | None, ridge: float | None, bound: str 
 
 
 def describe_unmodelled(names: list[str]) -> str:
-    return f"Unmodelled operators, charged for their bytes alone, so the time is too low: {', '.join(names)}."
+    return f"Unmodelled operators, whose arithmetic is unknown, so the time is too low: {', '.join(names)}."

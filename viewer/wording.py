@@ -5,7 +5,8 @@ from typing import Any
 
 from neuronscope.profiler.analysis.diff import Diff
 from neuronscope.profiler.analysis.tables import ProgramTables
-from neuronscope.traces.schema import OVERHEAD_ROW, Finding, OutputError, ProgramRecord
+from neuronscope.traces.debugging import OutputError
+from neuronscope.traces.schema import OVERHEAD_ROW, Finding, ProgramRecord
 from neuronscope.traces.units import (
     format_bytes,
     format_count,
@@ -68,6 +69,8 @@ def verdict(program: ProgramTables) -> str:
             (name for name, size in kinds.items() if size >= 0.8 * own["hbm_bytes"].sum()),
             "moving data to and from memory",
         )
+    elif (host_s := own.loc[own["limiter"] == "host", "time_s"].sum()) > time_s / 2:
+        activity, time_s = "falling back to the host", host_s
     elif cause == "compute":
         tensor_share = own.loc[own["model_flops"].fillna(0) > 0, "time_s"].sum() / time_s
         activity = (
@@ -155,8 +158,10 @@ def explain_bound(op: Mapping[str, Any], *, is_fused: bool) -> str:
     intensity, ridge, limiter = op["intensity"], op["ridge"], op["limiter"]
     if op["op"] == OVERHEAD_ROW:
         return "The device's start and finish, and the gaps between kernels."
+    if limiter == "host":
+        return f"It falls back to the host ({op['host_reason']}). Its time includes its copies and the next launch."
     if op["bound"] is None:
-        return "It has no cost rule, so it is charged for its bytes alone, and its bound is unknown."
+        return "It has no cost rule, so its arithmetic and its bound are unknown, and its time is too low."
     if op["bound"] == "communication":
         return "It passes data between cores: communication-bound."
     if ridge is None:

@@ -8,18 +8,24 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from neuronscope.profiler.compiled import CompiledModel, load_program, trace
+    from neuronscope import custom_op
+    from neuronscope.runtime.capture.declared import register_cost
     from neuronscope.traces.errors import NeuronscopeError
+    from neuronscope.viewer.debug_run import DebugRun, debug
     from neuronscope.viewer.run import Run, load, profile
 
-__all__ = ["CompiledModel", "NeuronscopeError", "Run", "load", "load_program", "profile", "trace"]
+__all__ = ["CompiledModel", "NeuronscopeError", "Run", "custom_op", "debug", "DebugRun", "register_cost", "load", "load_program", "profile", "trace"]
 
 _HOMES = {
     "CompiledModel": "profiler.compiled",
+    "DebugRun": "viewer.debug_run",
     "NeuronscopeError": "traces.errors",
     "Run": "viewer.run",
+    "debug": "viewer.debug_run",
     "load": "viewer.run",
     "load_program": "profiler.compiled",
     "profile": "viewer.run",
+    "register_cost": "runtime.capture.declared",
     "trace": "profiler.compiled",
 }
 
@@ -27,6 +33,8 @@ _HOMES = {
 def __getattr__(name: str) -> object:
     if name == "__version__":
         return import_module("importlib.metadata").version("neuronscope")
+    if name == "custom_op":
+        return import_module("neuronscope.custom_op")
     if name not in _HOMES:
         raise AttributeError(f"module 'neuronscope' has no attribute {name!r}")
     return getattr(import_module(f"neuronscope.{_HOMES[name]}"), name)

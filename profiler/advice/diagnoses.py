@@ -10,6 +10,7 @@ import pandas as pd
 from neuronscope.profiler.analysis.tables import ProgramTables
 from neuronscope.runtime.options import Options
 from neuronscope.runtime.storage import ACTIVATION_FORMATS
+from neuronscope.traces.schema import HOST_ACTIVITIES
 from neuronscope.traces.units import format_bytes, format_number, format_seconds, format_share, plural
 
 NOTABLE_SHARE = 0.1
@@ -305,6 +306,25 @@ def host_overhead(subject: Subject) -> Iterator[Diagnosis]:
             )
 
 
+def host_fallback(subject: Subject) -> Iterator[Diagnosis]:
+    rows, spans = subject.tables.ops.query("limiter == 'host'"), subject.tables.intervals.query("lane == 'host'")
+    if rows.empty:
+        return
+    times_s = (spans["end_ns"] - spans["start_ns"]).groupby(spans["activity"]).sum() / 1e9
+    down_s, compute_s, up_s, launch_s = (times_s.get(activity, 0) for activity in HOST_ACTIVITIES)
+    worst = rows.loc[rows["time_s"].idxmax()]
+    yield Diagnosis(
+        "Replace the operators that fall back to the host",
+        f"{plural(len(rows), 'operator')} on the host cost{'s' * (len(rows) == 1)} "
+        f"{format_seconds(rows['time_s'].sum())}, or "
+        f"{format_share(subject.share(rows))} of the time: {format_seconds(compute_s)} computing, "
+        f"{format_seconds(down_s + up_s)} copying, and {format_seconds(launch_s)} for "
+        f"{plural(int((spans['activity'] == 'launch').sum()), 'further launch')}. The slowest is {worst['op']} "
+        f"({worst['host_reason']}) at {worst['source'] if pd.notna(worst['source']) else _name(worst)}. "
+        f"`neuron-profile debug` lists them all.",
+    )
+
+
 def switched_off(subject: Subject) -> Iterator[Diagnosis]:
     if not subject.options.fusion:
         yield Diagnosis(
@@ -328,5 +348,6 @@ DIAGNOSES: tuple[Callable[[Subject], Iterator[Diagnosis]], ...] = (
     collectives,
     pipeline_stages,
     host_overhead,
+    host_fallback,
     switched_off,
 )

@@ -30,7 +30,7 @@ def operator_table(ops: pd.DataFrame, program: ProgramRecord) -> pd.DataFrame:
     intensity = (flops / traffic_bytes).where((traffic_bytes > 0) & is_known)
     bound = pd.Series(np.where(ridge.isna() | (intensity < ridge), "memory", "compute"), index=ops.index, dtype=object)
     bound[ops["limiter"] == "link"] = "communication"
-    bound[~is_known] = None
+    bound[~is_known | (ops["limiter"] == "host")] = None
     ops = ops.assign(
         folded=fold_modules(ops),
         program=program.name,

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from neuronscope.profiler.analysis.debugging import SUPPORT_CAVEAT, Support, modules_to_spare, support_of
 from neuronscope.profiler.analysis.memory import Peak, peak_memory
 from neuronscope.profiler.analysis.operators import CAUSES, PUBLIC_COLUMNS, operator_groups, operator_table
 from neuronscope.profiler.analysis.summary import Summary, summarize
@@ -118,6 +119,10 @@ class ProgramTables:
         return {str(lane): float(share) / self.record.stages for lane, share in shares.items()}
 
     @cached_property
+    def support(self) -> Support:
+        return support_of(self.ops)
+
+    @cached_property
     def summary(self) -> Summary:
         return summarize(self.record, self.ops, self.peak.size_bytes)
 
@@ -181,6 +186,15 @@ class Analysis:
         if generation := self.trace.manifest.generation:
             document |= msgspec.to_builtins(generation) | {"speed_up": generation.speed_up}
             document["notes"] = [*generation.notes, *main.record.notes]
+        if found := self.trace.manifest.debugging:
+            document |= msgspec.to_builtins(found) | {
+                "passed": found.passed,
+                "modules_to_spare": records_of(modules_to_spare(found.drift)),
+                "supported_share": main.support.share,
+                "supported_operators": main.support.supported,
+                "unsupported_operators": records_of(main.support.unsupported),
+                "notes": [*found.notes, SUPPORT_CAVEAT, *main.record.notes],
+            }
         return json.dumps(document, allow_nan=False)
 
 

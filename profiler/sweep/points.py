@@ -71,7 +71,7 @@ def _parsed(name: str, value: Any) -> Any:
 def _degrees(graph: Graph, options: Options, device: Device, cores: int) -> list[Setting]:
     """From the least at which the weights could fit, to the most at which a core's share still exceeds its SBUF."""
     bits = FORMATS[options.quantize].value_bits if options.quantize != "none" else 16
-    is_narrowed = options.at_full_precision != options or "fp32" not in device.matmul_flops_per_s
+    is_narrowed = options.rounds or "fp32" not in device.matmul_flops_per_s
     weights = [buffer for buffer in graph.buffers if buffer.kind == "parameter"]
     size_bytes = sum(item.elements * bits / 8 if is_narrowed else item.size_bytes for item in weights)
     memory_bytes = device.memory_bytes * device.cores / cores

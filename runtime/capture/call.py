@@ -32,6 +32,8 @@ class Captured(Struct, frozen=True):
     example: list[torch.Tensor]
     eager_outputs: list[torch.Tensor] | None = None
     live: trees.Live = {}
+    unrounded_example: list[torch.Tensor] | None = None
+    """The example before `--dtype` cast it."""
 
 
 def split_example(example_inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:

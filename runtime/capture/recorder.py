@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from neuronscope.runtime.capture import torch_private
 from neuronscope.runtime.capture.builder import GraphBuilder
+from neuronscope.runtime.capture.declared import declared_for, is_declared
 from neuronscope.runtime.capture.locations import Locations
 from neuronscope.runtime.capture.shape_only import ShapeRunner, UnknownValueError, attention_layout, tensors_in
 from neuronscope.runtime.capture.torch_private import DispatchMode, OpInfo, op_info
@@ -103,9 +104,14 @@ class Recording:
         traits = tuple(trait for tag, trait in _TRAITS.items() if tag in info.tags and _has_trait(tag, info, named))
         mutates = _mutated(info, named)
         if result is None and not mutates:
-            traits = ("host",)
+            traits = ("executor",)
         if any(outputs) or mutates or read or result is None:
-            fields = {"overload": info.overload, "mutates": mutates, "traits": traits}
+            fields = {
+                "overload": info.overload,
+                "mutates": mutates,
+                "traits": traits,
+                "declared": declared_for(info, named),
+            }
             self.add(info.name, arguments, outputs, result=repr(read) if read else None, **fields)
         return None
 
@@ -137,6 +143,8 @@ def _has_trait(tag: str, info: OpInfo, named: dict[str, Any]) -> bool:
     """A tag covers every use of an operator, but attention is random only with dropout, and so on."""
     if tag == "nondeterministic_seeded" and ("dropout_p" in info.argument_names or "dropout" in named):
         return bool(named.get("dropout_p") or (named.get("dropout") and named.get("train")))
+    if tag == "dynamic_output_shape" and info.name in ("aten.one_hot", "aten.repeat_interleave"):
+        return named.get("num_classes", -1) == -1 and named.get("output_size") is None
     if tag == "dynamic_output_shape" and info.name == "aten.index":
         return any(index.dtype in (torch.bool, torch.uint8) for index in tensors_in(named["indices"]))
     return True
@@ -179,7 +187,7 @@ class Recorder(DispatchMode):
         if info.name in _READ_IN_CPP:
             for tensor in tensors_in([named.get(_READ_IN_CPP[info.name])]):
                 recording.guard(tensor)
-        if info.is_composite and info.name not in _KEPT_WHOLE:
+        if info.is_composite and info.name not in _KEPT_WHOLE and not is_declared(info.name):
             return self.expand(func, args, kwargs)
         if info.name in _MADE_PHYSICAL and not recording.watching:
             return self.reenter(_MADE_PHYSICAL[info.name], *args)
@@ -238,6 +246,12 @@ class _PythonCalls(TorchFunctionMode):
             items = args[1] if func in _INDEXERS and isinstance(args[1], tuple) else (*args, *kwargs.values())
             for tensor in tensors_in(item for item in items if isinstance(item, list | tuple)):
                 recording.guard(tensor)
+        if torch.is_grad_enabled() and (info := torch_private.composite_info(func)) and is_declared(info.name):
+            # Autograd would run its kernel before the recorder sees it, and C++ leaves no operators behind.
+            with not_recording():
+                result = func(*args, **kwargs)
+                recording.after(info, dict(zip(info.argument_names, args, strict=False)) | kwargs, result)
+            return result
         if torch.is_grad_enabled() or func in (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad):
             return func(*args, **kwargs)
         with torch_private.below_autograd():

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from neuronscope.runtime.capture import torch_private
+from neuronscope.runtime.capture.declared import is_cpp
 from neuronscope.runtime.capture.torch_private import DispatchMode, Ghost, OpInfo, map_tensors, op_info, storage_key
 from neuronscope.runtime.graph import dense_strides
 from neuronscope.traces.errors import CaptureError, InputError, describe
@@ -149,7 +150,8 @@ class ShapeRunner:
             if not info.name.startswith("aten."):
                 raise CaptureError(
                     f"{info.name} cannot run on shapes alone ({describe(error)}). "
-                    "Give it a shape function with torch.library.register_fake, or run with real weights."
+                    "Give it a shape function, with torch.library.register_fake or a Meta kernel, or run with real "
+                    "weights."
                 ) from error
             raise
         written = [] if info.is_view else tensors_in(named.get(name) for name in info.mutates)
@@ -199,6 +201,9 @@ class ShapeRunner:
     def _shapes(self, func: Any, info: OpInfo, named: dict[str, Any]) -> tuple[type | None, list[_Result | None]]:
         key = (func, tuple(named), _signature(tuple(named.values())))
         if key not in self._memo:
+            # A kernel for all devices would be run on tensors without memory, and C++ does not check for that.
+            if is_cpp(info.name) and not torch_private.has_shape_function(func):
+                raise NotImplementedError("it has no shape function")
             on_meta = map_tensors(torch.Tensor, _to_meta, named)
             if "device" in info.argument_names:
                 on_meta["device"] = torch.device("meta")

@@ -44,6 +44,7 @@ class OpInfo:
     name: str
     overload: str
     argument_names: tuple[str, ...]
+    defaults: tuple[Any, ...]
     mutates: tuple[str, ...]
     is_composite: bool
     is_view: bool
@@ -60,11 +61,32 @@ def op_info(func: Any) -> OpInfo:
         name=schema.name.replace("::", "."),
         overload=schema.overload_name or "default",
         argument_names=tuple(argument.name for argument in schema.arguments),
+        defaults=tuple(argument.default_value for argument in schema.arguments),
         mutates=tuple(item.name for item in schema.arguments if item.alias_info and item.alias_info.is_write),
         is_composite=registered and has_kernel(func.name(), _COMPOSITE) and not has_kernel(func.name(), "CPU"),
         is_view=returns_view or "inplace_view" in tags,
         tags=tags,
     )
+
+
+def composite_info(func: Any) -> OpInfo | None:
+    """Where `func` is one of `torch.ops`, with one kernel for all devices."""
+    func = getattr(func, "default", None) if isinstance(func, torch._ops.OpOverloadPacket) else func
+    return op_info(func) if isinstance(func, torch._ops.OpOverload) and op_info(func).is_composite else None
+
+
+def has_shape_function(func: Any) -> bool:
+    return bool(torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), "Meta"))
+
+
+def registered_operators() -> set[str]:
+    return {name.partition(".")[0].replace("::", ".") for name in torch._C._dispatch_get_all_op_names()}
+
+
+def operator_name(op: Any) -> str:
+    """Such as `mylib.relu`, from text, one of `torch.ops`, or what `torch.library.custom_op` returns."""
+    name = str(getattr(op, "_opoverload", op)).strip().removeprefix("torch.ops.")
+    return ".".join(name.replace("::", ".").split(".")[:2])
 
 
 def is_higher_order(func: Any) -> bool:

@@ -107,7 +107,7 @@ def _loose_graph(builder: GraphBuilder) -> Graph:
         if not node.operands:
             for view in node.written:
                 buffers[view.buffer] = replace(buffers[view.buffer], kind="input")
-        elif not node.is_host_only:
+        elif not node.is_executor_only:
             nodes.append(node)
             for view in node.operands:
                 unread.pop(view.buffer, None)

@@ -1,12 +1,24 @@
 """`--auto-cast`, as `neuronx-cc` does it: FP32 matmuls, or all FP32 operators, run in a narrower type."""
 
+from collections.abc import Callable
+
 from msgspec.structs import replace
 
 from neuronscope.runtime.costs.attention import ATTENTION_OPS
 from neuronscope.runtime.costs.matmul import FACTORS
 from neuronscope.runtime.costs.recurrent import RECURRENT_OPS
-from neuronscope.runtime.dtypes import LARGEST
-from neuronscope.runtime.graph import Graph, Node, View, inherited, mutated_buffers, new_view, views_in
+from neuronscope.runtime.dtypes import LARGEST, NARROW_FLOATS
+from neuronscope.runtime.graph import (
+    FIXED_KINDS,
+    Graph,
+    Node,
+    Symbol,
+    View,
+    inherited,
+    mutated_buffers,
+    new_view,
+    views_in,
+)
 from neuronscope.runtime.patterns import matcher
 
 MULTIPLIED: dict[str, tuple[str, ...]] = {
@@ -30,6 +42,47 @@ def cast(graph: Graph, mode: str, dtype: str, fp8_largest: float | None, keep: s
     return _Caster(graph, dtype, fp8_largest if dtype == "fp8_e4m3" else None, keep).matmuls(sources)
 
 
+def spare(graph: Graph, keep: str) -> Graph:
+    """In a model that `--dtype` has cast, the modules to keep run and store their results in FP32."""
+    assert graph.narrowed_to is not None
+    is_kept, fixed = matcher(keep), mutated_buffers(graph.nodes) | reinterpreted_buffers(graph)
+    kept = [node for node in graph.nodes if is_kept(node.module) and not node.is_executor_only]
+    weights = {view.buffer for node in kept for view in node.operands if graph.buffers[view.buffer].kind in FIXED_KINDS}
+    results = {view.buffer for node in kept for view in node.written if graph.buffers[view.buffer].kind == "activation"}
+    widened = {buffer for buffer in (weights | results) - fixed if graph.buffers[buffer].dtype == graph.narrowed_to}
+    return _Caster(in_fp32(graph, widened, is_kept), graph.narrowed_to, None, keep).boundaries(widened)
+
+
+def reinterpreted_buffers(graph: Graph) -> set[int]:
+    """Those whose bits are read as another type, which must therefore keep theirs."""
+    views = (view for node in (*graph.prelude, *graph.nodes) for view in node.operands)
+    return {view.buffer for view in (*views, *graph.outputs) if view.dtype != graph.buffers[view.buffer].dtype}
+
+
+def in_fp32(graph: Graph, chosen: set[int], computes_wide: Callable[[str], bool]) -> Graph:
+    """The chosen buffers are stored in FP32, and the operators of some modules compute in it."""
+
+    def retype(view: View) -> View:
+        return replace(view, dtype="fp32") if view.buffer in chosen else view
+
+    def convert(node: Node) -> Node:
+        node = node.with_views(retype)
+        if not computes_wide(node.module) or node.is_executor_only:
+            return node
+        asked = node.get("dtype")
+        wider = {"dtype": Symbol("dtype", "fp32")} if isinstance(asked, Symbol) and asked.name in NARROW_FLOATS else {}
+        return replace(node, arguments=node.arguments | wider, widen=True)
+
+    return replace(
+        graph,
+        buffers=tuple(replace(item, dtype="fp32") if at in chosen else item for at, item in enumerate(graph.buffers)),
+        prelude=tuple(map(convert, graph.prelude)),
+        nodes=tuple(map(convert, graph.nodes)),
+        inputs=tuple(map(retype, graph.inputs)),
+        outputs=tuple(map(retype, graph.outputs)),
+    )
+
+
 class _Caster:
     def __init__(self, graph: Graph, dtype: str, largest: float | None, keep: str | None) -> None:
         self._graph, self._dtype, self._largest = graph, dtype, largest
@@ -51,10 +104,7 @@ class _Caster:
     def everything(self) -> Graph:
         """Activations are stored narrow. Inputs, outputs and state keep their type, and convert at the edge."""
         graph = self._graph
-        views = [view for node in graph.nodes for view in node.operands]
-        reinterpreted = {
-            view.buffer for view in (*views, *graph.outputs) if view.dtype != graph.buffers[view.buffer].dtype
-        }
+        reinterpreted = reinterpreted_buffers(graph)
         mutated = mutated_buffers(graph.nodes)
         spared = {view.buffer for node in graph.nodes if self._is_kept(node.module) for view in node.outputs if view}
         narrowed = {
@@ -77,7 +127,7 @@ class _Caster:
             wide = {view for view in node.operands if view.dtype == "fp32" and view.shape}
             kept = mutated | reinterpreted
             self._add(
-                self._with_casts(node, {view for view in wide if view.buffer not in kept and not node.is_host_only})
+                self._with_casts(node, {view for view in wide if view.buffer not in kept and not node.is_executor_only})
             )
         outputs = []
         for view in graph.outputs:
@@ -87,6 +137,19 @@ class _Caster:
             else:
                 outputs.append(view)
         return self._finish(tuple(outputs))
+
+    def boundaries(self, widened: set[int]) -> Graph:
+        """Casts where values enter and leave the kept modules."""
+        for node in self._graph.nodes:
+            if self._is_kept(node.module) and not node.is_executor_only:
+                self._add(self._widened(node, {view.buffer for view in node.operands if view.dtype == self._dtype}))
+            else:
+                narrowed = self._with_casts(node, {view for view in node.operands if view.buffer in widened})
+                self._add(replace(narrowed, widen=node.widen))
+        unnamed = Node("", {})
+        return self._finish(
+            tuple(self._narrow(view, unnamed) if view.buffer in widened else view for view in self._graph.outputs)
+        )
 
     def _widened(self, node: Node, narrowed: set[int]) -> Node:
         written = {view.buffer for view in node.written}

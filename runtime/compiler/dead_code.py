@@ -11,13 +11,13 @@ def _needed_nodes(graph: Graph, nodes: Sequence[Node], needed: set[int], *, on_d
     """Walk backwards from the `needed` buffers, which grows to all that the kept operators read."""
     kept = []
     for node in reversed(nodes):
-        if on_device and node.is_host_only:
+        if on_device and node.is_executor_only:
             continue
         # A write to an input, a cache or the model's state outlives the call.
         kinds = {graph.buffers[view.buffer].kind for view in node.written}
         lasts = "cache" in kinds or (bool(node.mutates) and kinds != {"activation"})
         # Python may have read a shape that depends on values, so the executor checks it even if nothing else needs it.
-        is_guard = node.is_host_only or ("dynamic" in node.traits and not on_device)
+        is_guard = node.is_executor_only or ("dynamic" in node.traits and not on_device)
         if is_guard or lasts or any(view.buffer in needed for view in node.written):
             kept.append(node)
             needed.update(view.buffer for view in node.operands)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from neuronscope.runtime.costs import Access, reads_of, work_of, writes_of
+from neuronscope.runtime.costs import Access, accesses_of, work_of
 from neuronscope.runtime.costs.work import Work
 from neuronscope.runtime.graph import Buffer, Node
 
@@ -27,8 +27,8 @@ def count_work(nodes: Sequence[Node], buffers: Sequence[Buffer]) -> list[Operato
     operators = []
     for node in nodes:
         work = work_of(node)
-        operator = Operator(node, work, reads_of(node, work, buffers), writes_of(node, work, buffers))
-        if any(access.size_bytes for access in operator.writes):
+        operator = Operator(node, work, *accesses_of(node, work, buffers))
+        if node.declared or any(access.size_bytes for access in operator.writes):
             operators.append(operator)
     return operators
 

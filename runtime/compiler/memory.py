@@ -75,16 +75,22 @@ def plan_memory(
             placement.on_chip_bytes = min(placement.size_bytes, sbuf_bytes - tile_bytes - pinned_bytes)
             pinned_bytes += placement.on_chip_bytes
     budget_bytes = min(int(sbuf_bytes * ACTIVATION_SHARE), sbuf_bytes - tile_bytes - pinned_bytes)
-    # Indexed transfers and collectives work on HBM only.
+    # Indexed transfers work on HBM only.
     indexed = {
         access.view.buffer
         for kernel in kernels
         for operator in kernel
         for access in (*operator.reads, *operator.writes)
-        if access.argument in operator.work.gathered or operator.work.role == "collective"
+        if access.argument in operator.work.gathered or operator.work.in_hbm
     }
+    # The host ends one graph and launches the next, and SBUF keeps nothing in between.
+    splits = np.cumsum([kernel[0].work.role == "host" for kernel in kernels])
     # Short lives go first: they save as much traffic for each byte, and hold it for less time.
-    activations = [item for buffer, item in placements.items() if item.kind == "activations" and buffer not in indexed]
+    activations = [
+        item
+        for buffer, item in placements.items()
+        if item.kind == "activations" and buffer not in indexed and splits[item.first] == splits[item.last]
+    ]
     for placement in sorted(activations, key=lambda item: item.last - item.first):
         during = occupied[placement.first : placement.last + 1]
         placement.on_chip_bytes = min(placement.size_bytes, budget_bytes - int(during.max()))

@@ -2,9 +2,10 @@
 
 from neuronscope.runtime.compiler.attention import materialize_attention
 from neuronscope.runtime.compiler.batch_norm import fold_batch_norms
-from neuronscope.runtime.compiler.cast import cast
+from neuronscope.runtime.compiler.cast import cast, spare
 from neuronscope.runtime.compiler.constants import fold_constants
 from neuronscope.runtime.compiler.dead_code import drop_dead_code
+from neuronscope.runtime.compiler.fallback import place_on_host
 from neuronscope.runtime.compiler.fuse import Kernel, count_work, fuse
 from neuronscope.runtime.compiler.memory import TILE_SHARE, plan_memory
 from neuronscope.runtime.compiler.partition import partition
@@ -26,6 +27,8 @@ def compile_graph(graph: Graph, options: Options, device: Device) -> Program:
         raise InputError(
             f"{graph.name} was compiled with --microbatches {graph.microbatches}. Compile it again to change that."
         )
+    if graph.narrowed_to and options.keep and not options.rounds:
+        graph = spare(graph, options.keep)
     graph = fold_constants(fold_batch_norms(fold_constants(drop_dead_code(graph))))
     flops = model_flops(drop_dead_code(graph, on_device=True))
     graph = shard(quantize_weights(graph, options.quantize, options.keep, device), options.tp)
@@ -39,6 +42,7 @@ def compile_graph(graph: Graph, options: Options, device: Device) -> Program:
         graph = quantize_activations(graph, options.quantize, device)
     elif options.quantize_activations:
         graph = graph.noting("Warning: --quantize-activations has no effect without --quantize.")
+    graph = place_on_host(graph, device)
     on_device = drop_dead_code(graph, on_device=True)
     kernels = fuse(count_work(on_device.nodes, graph.buffers), enabled=options.fusion)
     sizes, idle = stored_parameters(on_device)

@@ -87,7 +87,7 @@ def narrow_caches(graph: Graph, cache_format: str, device: Device) -> Graph:
     buffers, nodes = list(graph.buffers), []
     is_found = False
     for node in graph.nodes:
-        if node.op in _CACHE_WRITES and not node.is_host_only and _is_key_value_cache(node.output, buffers):
+        if node.op in _CACHE_WRITES and not node.is_executor_only and _is_key_value_cache(node.output, buffers):
             is_found, cache = True, node.output
             bits = FORMATS[cache_format].bits(cache.shape[-1])
             if bits < 8 * SIZE_BYTES[cache.dtype]:

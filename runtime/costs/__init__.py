@@ -17,7 +17,7 @@ from neuronscope.runtime.costs import (  # noqa: F401  (importing a family regis
     recurrent,
     reduction,
 )
-from neuronscope.runtime.costs.work import RULES, Product, Work
+from neuronscope.runtime.costs.work import RULES, Product, Routine, Rule, Work, split
 from neuronscope.runtime.dtypes import SIZE_BYTES
 from neuronscope.runtime.graph import Buffer, Graph, Node, View, views_in
 
@@ -32,12 +32,28 @@ class Access(Struct, frozen=True, gc=False):
     size_bytes: int
 
 
+def rule_for(op: str, *, is_pointwise: bool) -> Rule | None:
+    rule = RULES.get(op) or RULES.get(op.removesuffix("_"))
+    return elementwise.function_work if rule is None and is_pointwise and op.startswith("aten.") else rule
+
+
+def declared_work(node: Node) -> Work:
+    """A C++ operator without a cost still takes GpSimd's time for each result."""
+    declared = node.declared
+    assert declared is not None
+    results = sum(view.elements for view in node.written)
+    dtype = (*node.operands, *node.written)[0].dtype
+    routine = Routine(declared.engine, declared.flops or 0, results, dtype, declared.processors)
+    in_hbm, modelled = declared.processors is not None, declared.flops is not None
+    return Work((routine,), "alone", size_bytes=declared.size_bytes, in_hbm=in_hbm, modelled=modelled)
+
+
 def work_of(node: Node) -> Work:
     """An operator with no rule is flagged, and still pays for its bytes."""
-    rule = RULES.get(node.op) or RULES.get(node.op.removesuffix("_"))
-    if rule is None and "pointwise" in node.traits and node.op.startswith("aten."):
-        rule = elementwise.function_work
+    rule = declared_work if node.declared else rule_for(node.op, is_pointwise="pointwise" in node.traits)
     work = rule(node) if rule else _UNMODELLED
+    if node.host_reason:
+        return replace(work, role="host", in_hbm=True)
     if node.multiplies_as is None:
         return work
     steps = (replace(step, dtype=node.multiplies_as) if isinstance(step, Product) else step for step in work.steps)
@@ -90,5 +106,15 @@ def writes_of(node: Node, work: Work, buffers: Sequence[Buffer]) -> list[Access]
     ]
 
 
+def accesses_of(node: Node, work: Work, buffers: Sequence[Buffer]) -> tuple[list[Access], list[Access]]:
+    """Its reads and its writes. Declared bytes are spread over them."""
+    reads, writes = reads_of(node, work, buffers), writes_of(node, work, buffers)
+    if work.size_bytes is None:
+        return reads, writes
+    sizes = split(work.size_bytes, [access.size_bytes for access in (*reads, *writes)])
+    scaled = [replace(access, size_bytes=size) for access, size in zip((*reads, *writes), sizes, strict=True)]
+    return scaled[: len(reads)], scaled[len(reads) :]
+
+
 def min_bytes(node: Node, work: Work, buffers: Sequence[Buffer]) -> int:
-    return sum(access.size_bytes for access in (*reads_of(node, work, buffers), *writes_of(node, work, buffers)))
+    return sum(access.size_bytes for accesses in accesses_of(node, work, buffers) for access in accesses)

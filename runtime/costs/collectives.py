@@ -7,4 +7,4 @@ from neuronscope.runtime.graph import Node
 @cost_rule("neuronscope.all_reduce neuronscope.all_gather neuronscope.send")
 def collective_work(node: Node) -> Work:
     """The collective cores add as they move, so the compute engines do nothing."""
-    return Work(role="collective")
+    return Work(role="collective", in_hbm=True)

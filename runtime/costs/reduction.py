@@ -1,5 +1,7 @@
 """Reductions, scans and sorting."""
 
+from math import log2, prod
+
 from neuronscope.runtime.costs.work import Sweep, Work, cost_rule
 from neuronscope.runtime.graph import Node
 
@@ -81,7 +83,16 @@ def sort_work(node: Node) -> Work:
     return Work((Sweep("index", source.elements, source.dtype, row=row),) * passes, "alone")
 
 
-@cost_rule("histc bincount nonzero masked_select multinomial")
+@cost_rule("_fft_r2c _fft_c2r _fft_c2c")
+def fourier_work(node: Node) -> Work:
+    """The usual count of 5 N log2 N for a complex transform, and half of it for a real one (fftw.org/speed)."""
+    signal = max(node["self"], node.output, key=lambda view: view.elements)
+    length = prod(signal.shape[axis] for axis in node["dim"])
+    flops_each = round((5 if node.op.endswith("c2c") else 2.5) * log2(max(length, 1)))
+    return Work((Sweep("combine", signal.elements, node.output.dtype, flops_each),), "alone")
+
+
+@cost_rule("_unique2 unique_dim unique_consecutive histc bincount nonzero masked_select multinomial")
 def tally_work(node: Node) -> Work:
     source = node["self"]
     return Work((Sweep("index", source.elements, source.dtype, row=source.elements),), "alone")

@@ -1,6 +1,6 @@
 """What an operator must do on any device, from shapes alone. The emulator turns it into time."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Literal
 
 from msgspec import Struct
@@ -60,7 +60,21 @@ class Sweep(Struct, frozen=True, gc=False):
         return 0 if self.kind in MOVES else self.elements * self.flops_each
 
 
-Step = Product | Sweep
+class Routine(Struct, frozen=True, gc=False):
+    """An operator of the user's own, of which only the totals are known."""
+
+    engine: str
+    flops: int
+    results: int
+    dtype: str
+    processors: int | None = None
+
+
+Step = Product | Sweep | Routine
+
+
+def is_multiplication(step: Step) -> bool:
+    return isinstance(step, Product) or (isinstance(step, Routine) and step.engine == "tensor")
 
 
 class Pairing(Struct, frozen=True, gc=False):
@@ -76,7 +90,7 @@ class Pairing(Struct, frozen=True, gc=False):
     """Elements of one problem's result, where it can be built block by block."""
 
 
-Role = Literal["anchor", "light", "alone", "collective"]
+Role = Literal["anchor", "light", "alone", "collective", "host"]
 """For fusion: an anchor starts a kernel, light operators may join one, and the rest never share theirs."""
 
 
@@ -98,11 +112,15 @@ class Work(Struct, frozen=True):
     """Queries and keys under a causal mask, whose fully masked tiles need not be computed."""
     reduced: int = 1
     """Elements that must all be seen before any result is ready."""
+    size_bytes: int | None = None
+    """All that it reads and writes, where that was declared."""
+    in_hbm: bool = False
+    """Its operands and results cannot stay on chip."""
     modelled: bool = True
 
     @property
     def model_flops(self) -> int:
-        return sum(step.flops for step in self.steps if isinstance(step, Product))
+        return sum(step.flops for step in self.steps if is_multiplication(step))
 
     @property
     def flops(self) -> int:
@@ -129,3 +147,14 @@ def cost_rule(names: str) -> Callable[[Rule], Rule]:
 
 def ceil_div(dividend: int, divisor: int) -> int:
     return -(-dividend // divisor)
+
+
+def split(total: int, weights: Sequence[int]) -> list[int]:
+    """Whole parts in proportion to `weights`, which add up to `total` exactly."""
+    weights = weights if any(weights) else [1] * len(weights)
+    parts, seen, given, whole = [], 0, 0, sum(weights)
+    for weight in weights:
+        seen += weight
+        parts.append(total * seen // whole - given)
+        given += parts[-1]
+    return parts

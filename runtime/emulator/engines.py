@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from neuronscope.runtime.compiler.fuse import MAX_ROW_ELEMENTS, Kernel, Operator
-from neuronscope.runtime.costs.work import MOVES, Product, Step, Sweep, SweepKind, ceil_div
+from neuronscope.runtime.costs.work import MOVES, Product, Routine, Step, Sweep, SweepKind, ceil_div, is_multiplication
 from neuronscope.runtime.dtypes import SIZE_BYTES
 from neuronscope.runtime.graph import Graph
 from neuronscope.runtime.hardware.device import ARRAY_SIZE, Device
@@ -20,6 +20,11 @@ PSUM_BANK_ELEMENTS = 512
 """The longest run of the moving operand in one matmul instruction."""
 DEPENDENT_INSTRUCTION_CYCLES = 100
 """Added where an instruction must wait for the one before it."""
+
+# AWS's custom-operator tutorial (neuron-customops/tutorials/customop-mlp-perf-opt.rst) runs ReLU on 196,608 elements
+# at 220.7 calls a second on one processor, and at 269.9 on eight. The difference is 7/8 of one processor's time.
+CUSTOM_STEP_CYCLES = (1 / 220.7 - 1 / 269.9) * 8 / 7 / 196_608 * 1.4e9
+"""GpSimd cycles for each FLOP or result of a C++ operator."""
 
 # kind: (engine, cycles for each element of a lane)
 _SWEEPS: dict[SweepKind, tuple[str, int]] = {
@@ -109,7 +114,9 @@ def kernel_phases(kernel: Kernel, graph: Graph, device: Device) -> tuple[Phase, 
         operator = kernel[position]
         share = computed_share(operator.work.causal)
         following = steps[index + 1][1] if index + 1 < len(steps) else None
-        if isinstance(step, Product):
+        if isinstance(step, Routine):
+            phases.append(_routine_phase(position, step, device))
+        elif isinstance(step, Product):
             # The array wants the inner axis across partitions. Weights and images lie so already; tokens do not.
             if step.rows > 1 and "convolution" not in operator.node.op:
                 phases += _transposing_phases(position, step.count * step.rows * step.inner, step.dtype, share, device)
@@ -156,10 +163,21 @@ def _is_free(sweep: Sweep, following: Step | None, *, is_first: bool) -> bool:
 
 
 def _roofline_phase(position: int, step: Step, operator: Operator, device: Device) -> Phase:
-    engine = "tensor" if isinstance(step, Product) else "vector"
+    engine = "tensor" if is_multiplication(step) else "vector"
     flops = round(step.flops * computed_share(operator.work.causal))
     ideal_ns = flops / device.peak_flops_per_s(engine, step.dtype) * NS_PER_S
     return Phase(position, engine, ideal_ns, step.dtype, flops, flops if engine == "tensor" else 0)
+
+
+def _routine_phase(position: int, routine: Routine, device: Device) -> Phase:
+    engine = routine.engine if routine.engine in ("tensor", *device.elements_per_s) else "vector"
+    if routine.processors:
+        steps_per_s = device.elements_per_s[engine] / ARRAY_SIZE * routine.processors / CUSTOM_STEP_CYCLES
+        ideal_s = max(routine.flops, routine.results) / steps_per_s
+    else:
+        ideal_s = routine.flops / device.peak_flops_per_s(engine, routine.dtype)
+    padded_flops = routine.flops if engine == "tensor" else 0
+    return Phase(position, engine, ideal_s * NS_PER_S, routine.dtype, routine.flops, padded_flops)
 
 
 def _dequantizing_phases(anchor: Operator, graph: Graph, device: Device) -> list[Phase]:

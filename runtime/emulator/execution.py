@@ -1,19 +1,14 @@
 """Emulate one call of a program: the host's part, and each pipeline stage's schedule."""
 
-from math import ceil
-
 from msgspec import Struct
 
 from neuronscope.runtime.dtypes import SIZE_BYTES
+from neuronscope.runtime.emulator.host import DEVICE_FINISH_NS, DEVICE_START_NS, copy_ns
 from neuronscope.runtime.emulator.schedule import Schedule, schedule_stage
 from neuronscope.runtime.emulator.timing import Demand, stage_demands
 from neuronscope.runtime.graph import PERSISTENT_KINDS
 from neuronscope.runtime.hardware.device import Device
 from neuronscope.runtime.program import Program
-
-# From a NeuronCore-v2 profile in AWS's fused Mamba tutorial: before the first engine's work, and after the last.
-DEVICE_START_NS = 16_900
-DEVICE_FINISH_NS = 5_100
 
 
 class Execution(Struct, frozen=True, kw_only=True):
@@ -58,11 +53,12 @@ def execute(program: Program, demands: list[list[Demand]], device: Device) -> Ex
         starts_ns.append(starts)
     slowest_ns = max(schedule.duration_ns for schedule in schedules)
 
-    def copy_ns(size_bytes: int) -> int:
-        rate_gb_per_s = constants.host_copy_gb_per_s
-        return ceil(size_bytes * options.microbatches / rate_gb_per_s) if rate_gb_per_s else 0
-
+    on_host = {view.buffer: node.host_reason for node in graph.nodes for view in node.written}
     returned = {view for view in graph.outputs if graph.buffers[view.buffer].kind not in PERSISTENT_KINDS}
+    input_bytes = sum(buffer.size_bytes for buffer in graph.buffers if buffer.kind == "input")
+    output_bytes = sum(
+        view.distinct_elements * SIZE_BYTES[view.dtype] for view in returned if not on_host.get(view.buffer)
+    )
     return Execution(
         schedules=schedules,
         starts_ns=starts_ns,
@@ -71,6 +67,6 @@ def execute(program: Program, demands: list[list[Demand]], device: Device) -> Ex
         if graph.workload.phase == "decode"
         else start_ns + slowest_ns * options.microbatches + finish_ns,
         launch_ns=round(constants.launch_us * 1000),
-        input_copy_ns=copy_ns(sum(buffer.size_bytes for buffer in graph.buffers if buffer.kind == "input")),
-        output_copy_ns=copy_ns(sum(view.distinct_elements * SIZE_BYTES[view.dtype] for view in returned)),
+        input_copy_ns=copy_ns(input_bytes * options.microbatches, device),
+        output_copy_ns=copy_ns(output_bytes * options.microbatches, device),
     )

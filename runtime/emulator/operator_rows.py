@@ -1,28 +1,18 @@
 """The trace's row for each operator, and its intervals on each lane."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 from neuronscope.runtime.compiler.fuse import Kernel
-from neuronscope.runtime.costs.work import Product
+from neuronscope.runtime.costs.work import is_multiplication, split
 from neuronscope.runtime.emulator.critical_path import Blame
 from neuronscope.runtime.emulator.schedule import Slot
 from neuronscope.runtime.emulator.timing import Demand
+from neuronscope.traces.schema import HOST_ACTIVITIES
 
 Row = dict[str, Any]
 _MAX_SHAPES_SHOWN = 6
-
-
-def split(total: int, weights: Sequence[int]) -> list[int]:
-    """Whole parts in proportion to `weights`, which add up to `total` exactly."""
-    weights = weights if any(weights) else [1] * len(weights)
-    parts, seen, given, whole = [], 0, 0, sum(weights)
-    for weight in weights:
-        seen += weight
-        parts.append(total * seen // whole - given)
-        given += parts[-1]
-    return parts
 
 
 def waited_transfers_ns(demand: Demand, slot: Slot) -> list[int]:
@@ -58,7 +48,7 @@ def kernel_rows(
         node, work = operator.node, operator.work
         phases = [phase for phase in demand.phases if phase.position == position]
         transfers = [transfer for transfer in demand.transfers if transfer.position == position]
-        products = [step for step in work.steps if isinstance(step, Product)]
+        products = [step for step in work.steps if is_multiplication(step)]
         shown = node.operands[:_MAX_SHAPES_SHOWN]
         counts = {
             "model_flops": round(work.model_flops * node.unique_share) if work.modelled else None,
@@ -87,14 +77,24 @@ def kernel_rows(
             else (busy[position].most_common(1) or busiest)[0][0],
             "time_ns": times_ns[position],
             "modelled": work.modelled,
+            "host_reason": node.host_reason,
         }
 
 
 def kernel_intervals(demand: Demand, slot: Slot) -> Iterator[tuple[int, str, str, int, int, int | None]]:
     """Position of the operator, lane, activity, start, end and bytes. Each stands for all of that step's tiles."""
     timing = slot.timing
+    if demand.trip:
+        sizes = demand.trip.to_host_bytes, None, demand.trip.to_device_bytes, None
+        for activity, (start_ns, end_ns), size_bytes in zip(HOST_ACTIVITIES, timing.phase_spans_ns, sizes, strict=True):
+            yield 0, "host", activity, slot.start_ns + start_ns, slot.start_ns + end_ns, size_bytes
+        return
     for phase, (start_ns, end_ns) in zip(demand.phases, timing.phase_spans_ns, strict=True):
-        activity = "compute" if phase.flops else {"tensor": "transpose", "link": "transfer"}.get(phase.engine, "copy")
+        activity = (
+            "compute"
+            if phase.flops
+            else {"tensor": "transpose", "link": "transfer", "gpsimd": "compute"}.get(phase.engine, "copy")
+        )
         yield (
             phase.position,
             phase.engine,

@@ -126,6 +126,8 @@ def describe_hardware(device: Device, dtypes: set[str]) -> Hardware:
 def program_record(program: Program, execution: Execution, dtypes: set[str]) -> ProgramRecord:
     graph, options = program.graph, program.options
     band, basis = error_band(program.device, graph.workload, options)
+    if any(node.host_reason or node.declared for node in graph.nodes):
+        band, basis = None, "no measured model had custom operators, or operators on the host"
     notes, host_bytes = graph.notes, program.device.host_memory_bytes
     if host_bytes is not None and program.weight_bytes > host_bytes:
         notes += (

@@ -47,7 +47,7 @@ def schedule_stage(
     timings = {demand: time_kernel(demand, device, dma_bytes_per_s) for demand in set(demands)}
     slots = [Slot(timings[demand]) for demand in demands]
     room_bytes = [
-        (device.sbuf_bytes or 0) - max(plan.tile_bytes, demand.tile_bytes) - held_bytes
+        0 if demand.trip else (device.sbuf_bytes or 0) - max(plan.tile_bytes, demand.tile_bytes) - held_bytes
         for demand, held_bytes in zip(demands, plan.on_chip_bytes, strict=True)
     ]
     prefetcher = _Prefetcher(slots, room_bytes if overlap and device.sbuf_bytes else None)

@@ -1,15 +1,18 @@
 """One kernel's demands on a core, and what they take once the calibrated constants are applied."""
 
+from itertools import accumulate, pairwise
 from math import ceil
 
 from msgspec import Struct
 
 from neuronscope.runtime.emulator.engines import Phase, kernel_phases
+from neuronscope.runtime.emulator.host import Trip, trip_ns, trips_of
 from neuronscope.runtime.emulator.links import link_ns
 from neuronscope.runtime.emulator.traffic import Transfer, kernel_transfers
 from neuronscope.runtime.graph import Graph
 from neuronscope.runtime.hardware.device import Device
 from neuronscope.runtime.program import Stage
+from neuronscope.traces.schema import HOST_ACTIVITIES
 from neuronscope.traces.units import NS_PER_S
 
 DMA_INSTRUCTION_NS = 600
@@ -24,6 +27,7 @@ class Demand(Struct, frozen=True, cache_hash=True):
     tile_bytes: int
     collective: tuple[str, int, int] | None = None
     """Its operator, bytes and ranks."""
+    trip: Trip | None = None
 
 
 class Timing(Struct, frozen=True):
@@ -40,10 +44,13 @@ class Timing(Struct, frozen=True):
 
 def stage_demands(stage: Stage, graph: Graph, device: Device, ranks: int) -> list[Demand]:
     distinct: dict[Demand, Demand] = {}
-    demands = []
+    demands, trips = [], trips_of(stage.kernels, graph)
     for index, kernel in enumerate(stage.kernels):
         node, traffic = kernel[0].node, kernel_transfers(kernel, graph, stage.plan, index)
-        if kernel[0].work.role == "collective":
+        if index in trips:
+            phases = (Phase(0, "host", 0, node.output.dtype),) * len(HOST_ACTIVITIES)
+            demand = Demand(phases, (), 0, trip=trips[index])
+        elif kernel[0].work.role == "collective":
             collective = node.op, graph.buffers[node.output.buffer].size_bytes, ranks
             demand = Demand((Phase(0, "link", 0, node.output.dtype),), *traffic, collective)
         else:
@@ -53,6 +60,9 @@ def stage_demands(stage: Stage, graph: Graph, device: Device, ranks: int) -> lis
 
 
 def time_kernel(demand: Demand, device: Device, dma_bytes_per_s: float) -> Timing:
+    if demand.trip:
+        edges_ns = [0, *accumulate(trip_ns(demand.trip, device))]
+        return Timing(list(pairwise(edges_ns)), edges_ns[-1], [], 0, 0, 0, 0)
     constants = device.constants
     spans: list[tuple[int, int]] = []
     free_ns: dict[str, int] = {}

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from neuronscope.runtime.capture.arguments import decode_scalar
+from neuronscope.runtime.capture.arguments import TORCH_DTYPES, decode_scalar
 from neuronscope.runtime.capture.torch_private import map_tensors, version_of
 from neuronscope.runtime.dtypes import NARROW_FLOATS
 from neuronscope.runtime.executor.by_rows import run_by_rows
@@ -28,6 +28,17 @@ def resolve(node: Node) -> Callable[..., Any]:
         ) from error
 
 
+def loaded_values(graph: Graph, values: dict[int, torch.Tensor]) -> dict[int, dict[int, torch.Tensor]]:
+    """Each in its buffer's type. They differ for the weights of a model that was cast, where it spares modules."""
+    loaded = {}
+    for buffer, tensor in values.items():
+        entry, tensor = graph.buffers[buffer], tensor.detach()
+        if tensor.dtype != TORCH_DTYPES[entry.dtype]:
+            tensor = tensor.as_strided((entry.elements,), (1,)).to(TORCH_DTYPES[entry.dtype])
+        loaded[buffer] = {0: tensor}
+    return loaded
+
+
 def _where(node: Node) -> str:
     return " ".join(filter(None, (node.source and f"at {node.source}", node.module and f"in {node.module}")))
 
@@ -43,7 +54,7 @@ class Interpreter:
         self._weights = [tensor for buffer, tensor in values.items() if graph.buffers[buffer].kind in FIXED_KINDS]
         self._loaded: tuple[list[int], Memory] | None = None
         self._mutated, self._varying = mutated_buffers(graph.nodes), varying_buffers(graph)
-        self._dying = _dying_buffers(graph.nodes, {view.buffer for view in (*graph.inputs, *graph.outputs)})
+        self._dying = dying_buffers(graph.nodes, {view.buffer for view in (*graph.inputs, *graph.outputs)})
 
     def run(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         graph = self._graph
@@ -65,13 +76,11 @@ class Interpreter:
         versions = [version_of(tensor) for tensor in self._weights]
         if self._loaded is None or self._loaded[0] != versions:
             graph = self._graph
-            memory = Memory(
-                graph.buffers, self._varying, {buffer: {0: tensor.detach()} for buffer, tensor in self._values.items()}
-            )
+            memory = Memory(graph.buffers, self._varying, loaded_values(graph, self._values))
             needed = {
                 view.buffer for views in (graph.outputs, *(node.operands for node in graph.nodes)) for view in views
             }
-            self._run_nodes(memory, graph.prelude, _dying_buffers(graph.prelude, needed))
+            self._run_nodes(memory, graph.prelude, dying_buffers(graph.prelude, needed))
             self._loaded = versions, memory
         return self._loaded[1]
 
@@ -82,26 +91,13 @@ class Interpreter:
                 self._step(memory, node, rank)
             memory.free(buffers)
 
-    def _argument(self, memory: Memory, argument: Argument, rank: int) -> Any:
-        if isinstance(argument, View):
-            return memory.load(argument, rank)
-        if isinstance(argument, tuple):
-            return [self._argument(memory, item, rank) for item in argument]
-        return decode_scalar(argument)
-
     def _step(self, memory: Memory, node: Node, rank: int) -> None:
-        named = {name: self._argument(memory, argument, rank) for name, argument in node.arguments.items()}
+        named = arguments_of(node, lambda view: memory.load(view, rank))
         if node.op in RANKED:
             named["rank"] = rank
         elif node.op in COLLECTIVES:
             named["self"] = [memory.load(node["self"], member) for member in range(self._ranks)]
-        try:
-            result = _call(self._run, self._functions[node.op, node.overload], node, named)
-        except (RuntimeError, IndexError) as error:
-            raise InputError(
-                f"{node.op} failed {_where(node)}: {describe(error)}. Check the inputs' values."
-            ) from error
-        results = result if isinstance(result, list | tuple) else (result,)
+        results = call_operator(self._run, self._functions[node.op, node.overload], node, named)
         if node.result is not None and node.result != repr([item for item in results if not torch.is_tensor(item)]):
             raise GuardError(
                 f"The model read a tensor's value {_where(node)} while it was captured, and this call gives another "
@@ -118,18 +114,30 @@ class Interpreter:
             memory.store(view, tensor, rank)
 
 
-def _call(run: Callable[..., Any], function: Callable[..., Any], node: Node, named: dict[str, Any]) -> Any:
-    if not node.widen:
-        return run(function, node.op, named)
-    wide = map_tensors(torch.Tensor, widen, named)
-    result = run(function, node.op, wide)
+def arguments_of(node: Node, load: Callable[[View], torch.Tensor]) -> dict[str, Any]:
+    def decode(argument: Argument) -> Any:
+        if isinstance(argument, View):
+            return load(argument)
+        return [decode(item) for item in argument] if isinstance(argument, tuple) else decode_scalar(argument)
+
+    return {name: decode(argument) for name, argument in node.arguments.items()}
+
+
+def call_operator(
+    run: Callable[..., Any], function: Callable[..., Any], node: Node, named: dict[str, Any]
+) -> Sequence[Any]:
+    given = map_tensors(torch.Tensor, widen, named) if node.widen else named
+    try:
+        result = run(function, node.op, given)
+    except (RuntimeError, IndexError) as error:
+        raise InputError(f"{node.op} failed {_where(node)}: {describe(error)}. Check the inputs' values.") from error
     for name in node.mutates:
-        if isinstance(named[name], torch.Tensor) and wide[name] is not named[name]:
-            named[name].copy_(wide[name])
-    return result
+        if isinstance(named[name], torch.Tensor) and given[name] is not named[name]:
+            named[name].copy_(given[name])
+    return result if isinstance(result, list | tuple) else (result,)
 
 
-def _dying_buffers(nodes: Sequence[Node], kept: set[int]) -> list[list[int]]:
+def dying_buffers(nodes: Sequence[Node], kept: set[int]) -> list[list[int]]:
     """For each node, the buffers that nothing needs after it."""
     last_use = {view.buffer: index for index, node in enumerate(nodes) for view in (*node.operands, *node.written)}
     dying: list[list[int]] = [[] for _ in nodes]

@@ -7,6 +7,8 @@ import torch
 from neuronscope.runtime.capture.arguments import TORCH_DTYPES
 from neuronscope.runtime.graph import Buffer, View
 
+Tensors = list[torch.Tensor]
+
 
 def has_layout(tensor: torch.Tensor, view: View) -> bool:
     strides = zip(view.shape, tensor.stride(), view.strides, strict=True)

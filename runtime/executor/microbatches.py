@@ -4,10 +4,9 @@ from collections.abc import Callable
 
 import torch
 
+from neuronscope.runtime.executor.memory import Tensors
 from neuronscope.runtime.graph import PERSISTENT_KINDS, Graph
 from neuronscope.traces.errors import InputError
-
-Tensors = list[torch.Tensor]
 
 
 def run_in_microbatches(graph: Graph, run: Callable[[Tensors], Tensors], inputs: Tensors) -> Tensors:

@@ -67,5 +67,6 @@ def find_device(instance: str, lnc: int | None = None) -> Device:
         host_memory_bytes=entry["host_gib"] * GIB,
         usd_per_hour=entry.get("usd_per_hour"),
         price_date=catalog["price_date"] if "usd_per_hour" in entry else None,
+        unsupported_ops=tuple(read_data("chips.toml")["unsupported_ops"]),
         constants=constants_from(read_data("calibrated.toml")["constants"], chip["core"], entry["chip"]),
     )

@@ -36,6 +36,9 @@ class Constants(Struct, frozen=True, forbid_unknown_fields=True):
     """Latency of one step from chip to chip."""
     link_efficiency: float = 1.0
     """Share of a chip's link bandwidth, as published, that a collective sends."""
+    host_gflops: float = 50.0
+    host_memory_gb_per_s: float = 10.0
+    """For operators that fall back to the host. Assumed, not fitted: about what one server core sustains."""
 
 
 class Device(Struct, frozen=True, kw_only=True):
@@ -68,6 +71,8 @@ class Device(Struct, frozen=True, kw_only=True):
     host_memory_bytes: int | None = None
     usd_per_hour: float | None = None
     price_date: str | None = None
+    unsupported_ops: tuple[str, ...] = ()
+    """Patterns of the operators that it has no form of."""
     constants: Constants = Constants()
 
     @property

@@ -1,6 +1,7 @@
 """A user's own device, from a short TOML file. It is timed as a plain roofline for each kernel."""
 
 import difflib
+import re
 import tomllib
 from pathlib import Path
 from typing import Annotated
@@ -31,6 +32,9 @@ class _DeviceFile(Struct, kw_only=True):
     link_gb_per_s: _Positive | None = None
     collective_us: _NotNegative = 0
     usd_per_hour: _NotNegative | None = None
+    unsupported_ops: tuple[str, ...] = ()
+    host_gflops: _Positive = Constants().host_gflops
+    host_memory_gb_per_s: _Positive = Constants().host_memory_gb_per_s
 
 
 def read_device_text(path: Path) -> str:
@@ -75,13 +79,22 @@ def parse_device(text: str, path: str) -> Device:
         topology="switch",
         link_bytes_per_s=entry.link_gb_per_s and entry.link_gb_per_s * 1e9,
         usd_per_hour=entry.usd_per_hour,
+        unsupported_ops=tuple(map(_qualified, entry.unsupported_ops)),
         constants=Constants(
+            host_gflops=entry.host_gflops,
+            host_memory_gb_per_s=entry.host_memory_gb_per_s,
             launch_us=entry.launch_us,
             host_copy_gb_per_s=entry.host_copy_gb_per_s,
             kernel_gap_us=entry.kernel_gap_us,
             collective_us=entry.collective_us,
         ),
     )
+
+
+def _qualified(name: str) -> str:
+    """`softmax`, `aten::softmax` and `torch.ops.aten.softmax.int` all mean the same."""
+    parts = re.sub(r"^(torch\.)?(ops\.|(nn\.)?functional\.)?", "", name.strip().lower().replace("::", ".")).split(".")
+    return ".".join(parts[:2] if len(parts) > 1 else ("aten", *parts))
 
 
 def _check_keys(fields: dict[str, object]) -> None:

@@ -31,7 +31,7 @@ class ExportedSource:
     takes_batch = False
 
     def __init__(self, path: Path, request: Request) -> None:
-        self.name, self._request = path.name, request
+        self.name, self.request = path.name, request
         request.refuse("its inputs were fixed when it was exported", "phase", "batch", "seq", "prompt")
         logging.getLogger("torch.export").setLevel(logging.ERROR)  # It logs a traceback before it raises.
         try:
@@ -45,8 +45,8 @@ class ExportedSource:
 
     def build(self, *, shape_only: bool, batch: int | None = None) -> Built:
         module = self._exported.module(check_guards=False)
-        module, (args, kwargs) = in_dtype(module, self._exported.example_inputs, self._request.dtype)
+        module, (args, kwargs), unrounded = in_dtype(module, self._exported.example_inputs, self.request.dtype)
         interpreter = _Locating(module)
         interpreter.extra_traceback = False
         module.forward = lambda *args, **kwargs: interpreter.run(*args, *kwargs.values())
-        return Built(model=module, args=args, kwargs=kwargs)
+        return Built(model=module, args=args, kwargs=kwargs, unrounded=unrounded)

@@ -6,6 +6,7 @@ import sys
 import traceback
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,16 +14,18 @@ import torch
 
 from neuronscope.runtime.capture import trees
 from neuronscope.runtime.capture.arguments import TORCH_DTYPES
-from neuronscope.runtime.capture.call import split_example
+from neuronscope.runtime.capture.call import owner_of, split_example
 from neuronscope.runtime.capture.shape_only import without_weights
 from neuronscope.runtime.graph import Workload
-from neuronscope.runtime.models.request import Built, Request
-from neuronscope.traces.errors import InputError, describe, unknown_name
+from neuronscope.runtime.models.request import Built, Request, Unrounded
+from neuronscope.traces.errors import InputError, NeuronscopeError, describe, unknown_name
 
 
 def _failure(what: str, filename: str, error: BaseException) -> InputError:
     lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == filename]
     where = f" at line {lines[-1]}" if lines else ""
+    if isinstance(error, NeuronscopeError):
+        return InputError(f"{what} failed{where}. {error}")
     return InputError(f"{what} failed{where}: {describe(error)}. Mend that; --verbose shows the traceback.")
 
 
@@ -49,20 +52,27 @@ def import_function(path: Path, name: str) -> Callable[..., Any]:
     return function  # type: ignore[no-any-return]
 
 
-def in_dtype(model: Any, example: Any, dtype: str | None) -> tuple[Any, Any]:
+def weights_of(model: Any) -> dict[str, torch.Tensor]:
+    owner = owner_of(model)
+    named = () if owner is None else (*owner.named_parameters(), *owner.named_buffers())
+    return {name: tensor.detach() for name, tensor in named if not torch.nn.parameter.is_lazy(tensor)}
+
+
+def in_dtype(model: Any, example: Any, dtype: str | None) -> tuple[Any, Any, Unrounded | None]:
     if dtype is None:
-        return model, example
+        return model, example, None
     live: trees.Live = {}
     tensors, tree = trees.flatten(example, live)
+    unrounded = Unrounded(partial(dict, weights_of(model)), tensors)
     cast = (tensor.to(TORCH_DTYPES[dtype]) if tensor.is_floating_point() else tensor for tensor in tensors)
-    return model.to(TORCH_DTYPES[dtype]) if isinstance(model, torch.nn.Module) else model, trees.rebuild(
-        tree, cast, live
-    )
+    if (owner := owner_of(model)) is not None:
+        owner.to(TORCH_DTYPES[dtype])
+    return model, trees.rebuild(tree, cast, live), unrounded
 
 
 class FactorySource:
     def __init__(self, name: str, function: Callable[..., Any], request: Request) -> None:
-        self.name, self._function, self._request = name, function, request
+        self.name, self._function, self.request = name, function, request
         request.refuse("that needs a Hugging Face model, and here the function makes the inputs", "phase", "prompt")
         parameters = inspect.signature(function).parameters
         takes_any = any(item.kind == item.VAR_KEYWORD for item in parameters.values())
@@ -92,10 +102,10 @@ class FactorySource:
                 raise InputError(
                     f"{self.name} must return (model, example_inputs), but it returned a {type(made).__name__}."
                 )
-            model, example = in_dtype(made[0], made[1], self._request.dtype)
+            model, example, unrounded = in_dtype(made[0], made[1], self.request.dtype)
         if isinstance(model, torch.nn.Module):
             model.eval()
         args, kwargs = split_example(example)
         batch = sizes.get("batch")
         workload = Workload(batch=batch, seq=sizes.get("seq")) if isinstance(batch, int) else None
-        return Built(model=model, args=args, kwargs=kwargs, workload=workload, notes=self._notes)
+        return Built(model=model, args=args, kwargs=kwargs, workload=workload, notes=self._notes, unrounded=unrounded)

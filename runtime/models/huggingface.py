@@ -17,8 +17,9 @@ from transformers.initialization import no_init_weights
 from neuronscope.runtime.capture.arguments import TORCH_DTYPES
 from neuronscope.runtime.capture.shape_only import without_weights
 from neuronscope.runtime.models.causal import causal_call
+from neuronscope.runtime.models.factory import weights_of
 from neuronscope.runtime.models.made_up_inputs import forward_call
-from neuronscope.runtime.models.request import Built, NoWeightsError, Request
+from neuronscope.runtime.models.request import Built, NoWeightsError, Request, Unrounded
 from neuronscope.traces.errors import InputError, describe, unknown_name
 
 # Only for suggestions after a typing error, beside the models that this machine has already downloaded.
@@ -65,7 +66,7 @@ class HuggingFaceSource:
     takes_batch = True
 
     def __init__(self, location: str, request: Request) -> None:
-        self.location, self._request = location, request
+        self.location, self.request = location, request
         self._is_folder = Path(location).is_dir()
         self.name = Path(location).resolve().name if self._is_folder else location
         self._trust = {"trust_remote_code": request.trust_remote_code}
@@ -87,15 +88,15 @@ class HuggingFaceSource:
             raise InputError(
                 f"Cannot read the config.json of {location} ({describe(error)}). Mend that file."
             ) from error
-        own_dtype = self._config.dtype or self._config.get_text_config().dtype or torch.float32
-        self._dtype = TORCH_DTYPES[request.dtype] if request.dtype else own_dtype
+        self._own_dtype = self._config.dtype or self._config.get_text_config().dtype or torch.float32
+        self._dtype = TORCH_DTYPES[request.dtype] if request.dtype else self._own_dtype
         self._class = self._model_class()
 
     def _model_class(self) -> Any:
         config = self._config
         architecture = (config.architectures or [None])[0]
         named = getattr(transformers, architecture, None) if architecture else None
-        if self._request.phase in ("prefill", "decode"):
+        if self.request.phase in ("prefill", "decode"):
             is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or hasattr(config, "auto_map")
             is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(
                 config, "is_decoder", False
@@ -107,7 +108,7 @@ class HuggingFaceSource:
                 )
             return transformers.AutoModelForCausalLM
         remote = [auto for auto, path in getattr(config, "auto_map", {}).items() if path.endswith(f".{architecture}")]
-        if remote and (self._request.trust_remote_code or named is None):
+        if remote and (self.request.trust_remote_code or named is None):
             return getattr(transformers, remote[0])
         if architecture and named is None:
             prefix = type(config).__name__.removesuffix("Config")
@@ -122,7 +123,7 @@ class HuggingFaceSource:
 
     def model(self, *, shape_only: bool) -> Any:
         with _remote_code_explained(self.name):
-            model = self._skeleton if shape_only else self._pretrained()
+            model = self._skeleton if shape_only else self._pretrained(self._dtype)
         model.eval()
         # The other forms of experts either read routing values in Python or copy a weight for each token.
         if any(hasattr(module, "has_gate") for module in model.modules()):
@@ -131,8 +132,9 @@ class HuggingFaceSource:
 
     def build(self, *, shape_only: bool, batch: int | None = None) -> Built:
         model = self.model(shape_only=shape_only)
-        call = causal_call if self._request.phase in ("prefill", "decode") else forward_call
-        return call(model, self.location, replace(self._request, batch=batch or self._request.batch))
+        call = causal_call if self.request.phase in ("prefill", "decode") else forward_call
+        built = call(model, self.location, replace(self.request, batch=batch or self.request.batch))
+        return replace(built, unrounded=Unrounded(lambda: weights_of(self._pretrained(self._own_dtype))))
 
     @cached_property
     def _skeleton(self) -> Any:
@@ -150,13 +152,13 @@ class HuggingFaceSource:
             raise InputError(f"Cannot build {self.name} from its config.json: {describe(error)}.") from error
         return model
 
-    def _pretrained(self) -> Any:
+    def _pretrained(self, dtype: torch.dtype) -> Any:
         if self._is_folder and not any(
             path.suffix in (".safetensors", ".bin") for path in Path(self.location).iterdir()
         ):
             raise NoWeightsError("its folder holds no weights")
         try:
-            return self._class.from_pretrained(self.location, config=self._config, dtype=self._dtype, **self._trust)
+            return self._class.from_pretrained(self.location, config=self._config, dtype=dtype, **self._trust)
         except Exception as error:
             if isinstance(error, OSError) and not self._is_folder:
                 raise NoWeightsError("its weights could not be downloaded") from error

@@ -10,11 +10,13 @@ from neuronscope.runtime.capture.call import Captured, capture
 from neuronscope.runtime.compiler.fuse import count_work
 from neuronscope.runtime.compiler.memory import plan_memory
 from neuronscope.runtime.costs import model_flops
-from neuronscope.runtime.graph import Graph
+from neuronscope.runtime.dtypes import NARROW_FLOATS
+from neuronscope.runtime.graph import FIXED_KINDS, Graph
 from neuronscope.runtime.models.demo import demo
 from neuronscope.runtime.models.exported import ExportedSource
 from neuronscope.runtime.models.factory import FactorySource, import_function
-from neuronscope.runtime.models.request import NoWeightsError, Request, Source
+from neuronscope.runtime.models.request import NoWeightsError, Request, Source, Unrounded
+from neuronscope.runtime.patterns import matcher
 from neuronscope.traces.errors import InputError, NeuronscopeError
 from neuronscope.traces.units import format_bytes, format_flops
 
@@ -44,11 +46,28 @@ def find_source(request: Request) -> Source:
     return HuggingFaceSource(str(path.parent if path.is_file() else path) if path.exists() else request.model, request)
 
 
-def capture_source(source: Source, *, shape_only: bool, microbatches: int = 1, batch: int | None = None) -> Captured:
-    built = source.build(shape_only=shape_only, batch=batch)
+def capture_source(
+    source: Source, *, shape_only: bool, microbatches: int = 1, batch: int | None = None, unrounded: str | None = None
+) -> Captured:
+    """The weights of the modules that match `unrounded` keep the values that they had before `--dtype`."""
+    built, dtype = source.build(shape_only=shape_only, batch=batch), source.request.dtype
     captured = capture(built.model, built.args, built.kwargs, shape_only=shape_only, microbatches=microbatches)
     graph = replace(captured.graph, name=source.name, workload=built.workload or captured.graph.workload)
-    return replace(captured, graph=graph.noting(*built.notes))
+    graph = replace(graph, narrowed_to=dtype if dtype in NARROW_FLOATS else None)
+    captured = replace(captured, graph=graph.noting(*built.notes))
+    return with_unrounded(captured, built.unrounded, unrounded) if graph.narrowed_to and unrounded else captured
+
+
+def with_unrounded(captured: Captured, unrounded: Unrounded | None, modules: str) -> Captured:
+    """The executor rounds each value to its buffer's type, so these differ only where `--keep` widens that."""
+    if unrounded is None or captured.values is None:
+        return captured
+    graph, values, weights, is_chosen = captured.graph, dict(captured.values), unrounded.weights(), matcher(modules)
+    for buffer in {view.buffer for node in graph.nodes if is_chosen(node.module) for view in node.operands}:
+        wide = weights.get(graph.buffers[buffer].name) if graph.buffers[buffer].kind in FIXED_KINDS else None
+        if wide is not None and (wide.shape, wide.stride()) == (values[buffer].shape, values[buffer].stride()):
+            values[buffer] = wide
+    return replace(captured, values=values, unrounded_example=unrounded.inputs)
 
 
 def load_model(
@@ -61,6 +80,7 @@ def load_model(
     must_be_quick: bool = True,
     check: Callable[[Graph], object] = lambda _: None,
     batch: int | None = None,
+    unrounded: str | None = None,
 ) -> tuple[Captured, str | None]:
     """Also gives the reason, if it chose to leave the weights out. `check` sees the graph before any are loaded."""
     shapes = None
@@ -80,7 +100,9 @@ def load_model(
         check(shapes.graph)
     try:
         progress("Loading its weights and running it")
-        return capture_source(source, shape_only=False, microbatches=microbatches, batch=batch), None
+        return capture_source(
+            source, shape_only=False, microbatches=microbatches, batch=batch, unrounded=unrounded
+        ), None
     except NoWeightsError as absent:
         if shapes is None:
             raise failure from absent

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from neuronscope.runtime.dtypes import parse_dtype
 from neuronscope.runtime.graph import Workload
@@ -45,6 +45,13 @@ class Request:
                 raise InputError(f"--{name} cannot be used with {self.model or 'the demo'}: {reason}.")
 
 
+class Unrounded(NamedTuple):
+    """The model as it was before `--dtype` cast it."""
+
+    weights: Callable[[], dict[str, Any]]
+    inputs: list[Any] | None = None
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Built:
     model: Callable[..., Any]
@@ -53,12 +60,14 @@ class Built:
     workload: Workload | None = None
     """None where only the inputs' shapes can tell."""
     notes: tuple[str, ...] = ()
+    unrounded: Unrounded | None = None
 
 
 class Source(Protocol):
     """One form of MODEL."""
 
     name: str
+    request: Request
     takes_batch: bool
 
     def build(self, *, shape_only: bool, batch: int | None = None) -> Built:

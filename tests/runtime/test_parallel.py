@@ -119,7 +119,7 @@ def test_prefill_gives_the_last_logits_and_decode_reads_the_whole_cache(cli, tmp
 
 def test_an_encoder_has_no_decode_phase(cli, tmp_path):
     assert (
-        "needs a causal language model" in cli("run", write_config(tmp_path, "bert"), "--phase", "decode", status=2).err
+        "need a causal language model" in cli("run", write_config(tmp_path, "bert"), "--phase", "decode", status=2).err
     )
 
 

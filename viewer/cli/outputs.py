@@ -51,14 +51,14 @@ class Outputs:
     flags: ViewFlags
 
     @staticmethod
-    def plan(trace: Path | None, flags: ViewFlags, model: str | None) -> "Outputs":
+    def plan(trace: Path | None, flags: ViewFlags, model: str | None, ending: str = "") -> "Outputs":
         html = flags.html
         if trace is not None and trace.is_dir():
-            trace /= f"{file_stem(model)}.nstrace"
+            trace /= f"{file_stem(model)}{ending}.nstrace"
         if flags.open and flags.json and html is None:
             raise InputError("--open needs a report, and with --json only named files are written. Add --html PATH.")
         if not flags.json:
-            trace = trace or Path(f"{file_stem(model)}.nstrace")
+            trace = trace or Path(f"{file_stem(model)}{ending}.nstrace")
             html = html or (None if trace.is_char_device() else trace.with_suffix(".html"))
         check_outputs(trace, html, flags.chrome, reading=model)
         return Outputs(trace, html, flags)

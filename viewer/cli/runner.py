@@ -42,7 +42,8 @@ def run_command(app: typer.Typer, name: str, arguments: list[str] | None) -> Non
 
             traceback.print_exc()
         if isinstance(error, NeuronscopeError):
-            say(f"Error: {error}", "red")
+            for line in f"Error: {error}".split("\n"):
+                say(line, "red")
             sys.exit(error.exit_status)
         say(f"Error: something that neuronscope did not expect ({describe(error)}). --verbose shows where.", "red")
         sys.exit(NeuronscopeError.exit_status)

@@ -82,7 +82,7 @@ def _lanes(program: ProgramTables) -> list[dict[str, Any]]:
         lanes.append(
             {
                 "order": [int(stage), LANES.index(lane)],
-                "lane": lane,
+                "cause": labels.LANE_CAUSES[lane],
                 "label": prefix + labels.LANE_NAMES[lane],
                 "activity": _coded(own["activity"]),
                 **{name: own[name].tolist() for name in ("start_ns", "end_ns", "row")},

@@ -11,7 +11,7 @@ from textual.widgets import ContentSwitcher, Static
 
 from neuronscope.profiler.analysis.modules import module_tree
 from neuronscope.profiler.analysis.tables import Analysis, records_of
-from neuronscope.traces.units import UNKNOWN, format_bytes, format_flops, format_number, format_seconds, format_share
+from neuronscope.traces.units import format_bytes, format_flops, format_number, format_seconds, format_share
 from neuronscope.viewer import labels, wording
 from neuronscope.viewer.console import summary_of
 from neuronscope.viewer.terminal import MAX_WIDTH, fitted_table, plain, shorten
@@ -137,7 +137,7 @@ Emulated times are estimates, and each operator's is inferred. Esc closes this."
 
     def _row(self, number: int) -> Row:
         group = self._groups[number]
-        bound = group["bound"] or ("overhead" if group["cause"] == "overhead" else UNKNOWN)
+        bound = labels.describe_bound(group["bound"], group["limiter"])
         limiter = labels.LANE_NAMES.get(group["limiter"], group["limiter"])
         cells: Cells = {
             "Time": (group["total_s"], format_seconds(group["total_s"])),

@@ -19,13 +19,12 @@ from neuronscope.traces.units import (
     format_seconds,
     format_share,
 )
-from neuronscope.viewer.labels import CAUSE_COLOURS, LANE_NAMES, MEMORY_COLOURS, counted_op, short_op
+from neuronscope.viewer.labels import CAUSE_COLOURS, LANE_CAUSES, LANE_NAMES, MEMORY_COLOURS, counted_op, short_op
 from neuronscope.viewer.terminal import plain, shorten
 from neuronscope.viewer.top.panels import LEVELS
 
 MARGIN = 10
 NUMBERED_POINTS = 5
-_LANE_CAUSES = {"dma": "memory", "link": "communication"}
 _TEXTURES = "█▓▒░▚▞"
 
 
@@ -142,7 +141,7 @@ def timeline(program: ProgramTables, start_ns: float, end_ns: float, width: int,
         name = f"{stage} " * (program.record.stages > 1) + LANE_NAMES[lane]
         for row in reversed(range(tall)):
             marks = "".join((" " + LEVELS)[count] for count in np.clip(eighths - 8 * row, 0, 8))
-            colour = CAUSE_COLOURS[_LANE_CAUSES.get(lane, "compute")]
+            colour = CAUSE_COLOURS[LANE_CAUSES[lane]]
             drawn.append(
                 Text.assemble(
                     (f"{'' if row else name:>{MARGIN - 1}}│", "dim"),

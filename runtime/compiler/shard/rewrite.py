@@ -186,11 +186,11 @@ class _Sharder:
                 continue
             layout, place = flow.layouts[buffer], cut.arguments(window.axis, window.length)
             whole = self._like(layout) if buffer in flow.inputs else layout
-            self._after.append(Node("neuronscope.all_gather", {"self": piece, **place}, (whole,), traits=("host",)))
+            self._after.append(Node("neuronscope.all_gather", {"self": piece, **place}, (whole,), traits=("executor",)))
             if buffer in flow.inputs:
-                self._before.append(Node("neuronscope.take", {"self": layout, **place}, (piece,), traits=("host",)))
+                self._before.append(Node("neuronscope.take", {"self": layout, **place}, (piece,), traits=("executor",)))
                 self._after.append(
-                    Node("aten.copy_", {"self": layout, "src": whole}, mutates=("self",), traits=("host",))
+                    Node("aten.copy_", {"self": layout, "src": whole}, mutates=("self",), traits=("executor",))
                 )
 
     def _like(self, view: View) -> View:

@@ -24,12 +24,11 @@ const timeline = {
     this.ns = ns;
     this.barPixels = lanes.length > 12 ? 9 : 18;
     this.names = state.ops.map((op) => `<b>${asText(op.name)}</b><br>${asText(moduleName(op.module))}`);
-    const causeOf = (lane) => ({ dma: "memory", link: "communication" })[lane.lane] ?? "compute";
-    const isPale = (activity) => activity.startsWith("prefetch") || activity === "transpose";
+    const isPale = (activity) => /^(prefetch|transpose|copy to|launch)/.test(activity);
     const traces = [];
-    for (const cause of ["compute", "memory", "communication"]) {
+    for (const cause of ["compute", "memory", "communication", "overhead"]) {
       for (const pale of [false, true]) {
-        const keep = (lane, _, activity) => causeOf(lane) === cause && isPale(activity) === pale;
+        const keep = (lane, _, activity) => lane.cause === cause && isPale(activity) === pale;
         traces.push(this.segments(keep, { color: colour(cause) + (pale ? "73" : "") }));
       }
     }

@@ -1,0 +1,168 @@
+"""The whole of `debug`: compare, look for faults, and try sparing the worst modules."""
+
+import copy
+import glob
+import re
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from msgspec.structs import replace
+
+from neuronscope.profiler.advice.trials import with_findings
+from neuronscope.profiler.analysis.debugging import modules_to_spare
+from neuronscope.profiler.debugging.drift import compare
+from neuronscope.profiler.debugging.faults import find_faults
+from neuronscope.profiler.debugging.walk import ROUNDING_OPS, Walk
+from neuronscope.profiler.estimate import record_of
+from neuronscope.profiler.fit import estimate_fitting
+from neuronscope.profiler.job import Job
+from neuronscope.profiler.precision import is_finite, output_error
+from neuronscope.profiler.session import combine
+from neuronscope.runtime.capture.call import capture, split_example
+from neuronscope.runtime.compiler.dead_code import drop_dead_code
+from neuronscope.runtime.compiler.pipeline import compile_graph
+from neuronscope.runtime.dtypes import LARGEST, NARROW_FLOATS
+from neuronscope.runtime.executor.memory import Tensors
+from neuronscope.runtime.graph import Graph, Node
+from neuronscope.runtime.models.factory import in_dtype
+from neuronscope.runtime.models.loader import Progress, with_unrounded
+from neuronscope.runtime.models.request import Request
+from neuronscope.runtime.options import Options, as_flags
+from neuronscope.runtime.patterns import check_patterns, matcher, split_patterns
+from neuronscope.traces.debugging import Debugging, KeepTrial, OutputError
+from neuronscope.traces.errors import InputError
+from neuronscope.traces.schema import Trace
+from neuronscope.traces.units import NS_PER_S, plural
+
+SHOWN_TRIALS = (1, 2, 4)
+"""How many modules to spare. With a tolerance, the count goes on doubling until that is met."""
+
+
+class Dump:
+    """Collects the results of the operators that a pattern chooses, by module and operator."""
+
+    def __init__(self, patterns: str | None, graph: Graph) -> None:
+        self._is_chosen = matcher(patterns)
+        self._counts: Counter[str] = Counter()
+        self.tensors: dict[str, torch.Tensor] = {}
+        check_patterns("--dump", patterns, {self._name(node) for node in graph.nodes if node.op not in ROUNDING_OPS})
+
+    @staticmethod
+    def _name(node: Node) -> str:
+        return f"{node.module}.{node.op.partition('.')[2]}".lstrip(".")
+
+    def take(self, node: Node, results: Tensors) -> None:
+        name = self._name(node)
+        for tensor in results if self._is_chosen(name) else ():
+            self._counts[name] += 1
+            key = name if self._counts[name] == 1 else f"{name}#{self._counts[name]}"
+            self.tensors[key] = tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _numeric_graph(graph: Graph, options: Options) -> Graph:
+    """Unsharded, and on the path that was captured whatever the guards say."""
+    whole = replace(options, tp=1, pp=1, dp=1)
+    return drop_dead_code(compile_graph(graph, whole, whole.device()).graph, on_device=True)
+
+
+def _error(graph: Graph, outputs: Tensors, reference: Tensors) -> OutputError:
+    return (
+        output_error(graph, outputs, reference)
+        if all(map(is_finite, outputs))
+        else OutputError(relative_error=None, cosine=None)
+    )
+
+
+def _keep_trials(job: Job, found: Debugging, reference: Tensors, progress: Progress) -> Iterator[KeepTrial]:
+    graph, values, options = job.captured.graph, job.captured.values, job.options
+    assert values is not None
+    if not (options.rounds or graph.narrowed_to):
+        return
+    ranked = [found.cause.module] if found.cause else list(modules_to_spare(found.drift)["module"])
+    if found.cause and found.cause.kind not in ("overflow", "weight"):
+        return
+    is_kept = matcher(options.keep)
+    ranked, count = [module for module in ranked if module and not is_kept(module)], 1
+    while ranked:
+        modules = ranked[:count]
+        progress(f"Trying --keep with {plural(len(modules), 'module')}")
+        patterns = [re.sub(r"[\s,]", "?", glob.escape(module)) for module in modules]
+        kept = options.updated({"keep": [*split_patterns(options.keep), *patterns]})
+        trial = _numeric_graph(graph, kept)
+        error = _error(trial, Walk(trial, values, job.captured.example).finish(), reference)
+        latency_s = record_of(compile_graph(graph, kept, kept.device())).latency_ns / NS_PER_S
+        change = " ".join(as_flags({"keep": pattern}) for pattern in patterns)
+        yield KeepTrial(modules=tuple(modules), change=change, error=error, latency_s=latency_s)
+        is_enough = count >= SHOWN_TRIALS[-1] if found.tolerance is None else found.accepts(error)
+        if is_enough or count >= len(ranked):
+            return
+        count *= 2
+
+
+def _numerics(
+    job: Job, tolerance: float | None, dump: str | None, progress: Progress
+) -> tuple[Debugging, dict[str, torch.Tensor]]:
+    captured, options = job.captured, job.options
+    assert captured.values is not None
+    graph = _numeric_graph(captured.graph, options)
+    dumped = Dump(dump, graph)
+    progress("Running beside the reference")
+    unrounded = captured.unrounded_example or captured.example
+    compared = compare(graph, captured.values, captured.example, unrounded, dumped.take)
+    progress("Looking for NaN and Inf")
+    faults = find_faults(graph, captured.values, captured.example, options.device())
+    notes = ["Values were checked unsharded, so the order of the sums differs from the ranks'."] * (options.tp > 1)
+    notes += dict.fromkeys(
+        f"Warning: rounding changes the shape of {node.op} at {node.source}. It was cut or padded to the captured one."
+        for node in compared.resized
+    )
+    if faults.cause and not all(map(is_finite, compared.reference)):
+        notes.append("The FP32 reference fails too, so a wider type will not help.")
+    elif faults.cause and faults.cause.limit < LARGEST["bf16"]:
+        flag = "--auto-cast-type" if options.auto_cast != "none" else "--dtype"
+        notes.append(f"The FP32 reference is finite. BF16 has its range: try {flag} bf16.")
+    if compared.drift and not (options.rounds or graph.narrowed_to or options.kv_dtype or faults.cause):
+        notes.append("The model is in 16 bits itself. Name its type with --dtype to let --keep run modules in FP32.")
+    error = _error(graph, compared.outputs, compared.reference)
+    found = Debugging(
+        error=error, tolerance=tolerance, drift=tuple(compared.drift), notes=tuple(notes), **faults._asdict()
+    )
+    return replace(found, keep_trials=tuple(_keep_trials(job, found, compared.reference, progress))), dumped.tensors
+
+
+def investigate(
+    job: Job, progress: Progress, *, tolerance: float | None, dump: str | None, advice: bool, command: str | None = None
+) -> tuple[Trace, dict[str, torch.Tensor]]:
+    """Also gives the tensors that `dump` chose."""
+    graph = job.captured.graph
+    if graph.microbatches > 1:
+        raise InputError(
+            "debug checks a whole batch, whose values microbatches do not change. Leave out --microbatches."
+        )
+    progress("Compiling and emulating")
+    program, trace = estimate_fitting(graph, job.options)
+    tensors: dict[str, torch.Tensor] = {}
+    if job.captured.values is None:
+        reason = f"This run is shape-only{f', because {job.why_shape_only}' * bool(job.why_shape_only)}"
+        if tolerance is not None or dump:
+            raise InputError(f"{reason}, and {'--dump' if dump else '--tolerance'} needs values. Run it with weights.")
+        found = Debugging(notes=(f"{reason}, so no value was checked.",))
+    else:
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            found, tensors = _numerics(job, tolerance, dump, progress)
+    if advice:
+        progress("Trying changes that might help")
+        trace = with_findings(graph, program, trace, job.recapture)
+    trace = combine([trace], [0], command)
+    return Trace(replace(trace.manifest, debugging=found), trace.tables), tensors
+
+
+def job_for(model: Any, example_inputs: Any, dtype: str | None, options: Options) -> Job:
+    """For the Python API. The caller's model is left in its own type."""
+    request = Request(dtype=dtype)
+    narrowed, example, unrounded = in_dtype(copy.deepcopy(model) if dtype else model, example_inputs, request.dtype)
+    captured = capture(narrowed, *split_example(example))
+    graph = replace(captured.graph, narrowed_to=request.dtype if request.dtype in NARROW_FLOATS else None)
+    return Job(with_unrounded(replace(captured, graph=graph), unrounded, "*"), options)
