@@ -157,8 +157,12 @@ def in_terminal(found: Debugging, program: ProgramTables, width: int) -> Group:
         table = make_table(Column("Spared", no_wrap=True), *map(number_column, ("Error", "Latency")))
         for *figures, _ in trial_rows(found, program.summary.latency_s):
             table.add_row(*figures)
-        last = Text("For the last row, add ") + plain(found.keep_trials[-1].change, "cyan")
-        parts.append(section("Tried with --keep", table, last))
+        finite = [trial for trial in found.keep_trials if trial.error.relative_error is not None]
+        best = min(finite, key=lambda trial: trial.error.relative_error or 0, default=found.keep_trials[-1])
+        advice = Text("For the least error, add " if finite else "It is not enough to add ") + plain(
+            best.change, "cyan"
+        )
+        parts.append(section("Tried with --keep", table, advice))
     listed = [] if program.support.unsupported.empty else [_unsupported(program)]
     parts.append(section("Device support", Text(describe_support(program)), *listed, Text(SUPPORT_CAVEAT, "dim")))
     notes = [*found.notes, *record.notes]

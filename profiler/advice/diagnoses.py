@@ -337,6 +337,7 @@ def switched_off(subject: Subject) -> Iterator[Diagnosis]:
 
 
 DIAGNOSES: tuple[Callable[[Subject], Iterator[Diagnosis]], ...] = (
+    host_fallback,
     fp32_matmuls,
     weight_streaming,
     cache_streaming,
@@ -348,6 +349,5 @@ DIAGNOSES: tuple[Callable[[Subject], Iterator[Diagnosis]], ...] = (
     collectives,
     pipeline_stages,
     host_overhead,
-    host_fallback,
     switched_off,
 )

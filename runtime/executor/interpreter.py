@@ -12,7 +12,7 @@ from neuronscope.runtime.executor.by_rows import run_by_rows
 from neuronscope.runtime.executor.kernels import OWN_OPERATORS, run_as_eager, widen
 from neuronscope.runtime.executor.memory import Memory, has_layout
 from neuronscope.runtime.executor.ranks import COLLECTIVES, RANKED, varying_buffers
-from neuronscope.runtime.graph import FIXED_KINDS, Argument, Graph, Node, View, mutated_buffers
+from neuronscope.runtime.graph import FIXED_KINDS, Graph, Node, Scalar, View, mutated_buffers
 from neuronscope.traces.errors import GuardError, InputError, describe
 
 
@@ -115,12 +115,12 @@ class Interpreter:
 
 
 def arguments_of(node: Node, load: Callable[[View], torch.Tensor]) -> dict[str, Any]:
-    def decode(argument: Argument) -> Any:
-        if isinstance(argument, View):
-            return load(argument)
-        return [decode(item) for item in argument] if isinstance(argument, tuple) else decode_scalar(argument)
+    def decode(item: Scalar) -> Any:
+        return load(item) if isinstance(item, View) else decode_scalar(item)
 
-    return {name: decode(argument) for name, argument in node.arguments.items()}
+    return {
+        name: [*map(decode, item)] if isinstance(item, tuple) else decode(item) for name, item in node.arguments.items()
+    }
 
 
 def call_operator(

@@ -8,6 +8,8 @@ function drawDrift() {
   const series = (values, name, look) => ({
     x, y: values.map((value) => value || null), text, hovertemplate: `%{text}<br>${name} %{y:.3g}<extra></extra>`, ...look,
   });
+  const top = Math.log10(drift.error.reduce((most, error) => Math.max(most, error), 1e-9));
+  const last = Math.max(drift.error.findLastIndex((error) => error !== null), ...drift.marks.map((mark) => mark.depth));
   const dots = { size: 5, color: drift.overflow_share.map((share) => colour(share ? "worse" : "muted")) };
   const markColour = (mark) => colour(mark.label === "Cause" ? "worse" : "muted");
   plot($("#drift-chart"), [
@@ -15,8 +17,8 @@ function drawDrift() {
     series(drift.error, "error", { mode: "lines", connectgaps: true, line: { color: colour("text"), width: 1.5 } }),
   ], {
     height: 340,
-    xaxis: axis({ title: { text: "Operators, in order" }, range: [-1, x.length] }),
-    yaxis: axis({ type: "log", title: { text: "Relative error" }, exponentformat: "e" }),
+    xaxis: axis({ title: { text: "Operators, in order" }, range: [-1, drift.marks.length ? 1.1 * last + 1 : x.length] }),
+    yaxis: axis({ type: "log", title: { text: "Relative error" }, exponentformat: "e", range: [top - 3, top + 0.7], dtick: 1 }),
     shapes: drift.marks.map((mark) => ({
       type: "line", x0: mark.depth, x1: mark.depth, yref: "paper", y0: 0, y1: 1, line: { color: markColour(mark), width: 1, dash: "dot" },
     })),
