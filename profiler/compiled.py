@@ -21,6 +21,7 @@ from neuronscope.runtime.capture.recorder import current_recording, not_recordin
 from neuronscope.runtime.executor.interpreter import Interpreter
 from neuronscope.runtime.executor.microbatches import run_in_microbatches
 from neuronscope.runtime.graph import Graph, mutated_buffers
+from neuronscope.runtime.models.frameworks import as_pytorch
 from neuronscope.runtime.options import Options, parse_count
 from neuronscope.runtime.program_file import read_program, save_program
 from neuronscope.traces.errors import GuardError, InputError
@@ -152,7 +153,7 @@ def trace(
     shape_only: bool = False,
     **options: Any,
 ) -> CompiledModel:
-    """Compile a module or function for the shapes of `example_inputs`.
+    """Compile a PyTorch module or function, or a JAX function, for the shapes of `example_inputs`.
 
     `example_inputs` is a tensor, a tuple of positional arguments, or a dict of keyword arguments. `options` are those
     of the command line, such as `instance="trn1.2xlarge"` or `auto_cast="matmult"`. `batch` is the number of samples
@@ -161,14 +162,20 @@ def trace(
     """
     parsed = Options().updated(options)
     parsed.device()
+    original, (model, example_inputs, notes) = model, as_pytorch(model, example_inputs)
     captured = capture(model, *split_example(example_inputs), shape_only=shape_only, microbatches=parsed.microbatches)
+    captured = replace(captured, graph=captured.graph.noting(*notes))
     for note in captured.graph.notes:
         if note.startswith("Warning: "):
             warnings.warn(note.removeprefix("Warning: "), stacklevel=2)
     if batch is not None:
         workload = replace(captured.graph.workload, batch=parse_count("batch", batch))
         captured = replace(captured, graph=replace(captured.graph, workload=workload))
-    return CompiledModel(captured, parsed, model)
+    if model is original:
+        return CompiledModel(captured, parsed, model)
+    from neuronscope.profiler.compiled_jax import CompiledJax  # It imports JAX.
+
+    return CompiledJax(captured, parsed, model)
 
 
 def load_program(path: PathLike, **options: Any) -> CompiledModel:

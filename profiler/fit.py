@@ -27,8 +27,10 @@ def estimate_fitting(graph: Graph, options: Options) -> tuple[Program, Trace]:
     if program.fits:
         return program, trace
     peak, device = peak_memory(trace.tables["buffers"].to_pandas()), program.device
-    weight_bytes, cache_bytes = (peak.bytes_by_kind.get(kind, 0) for kind in ("weights", "cache"))
-    parts = {"weights": weight_bytes, "cache": cache_bytes, "activations": peak.size_bytes - weight_bytes - cache_bytes}
+    parts = dict.fromkeys(("weights", "cache", "activations") if graph.workload.phase != "train" else ("weights",), 0)
+    for kind, size_bytes in peak.bytes_by_kind.items():
+        label = "activations" if kind in ("inputs", "outputs") else kind
+        parts[label] = parts.get(label, 0) + size_bytes
     smallest = smallest_fitting(graph, program)
     remedy = (
         f"The smallest set-up that fits is {as_flags({'instance': smallest.instance, 'tp': smallest.tp})}"

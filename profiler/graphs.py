@@ -8,11 +8,16 @@ from neuronscope.runtime.models.loader import find_source, load_model
 from neuronscope.runtime.models.request import Request
 from neuronscope.runtime.options import Options
 from neuronscope.runtime.program_file import read_program
+from neuronscope.traces.errors import InputError
 
 
 def is_program(request: Request) -> bool:
     is_stored = (request.model or "").lower().endswith(".nsprog")
     if is_stored:
+        if request.phase == "train":
+            raise InputError(
+                f"The phase of {request.model} was fixed when it was compiled. Compile it with --phase train."
+            )
         request.refuse("that was fixed when it was compiled", "phase", "batch", "seq", "dtype", "prompt")
     return is_stored
 

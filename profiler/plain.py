@@ -1,10 +1,12 @@
 """Profile plain PyTorch code as it runs."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 
 import msgspec
 import torch
+from msgspec.structs import replace
 
 from neuronscope.profiler.advice.trials import Advised
 from neuronscope.profiler.estimate import estimate
@@ -12,19 +14,71 @@ from neuronscope.profiler.live.outcomes import outcome_of
 from neuronscope.profiler.live.publisher import publisher
 from neuronscope.profiler.session import Session, active_sessions
 from neuronscope.runtime.capture.watch import Watcher
+from neuronscope.runtime.compiler.pipeline import compile_graph
 from neuronscope.runtime.costs import work_of
 from neuronscope.runtime.graph import Graph
-from neuronscope.runtime.options import Options
+from neuronscope.runtime.options import MAX_GRAD_ACCUM, Options
 from neuronscope.traces.errors import InputError
 
 
 def _identity(graph: Graph) -> bytes:
     """Calls that do the same work are one program, even if a scalar or a slice's position differs."""
     nodes = [
-        (node.op, node.module, work_of(node), [(view.buffer, view.shape, view.dtype) for view in node.operands])
+        (
+            node.op,
+            node.module,
+            work_of(node),
+            [(view.buffer, view.shape, view.dtype) for view in node.operands],
+            node.frozen,
+        )
         for node in graph.nodes
     ]
-    return msgspec.msgpack.encode((graph.name, graph.workload, nodes))
+    return msgspec.msgpack.encode(
+        (graph.name, graph.workload, nodes, [buffer.is_trainable for buffer in graph.buffers])
+    )
+
+
+class _Listener:
+    def __init__(self, session: Session, options: Options) -> None:
+        self._session, self._options = session, options
+        self._forward_options = replace(options, optimizer=None, grad_accum=1)
+        self._trained: set[bytes] = set()
+        """Forward passes that have turned out to be part of a step, and so are not shown live on their own."""
+        self._passes: Counter[bytes] = Counter()
+        self._graphs: dict[bytes, Graph] = {}
+
+    def _record(self, key: Hashable, graph: Graph, options: Options, outcome: str | None) -> None:
+        program = self._session.record(key, lambda: Advised(graph, *estimate(graph, options)))
+        if outcome:
+            publisher().note(program, (graph.name, program.program.parameters), outcome)
+
+    def on_graph(self, graph: Graph, outputs: list[torch.Tensor]) -> Callable[[], None]:
+        key = _identity(graph)
+        is_known_step = key in self._trained and any(tensor.requires_grad for tensor in outputs)
+        self._record(key, graph, self._forward_options, None if is_known_step else outcome_of(outputs))
+
+        def retract() -> None:
+            self._trained.add(key)
+            self._session.retract(key)
+
+        return retract
+
+    def on_backward(self, graph: Graph) -> None:
+        key = _identity(graph)
+        if key not in self._graphs:
+            compile_graph(graph, self._options, self._options.device())  # It may refuse.
+            self._graphs[key] = graph
+        self._passes[key] += 1
+
+    def on_update(self, optimizer: str) -> None:
+        """Like passes since the last update are one step, which accumulates their gradients."""
+        while self._passes:
+            key = next(iter(self._passes))
+            count = 1 if optimizer == "none" else min(self._passes[key], MAX_GRAD_ACCUM)
+            self._passes -= Counter({key: count})
+            name = "none" if self._passes else self._options.optimizer or optimizer
+            options = replace(self._options, optimizer=name, grad_accum=count * self._options.grad_accum)
+            self._record((key, options), self._graphs[key], options, "completed")
 
 
 @contextmanager
@@ -32,12 +86,8 @@ def recording(session: Session, options: Options) -> Iterator[None]:
     if options.microbatches > 1:
         raise InputError("Plain code is recorded as it runs, in whole batches. Use microbatches with trace or run.")
     options.device()  # A wrong name fails now, not inside the user's first call.
-
-    def record(graph: Graph, outputs: list[torch.Tensor]) -> None:
-        program = session.record(_identity(graph), lambda: Advised(graph, *estimate(graph, options)))
-        publisher().note(program, (graph.name, program.program.parameters), outcome_of(outputs))
-
-    watcher = Watcher(record, publisher().ledger)
+    listener = _Listener(session, options)
+    watcher = Watcher(listener, publisher().ledger)
     session.before_record = watcher.flush
     active_sessions.append(session)
     try:
@@ -45,3 +95,4 @@ def recording(session: Session, options: Options) -> Iterator[None]:
             yield
     finally:
         active_sessions.remove(session)
+        listener.on_update("none")

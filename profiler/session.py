@@ -32,6 +32,7 @@ class Session:
         self._numbers: dict[Hashable, int] = {}
         self._programs: list[Emulated] = []
         self.executions: list[int] = []
+        self.changes = 0
         self.before_record: Callable[[], None] = lambda: None
 
     def record(self, key: Hashable, emulate: Callable[[], E]) -> E:
@@ -41,17 +42,28 @@ class Session:
                 self._programs.append(emulate())
                 self._numbers[key] = len(self._numbers)
             self.executions.append(self._numbers[key])
+            self.changes += 1
             return cast(E, self._programs[self._numbers[key]])
+
+    def retract(self, key: Hashable) -> None:
+        """Take back the last execution of a program."""
+        with self._lock:
+            del self.executions[
+                next(at for at in reversed(range(len(self.executions))) if self.executions[at] == self._numbers[key])
+            ]
+            self.changes += 1
 
     def trace(self, command: str | None = None) -> Trace:
         """Only the program with the most time in all gets findings."""
         with self._lock:
-            traces = [program.trace for program in self._programs]
+            used, order, calls = np.unique(
+                np.array(self.executions, dtype=int), return_inverse=True, return_counts=True
+            )
+            traces = [self._programs[number].trace for number in used]
             if traces and self._advice:
-                latencies_ns = [trace.manifest.programs[0].latency_ns for trace in traces]
-                main = int(np.argmax(np.bincount(self.executions) * latencies_ns))
-                traces[main] = self._programs[main].advised_trace
-            return combine(traces, self.executions, command)
+                main = int(np.argmax(calls * [trace.manifest.programs[0].latency_ns for trace in traces]))
+                traces[main] = self._programs[used[main]].advised_trace
+            return combine(traces, order.tolist(), command)
 
 
 active_sessions: list[Session] = []

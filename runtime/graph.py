@@ -73,6 +73,13 @@ def dense_strides(shape: Shape, like: Shape | None = None) -> Shape:
     return tuple(strides)
 
 
+def compact(view: View) -> View:
+    """With each broadcast axis once."""
+    return replace(
+        view, shape=tuple(size if step else min(size, 1) for size, step in zip(view.shape, view.strides, strict=True))
+    )
+
+
 class Symbol(Struct, frozen=True, tag="symbol", gc=False):
     """An argument that JSON has no type for."""
 
@@ -101,6 +108,8 @@ class Buffer(Struct, frozen=True, omit_defaults=True, gc=False):
     stored_bits: float | None = None
     """Bits per element, scales included, where it is stored quantized."""
     stored_as: str | None = None
+    is_trainable: bool = False
+    purpose: Literal["gradients", "optimizer state", "saved activations"] | None = None
 
     @property
     def element_bytes(self) -> float:
@@ -127,6 +136,14 @@ class Declared(Struct, frozen=True, omit_defaults=True, gc=False):
     """Of the GpSimd engine, for an operator written in C++."""
 
 
+class Gradient(Struct, frozen=True):
+    """What a backward operator computes. The numbers are positions among the forward operator's operands."""
+
+    forward: "Node"
+    wanted: tuple[int, ...]
+    saved: tuple[int, ...]
+
+
 class Node(Struct, frozen=True, omit_defaults=True, dict=True):
     op: str
     """Such as `aten.add`."""
@@ -151,6 +168,11 @@ class Node(Struct, frozen=True, omit_defaults=True, dict=True):
     declared: Declared | None = None
     host_reason: str | None = None
     """Why it falls back to the host, if it does."""
+    frozen: tuple[int, ...] = ()
+    """Positions of the operands that get no gradient, as under `no_grad` or after `detach`."""
+    gradient: Gradient | None = None
+    seed: int | None = None
+    """For a random operator that must draw the same numbers when it is run again."""
 
     def __getitem__(self, name: str) -> Any:
         return self.arguments[name]
@@ -167,6 +189,10 @@ class Node(Struct, frozen=True, omit_defaults=True, dict=True):
     def written(self) -> tuple[View, ...]:
         updated = (view for name in self.mutates for view in views_in(self.arguments[name]))
         return (*(view for view in self.outputs if view is not None), *updated)
+
+    @property
+    def operand_names(self) -> list[str]:
+        return [name for name, argument in self.arguments.items() for _ in views_in(argument)]
 
     @property
     def output(self) -> View:

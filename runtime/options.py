@@ -17,11 +17,13 @@ from neuronscope.runtime.patterns import split_patterns
 from neuronscope.runtime.storage import CACHE_FORMATS, WEIGHT_FORMATS
 from neuronscope.traces.errors import InputError, unknown_name
 
+MAX_GRAD_ACCUM = 1024
 CAST_TYPES = ("bf16", "fp16", "tf32", "fp8_e4m3")
 _CHOICES = {
     "auto_cast": ("none", "matmult", "all"),
     "attention": ("flash", "materialized"),
     "quantize": ("none", *WEIGHT_FORMATS),
+    "optimizer": ("adamw", "sgd", "momentum", "none"),
     "kv_dtype": ("none", *CACHE_FORMATS),
 }
 
@@ -42,6 +44,8 @@ class Options(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=Tru
     pp: int = 1
     dp: int = 1
     microbatches: int = 1
+    optimizer: str | None = None
+    grad_accum: int = 1
     lnc: int | None = None
     price: str | None = None
     """Such as `inf2.xlarge=0.76`, in dollars an hour, with commas between. A bare number is for any instance."""
@@ -117,6 +121,10 @@ def _parse(name: str, value: Any) -> Any:
         return None if (name, choice) == ("kv_dtype", "none") else choice
     if name in ("fusion", "overlap", "quantize_activations"):
         return bool(value)
+    if name == "grad_accum" and parse_count(name, value) > MAX_GRAD_ACCUM:
+        raise InputError(
+            f"--grad-accum may be at most {MAX_GRAD_ACCUM:,}, and not {value:,}. Time grows in proportion."
+        )
     return parse_count(name, value)
 
 

@@ -14,6 +14,8 @@ class Stage(Struct, frozen=True):
 
     kernels: list[Kernel]
     plan: MemoryPlan
+    looped_kernels: int | None = None
+    """How many of them `--grad-accum` repeats."""
 
 
 class Program(Struct, frozen=True, kw_only=True):

@@ -75,7 +75,9 @@ def _figures(program: ProgramTables) -> Padding:
     hardware = record.hardware
     kinds = ", ".join(
         f"{format_bytes(size)} {kind}"
-        for kind, size in sorted(program.peak.bytes_by_kind.items(), key=lambda item: -item[1])[:2]
+        for kind, size in sorted(program.peak.bytes_by_kind.items(), key=lambda item: -item[1])[
+            : 5 if record.workload["phase"] == "train" else 2
+        ]
     )
     fullness = summary.peak_memory_bytes / summary.memory_capacity_bytes
     rows = [

@@ -7,9 +7,12 @@ CAUSE_COLOURS = {"compute": "#E69F00", "memory": "#2B8FD0", "communication": "#C
 # From the bottom of a stack up. None is a cause's colour, and neighbours differ in lightness too.
 MEMORY_COLOURS = {
     "weights": "#5d6b98",
+    "optimizer state": "#9fb0e0",
+    "gradients": "#7a4fa3",
     "cache": "#009E73",
     "inputs": "#b8a98a",
     "outputs": "#8a6d3b",
+    "saved activations": "#f0a878",
     "activations": "#D55E00",
     "tiles": "#b4bac4",
 }
@@ -27,7 +30,7 @@ LANE_CAUSES = dict.fromkeys(LANE_NAMES, "compute") | {"dma": "memory", "link": "
 
 def short_op(op: str) -> str:
     name = op.removeprefix("aten.").removeprefix("neuronscope.")
-    return "attention" if "scaled_dot_product" in name else name.strip("_")
+    return "attention" + "_backward" * ("backward" in name) if "scaled_dot_product" in name else name.strip("_")
 
 
 def counted_op(op: str, count: int) -> str:

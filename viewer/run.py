@@ -33,14 +33,15 @@ class Run:
     def __init__(self, source: Trace | Session) -> None:
         self._source = source
         self._latest: Analysis | None = None
+        self._changes = 0
 
     @property
     def _analysis(self) -> Analysis:
         source = self._source
         if isinstance(source, Trace):
             self._latest = self._latest or Analysis(source)
-        elif self._latest is None or len(self._latest.trace.tables["executions"]) != len(source.executions):
-            self._latest = Analysis(source.trace())
+        elif self._latest is None or self._changes != source.changes:
+            self._changes, self._latest = source.changes, Analysis(source.trace())
         return self._latest
 
     @property

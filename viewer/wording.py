@@ -41,6 +41,8 @@ def describe_workload(program: ProgramTables) -> str:
         workload["phase"] == "decode" and f"context {workload['context']:,}",
         f"{format_count(record.parameters)} parameters",
         program.matmul_dtypes and f"{program.matmul_dtypes[0]} matmuls",
+        workload["phase"] == "train" and f"optimizer {options['optimizer'] or 'adamw'}",
+        options["grad_accum"] > 1 and f"{options['grad_accum']} accumulation steps",
         options["quantize"] != "none" and f"{options['quantize']} weights",
         options.get("kv_dtype") and f"{options['kv_dtype']} cache",
         *(options[name] > 1 and f"{name.upper()} {options[name]}" for name in ("tp", "pp", "dp")),
@@ -52,9 +54,11 @@ def verdict(program: ProgramTables) -> str:
     """Such as "4.1 ms a token; 71% of it is streaming weights"."""
     summary, ops = program.summary, program.ops
     phase, seq = (program.record.workload[name] for name in ("phase", "seq"))
-    per = {"decode": f"to check {seq} tokens" if seq else "a token", "prefill": "to the first token"}.get(
-        phase, "a call"
-    )
+    per = {
+        "decode": f"to check {seq} tokens" if seq else "a token",
+        "prefill": "to the first token",
+        "train": "a step",
+    }.get(phase, "a call")
     if not summary.latency_s:
         return "The program does no work."
     cause, time_s = max(summary.time_by_cause_s.items(), key=lambda item: item[1])

@@ -8,7 +8,8 @@ from typing import Any
 import pandas as pd
 
 from neuronscope.profiler.analysis.tables import ProgramTables
-from neuronscope.runtime.options import Options
+from neuronscope.runtime.compiler.training.update import UPDATE_OPS
+from neuronscope.runtime.options import MAX_GRAD_ACCUM, Options
 from neuronscope.runtime.storage import ACTIVATION_FORMATS
 from neuronscope.traces.schema import HOST_ACTIVITIES
 from neuronscope.traces.units import format_bytes, format_number, format_seconds, format_share, plural
@@ -39,6 +40,10 @@ class Subject:
     def batch(self) -> int:
         return int(self.tables.record.workload["batch"])
 
+    @property
+    def is_training(self) -> bool:
+        return bool(self.tables.record.workload["phase"] == "train")
+
     def share(self, rows: pd.DataFrame, weights: Any = 1) -> float:
         return float((rows["time_s"] * weights).sum() / self.tables.summary.latency_s)
 
@@ -51,7 +56,7 @@ class Subject:
     def fitting_batch(self, wanted: int) -> int:
         """`wanted`, or the largest power of two times this batch for which memory seems to suffice."""
         peak, step = self.tables.peak, self.options.microbatches
-        weight_bytes = peak.bytes_by_kind.get("weights", 0)
+        weight_bytes = sum(peak.bytes_by_kind.get(kind, 0) for kind in ("weights", "gradients", "optimizer state"))
         growth = (
             0.9 * (self.tables.summary.memory_capacity_bytes - weight_bytes) / max(peak.size_bytes - weight_bytes, 1)
         )
@@ -99,7 +104,7 @@ def weight_streaming(subject: Subject) -> Iterator[Diagnosis]:
         evidence += f", and waits for them for {format_share(share)} of the time."
     else:
         evidence += f", and layers under their ridge take {format_share(under_ridge)} of the time."
-    if share >= NOTABLE_SHARE and subject.options.quantize == "none":
+    if share >= NOTABLE_SHARE and subject.options.quantize == "none" and not subject.is_training:
         yield Diagnosis(
             "Quantize the weights, to stream fewer bytes", evidence, {"quantize": "int8"}, costs_accuracy=True
         )
@@ -136,7 +141,7 @@ def narrow_matmuls(subject: Subject) -> Iterator[Diagnosis]:
     peaks = subject.tables.record.hardware.peak_flops_per_s["tensor"]
     share = subject.share(subject.tables.ops.query("limiter == 'tensor' and weight_bytes > 0 and dtype == 'bf16'"))
     fastest = max((dtype for dtype in ACTIVATION_FORMATS if dtype in peaks), key=peaks.__getitem__, default=None)
-    if share >= 2 * NOTABLE_SHARE and fastest and peaks[fastest] > peaks["bf16"]:
+    if share >= 2 * NOTABLE_SHARE and fastest and not subject.is_training and peaks[fastest] > peaks["bf16"]:
         yield Diagnosis(
             f"Multiply in {ACTIVATION_FORMATS[fastest].upper()}",
             f"BF16 matmuls with weights take {format_share(share)} of the time. With both sides quantized, their peak "
@@ -168,7 +173,7 @@ def spills(subject: Subject) -> Iterator[Diagnosis]:
     is_heavy = traffic_share > 0.3 and (tables.summary.mbu or 0) > 0.3
     if not (share >= NOTABLE_SHARE or is_heavy) or tables.record.hardware.sbuf_bytes is None:
         return
-    spilled = tables.buffers.query("space == 'hbm' and kind == 'activations'")
+    spilled = tables.buffers.query("space == 'hbm' and kind in ('activations', 'saved activations')")
     owner = spilled.sort_values("size_bytes")["owner"].iloc[-1] if len(spilled) else ""
     evidence = (
         f"Activations that do not fit in the {format_bytes(tables.record.hardware.sbuf_bytes)} of SBUF spill to HBM: "
@@ -239,7 +244,7 @@ def tile_padding(subject: Subject) -> Iterator[Diagnosis]:
 
 def collectives(subject: Subject) -> Iterator[Diagnosis]:
     options = subject.options
-    rows = subject.tables.ops.query("limiter == 'link' and op != 'neuronscope.send'")
+    rows = subject.tables.ops.query("limiter == 'link' and op in ('neuronscope.all_reduce', 'neuronscope.all_gather')")
     if (share := subject.share(rows)) < NOTABLE_SHARE:
         return
     tp = 2 ** ((options.tp - 1).bit_length() - 1)
@@ -250,6 +255,17 @@ def collectives(subject: Subject) -> Iterator[Diagnosis]:
         {"tp": tp, "dp": options.tp * options.dp // tp},
         stands_alone=True,
     )
+
+
+def weight_updates(subject: Subject) -> Iterator[Diagnosis]:
+    ops, count = subject.tables.ops, subject.options.grad_accum
+    if (share := subject.share(ops[ops["op"].isin(UPDATE_OPS)])) >= NOTABLE_SHARE:
+        yield Diagnosis(
+            "Accumulate gradients, to update the weights less often",
+            f"The optimizer{' and averaging the gradients take' if subject.options.dp > 1 else ' takes'} "
+            f"{format_share(share)} of a step, whatever the batch. Accumulating makes the effective batch larger.",
+            {"grad_accum": min(4 * count, MAX_GRAD_ACCUM)},
+        )
 
 
 def pipeline_stages(subject: Subject) -> Iterator[Diagnosis]:
@@ -347,6 +363,7 @@ DIAGNOSES: tuple[Callable[[Subject], Iterator[Diagnosis]], ...] = (
     materialized_attention,
     tile_padding,
     collectives,
+    weight_updates,
     pipeline_stages,
     host_overhead,
     switched_off,

@@ -34,7 +34,7 @@ class _Trials:
         graph, batch = self._graph, change.get("batch", self._graph.workload.batch)
         if self._recapture and (batch, options.microbatches) != (graph.workload.batch, graph.microbatches):
             graph = self._recapture(batch, options.microbatches)
-        if change.keys() == {"dp"}:  # Replicas run the same program.
+        if change.keys() == {"dp"} and graph.workload.phase != "train":  # Replicas run the same program.
             program = replace(self._program, options=options)
         else:
             program = compile_graph(graph, options, options.device())

@@ -179,6 +179,7 @@ class Analysis:
             ],
             "ops": records_of(self.ops),
             "findings": msgspec.to_builtins(main.record.findings or ()),
+            "memory_by_kind_bytes": main.peak.bytes_by_kind,
             "precision": msgspec.to_builtins(main.record.precision),
             "error_band_basis": main.record.error_band_basis,
             "notes": list(main.record.notes),

@@ -27,6 +27,7 @@ from neuronscope.runtime.dtypes import LARGEST, NARROW_FLOATS
 from neuronscope.runtime.executor.memory import Tensors
 from neuronscope.runtime.graph import Graph, Node
 from neuronscope.runtime.models.factory import in_dtype
+from neuronscope.runtime.models.frameworks import as_pytorch
 from neuronscope.runtime.models.loader import Progress, with_unrounded
 from neuronscope.runtime.models.request import Request
 from neuronscope.runtime.options import Options, as_flags
@@ -161,8 +162,11 @@ def investigate(
 
 def job_for(model: Any, example_inputs: Any, dtype: str | None, options: Options) -> Job:
     """For the Python API. The caller's model is left in its own type."""
-    request = Request(dtype=dtype)
-    narrowed, example, unrounded = in_dtype(copy.deepcopy(model) if dtype else model, example_inputs, request.dtype)
+    original = model
+    request, (model, example_inputs, _) = Request(dtype=dtype), as_pytorch(model, example_inputs)
+    narrowed, example, unrounded = in_dtype(
+        copy.deepcopy(model) if dtype and model is original else model, example_inputs, request.dtype
+    )
     captured = capture(narrowed, *split_example(example))
     graph = replace(captured.graph, narrowed_to=request.dtype if request.dtype in NARROW_FLOATS else None)
     return Job(with_unrounded(replace(captured, graph=graph), unrounded, "*"), options)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import torch
+from msgspec.structs import replace
 
 from neuronscope.runtime.capture.arguments import TORCH_DTYPES
 from neuronscope.runtime.executor.interpreter import arguments_of, call_operator, dying_buffers, loaded_values, resolve
@@ -35,10 +36,9 @@ class Walk:
         node, load = self.nodes[position], load or self.load
         updated = {view: load(view).clone() for name in node.mutates for view in views_in(node[name])}
         named = arguments_of(node, lambda view: updated[view] if view in updated else load(view))
-        with torch.random.fork_rng(devices=[], enabled="random" in node.traits):
-            if "random" in node.traits:  # Every attempt, in any precision, draws the same numbers.
-                torch.manual_seed(position)
-            results = call_operator(run_as_eager, resolve(node), node, named)
+        if "random" in node.traits and node.seed is None:  # Every attempt, in any precision, draws the same numbers.
+            node = replace(node, seed=position)
+        results = call_operator(run_as_eager, resolve(node), node, named)
         made = {view: self._fitted(node, view, item) for view, item in zip(node.outputs, results, strict=False) if view}
         return [(made | updated)[view] for view in node.written]
 

@@ -16,6 +16,7 @@ from neuronscope.traces.units import MIB
 REFERENCE = Path(__file__).resolve().parent / "reference"
 REFERENCE_ROWS = REFERENCE / "silicon.csv"
 SINGLE_POINTS = REFERENCE / "single_points.csv"
+TRAINING_ROWS = REFERENCE / "training.csv"
 CREDIT = "Measured and published by AWS in aws-neuron/aws-neuron-sdk (commit 81ce03a), CC BY-SA 4.0."
 MAX_FILE_BYTES = 4 * MIB
 METRICS = ("latency", "interval", "device")

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from neuronscope.runtime.capture.recorder import Recording
+from neuronscope.runtime.capture.recording import Recording
 from neuronscope.runtime.capture.torch_private import Ghost, tensor_tables
 from neuronscope.traces.errors import CaptureError
 

@@ -42,6 +42,9 @@ class GraphBuilder:
         self.nodes: list[Node] = []
         self.values: dict[int, torch.Tensor] = {}
         """For each buffer that exists before a call, a tensor that starts at its first element."""
+        self.trainable: set[int] = set()
+        self.addresses: list[tuple[object, int]] = []
+        """Where each buffer starts in memory, which tells it in another builder too."""
         self._keep_values = keep_values
         self._strangers = strangers
         self._regions: dict[object, list[_Region]] = {}
@@ -63,6 +66,11 @@ class GraphBuilder:
         # An input may be a thin slice of a large data set, of which only its own elements reach the device.
         self.buffers.append(Buffer(kind, view.distinct_elements if kind == "input" else view.span, view.dtype, name))
         self._regions.setdefault(key, []).insert(0, _Region(start_byte, end_byte, buffer))
+        self.addresses.append((key, start_byte))
+        if kind != "activation" and (
+            tensor.is_trainable if isinstance(tensor, Ghost) else tensor.requires_grad and tensor.is_leaf
+        ):
+            self.trainable.add(buffer)
         if self._keep_values and kind in FIXED_KINDS:
             self.values[buffer] = tensor
         return replace(view, buffer=buffer)
@@ -102,6 +110,10 @@ class GraphBuilder:
     def undo_writes(self) -> None:
         for tensor, earlier in self._overwritten:
             tensor.copy_(earlier)
+
+    def with_trainable(self, graph: Graph) -> Graph:
+        marked = (replace(item, is_trainable=at in self.trainable) for at, item in enumerate(graph.buffers))
+        return replace(graph, buffers=tuple(marked))
 
     def finish(self, name: str, inputs: tuple[View, ...], outputs: Iterable[torch.Tensor], output_tree: Tree) -> Graph:
         views = tuple(self.view(tensor) for tensor in outputs)

@@ -16,7 +16,8 @@ from neuronscope.runtime.capture.attributes import borrowed, frozen_counters, ke
 from neuronscope.runtime.capture.batches import batch_of, check_divisible, leading_lengths
 from neuronscope.runtime.capture.builder import GraphBuilder
 from neuronscope.runtime.capture.locations import describe_line, is_model_code
-from neuronscope.runtime.capture.recorder import Recording, not_recording, recording_to
+from neuronscope.runtime.capture.recorder import not_recording, recording_to
+from neuronscope.runtime.capture.recording import Recording
 from neuronscope.runtime.capture.shape_only import ShapeRunner
 from neuronscope.runtime.capture.torch_private import Ghost, OpInfo
 from neuronscope.runtime.graph import Graph, Workload
@@ -67,8 +68,15 @@ def has_meta_weights(model: Model) -> bool:
 
 
 def capture(
-    model: Model, args: tuple[Any, ...], kwargs: dict[str, Any], *, shape_only: bool = False, microbatches: int = 1
+    model: Model,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    *,
+    shape_only: bool = False,
+    microbatches: int = 1,
+    trains: bool = False,
 ) -> Captured:
+    """With `trains`, it also notes what is trainable, and where gradients stop."""
     if not callable(model):
         raise InputError(f"The model must be a torch.nn.Module or a function, not a {type(model).__name__}.")
     live: trees.Live = {}
@@ -83,9 +91,9 @@ def capture(
     example = [_as_meta(tensor) if isinstance(tensor, Ghost) else tensor for tensor in example]
     owner = owner_of(model)
     builder = GraphBuilder(keep_values=True)
-    recording = Recording(builder, shapes=ShapeRunner() if shape_only else None)
+    recording = Recording(builder, shapes=ShapeRunner() if shape_only else None, trains=trains)
 
-    with not_recording(), torch.no_grad(), ExitStack() as stack:
+    with not_recording(), torch.set_grad_enabled(trains), ExitStack() as stack:
         if owner is not None and any(map(torch.nn.parameter.is_lazy, owner.parameters())):
             model(*args, **kwargs)
         earlier = stack.enter_context(borrowed(owner))
@@ -100,22 +108,23 @@ def capture(
             for index, tensor in enumerate(example)
         ]
         inputs = builder.declare_inputs(fresh, input_tree)
+        builder.trainable |= {view.buffer for view, tensor in zip(inputs, example, strict=True) if tensor.requires_grad}
         named = trees.rebuild(input_tree, iter(fresh), live)
         result = call_recorded(recording, model, [named.pop(name) for name in positional[: len(args)]], named)
         keep_rebound_state(recording, earlier)
         frozen = frozen_counters(earlier)
         outputs, output_tree = trees.flatten(result, live)
         graph = builder.finish(name_of(model), inputs, outputs, output_tree)
-        eager_outputs = None if shape_only else [tensor.clone() for tensor in outputs]
+        eager_outputs = None if shape_only else [tensor.detach().clone() for tensor in outputs]
 
-    graph = replace(graph, input_tree=input_tree, positional=positional)
+    graph = replace(builder.with_trainable(graph) if trains else graph, input_tree=input_tree, positional=positional)
     graph = replace(
         graph,
         workload=Workload(batch=batch if batched else batch_of(lengths, graph)),
         microbatches=microbatches,
         batched_inputs=batched,
     )
-    graph = graph.noting(*_notes(graph, owner), *frozen)
+    graph = graph.noting(*_notes(graph, None if trains else owner), *frozen)
     if batched and eager_outputs is not None:
         last, eager_outputs = eager_outputs, capture(model, args, kwargs).eager_outputs or []
         check_divisible(graph, last, eager_outputs, batch // microbatches)
@@ -146,7 +155,7 @@ def warm_up(model: torch.nn.Module, kwargs: dict[str, Any]) -> None:
 
 
 def _as_meta(tensor: torch.Tensor) -> torch.Tensor:
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta", requires_grad=tensor.requires_grad)
 
 
 def _fresh_copy(tensor: torch.Tensor) -> torch.Tensor:

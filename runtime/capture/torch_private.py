@@ -102,6 +102,11 @@ def in_backward_pass() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def in_autograd_function() -> bool:
+    """The forward of a custom `autograd.Function` runs without autograd, and has a gradient all the same."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
 def in_jit_trace() -> bool:
     return bool(torch._C._get_tracing_state())
 
@@ -124,6 +129,7 @@ class Ghost(torch.Tensor):
     """
 
     storage_key: object
+    is_trainable = False
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
@@ -135,6 +141,7 @@ class Ghost(torch.Tensor):
     @staticmethod
     def of(tensor: torch.Tensor) -> "Ghost":
         ghost = Ghost.make(tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype, storage_key(tensor))
+        ghost.is_trainable = tensor.requires_grad
         ghost._is_param = isinstance(tensor, torch.nn.Parameter)
         return ghost
 

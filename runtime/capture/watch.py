@@ -4,46 +4,60 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any
+from itertools import count
+from typing import Any, Protocol
 
 import torch
 from msgspec.structs import replace
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from neuronscope.runtime.capture import trees
 from neuronscope.runtime.capture.batches import batch_of, leading_lengths
 from neuronscope.runtime.capture.builder import GraphBuilder
 from neuronscope.runtime.capture.call import name_of, positional_names
 from neuronscope.runtime.capture.recorder import (
-    Recording,
     current_recording,
     not_recording,
     recording_to,
     top_level_handlers,
 )
+from neuronscope.runtime.capture.recording import Recording
+from neuronscope.runtime.capture.steps import joined, optimizer_name, recordings_behind
 from neuronscope.runtime.costs import model_flops
 from neuronscope.runtime.graph import Graph, View, Workload
+from neuronscope.traces.errors import CaptureError, NeuronscopeError
 
 LOOSE_NAME = "(outside modules)"
+
+
+class Listener(Protocol):
+    def on_graph(self, graph: Graph, outputs: list[torch.Tensor]) -> Callable[[], None]:
+        """It returns the way to take the call back."""
+
+    def on_backward(self, graph: Graph) -> None: ...
+
+    def on_update(self, optimizer: str) -> None: ...
 
 
 class Watcher:
     """Each top-level module call becomes a graph.
 
     Operators between module calls are taken for the host's own work, such as preparing inputs. A stretch of them
-    becomes a graph too if it multiplies matrices, or if nothing else was recorded at all.
+    becomes a graph too if it multiplies matrices, or if nothing else was recorded at all. A backward pass joins all
+    that led to its loss into one graph.
     """
 
-    def __init__(
-        self, on_graph: Callable[[Graph, list[torch.Tensor]], None], emulating: AbstractContextManager[None]
-    ) -> None:
-        """`on_graph` also gets a call's outputs. `emulating` is entered for as long as each call takes."""
-        self._on_graph, self._emulating = on_graph, emulating
+    def __init__(self, listener: Listener, emulating: AbstractContextManager[None]) -> None:
+        """`emulating` is entered for as long as each call takes."""
+        self._listener, self._emulating = listener, emulating
         self._loose = self._new_loose()
         self._recorded_any = False
+        self._numbers = count()
 
-    @staticmethod
-    def _new_loose() -> Recording:
-        return Recording(GraphBuilder(keep_values=False, strangers="input"), watching=True)
+    def _new_loose(self) -> Recording:
+        recording = Recording(GraphBuilder(keep_values=False, strangers="input"), watching=True)
+        recording.on_backward = self._on_backward
+        return recording
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -51,6 +65,7 @@ class Watcher:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
             top_level_handlers.append(self._on_call)
             stack.callback(top_level_handlers.remove, self._on_call)
+            stack.enter_context(register_optimizer_step_post_hook(self._on_update))
             self._recorder = stack.enter_context(recording_to(self._loose))
             yield
             self.flush(always=not self._recorded_any)
@@ -61,12 +76,33 @@ class Watcher:
         if current_recording() is not self._loose:  # Another thread, or a nested profile.
             return
         ended, self._loose = self._loose, self._new_loose()
-        self._recorder.recording = self._loose
+        self._recorder.recording, ended.number = self._loose, next(self._numbers)
         if ended.builder.nodes and not ended.failure:
-            graph = _loose_graph(ended.builder)
+            graph = ended.graph = _loose_graph(ended.builder)
             if graph.nodes and (always or model_flops(graph)):
                 with self._emulating:
-                    self._on_graph(graph, [])
+                    ended.retract = self._listener.on_graph(graph, [])
+
+    def _on_backward(self, losses: list[torch.Tensor], retain: bool) -> None:
+        self.flush()
+        with self._emulating, not_recording():
+            recordings = recordings_behind(losses, retain=retain)
+            graph = None if any(item.failure for item in recordings) else joined(recordings, losses)
+            try:
+                if graph is None:
+                    raise CaptureError("Its forward pass was not recorded. Put both inside the profile.")
+                self._listener.on_backward(graph)
+            except NeuronscopeError as error:
+                warnings.warn(f"A backward pass is not in the profile. {error}", stacklevel=5)
+                return
+            for recording in recordings:
+                recording.retract()
+                recording.retract = lambda: None
+
+    def _on_update(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        self.flush()
+        with self._emulating, not_recording():
+            self._listener.on_update(optimizer_name(optimizer))
 
     def _on_call(self, call: Callable[..., Any], module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
         self.flush()
@@ -76,7 +112,7 @@ class Watcher:
     def _record_call(self, call: Callable[..., Any], module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
         builder = GraphBuilder(keep_values=False)
         recording = Recording(builder, watching=True)
-        recording.locations.boundary = sys._getframe()
+        recording.locations.boundary, recording.number = sys._getframe(), next(self._numbers)
         try:
             with not_recording():
                 named = dict(zip(positional_names(module, len(args)), args, strict=False)) | kwargs
@@ -93,9 +129,9 @@ class Watcher:
         with not_recording():
             outputs, output_tree = trees.flatten(result, {})
             graph = builder.finish(name_of(module), inputs, outputs, output_tree)
-            self._on_graph(
-                replace(graph, workload=Workload(batch=batch_of(leading_lengths(tensors, input_tree), graph))), outputs
-            )
+            workload = Workload(batch=batch_of(leading_lengths(tensors, input_tree), graph))
+            recording.graph = replace(graph, workload=workload)
+            recording.retract = self._listener.on_graph(recording.graph, outputs)
         return result
 
 

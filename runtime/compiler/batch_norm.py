@@ -39,7 +39,7 @@ def _can_fold(layer: Node, norm: Node, buffers: list[Buffer]) -> bool:
         channels_match
         and not norm.get("training")
         and norm["input"] == layer.output
-        and all(buffers[view.buffer].kind in FIXED_KINDS for view in weights)
+        and all(buffers[view.buffer].kind in FIXED_KINDS and not buffers[view.buffer].is_trainable for view in weights)
     )
 
 

@@ -20,12 +20,18 @@ def fold_constants(graph: Graph) -> Graph:
         if (
             all(buffers[view.buffer].kind in FIXED_KINDS for view in node.operands)
             and all(buffers[view.buffer].kind == "activation" and view.buffer not in mutated for view in node.written)
+            and (node.op == "neuronscope.take" or not any(buffers[view.buffer].is_trainable for view in node.operands))
             and _is_worth_folding(node, buffers, learned)
         ):
             prelude.append(node)
             source = next(filter(None, (buffers[view.buffer].name for view in node.operands)), node.module)
+            is_trainable = any(
+                buffers[view.buffer].is_trainable for view in node.operands
+            )  # A rank's part of a weight.
             for view in node.written:
-                buffers[view.buffer] = replace(buffers[view.buffer], kind="constant", name=source)
+                buffers[view.buffer] = replace(
+                    buffers[view.buffer], kind="constant", name=source, is_trainable=is_trainable
+                )
         else:
             nodes.append(node)
     return replace(graph, buffers=tuple(buffers), prelude=tuple(prelude), nodes=tuple(nodes))

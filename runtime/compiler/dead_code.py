@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from neuronscope.runtime.graph import Graph, Node
+from neuronscope.runtime.graph import PERSISTENT_KINDS, Graph, Node
 
 
 def _needed_nodes(graph: Graph, nodes: Sequence[Node], needed: set[int], *, on_device: bool) -> tuple[Node, ...]:
@@ -15,7 +15,7 @@ def _needed_nodes(graph: Graph, nodes: Sequence[Node], needed: set[int], *, on_d
             continue
         # A write to an input, a cache or the model's state outlives the call.
         kinds = {graph.buffers[view.buffer].kind for view in node.written}
-        lasts = "cache" in kinds or (bool(node.mutates) and kinds != {"activation"})
+        lasts = not kinds.isdisjoint(PERSISTENT_KINDS) or (bool(node.mutates) and kinds != {"activation"})
         # Python may have read a shape that depends on values, so the executor checks it even if nothing else needs it.
         is_guard = node.is_executor_only or ("dynamic" in node.traits and not on_device)
         if is_guard or lasts or any(view.buffer in needed for view in node.written):

@@ -1,5 +1,7 @@
 """From a captured graph to a program for one device."""
 
+from msgspec.structs import replace
+
 from neuronscope.runtime.compiler.attention import materialize_attention
 from neuronscope.runtime.compiler.batch_norm import fold_batch_norms
 from neuronscope.runtime.compiler.cast import cast, spare
@@ -11,6 +13,8 @@ from neuronscope.runtime.compiler.memory import TILE_SHARE, plan_memory
 from neuronscope.runtime.compiler.partition import partition
 from neuronscope.runtime.compiler.quantize import narrow_caches, quantize_activations, quantize_weights
 from neuronscope.runtime.compiler.shard.rewrite import shard
+from neuronscope.runtime.compiler.training.backward import differentiate
+from neuronscope.runtime.compiler.training.update import UPDATE_OPS, with_update
 from neuronscope.runtime.compiler.weights import stored_parameters
 from neuronscope.runtime.costs import model_flops
 from neuronscope.runtime.emulator.links import link_ns
@@ -27,10 +31,13 @@ def compile_graph(graph: Graph, options: Options, device: Device) -> Program:
         raise InputError(
             f"{graph.name} was compiled with --microbatches {graph.microbatches}. Compile it again to change that."
         )
+    is_training = graph.workload.phase == "train"
+    _check_training(options, is_training=is_training)
     if graph.narrowed_to and options.keep and not options.rounds:
         graph = spare(graph, options.keep)
     graph = fold_constants(fold_batch_norms(fold_constants(drop_dead_code(graph))))
-    flops = model_flops(drop_dead_code(graph, on_device=True))
+    whole = with_update(*differentiate(graph), Options(optimizer="none")) if is_training else graph
+    flops = model_flops(drop_dead_code(whole, on_device=True))
     graph = shard(quantize_weights(graph, options.quantize, options.keep, device), options.tp)
     if options.kv_dtype:
         graph = narrow_caches(graph, options.kv_dtype, device)
@@ -42,6 +49,8 @@ def compile_graph(graph: Graph, options: Options, device: Device) -> Program:
         graph = quantize_activations(graph, options.quantize, device)
     elif options.quantize_activations:
         graph = graph.noting("Warning: --quantize-activations has no effect without --quantize.")
+    if is_training:
+        graph = drop_dead_code(with_update(*differentiate(graph), options))
     graph = place_on_host(graph, device)
     on_device = drop_dead_code(graph, on_device=True)
     kernels = fuse(count_work(on_device.nodes, graph.buffers), enabled=options.fusion)
@@ -56,6 +65,21 @@ def compile_graph(graph: Graph, options: Options, device: Device) -> Program:
         weight_bytes=sum(sizes.values()),
         idle_weight_bytes=sum(sizes[buffer] for buffer in idle),
     )
+
+
+def _check_training(options: Options, *, is_training: bool) -> None:
+    if not is_training:
+        if options.optimizer or options.grad_accum > 1:
+            raise InputError("--optimizer and --grad-accum are for a training step. Add --phase train.")
+        return
+    refused = {
+        "--pp": options.pp > 1,
+        "--microbatches": options.microbatches > 1,
+        "--quantize": options.quantize != "none",
+        "--auto-cast-type fp8_e4m3": options.auto_cast != "none" and options.auto_cast_type == "fp8_e4m3",
+    }
+    for flag in filter(refused.get, refused):
+        raise InputError(f"{flag} is not modelled in training. Leave it out; --tp, --dp and --grad-accum are.")
 
 
 def _cast(graph: Graph, options: Options, device: Device) -> Graph:
@@ -77,7 +101,8 @@ def _stages(graph: Graph, kernels: list[Kernel], options: Options, device: Devic
         return Stage(part, plan_memory(graph, part, device.sbuf_bytes, leaving=leaving, pin_weights=pin_weights))
 
     if options.pp == 1:
-        return (planned(kernels, pin_weights=False),)
+        once = (index for index, kernel in enumerate(kernels) if kernel[0].node.op in UPDATE_OPS)
+        return (replace(planned(kernels, pin_weights=False), looped_kernels=next(once, len(kernels))),)
     costs_ns = _kernel_costs_ns(graph, planned(kernels, pin_weights=False), options, device)
     parts = partition(
         graph, kernels, options.pp, costs_ns, lambda size: link_ns("neuronscope.send", size, options.tp, device)
@@ -92,7 +117,7 @@ def _kernel_costs_ns(graph: Graph, whole: Stage, options: Options, device: Devic
         weight_bytes = sum(item.size_bytes for item in whole.plan.placements.values() if item.kind == "weights")
         held_share = min(1.0, options.pp * (device.sbuf_bytes or 0) * (1 - TILE_SHARE) / max(weight_bytes, 1))
     rate = device.bandwidth_bytes_per_s * device.constants.dma_efficiency
-    timings = [time_kernel(demand, device, rate) for demand in stage_demands(whole, graph, device, options.tp)]
+    timings = [time_kernel(demand, device, rate) for demand in stage_demands(whole, graph, device, options)]
     gap_ns = device.constants.kernel_gap_us * 1000
     return [
         max(item.compute_ns, item.load_ns + item.store_ns - held_share * item.early_ns) + gap_ns for item in timings

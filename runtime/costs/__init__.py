@@ -17,6 +17,7 @@ from neuronscope.runtime.costs import (  # noqa: F401  (importing a family regis
     recurrent,
     reduction,
 )
+from neuronscope.runtime.costs.backward import backward_work
 from neuronscope.runtime.costs.work import RULES, Product, Routine, Rule, Work, split
 from neuronscope.runtime.dtypes import SIZE_BYTES
 from neuronscope.runtime.graph import Buffer, Graph, Node, View, views_in
@@ -51,7 +52,9 @@ def declared_work(node: Node) -> Work:
 def work_of(node: Node) -> Work:
     """An operator with no rule is flagged, and still pays for its bytes."""
     rule = declared_work if node.declared else rule_for(node.op, is_pointwise="pointwise" in node.traits)
-    work = rule(node) if rule else _UNMODELLED
+    work = rule(node) if rule and not node.gradient else _UNMODELLED
+    if node.gradient:
+        work = backward_work(node, work_of(node.gradient.forward))
     if node.host_reason:
         return replace(work, role="host", in_hbm=True)
     if node.multiplies_as is None:

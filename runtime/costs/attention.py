@@ -23,6 +23,8 @@ def attention_work(node: Node) -> Work:
         steps.append(Sweep("add", scores, dtype, row=keys))
     # The last sweep of the softmax divides by the sum, which flash attention does to the result instead.
     steps += softmax_sweeps(scores, keys, dtype)[:-1]
+    if node.get("dropout_p"):
+        steps.append(Sweep("scale", scores, dtype, 2, row=keys))
     steps += [Product(rows, keys, value_depth, dtype, kv_heads), Sweep("scale", node.output.elements, dtype)]
     return Work(
         tuple(steps),

@@ -4,7 +4,7 @@ from neuronscope.runtime.costs.work import Work, cost_rule
 from neuronscope.runtime.graph import Node
 
 
-@cost_rule("neuronscope.all_reduce neuronscope.all_gather neuronscope.send")
+@cost_rule("neuronscope.all_reduce neuronscope.all_gather neuronscope.send neuronscope.average_gradients")
 def collective_work(node: Node) -> Work:
     """The collective cores add as they move, so the compute engines do nothing."""
     return Work(role="collective", in_hbm=True)

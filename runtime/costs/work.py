@@ -20,6 +20,8 @@ class Product(Struct, frozen=True, gc=False):
     """A convolution adds up one such product for each position in its window."""
     groups: int = 1
     """Independent products over the same rows, as in a grouped convolution."""
+    is_repeated: bool = False
+    """It computes again what was not stored, and so is no part of the model's FLOPs."""
 
     @property
     def flops(self) -> int:
@@ -120,7 +122,9 @@ class Work(Struct, frozen=True):
 
     @property
     def model_flops(self) -> int:
-        return sum(step.flops for step in self.steps if is_multiplication(step))
+        return sum(
+            step.flops for step in self.steps if is_multiplication(step) and not getattr(step, "is_repeated", False)
+        )
 
     @property
     def flops(self) -> int:

@@ -9,16 +9,14 @@ from neuronscope.runtime.program import Program
 
 
 def buffer_rows(program: Program, index: int, demands: Sequence[Demand], execution: Execution) -> Iterator[Row]:
-    stage, schedule, starts_ns = program.stages[index], execution.schedules[index], execution.starts_ns[index]
+    stage, schedule = program.stages[index], execution.schedules[index]
     slots = schedule.slots
 
-    def rows(
-        space: str, kind: str, name: str, owner: str, size_bytes: int, span_ns: tuple[int, int] | None
-    ) -> list[Row]:
-        """With a span, once for each microbatch; without, for the whole execution."""
-        spans = (
-            [(start + span_ns[0], start + span_ns[1]) for start in starts_ns] if span_ns else [(0, execution.device_ns)]
-        )
+    def rows(space: str, kind: str, name: str, owner: str, size_bytes: int, span: tuple[int, int] | None) -> list[Row]:
+        """From an instant to the end of a kernel, each time that it runs; without a span, for the whole execution."""
+        spans = [(0, execution.device_ns)]
+        if span:
+            spans = [(start + span[0], start + slots[span[1]].end_ns) for start in execution.starts_of(index, span[1])]
         fields = {"stage": index, "space": space, "kind": kind, "name": name, "owner": owner, "size_bytes": size_bytes}
         return [fields | {"start_ns": start, "end_ns": end} for start, end in spans if size_bytes and end > start]
 
@@ -28,16 +26,17 @@ def buffer_rows(program: Program, index: int, demands: Sequence[Demand], executi
         entry, kind = program.graph.buffers[buffer], placement.kind
         name = entry.name or f"{entry.dtype}[{entry.elements}]"
         if kind == "activations":
-            span_ns, copies = (slots[placement.first].start_ns, slots[placement.last].end_ns), 1
+            span, copies = (slots[placement.first].start_ns, placement.last), 1
         else:
-            span_ns, copies = None, 1 if kind == "weights" else len(starts_ns)
-        yield from rows("hbm", kind, name, placement.owner, placement.hbm_bytes * copies, span_ns)
-        yield from rows("sbuf", kind, name, placement.owner, placement.on_chip_bytes, span_ns)
+            span, copies = None, 1 if kind == "weights" else program.options.microbatches
+        yield from rows("hbm", entry.purpose or kind, name, placement.owner, placement.hbm_bytes * copies, span)
+        yield from rows("sbuf", entry.purpose or kind, name, placement.owner, placement.on_chip_bytes, span)
     for prefetch in schedule.prefetches:
         owner = stage.kernels[prefetch.kernel][0].node.module
-        span_ns = prefetch.start_ns, slots[prefetch.kernel].end_ns
-        yield from rows("sbuf", "weights", "(prefetched)", owner, prefetch.size_bytes, span_ns)
-    for kernel, demand, slot in zip(stage.kernels, demands, slots, strict=True):
         yield from rows(
-            "sbuf", "tiles", "(tiles)", kernel[0].node.module, demand.tile_bytes, (slot.start_ns, slot.end_ns)
+            "sbuf", "weights", "(prefetched)", owner, prefetch.size_bytes, (prefetch.start_ns, prefetch.kernel)
+        )
+    for number, (kernel, demand) in enumerate(zip(stage.kernels, demands, strict=True)):
+        yield from rows(
+            "sbuf", "tiles", "(tiles)", kernel[0].node.module, demand.tile_bytes, (slots[number].start_ns, number)
         )

@@ -149,7 +149,7 @@ def _deepened(product: Product, device: Device) -> Product:
 
 def _lane_share(anchor: Operator) -> float:
     """A convolution's result has a channel in each lane, so what follows it leaves lanes idle if channels are few."""
-    if "convolution" not in anchor.node.op:
+    if "convolution" not in anchor.node.op or anchor.node.gradient:
         return 1.0
     channels = anchor.node.output.shape[1]
     return channels / (ceil_div(channels, ARRAY_SIZE) * ARRAY_SIZE)

@@ -15,15 +15,21 @@ class Execution(Struct, frozen=True, kw_only=True):
     schedules: list[Schedule]
     starts_ns: list[list[int]]
     """When each stage starts each microbatch."""
+    looped_kernels: int | None
+    """With accumulated gradients, the kernels that run at each of those starts. The rest follow the last."""
     device_ns: int
     queued_ns: int | None
     launch_ns: int
     input_copy_ns: int
     output_copy_ns: int
 
+    def starts_of(self, stage: int, kernel: int) -> list[int]:
+        is_once = self.looped_kernels is not None and kernel >= self.looped_kernels
+        return self.starts_ns[stage][-1:] if is_once else self.starts_ns[stage]
+
 
 def program_demands(program: Program) -> list[list[Demand]]:
-    return [stage_demands(stage, program.graph, program.device, program.options.tp) for stage in program.stages]
+    return [stage_demands(stage, program.graph, program.device, program.options) for stage in program.stages]
 
 
 def dma_bytes_per_s(program: Program, device: Device) -> float:
@@ -38,8 +44,9 @@ def execute(program: Program, demands: list[list[Demand]], device: Device) -> Ex
     """`device` is the program's own, except when calibration tries other constants."""
     options, graph, constants = program.options, program.graph, device.constants
     rate = dma_bytes_per_s(program, device)
+    looped = program.stages[0].looped_kernels if options.grad_accum > 1 else None
     schedules = [
-        schedule_stage(stage_demand, stage.plan, device, rate, overlap=options.overlap)
+        schedule_stage(stage_demand, stage.plan, device, rate, overlap=options.overlap, barrier=looped)
         for stage_demand, stage in zip(demands, program.stages, strict=True)
     ]
     start_ns, finish_ns = (DEVICE_START_NS, DEVICE_FINISH_NS) if device.is_neuron else (0, 0)
@@ -52,6 +59,11 @@ def execute(program: Program, demands: list[list[Demand]], device: Device) -> Ex
             ready_ns[microbatch] = free_ns = starts[-1] + schedule.duration_ns
         starts_ns.append(starts)
     slowest_ns = max(schedule.duration_ns for schedule in schedules)
+    if looped:
+        loop_ns = schedules[0].slots[looped - 1].end_ns + round(constants.kernel_gap_us * 1000)
+        starts_ns = [[start_ns + loop_ns * repeat for repeat in range(options.grad_accum)]]
+        slowest_ns += loop_ns * (options.grad_accum - 1)
+        ready_ns = [start_ns + slowest_ns]
 
     on_host = {view.buffer: node.host_reason for node in graph.nodes for view in node.written}
     returned = {view for view in graph.outputs if graph.buffers[view.buffer].kind not in PERSISTENT_KINDS}
@@ -62,11 +74,12 @@ def execute(program: Program, demands: list[list[Demand]], device: Device) -> Ex
     return Execution(
         schedules=schedules,
         starts_ns=starts_ns,
+        looped_kernels=looped,
         device_ns=ready_ns[-1] + finish_ns,
         queued_ns=None
         if graph.workload.phase == "decode"
         else start_ns + slowest_ns * options.microbatches + finish_ns,
         launch_ns=round(constants.launch_us * 1000),
-        input_copy_ns=copy_ns(input_bytes * options.microbatches, device),
+        input_copy_ns=copy_ns(input_bytes * options.microbatches * options.grad_accum, device),
         output_copy_ns=copy_ns(output_bytes * options.microbatches, device),
     )

@@ -36,8 +36,11 @@ def _link_share(chips: int, device: Device) -> float:
     return 0.25 if chips < side else 0.5 if chips == side else 0.75
 
 
-def link_ns(op: str, size_bytes: int, ranks: int, device: Device) -> float:
-    """`size_bytes` is the whole buffer. A `send` goes to one neighbour, from `ranks` cores at once."""
+def link_ns(op: str, size_bytes: int, ranks: int, device: Device, apart: int = 1) -> float:
+    """`size_bytes` is the whole buffer. A `send` goes to one neighbour, from `ranks` cores at once.
+
+    With `apart`, the members lie that many cores from one another, and the cores between them do the same at once.
+    """
     constants = device.constants
     if device.link_bytes_per_s is None:
         raise InputError(f"{device.name} has no link between its cores. Add link_gb_per_s to its device file.")
@@ -47,12 +50,14 @@ def link_ns(op: str, size_bytes: int, ranks: int, device: Device) -> float:
         sharing = min(ranks, device.cores_per_chip)
         return fixed_ns + hop_ns + size_bytes * sharing / (link_bytes_per_s * _link_share(2, device)) * NS_PER_S
     passes = 2 if op == "neuronscope.all_reduce" else 1
-    chips = ceil_div(ranks, device.cores_per_chip)
+    on_a_chip = ceil_div(device.cores_per_chip, apart)
+    chips = ceil_div(ranks, on_a_chip)
+    link_bytes_per_s /= apart if device.topology in ("ring", "chain") else min(apart, device.cores_per_chip)
     near = min(chips, device.server_chips or chips)
     servers = ceil_div(chips, near)
     # Within each chip, then among the chips of a server, then among servers.
     levels = [
-        (min(ranks, device.cores_per_chip), device.bandwidth_bytes_per_s * ON_CHIP_SHARE),
+        (min(ranks, on_a_chip), device.bandwidth_bytes_per_s * ON_CHIP_SHARE),
         (near, link_bytes_per_s * _link_share(near, device)),
         (servers, (device.server_link_bytes_per_s or 1) * constants.link_efficiency * near),
     ]

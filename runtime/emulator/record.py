@@ -1,7 +1,11 @@
 """Emulate a program, and write what happened as a trace."""
 
+from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+import pyarrow as pa
 from msgspec.structs import asdict
 
 from neuronscope.runtime.dtypes import SIZE_BYTES
@@ -13,7 +17,16 @@ from neuronscope.runtime.emulator.timing import Demand
 from neuronscope.runtime.hardware.device import Device
 from neuronscope.runtime.hardware.error_band import error_band
 from neuronscope.runtime.program import Program
-from neuronscope.traces.schema import COUNT_COLUMNS, OVERHEAD_ROW, Hardware, Manifest, ProgramRecord, Trace, make_table
+from neuronscope.traces.schema import (
+    COUNT_COLUMNS,
+    OVERHEAD_ROW,
+    TABLES,
+    Hardware,
+    Manifest,
+    ProgramRecord,
+    Trace,
+    make_table,
+)
 from neuronscope.traces.units import format_bytes
 
 
@@ -21,34 +34,34 @@ def emulate(program: Program) -> Trace:
     """A trace of one execution."""
     demands = program_demands(program)
     execution = execute(program, demands, program.device)
-    rows: dict[str, list[Row]] = {"ops": [], "intervals": [], "buffers": [], "executions": [{}]}
+    rows: dict[str, list[Row]] = {"ops": [], "buffers": [], "executions": [{}]}
+    intervals = [make_table("intervals", [])]
     for index, stage_demands in enumerate(demands):
-        _record_stage(program, index, stage_demands, execution, rows["ops"], rows["intervals"])
+        intervals += _record_stage(program, index, stage_demands, execution, rows["ops"])
         rows["buffers"] += buffer_rows(program, index, stage_demands, execution)
     rows["ops"].append(_overhead_row(rows["ops"], execution.device_ns, program.options.tp))
     for table in rows.values():
         for row in table:
             row["program"] = 0
     dtypes = {row[column] for row in rows["ops"] for column in ("dtype", "engine_dtype") if row.get(column)}
-    record = program_record(program, execution, dtypes)
-    return Trace(Manifest(programs=(record,)), {name: make_table(name, table) for name, table in rows.items()})
+    tables = {name: make_table(name, rows[name]) if name in rows else pa.concat_tables(intervals) for name in TABLES}
+    return Trace(Manifest(programs=(program_record(program, execution, dtypes),)), tables)
 
 
 def _record_stage(
-    program: Program, index: int, demands: list[Demand], execution: Execution, ops: list[Row], intervals: list[Row]
-) -> None:
-    schedule, starts_ns = execution.schedules[index], execution.starts_ns[index]
+    program: Program, index: int, demands: list[Demand], execution: Execution, ops: list[Row]
+) -> list[pa.Table]:
+    """Adds to `ops`, and gives the intervals."""
+    schedule, kernels = execution.schedules[index], program.stages[index].kernels
     durations_ns = [each.duration_ns for each in execution.schedules]
-    # The critical path runs through every stage once, and through the slowest for every microbatch.
-    critical_repeats = len(starts_ns) if index == durations_ns.index(max(durations_ns)) else 1
+    is_slowest = index == durations_ns.index(max(durations_ns))
     first_kernel = sum(len(stage.kernels) for stage in program.stages[:index])
     blames = blame_kernels(schedule)
     first_rows: list[int] = []
-    spans: list[tuple[Any, ...]] = []
-    for number, (kernel, demand, slot) in enumerate(
-        zip(program.stages[index].kernels, demands, schedule.slots, strict=True)
-    ):
+    spans: dict[int, list[tuple[Any, ...]]] = defaultdict(list)  # By how often they occur.
+    for number, (kernel, demand, slot) in enumerate(zip(kernels, demands, schedule.slots, strict=True)):
         first_rows.append(len(ops))
+        starts_ns = execution.starts_of(index, number)
         place = {
             "kernel": first_kernel + number,
             "stage": index,
@@ -56,28 +69,40 @@ def _record_stage(
             "start_ns": starts_ns[0] + slot.start_ns,
             "duration_ns": starts_ns[-1] - starts_ns[0] + slot.end_ns - slot.start_ns,
         }
-        for row in kernel_rows(kernel, demand, slot, blames[number], len(starts_ns), critical_repeats):
+        # The critical path runs through every stage once, and through the slowest for every microbatch.
+        for row in kernel_rows(
+            kernel, demand, slot, blames[number], len(starts_ns), len(starts_ns) if is_slowest else 1
+        ):
             ops.append(row | place | {"row": len(ops)})
-        spans += [(first_rows[-1] + position, *rest) for position, *rest in kernel_intervals(demand, slot)]
+        spans[len(starts_ns)] += [(first_rows[-1] + at, *rest) for at, *rest in kernel_intervals(demand, slot)]
     for prefetch in schedule.prefetches:
         consumer = max(demands[prefetch.kernel].transfers, key=lambda transfer: transfer.early_bytes).position
-        row_number = first_rows[prefetch.kernel] + consumer
-        spans.append((row_number, "dma", "prefetch weights", prefetch.start_ns, prefetch.end_ns, prefetch.size_bytes))
-    intervals += [
-        {
-            "stage": index,
-            "microbatch": microbatch,
-            "row": row,
-            "lane": lane,
-            "activity": activity,
-            "start_ns": offset_ns + start_ns,
-            "end_ns": offset_ns + end_ns,
-            "size_bytes": size_bytes,
+        spans[len(execution.starts_of(index, prefetch.kernel))].append(
+            (
+                first_rows[prefetch.kernel] + consumer,
+                "dma",
+                "prefetch weights",
+                prefetch.start_ns,
+                prefetch.end_ns,
+                prefetch.size_bytes,
+            )
+        )
+    starts = list(enumerate(execution.starts_ns[index]))
+    return [table for count, own in spans.items() for table in _intervals(own, index, starts[-count:])]
+
+
+def _intervals(spans: list[tuple[Any, ...]], stage: int, starts: list[tuple[int, int]]) -> Iterator[pa.Table]:
+    """The same spans for each microbatch, from its start."""
+    schema, spans = TABLES["intervals"], [span for span in spans if span[4] > span[3]]
+    names = "row", "lane", "activity", "start_ns", "end_ns", "size_bytes"
+    columns = {name: pa.array([span[at] for span in spans], schema.field(name).type) for at, name in enumerate(names)}
+    for microbatch, offset_ns in starts:
+        same = {
+            name: np.full(len(spans), value)
+            for name, value in (("program", 0), ("stage", stage), ("microbatch", microbatch))
         }
-        for microbatch, offset_ns in enumerate(starts_ns)
-        for row, lane, activity, start_ns, end_ns, size_bytes in spans
-        if end_ns > start_ns
-    ]
+        shifted = {name: columns[name].to_numpy() + offset_ns for name in ("start_ns", "end_ns")}
+        yield pa.table(columns | same | shifted, schema=schema)
 
 
 def _overhead_row(ops: list[Row], device_ns: int, ranks: int) -> Row:
@@ -139,14 +164,14 @@ def program_record(program: Program, execution: Execution, dtypes: set[str]) -> 
         hardware=describe_hardware(program.device, dtypes),
         options=asdict(options),
         workload=asdict(graph.workload),
-        items=graph.workload.items,
+        items=graph.workload.items * options.grad_accum,
         unit=graph.workload.unit,
         ranks=options.tp,
         stages=options.pp,
         replicas=options.dp,
         parameters=program.parameters,
         weight_bytes=program.weight_bytes,
-        model_flops=program.model_flops * options.microbatches,
+        model_flops=program.model_flops * options.microbatches * options.grad_accum,
         launch_ns=execution.launch_ns,
         input_copy_ns=execution.input_copy_ns,
         output_copy_ns=execution.output_copy_ns,

@@ -42,14 +42,23 @@ class Schedule(Struct, frozen=True):
 
 
 def schedule_stage(
-    demands: Sequence[Demand], plan: MemoryPlan, device: Device, dma_bytes_per_s: float, *, overlap: bool
+    demands: Sequence[Demand],
+    plan: MemoryPlan,
+    device: Device,
+    dma_bytes_per_s: float,
+    *,
+    overlap: bool,
+    barrier: int | None = None,
 ) -> Schedule:
+    """Nothing is prefetched across a trip to the host, or across the kernel `barrier`."""
     timings = {demand: time_kernel(demand, device, dma_bytes_per_s) for demand in set(demands)}
     slots = [Slot(timings[demand]) for demand in demands]
     room_bytes = [
         0 if demand.trip else (device.sbuf_bytes or 0) - max(plan.tile_bytes, demand.tile_bytes) - held_bytes
         for demand, held_bytes in zip(demands, plan.on_chip_bytes, strict=True)
     ]
+    if barrier is not None and barrier < len(room_bytes):
+        room_bytes[barrier] = 0
     prefetcher = _Prefetcher(slots, room_bytes if overlap and device.sbuf_bytes else None)
     gap_ns = round(device.constants.kernel_gap_us * 1000)
     now_ns = 0

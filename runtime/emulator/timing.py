@@ -9,8 +9,9 @@ from neuronscope.runtime.emulator.engines import Phase, kernel_phases
 from neuronscope.runtime.emulator.host import Trip, trip_ns, trips_of
 from neuronscope.runtime.emulator.links import link_ns
 from neuronscope.runtime.emulator.traffic import Transfer, kernel_transfers
-from neuronscope.runtime.graph import Graph
+from neuronscope.runtime.graph import Graph, Node
 from neuronscope.runtime.hardware.device import Device
+from neuronscope.runtime.options import Options
 from neuronscope.runtime.program import Stage
 from neuronscope.traces.schema import HOST_ACTIVITIES
 from neuronscope.traces.units import NS_PER_S
@@ -25,8 +26,8 @@ class Demand(Struct, frozen=True, cache_hash=True):
     phases: tuple[Phase, ...]
     transfers: tuple[Transfer, ...]
     tile_bytes: int
-    collective: tuple[str, int, int] | None = None
-    """Its operator, bytes and ranks."""
+    collective: tuple[str, int, int, int] | None = None
+    """Its operator, bytes and members, and how many cores apart they are."""
     trip: Trip | None = None
 
 
@@ -42,7 +43,7 @@ class Timing(Struct, frozen=True):
     """The part of the loads that can be prefetched."""
 
 
-def stage_demands(stage: Stage, graph: Graph, device: Device, ranks: int) -> list[Demand]:
+def stage_demands(stage: Stage, graph: Graph, device: Device, options: Options) -> list[Demand]:
     distinct: dict[Demand, Demand] = {}
     demands, trips = [], trips_of(stage.kernels, graph)
     for index, kernel in enumerate(stage.kernels):
@@ -51,12 +52,19 @@ def stage_demands(stage: Stage, graph: Graph, device: Device, ranks: int) -> lis
             phases = (Phase(0, "host", 0, node.output.dtype),) * len(HOST_ACTIVITIES)
             demand = Demand(phases, (), 0, trip=trips[index])
         elif kernel[0].work.role == "collective":
-            collective = node.op, graph.buffers[node.output.buffer].size_bytes, ranks
+            collective = _collective(node, graph, options)
             demand = Demand((Phase(0, "link", 0, node.output.dtype),), *traffic, collective)
         else:
             demand = Demand(kernel_phases(kernel, graph, device), *traffic)
         demands.append(distinct.setdefault(demand, demand))
     return demands
+
+
+def _collective(node: Node, graph: Graph, options: Options) -> tuple[str, int, int, int]:
+    size_bytes = sum(graph.buffers[view.buffer].size_bytes for view in node.written)
+    if node.op == "neuronscope.average_gradients":
+        return "neuronscope.all_reduce", size_bytes, options.dp, options.tp
+    return node.op, size_bytes, options.tp, 1
 
 
 def time_kernel(demand: Demand, device: Device, dma_bytes_per_s: float) -> Timing:
@@ -69,7 +77,7 @@ def time_kernel(demand: Demand, device: Device, dma_bytes_per_s: float) -> Timin
     end_ns = previous_ns = 0
     for phase in demand.phases:
         stalled_ns = phase.ideal_ns + phase.ns_per_stall_cycle * constants.tile_stall_cycles
-        duration_ns = ceil(link_ns(*demand.collective, device) if demand.collective else stalled_ns)
+        duration_ns = ceil(link_ns(*shared[:3], device, shared[3]) if (shared := demand.collective) else stalled_ns)
         # Tiles flow from step to step, so a step starts before the last has ended, but cannot end before it.
         hidden_ns = int(
             (constants.engine_overlap if phase.overlap is None else phase.overlap) * min(duration_ns, previous_ns)

@@ -5,7 +5,7 @@ from math import ceil, sqrt
 from msgspec import Struct
 
 from neuronscope.runtime.compiler.fuse import Kernel, Operator
-from neuronscope.runtime.compiler.memory import MemoryKind, MemoryPlan
+from neuronscope.runtime.compiler.memory import MemoryPlan
 from neuronscope.runtime.costs import Access, unread_bytes
 from neuronscope.runtime.costs.work import ceil_div
 from neuronscope.runtime.dtypes import SIZE_BYTES
@@ -16,7 +16,7 @@ from neuronscope.runtime.hardware.device import ARRAY_SIZE
 class Transfer(Struct, frozen=True, gc=False):
     position: int
     """Of its operator in the kernel."""
-    kind: MemoryKind
+    kind: str
     size_bytes: int
     is_store: bool = False
     instructions: int = 1
@@ -45,7 +45,7 @@ def kernel_transfers(kernel: Kernel, graph: Graph, plan: MemoryPlan, index: int)
         held_bytes = max(held_bytes, reused_bytes)
         for access, size_bytes in loads:
             if size_bytes:
-                kind, run = plan.placements[access.view.buffer].kind, work.gathered.get(access.argument)
+                kind, run = _kind(access.view.buffer, graph, plan), work.gathered.get(access.argument)
                 early_bytes = size_bytes if kind == "weights" and run is None else 0
                 total_bytes = size_bytes * times.get(access.argument, 1)
                 transfers.append(Transfer(position, kind, total_bytes, False, _instructions(access, run), early_bytes))
@@ -54,8 +54,13 @@ def kernel_transfers(kernel: Kernel, graph: Graph, plan: MemoryPlan, index: int)
             made.add(buffer)
             if last_writes[access.view] == position and (size_bytes := _off_chip(access.size_bytes, buffer, plan)):
                 instructions = _instructions(access, work.gathered.get(""))
-                transfers.append(Transfer(position, plan.placements[buffer].kind, size_bytes, True, instructions))
+                transfers.append(Transfer(position, _kind(buffer, graph, plan), size_bytes, True, instructions))
     return tuple(transfers), min(held_bytes, sum(transfer.size_bytes for transfer in transfers))
+
+
+def _kind(buffer: int, graph: Graph, plan: MemoryPlan) -> str:
+    kind = plan.placements[buffer].kind
+    return graph.buffers[buffer].purpose or kind if kind == "cache" else kind
 
 
 def _off_chip(size_bytes: int, buffer: int, plan: MemoryPlan) -> int:

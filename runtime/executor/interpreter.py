@@ -1,23 +1,31 @@
 """Run a graph's operators on real tensors, for every rank in step."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 
 from neuronscope.runtime.capture.arguments import TORCH_DTYPES, decode_scalar
+from neuronscope.runtime.capture.shape_only import tensors_in
 from neuronscope.runtime.capture.torch_private import map_tensors, version_of
 from neuronscope.runtime.dtypes import NARROW_FLOATS
 from neuronscope.runtime.executor.by_rows import run_by_rows
+from neuronscope.runtime.executor.gradients import UPDATES, backward
 from neuronscope.runtime.executor.kernels import OWN_OPERATORS, run_as_eager, widen
-from neuronscope.runtime.executor.memory import Memory, has_layout
-from neuronscope.runtime.executor.ranks import COLLECTIVES, RANKED, varying_buffers
+from neuronscope.runtime.executor.memory import Memory, Tensors, has_layout
+from neuronscope.runtime.executor.ranks import COLLECTIVES, RANKED
 from neuronscope.runtime.graph import FIXED_KINDS, Graph, Node, Scalar, View, mutated_buffers
+from neuronscope.runtime.ranks import needs_rank, varying_buffers
 from neuronscope.traces.errors import GuardError, InputError, describe
 
 
 def resolve(node: Node) -> Callable[..., Any]:
-    own = OWN_OPERATORS.get(node.op) or RANKED.get(node.op) or COLLECTIVES.get(node.op)
+    if node.gradient:
+        forward = node.gradient.forward
+        return partial(backward, node.gradient, partial(_call_forward, forward))
+    own = OWN_OPERATORS.get(node.op) or RANKED.get(node.op) or COLLECTIVES.get(node.op) or UPDATES.get(node.op)
     namespace, _, name = node.op.partition(".")
     try:
         return own or getattr(getattr(getattr(torch.ops, namespace), name), node.overload)
@@ -33,8 +41,8 @@ def loaded_values(graph: Graph, values: dict[int, torch.Tensor]) -> dict[int, di
     loaded = {}
     for buffer, tensor in values.items():
         entry, tensor = graph.buffers[buffer], tensor.detach()
-        if tensor.dtype != TORCH_DTYPES[entry.dtype]:
-            tensor = tensor.as_strided((entry.elements,), (1,)).to(TORCH_DTYPES[entry.dtype])
+        if tensor.dtype != TORCH_DTYPES[entry.dtype] or entry.is_trainable:  # Training leaves the model as it is.
+            tensor = tensor.as_strided((entry.elements,), (1,)).to(TORCH_DTYPES[entry.dtype], copy=True)
         loaded[buffer] = {0: tensor}
     return loaded
 
@@ -47,7 +55,7 @@ class Interpreter:
     def __init__(self, graph: Graph, values: dict[int, torch.Tensor], ranks: int = 1, *, by_rows: bool = False) -> None:
         """With `by_rows`, a token's result does not depend on how many others are in its pass."""
         self._graph, self._values, self._ranks = graph, values, ranks
-        self._functions = {(node.op, node.overload): resolve(node) for node in (*graph.prelude, *graph.nodes)}
+        self._functions = {id(node): resolve(node) for node in (*graph.prelude, *graph.nodes)}
         # In FP32 the order of a sum moves a logit too little to matter. A narrower type's rounding magnifies it.
         is_rounded = any(buffer.stored_as or buffer.dtype in NARROW_FLOATS for buffer in graph.buffers)
         self._run = run_by_rows if by_rows and is_rounded else run_as_eager
@@ -93,11 +101,11 @@ class Interpreter:
 
     def _step(self, memory: Memory, node: Node, rank: int) -> None:
         named = arguments_of(node, lambda view: memory.load(view, rank))
-        if node.op in RANKED:
+        if needs_rank(node):
             named["rank"] = rank
         elif node.op in COLLECTIVES:
             named["self"] = [memory.load(node["self"], member) for member in range(self._ranks)]
-        results = call_operator(self._run, self._functions[node.op, node.overload], node, named)
+        results = call_operator(self._run, self._functions[id(node)], node, named)
         if node.result is not None and node.result != repr([item for item in results if not torch.is_tensor(item)]):
             raise GuardError(
                 f"The model read a tensor's value {_where(node)} while it was captured, and this call gives another "
@@ -123,12 +131,29 @@ def arguments_of(node: Node, load: Callable[[View], torch.Tensor]) -> dict[str, 
     }
 
 
+def _call_forward(node: Node, operands: Tensors, settings: dict[str, Any]) -> Tensors:
+    """A value for each view that it writes, with autograd looking on."""
+    remaining = iter(operands)
+    named = arguments_of(node, lambda _: next(remaining)) | settings
+    results = call_operator(run_as_eager, resolve(node), node, named)
+    made = [item for view, item in zip(node.outputs, results, strict=False) if view]
+    return [*made, *tensors_in(named[name] for name in node.mutates)]
+
+
+@contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        yield
+
+
 def call_operator(
     run: Callable[..., Any], function: Callable[..., Any], node: Node, named: dict[str, Any]
 ) -> Sequence[Any]:
     given = map_tensors(torch.Tensor, widen, named) if node.widen else named
     try:
-        result = run(function, node.op, given)
+        with nullcontext() if node.seed is None else _seeded(node.seed):
+            result = run(function, node.op, given)
     except (RuntimeError, IndexError) as error:
         raise InputError(f"{node.op} failed {_where(node)}: {describe(error)}. Check the inputs' values.") from error
     for name in node.mutates:

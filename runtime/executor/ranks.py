@@ -6,7 +6,6 @@ from typing import Any
 import torch
 
 from neuronscope.runtime.executor.kernels import widen
-from neuronscope.runtime.graph import Graph
 
 
 def take(
@@ -54,12 +53,3 @@ COLLECTIVES: dict[str, Callable[..., Any]] = {
     "neuronscope.all_reduce": all_reduce,
     "neuronscope.all_gather": all_gather,
 }
-
-
-def varying_buffers(graph: Graph) -> set[int]:
-    """Those whose values differ from rank to rank. The others are computed once for all."""
-    varying: set[int] = set()
-    for node in (*graph.prelude, *graph.nodes):
-        if node.op in RANKED or (node.op not in COLLECTIVES and any(view.buffer in varying for view in node.operands)):
-            varying.update(view.buffer for view in node.written)
-    return varying

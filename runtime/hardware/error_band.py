@@ -20,6 +20,8 @@ def error_band(device: Device, workload: Workload, options: Options) -> tuple[fl
     if not device.is_neuron:
         return None, "a device file gives a plain roofline, which real hardware does not reach"
     entry = read_data("calibrated.toml").get("bands", {}).get(device.generation, {}).get(phase)
+    if phase == "train":
+        return None, "only two training steps were compared with hardware, and both took longer there (see `validate`)"
     if entry is None:
         return None, f"no {phase} measurements on {device.core} stand behind it"
     if entry["models"] < MIN_MODELS:

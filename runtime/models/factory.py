@@ -17,6 +17,7 @@ from neuronscope.runtime.capture.arguments import TORCH_DTYPES
 from neuronscope.runtime.capture.call import owner_of, split_example
 from neuronscope.runtime.capture.shape_only import without_weights
 from neuronscope.runtime.graph import Workload
+from neuronscope.runtime.models.frameworks import as_pytorch
 from neuronscope.runtime.models.request import Built, Request, Unrounded
 from neuronscope.traces.errors import InputError, NeuronscopeError, describe, unknown_name
 
@@ -102,10 +103,13 @@ class FactorySource:
                 raise InputError(
                     f"{self.name} must return (model, example_inputs), but it returned a {type(made).__name__}."
                 )
-            model, example, unrounded = in_dtype(made[0], made[1], self.request.dtype)
+            model, example, notes = as_pytorch(*made)
+            model, example, unrounded = in_dtype(model, example, self.request.dtype)
         if isinstance(model, torch.nn.Module):
             model.eval()
         args, kwargs = split_example(example)
         batch = sizes.get("batch")
         workload = Workload(batch=batch, seq=sizes.get("seq")) if isinstance(batch, int) else None
-        return Built(model=model, args=args, kwargs=kwargs, workload=workload, notes=self._notes, unrounded=unrounded)
+        return Built(
+            model=model, args=args, kwargs=kwargs, workload=workload, notes=(*self._notes, *notes), unrounded=unrounded
+        )

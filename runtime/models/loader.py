@@ -6,9 +6,10 @@ from pathlib import Path
 import psutil
 from msgspec.structs import replace
 
-from neuronscope.runtime.capture.call import Captured, capture
+from neuronscope.runtime.capture.call import Captured, capture, owner_of
 from neuronscope.runtime.compiler.fuse import count_work
 from neuronscope.runtime.compiler.memory import plan_memory
+from neuronscope.runtime.compiler.training.loss import with_loss
 from neuronscope.runtime.costs import model_flops
 from neuronscope.runtime.dtypes import NARROW_FLOATS
 from neuronscope.runtime.graph import FIXED_KINDS, Graph
@@ -51,8 +52,16 @@ def capture_source(
 ) -> Captured:
     """The weights of the modules that match `unrounded` keep the values that they had before `--dtype`."""
     built, dtype = source.build(shape_only=shape_only, batch=batch), source.request.dtype
-    captured = capture(built.model, built.args, built.kwargs, shape_only=shape_only, microbatches=microbatches)
+    trains = source.request.phase == "train"
+    if trains and not isinstance(source, ExportedSource) and (owner := owner_of(built.model)) is not None:
+        owner.train()
+    captured = capture(
+        built.model, built.args, built.kwargs, shape_only=shape_only, microbatches=microbatches, trains=trains
+    )
     graph = replace(captured.graph, name=source.name, workload=built.workload or captured.graph.workload)
+    if trains:
+        graph = with_loss(replace(graph, workload=replace(graph.workload, phase="train")))
+        captured = replace(captured, eager_outputs=None)
     graph = replace(graph, narrowed_to=dtype if dtype in NARROW_FLOATS else None)
     captured = replace(captured, graph=graph.noting(*built.notes))
     return with_unrounded(captured, built.unrounded, unrounded) if graph.narrowed_to and unrounded else captured
@@ -116,9 +125,15 @@ def _why_too_big(graph: Graph, *, must_be_quick: bool) -> str | None:
     largest_bytes = max((item.size_bytes for item in plan.placements.values() if item.kind == "activations"), default=0)
     held_bytes = sum(buffer.size_bytes for buffer in graph.buffers if buffer.kind != "activation")
     # The compiled program may hold a cast copy of each weight, and an operator holds a few tensors at once.
+    passes = 3 if graph.workload.phase == "train" else 1
+    if passes > 1:  # Gradients, optimizer state and saved activations.
+        held_bytes = (
+            3 * held_bytes
+            + sum(item.size_bytes for item in plan.placements.values() if item.kind == "activations") // 2
+        )
     needed_bytes, free_bytes = 2 * held_bytes + 4 * largest_bytes, psutil.virtual_memory().available
     if needed_bytes > free_bytes:
         return f"running it takes about {format_bytes(needed_bytes)}, more than this machine has free"
-    if must_be_quick and (flops := model_flops(graph)) > MAX_HOST_FLOPS:
+    if must_be_quick and (flops := passes * model_flops(graph)) > MAX_HOST_FLOPS:
         return f"its {format_flops(flops)} would be slow on this machine (--no-shape-only runs it all the same)"
     return None

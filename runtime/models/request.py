@@ -10,7 +10,7 @@ from neuronscope.runtime.options import parse_choice, parse_count
 from neuronscope.traces.errors import InputError
 
 MODEL_DTYPES = ("fp32", "bf16", "fp16")
-PHASES = ("forward", "prefill", "decode")
+PHASES = ("forward", "prefill", "decode", "train")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -41,7 +41,7 @@ class Request:
     def refuse(self, reason: str, *names: str) -> None:
         """Fail on options that this form of MODEL would otherwise ignore."""
         for name in names:
-            if getattr(self, name) not in (None, "forward"):
+            if getattr(self, name) not in (None, "forward", "train"):
                 raise InputError(f"--{name} cannot be used with {self.model or 'the demo'}: {reason}.")
 
 

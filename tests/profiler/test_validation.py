@@ -16,7 +16,7 @@ LIMITS = {"encoder": 0.08, "vision": 0.08, "decode": 0.08, "prefill": 0.20, "inf
 def test_emulated_time_is_within_its_limits_of_real_silicon(cli):
     document = cli("validate", "--json").json()
 
-    assert len(document["rows"]) == 82
+    assert len(document["rows"]) == 82 + 2
     for family, limit in LIMITS.items():
         assert document["median_abs_error"][family] <= limit, family
     assert [abs(point["error"]) <= 0.25 for point in document["single_points"]] == [True] * 3

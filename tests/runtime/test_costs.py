@@ -260,10 +260,10 @@ def test_arithmetic_outside_products_is_not_model_flops(function, expected):
 
 
 def test_an_operator_without_a_rule_pays_for_its_bytes_and_is_listed():
-    tables = profiled(Calls(lambda self, x: torch.linalg.matrix_exp(x)), torch.randn(8, 8))
+    tables = profiled(Calls(lambda self, x: torch.renorm(x, 2, 0, 1)), torch.randn(8, 8))
     row = tables.ops.astype(object).iloc[0]
 
-    assert tables.summary.unmodelled_ops == ["aten.linalg_matrix_exp"]
+    assert tables.summary.unmodelled_ops == ["aten.renorm"]
     assert row["hbm_bytes"] == row["min_bytes"] == 2 * 64 * 4
     assert row["time_s"] > 0
     assert row[["flops", "bound", "intensity"]].isna().all()

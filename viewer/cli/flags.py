@@ -40,7 +40,7 @@ def _count(help_text: str) -> Any:
 class ModelFlags:
     batch: Annotated[int | None, _count("Samples in a call. Default: 1.")] = None
     seq: Annotated[int | None, _count("Tokens in a sample. Default: 128.")] = None
-    phase: Annotated[str | None, Option(metavar="forward|prefill|decode", help="Default: forward.")] = None
+    phase: Annotated[str | None, Option(metavar="forward|prefill|decode|train", help="Default: forward.")] = None
     context: Annotated[int | None, _count("Positions in the cache, for prefill and decode.")] = None
     prompt: Annotated[str | None, Option(help="Real text, in place of made-up tokens.")] = None
     dtype: Annotated[
@@ -85,6 +85,10 @@ class CompileFlags:
     pp: Annotated[int | None, _count("Pipeline parallel: stages.")] = None
     dp: Annotated[int | None, _count("Data parallel: replicas.")] = None
     microbatches: Annotated[int | None, _count("Parts of the batch that follow one another through a pipeline.")] = None
+    optimizer: Annotated[
+        str | None, Option(metavar="adamw|sgd|momentum|none", help="For --phase train. Default: adamw.")
+    ] = None
+    grad_accum: Annotated[int | None, _count("Batches whose gradients a training step adds up.")] = None
     lnc: Annotated[int | None, Option(metavar="1|2", help="Cores in a logical core. Default: 2 on Trn2 and Trn3.")] = (
         None
     )

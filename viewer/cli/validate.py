@@ -49,9 +49,15 @@ def validate(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document.")] = False,
 ) -> None:
     """Compare emulated times with times measured on real hardware."""
-    from neuronscope.profiler.validation.measurements import CREDIT, REFERENCE_ROWS, SINGLE_POINTS, read_measurements
+    from neuronscope.profiler.validation.measurements import (
+        CREDIT,
+        REFERENCE_ROWS,
+        SINGLE_POINTS,
+        TRAINING_ROWS,
+        read_measurements,
+    )
 
-    rows = read_measurements(file or REFERENCE_ROWS)
+    rows = read_measurements(file) if file else [*read_measurements(REFERENCE_ROWS), *read_measurements(TRAINING_ROWS)]
     with working() as progress:
         progress("Loading PyTorch")
         from neuronscope.profiler.validation.predict import median_errors, predict
@@ -73,7 +79,8 @@ def validate(
     if not file:
         console.print(
             Text(
-                f"\n{CREDIT} The constants were fitted to all but the single points; docs/accuracy.md gives their "
+                f"\n{CREDIT} The constants were fitted to all but training and the single points; docs/accuracy.md "
+                f"gives their "
                 "sources, and the error on models left out of the fit.",
                 "dim",
             )

@@ -2,7 +2,7 @@
 // What every chart needs.
 
 const $ = (selector) => document.querySelector(selector);
-const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
+const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name.replaceAll(" ", "-")}`).trim();
 const isNarrow = () => innerWidth < 640;
 // Plotly reads tags in its labels, and names are the user's text.
 const asText = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");

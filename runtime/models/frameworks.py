@@ -1,0 +1,18 @@
+"""A model of any framework as a PyTorch one."""
+
+from typing import Any
+
+from neuronscope.runtime.capture.call import split_example
+from neuronscope.runtime.capture.recorder import not_recording
+from neuronscope.runtime.jax import is_jax_call
+
+
+def as_pytorch(model: Any, example: Any) -> tuple[Any, Any, tuple[str, ...]]:
+    """With its example, and notes on what was assumed."""
+    if not is_jax_call(model, example):
+        return model, example, ()
+    from neuronscope.runtime.jax.function import JaxFunction
+
+    with not_recording():
+        function = JaxFunction(model, *split_example(example))
+    return function, function.example, function.notes

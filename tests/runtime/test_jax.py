@@ -1,0 +1,191 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import neuronscope
+from helpers import profiled, recorded
+
+jax = pytest.importorskip("jax")
+jnp, lax = jax.numpy, jax.lax
+
+
+def random(*shape):
+    return jnp.asarray(np.random.default_rng(sum(shape)).normal(size=shape), jnp.float32)
+
+
+@jax.custom_vjp
+def clipped(x):
+    return x * 2
+
+
+clipped.defvjp(lambda x: (x * 2, None), lambda _, grad: (grad,))
+IDS = np.array([[0, 3], [2, 9]], np.int32)
+NHWC = ("NHWC", "HWIO", "NHWC")
+FUNCTIONS = {
+    "dot_general": lambda x: (
+        jnp.einsum("abcd,aced->eba", x, x.swapaxes(1, 2)),
+        x[0, 0, 0] @ x[0, 1, 1],
+        x[0, 0] @ x[0, 0, 0],
+    ),
+    "convolution": lambda x: lax.conv_general_dilated(x, random(3, 2, 2, 4), (2, 1), "SAME", None, (1, 2), NHWC, 2),
+    "transposed": lambda x: (
+        lax.conv_transpose(x, random(3, 3, 4, 2), (2, 2), "SAME"),
+        lax.conv(x[0], random(2, 5, 2), (1,), "VALID"),
+    ),
+    "pooling": lambda x: [
+        lax.reduce_window(x, start, function, window, (1, 2, 1, 1), "SAME")
+        for start, function in ((-jnp.inf, lax.max), (jnp.inf, lax.min), (0.0, lax.add))
+        for window in ((1, 3, 2, 1), (1, 2, 1, 1))
+    ],
+    "reductions": lambda x: (
+        x.sum((0, 2)),
+        x.max(),
+        x.var(1),
+        x.prod((0, 3)),
+        x.argmin(2),
+        (x > 0).any(1),
+        lax.cumsum(x, 1, True),
+    ),
+    "gather": lambda x: (
+        jnp.take(x, IDS, 1),
+        x[:, IDS[0], 1:3, IDS[1] % 4],
+        jnp.take_along_axis(x, x.argsort(2)[:, :, :2], 2),
+        x[x.argmax() % 2],
+    ),
+    "scatter": lambda x: (
+        x.at[:, IDS[1]].add(1.5),
+        x.at[1, 2:4].set(x[0, :2]),
+        x.at[:, np.array([5, 9])].set(jnp.array([1.0, 2.0])[:, None, None]),
+    ),
+    "slices": lambda x: (
+        lax.dynamic_update_slice(x, -lax.dynamic_slice(x, (0, 1, x.argmax(), 0), (2, 2, 3, 4)), (0, 9, 1, 0)),
+        lax.pad(x, 2.0, [(0, 0, 0), (1, -1, 1), (-1, 2, 0), (0, 0, 0)]),
+        jnp.concatenate([*jnp.split(x[:, ::-2], 2, 3), jnp.tile(jnp.tril(x[:, :3]), 2)], 3),
+        lax.top_k(x, 2),
+        jnp.stack([x, x], 1),
+    ),
+    "element-wise": lambda x: [
+        *(
+            function(x)
+            for function in (jax.nn.gelu, jax.nn.silu, jax.nn.softplus, jax.nn.elu, jax.nn.log_softmax, jnp.round)
+        ),
+        jax.nn.one_hot(x.astype(int) // 2 % 3, 3),
+        jnp.where(x > 0, x**3, jnp.clip(x, -1, 0)),
+        jax.nn.gelu(x, approximate=False),
+    ],
+    "nested": lambda x: {
+        "a": jax.jit(lambda y: jax.checkpoint(jax.nn.relu)(clipped(y)))(x),
+        "b": jax.grad(lambda y: jnp.tanh(y).sum())(x),
+    },
+    "scan": lambda x: lax.scan(lambda total, row: (total * 0.5 + row, total.sum()), x[1, 0], x[0], reverse=True),
+    "branches": lambda x: (
+        lax.cond(x.sum() > 0, jnp.sin, jnp.cos, x),
+        lax.while_loop(lambda y: abs(y).max() < 20, lambda y: y * 2, x),
+    ),
+    "attention": lambda x: jax.nn.dot_product_attention(x, x, x, is_causal=True),
+}
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_outputs_equal_jaxs(name):
+    function, x = FUNCTIONS[name], random(2, 6, 5, 4)
+    compiled = neuronscope.trace(function, x)
+    with neuronscope.profile(advice=False) as run:
+        given, wanted = compiled(-x), jax.jit(function)(-x)
+
+    assert jax.tree.structure(given) == jax.tree.structure(wanted)
+    for one, other in zip(jax.tree.leaves(given), jax.tree.leaves(wanted), strict=True):
+        assert (one.shape, one.dtype) == (other.shape, other.dtype)
+        np.testing.assert_allclose(one, other, rtol=1e-4, atol=1e-5)
+    assert run.summary.unmodelled_ops == []
+
+
+def mlp(params, x):
+    for number, (weight, bias) in enumerate(params):
+        with jax.named_scope(f"layers/{number}"):
+            x = jax.nn.relu(x @ weight + bias)
+    return x
+
+
+def cnn(x):
+    x = jax.nn.relu(lax.conv_general_dilated(x, random(3, 3, 3, 8), (1, 1), "SAME", dimension_numbers=NHWC))
+    return lax.reduce_window(x, -jnp.inf, lax.max, (1, 2, 2, 1), (1, 2, 2, 1), "VALID").reshape(2, -1) @ random(128, 5)
+
+
+def block(params, x):
+    query, key, value = jnp.split((jax.nn.standardize(x) @ params["qkv"]).reshape(2, 6, 12, 8), 3, 2)
+    scores = jax.nn.softmax(jnp.einsum("bqhd,bkhd->bhqk", query, key))
+    x += jnp.einsum("bhqk,bkhd->bqhd", scores, value).reshape(x.shape) @ params["out"]
+    return x + jax.nn.gelu(x @ params["up"]) @ params["down"]
+
+
+LAYERS = [(random(16, 24), random(24)), (random(24, 8), random(8))]
+BLOCK = {"qkv": random(32, 96), "out": random(32, 32), "up": random(32, 48), "down": random(48, 32)}
+
+
+@pytest.mark.parametrize(
+    ("function", "inputs", "twin", "shape"),
+    [
+        (mlp, (LAYERS, random(3, 16)), nn.Sequential(nn.Linear(16, 24), nn.Linear(24, 8)), (3, 16)),
+        (
+            cnn,
+            (random(2, 8, 8, 3),),
+            nn.Sequential(nn.Conv2d(3, 8, 3, padding=1), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(128, 5)),
+            (2, 3, 8, 8),
+        ),
+        (block, (BLOCK, random(2, 6, 32)), nn.TransformerEncoderLayer(32, 4, 48, batch_first=True).eval(), (2, 6, 32)),
+    ],
+)
+def test_model_flops_equal_those_of_the_pytorch_twin(function, inputs, twin, shape):
+    assert recorded(function, *inputs).summary.model_flops == profiled(twin, torch.randn(shape)).summary.model_flops
+
+
+def test_scopes_lines_and_weights():
+    run = recorded(jax.jit(mlp), LAYERS, random(3, 16))
+    ops = run.ops.iloc[:-1]
+
+    assert list(ops["module"].unique()) == ["layers.0", "layers.1"]
+    assert {Path(source).name for source in ops["source"]} == {f"test_jax.py:{mlp.__code__.co_firstlineno + 3}"}
+    assert run.summary.parameters == 16 * 24 + 24 + 24 * 8 + 8
+
+
+def test_a_call_may_bring_other_weights_but_not_other_shapes():
+    compiled, other = neuronscope.trace(mlp, (LAYERS, random(3, 16)), tp=2), jax.tree.map(jnp.negative, LAYERS)
+
+    np.testing.assert_allclose(compiled(other, x=random(3, 16)), mlp(other, random(3, 16)), rtol=1e-4)
+    with pytest.raises(neuronscope.NeuronscopeError, match="Trace it again"):
+        compiled(LAYERS[:1], random(3, 16))
+
+
+def test_bf16_and_arrays_without_values():
+    x = random(4, 4).astype(jnp.bfloat16)
+    shapes = jax.ShapeDtypeStruct((8, 2**20), jnp.bfloat16)
+
+    assert (neuronscope.trace(jnp.negative, x)(x) == -x).all()
+    assert neuronscope.trace(lambda y: y @ y.T, shapes)(shapes).shape == (8, 8)
+
+
+def test_an_unknown_primitive_is_named_with_its_line():
+    def function(x):
+        return jnp.linalg.cholesky(x)
+
+    with pytest.raises(
+        neuronscope.NeuronscopeError, match=rf"'cholesky' at .*test_jax.py:{function.__code__.co_firstlineno + 1}"
+    ):
+        neuronscope.trace(function, jnp.eye(3))
+
+
+def test_a_file_runs_casts_and_trains(cli):
+    Path("net.py").write_text(
+        "import jax.numpy as jnp\nbuild = lambda batch=3: (lambda w, x: jnp.tanh(x @ w) * 2, (jnp.ones((5, 7)), "
+        "jnp.ones((batch, 5))))"
+    )
+    plain, narrow, step = (
+        cli("run", "net.py:build", "--json", *more).json() for more in ([], ["--dtype", "bf16"], ["--phase", "train"])
+    )
+
+    assert plain["summary"]["model_flops"] == step["summary"]["model_flops"] / 2 == 2 * 3 * 5 * 7
+    assert (plain["summary"]["weight_bytes"], narrow["summary"]["weight_bytes"]) == (35 * 4, 35 * 2)
