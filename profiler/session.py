@@ -86,6 +86,9 @@ def combine(traces: Sequence[Trace], executions: Sequence[int], command: str | N
             part.set_column(0, "program", pa.array(np.full(len(part), number))) for number, part in enumerate(parts)
         ]
         tables[name] = pa.concat_tables([schema.empty_table(), *numbered])
-    tables["executions"] = pa.table({"program": executions}, schema=TABLES["executions"])
-    versions = {package: version(package) for package in ("neuronscope", "torch", "transformers")}
-    return Trace(Manifest(programs=tuple(programs), versions=versions, command=command), tables)
+    tables["executions"] = pa.table({"program": list(executions)}, schema=TABLES["executions"])
+    origin = traces[0].manifest.origin if traces else "emulated"
+    versions = {
+        package: version(package) for package in ("neuronscope", "torch", "transformers") if origin == "emulated"
+    }
+    return Trace(Manifest(origin=origin, programs=tuple(programs), versions=versions, command=command), tables)

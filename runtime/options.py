@@ -10,7 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from neuronscope.runtime.dtypes import canonical_dtype, parse_dtype
-from neuronscope.runtime.hardware.catalog import find_device, instance_names
+from neuronscope.runtime.hardware.catalog import find_device, gpu_file, instance_names
 from neuronscope.runtime.hardware.device import Device
 from neuronscope.runtime.hardware.device_file import parse_device, read_device_text
 from neuronscope.runtime.patterns import split_patterns
@@ -58,7 +58,7 @@ class Options(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=Tru
         if "instance" in parsed and "device_text" not in parsed:
             path = Path(parsed["instance"])
             is_file = path.suffix.lower() == ".toml" or len(path.parts) > 1
-            parsed["device_text"] = read_device_text(path) if is_file else None
+            parsed["device_text"] = read_device_text(path) if is_file else gpu_file(parsed["instance"])
         return replace(self, **parsed)
 
     def device(self) -> Device:

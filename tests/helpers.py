@@ -1,9 +1,12 @@
 """Short ways to get from a model to the thing under test."""
 
+import asyncio
+import io
 from collections import OrderedDict
 from pathlib import Path
 
 import torch
+from rich.console import Console
 from torch import nn
 
 import neuronscope
@@ -72,3 +75,30 @@ AWKWARD_NAME = '=a"b\\c\n</script><img src=x onerror=alert(1)>[bold]\x1b[31m%{x}
 
 def awkwardly_named():
     return nn.Sequential(OrderedDict([(AWKWARD_NAME, nn.Linear(512, 512)), ("plain", nn.Linear(512, 8))]))
+
+
+def drive(app, *steps, size=(80, 24)):
+    """The screen at the start, and after each step: keys with spaces between, a new size, or a function."""
+
+    async def play():
+        async with app.run_test(size=size) as pilot:
+            screens = []
+            for step in "", *steps:
+                if isinstance(step, str):
+                    await pilot.press(*step.split())
+                elif isinstance(step, tuple):
+                    await pilot.resize_terminal(*step)
+                else:
+                    step()
+                await pilot.pause()
+                await pilot.pause()
+                screens.append(screen_of(app))
+            return screens
+
+    return asyncio.run(play())
+
+
+def screen_of(app):
+    console = Console(width=app.size.width, file=io.StringIO(), color_system=None)
+    console.print(app.screen._compositor.render_full_update(), end="")
+    return "\n".join(line.rstrip() for line in console.file.getvalue().splitlines()) + "\n"

@@ -13,29 +13,41 @@ from neuronscope.traces.units import NS_PER_S
 FORMAT = 1
 OVERHEAD_ROW = "(overhead)"
 ENGINES = ("tensor", "vector", "scalar", "gpsimd")
-LANES = (*ENGINES, "dma", "link", "host")
+WHOLE_GRAPH_ROW = "(whole graph)"
+LANES = (*ENGINES, "kernels", "dma", "link", "host")
 HOST_ACTIVITIES = ("copy to host", "compute", "copy to device", "launch")
 
 
 class Hardware(Struct, frozen=True, kw_only=True):
-    """Rates and sizes are those of one logical core."""
+    """Rates and sizes are those of one logical core. A measurement may leave any of them unknown."""
 
     instance: str
-    chip: str
-    core: str
-    cores: int
-    lnc: int
-    peak_flops_per_s: dict[str, dict[str, float]]
+    chip: str | None = None
+    core: str | None = None
+    cores: int | None = None
+    lnc: int = 1
+    peak_flops_per_s: dict[str, dict[str, float]] = {}
     """By engine, then by dtype."""
-    bandwidth_bytes_per_s: float
-    chip_bandwidth_bytes_per_s: float
-    memory_stacks: int
-    memory_bytes: int
-    sbuf_bytes: int | None
-    host_memory_bytes: int | None
-    usd_per_hour: float | None
-    price_date: str | None
-    constants: dict[str, float | None]
+    bandwidth_bytes_per_s: float | None = None
+    chip_bandwidth_bytes_per_s: float | None = None
+    memory_stacks: int = 1
+    memory_bytes: int | None = None
+    sbuf_bytes: int | None = None
+    host_memory_bytes: int | None = None
+    usd_per_hour: float | None = None
+    price_date: str | None = None
+    constants: dict[str, float | None] = {}
+
+
+class Measured(Struct, frozen=True, kw_only=True):
+    """Where a measurement came from, and the figures that it gives only for the whole."""
+
+    tool: Literal["pytorch", "aws"]
+    mfu: float | None = None
+    hbm_bytes: int | None = None
+    busy_shares: dict[str, float] | None = None
+    metrics: dict[str, float | int | str] = {}
+    """AWS's summary, as it was read."""
 
 
 class Finding(Struct, frozen=True, kw_only=True):
@@ -63,22 +75,22 @@ class Precision(Struct, frozen=True, kw_only=True):
 class ProgramRecord(Struct, frozen=True, kw_only=True):
     name: str
     hardware: Hardware
-    options: dict[str, Any]
-    workload: dict[str, Any]
-    items: int
-    unit: str
+    options: dict[str, Any] = {}
+    workload: dict[str, Any] = {}
+    items: int | None = None
+    unit: str | None = None
     """One execution handles `items` of this unit."""
-    ranks: int
-    stages: int
-    replicas: int
-    parameters: int
-    weight_bytes: int
-    model_flops: int
-    launch_ns: int
-    input_copy_ns: int
-    output_copy_ns: int
+    ranks: int = 1
+    stages: int = 1
+    replicas: int = 1
+    parameters: int | None = None
+    weight_bytes: int | None = None
+    model_flops: int | None = None
+    launch_ns: int = 0
+    input_copy_ns: int = 0
+    output_copy_ns: int = 0
     device_ns: int
-    queued_ns: int | None
+    queued_ns: int | None = None
     """Device time between completions with requests queued. None where each call needs the last one's result."""
     error_band: float | None = None
     error_band_basis: str = ""
@@ -87,6 +99,12 @@ class ProgramRecord(Struct, frozen=True, kw_only=True):
     findings: tuple[Finding, ...] | None = None
     """None where none were looked for."""
     precision: Precision | None = None
+    measured: Measured | None = None
+
+    @property
+    def knows_host(self) -> bool:
+        """AWS's device profiles leave out the host, so their `latency_ns` is only the device's time."""
+        return self.measured is None or self.measured.tool != "aws"
 
     @property
     def host_ns(self) -> int:
@@ -103,7 +121,7 @@ class ProgramRecord(Struct, frozen=True, kw_only=True):
 
     @property
     def throughput_per_s(self) -> float | None:
-        return self.replicas * self.items * NS_PER_S / self.interval_ns if self.interval_ns else None
+        return self.replicas * self.items * NS_PER_S / self.interval_ns if self.interval_ns and self.items else None
 
 
 class GuessCount(Struct, frozen=True, kw_only=True):

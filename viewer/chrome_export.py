@@ -1,5 +1,6 @@
 """Lay a run out as a Chrome trace: a process for each core, and a track for each engine."""
 
+from collections import defaultdict
 from itertools import groupby
 from typing import Any
 
@@ -30,7 +31,7 @@ def export_chrome_trace(analysis: Analysis, path: PathLike) -> None:
         record, start_ns = program.record, now_ns
         chrome.add_slice(host, "Calls", record.name, now_ns, now_ns + record.latency_ns, cat="call")
         steps = {
-            "launch": record.launch_ns,
+            "host" if record.measured else "launch": record.launch_ns,
             "copy inputs": record.input_copy_ns,
             "wait": record.device_ns,
             "copy outputs": record.output_copy_ns,
@@ -65,6 +66,8 @@ def _add_execution(chrome: ChromeTrace, program: ProgramTables, origin: str, off
             spans = part.groupby("kernel").agg(
                 start_ns=("start_ns", "min"), end_ns=("end_ns", "max"), row=("row", "min")
             )
+            if program.record.measured:  # Its kernels may overlap, and are not in order.
+                spans = spans.sort_values("start_ns", kind="stable")
             kernels = [(int(start), int(end), ops[row]["module"]) for start, end, row in spans.itertuples(index=False)]
             _add_modules(chrome, process, kernels, 0)
             _add_operators(chrome, process, spans, ops, arguments)
@@ -84,19 +87,20 @@ def _add_execution(chrome: ChromeTrace, program: ProgramTables, origin: str, off
                 "bound": ops[row]["bound"],
             }
             chrome.add_slice(process, LANE_NAMES[lane], name, start_ns, end_ns, cat=lane, args=owner)
-        _add_counters(chrome, process, program, stage, own[own["lane"] == "dma"], offset_ns)
+        _add_counters(chrome, process, program, stage, own[own["lane"] == "dma"].dropna(subset="size_bytes"), offset_ns)
 
 
 def _add_operators(
     chrome: ChromeTrace, process: str, spans: pd.DataFrame, ops: list[dict[str, Any]], arguments: list[dict[str, Any]]
 ) -> None:
     """Operators that are fused share their kernel's span, and are stacked under the first."""
-    for kernel, members in groupby(range(len(ops)), key=lambda row: ops[row]["kernel"]):
-        if kernel in spans.index:
-            start_ns, end_ns = spans.at[kernel, "start_ns"], spans.at[kernel, "end_ns"]
-            for row in members:
-                fields = {"cat": ops[row]["cause"], "args": arguments[row]}
-                chrome.add_slice(process, "Operators", ops[row]["op"], start_ns, end_ns, nests=True, **fields)
+    members: dict[int, list[int]] = defaultdict(list)
+    for row, op in enumerate(ops):
+        members[op["kernel"]].append(row)
+    for kernel, start_ns, end_ns in spans[["start_ns", "end_ns"]].itertuples():
+        for row in members[kernel]:
+            fields = {"cat": ops[row]["cause"], "args": arguments[row]}
+            chrome.add_slice(process, "Operators", ops[row]["op"], start_ns, end_ns, nests=True, **fields)
 
 
 def _add_modules(chrome: ChromeTrace, process: str, kernels: list[tuple[int, int, str]], depth: int) -> None:

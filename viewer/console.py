@@ -9,6 +9,7 @@ from neuronscope.profiler.analysis.tables import Analysis, ProgramTables, record
 from neuronscope.runtime.costs.work import split
 from neuronscope.traces.schema import OVERHEAD_ROW, Precision
 from neuronscope.traces.units import (
+    UNKNOWN,
     format_bandwidth,
     format_bytes,
     format_flops,
@@ -32,7 +33,7 @@ from neuronscope.viewer.terminal import (
 TOP_OPERATORS = 10
 TOP_PROGRAMS = 8
 WIDE = 96
-_TEXTURES = {"compute": "█", "memory": "▓", "communication": "▒", "overhead": "░"}
+_TEXTURES = {"compute": "█", "memory": "▓", "communication": "▒", "overhead": "░", "unclassified": "·"}
 
 
 def print_summary(console: Console, analysis: Analysis) -> None:
@@ -49,7 +50,12 @@ def summary_of(analysis: Analysis, program: ProgramTables, width: int, *, textur
     legend = Text(
         "Intensity and ridge are FLOP/byte. Under the ridge is memory-bound; on-chip is no HBM traffic.", "dim"
     )
-    notes = [plain(labels.describe_unmodelled(analysis.unmodelled_ops), "yellow")] if analysis.unmodelled_ops else []
+    notes = (
+        [plain(labels.describe_unmodelled(analysis.unmodelled_ops, program.origin), "yellow")]
+        if analysis.unmodelled_ops
+        else []
+    )
+    notes += [plain(remark, "yellow")] if (remark := wording.describe_unclassified(program)) else []
     notes += [
         plain(note, "yellow" if note.startswith("Warning") else "dim")
         for note in (*record.notes, wording.explain_band(record))
@@ -59,7 +65,9 @@ def summary_of(analysis: Analysis, program: ProgramTables, width: int, *, textur
         *([generation_views.in_terminal(generation, record.hardware)] if generation else []),
         Text.assemble(plain(record.name, "bold"), " on ", plain(wording.describe_hardware(record))),
         Text(wording.describe_workload(program), "dim"),
-        Text.assemble("\n", (wording.verdict(program), "bold"), (f"  ({program.origin} estimate)\n", "dim")),
+        Text.assemble(
+            "\n", (wording.verdict(program), "bold"), (f"  ({labels.describe_origin(program.origin)})\n", "dim")
+        ),
         _figures(program),
         *([section("Against full precision", *_precision(program, record.precision))] if record.precision else []),
         section("Time by cause", *_causes(program, width - 4, textured=textured)),
@@ -76,10 +84,10 @@ def _figures(program: ProgramTables) -> Padding:
     kinds = ", ".join(
         f"{format_bytes(size)} {kind}"
         for kind, size in sorted(program.peak.bytes_by_kind.items(), key=lambda item: -item[1])[
-            : 5 if record.workload["phase"] == "train" else 2
+            : 5 if record.workload.get("phase") == "train" else 2
         ]
     )
-    fullness = summary.peak_memory_bytes / summary.memory_capacity_bytes
+    fullness = (summary.peak_memory_bytes or 0) / (summary.memory_capacity_bytes or 1)
     rows = [
         (
             "Latency",
@@ -92,16 +100,22 @@ def _figures(program: ProgramTables) -> Padding:
             wording.describe_queueing(record),
         ),
         ("Cost", *wording.describe_cost(program)),
-        ("MFU", format_share(summary.mfu), f"{format_flops(summary.model_flops)} of model arithmetic"),
+        (
+            "MFU",
+            format_share(summary.mfu),
+            f"{format_flops(summary.model_flops)} of model arithmetic" * (summary.model_flops is not None),
+        ),
         (
             "MBU",
             format_share(summary.mbu),
             f"{format_bytes(summary.hbm_bytes)} moved; a core can reach "
-            f"{format_bandwidth(hardware.bandwidth_bytes_per_s)}",
+            f"{format_bandwidth(hardware.bandwidth_bytes_per_s)}" * (summary.hbm_bytes is not None),
         ),
         (
             "Memory",
-            f"{format_bytes(summary.peak_memory_bytes)} of {format_bytes(summary.memory_capacity_bytes)}",
+            UNKNOWN
+            if record.measured
+            else f"{format_bytes(summary.peak_memory_bytes)} of {format_bytes(summary.memory_capacity_bytes)}",
             "DOES NOT FIT; " * (fullness > 1) + kinds,
         ),
     ]
@@ -124,11 +138,10 @@ def _causes(program: ProgramTables, width: int, *, textured: bool) -> list[Text]
         Text(blocks[cause].plain * cells, blocks[cause].style) for cause, cells in zip(times_s, widths, strict=True)
     )
     legend = Text("   ").join(
-        blocks[cause] + f"\N{NO-BREAK SPACE}{cause} {format_share(time_s / summary.latency_s)}"
+        blocks[cause] + f"\N{NO-BREAK SPACE}{cause} {format_share(time_s / program.whole_s)}"
         for cause, time_s in times_s.items()
     )
-    busy = " · ".join(f"{labels.LANE_NAMES[lane]} {format_share(share)}" for lane, share in program.busy_shares.items())
-    return [bar, legend, Text(f"Busy on the device: {busy}", "dim")]
+    return [bar, legend, Text(f"Busy on the device: {wording.describe_busy(program)}", "dim")]
 
 
 def _operators(program: ProgramTables, width: int) -> Table:
@@ -146,8 +159,8 @@ def _operators(program: ProgramTables, width: int) -> Table:
             "Intensity": labels.describe_intensity(group["intensity"], group["ridge"], bound),
             "Ridge": "-" if group["ridge"] is None else format_number(group["ridge"]),
         }
-        limiter = Text(labels.LANE_NAMES[group["limiter"]], CAUSE_COLOURS[group["cause"]])
-        rows.append(cells | ({"Limiter": limiter} if width >= WIDE else {}))
+        limiter = Text(labels.describe_limiter(group["limiter"]), CAUSE_COLOURS[group["cause"]])
+        rows.append(cells | ({"Limiter": limiter} if width >= WIDE and program.ops["limiter"].notna().all() else {}))
     return fitted_table(rows, width, shrink="Module")
 
 

@@ -10,7 +10,7 @@ from rich.text import Text
 from neuronscope.profiler.analysis.diff import Diff
 from neuronscope.profiler.analysis.tables import records_of
 from neuronscope.traces.units import format_seconds
-from neuronscope.viewer import labels, wording
+from neuronscope.viewer import diff_wording, labels, wording
 from neuronscope.viewer.terminal import fitted_table, make_table, number_column, plain, section, shorten
 
 ROWS_IN_A_SECTION = 8
@@ -26,10 +26,12 @@ def print_diff(console: Console, diff: Diff, names: tuple[str, str]) -> None:
         )
         console.print(plain(f"   {wording.describe_workload(program)}", "dim"))
     console.print(
-        Text.assemble("\n", (wording.diff_verdict(diff), "bold"), (f"  ({wording.describe_origins(diff)})\n", "dim"))
+        Text.assemble(
+            "\n", (diff_wording.diff_verdict(diff), "bold"), (f"  ({diff_wording.describe_origins(diff)})\n", "dim")
+        )
     )
     figures = make_table(Column(), *map(number_column, ("A", "B", "Change")))
-    for name, before, after, change, better in wording.diff_figures(diff):
+    for name, before, after, change, better in diff_wording.diff_figures(diff):
         figures.add_row(name, before, after, Text(change, _TONES[better]))
     console.print(Padding(figures, (0, 0, 0, 2), expand=False))
     ops = diff.ops
@@ -43,10 +45,12 @@ def print_diff(console: Console, diff: Diff, names: tuple[str, str]) -> None:
                 len(rows) > ROWS_IN_A_SECTION
             )
             console.print(section(title, _rows(records_of(rows.head(ROWS_IN_A_SECTION)), console.width), *more))
-    if ops.empty:
-        console.print(Text("\nNo operator's time or bound changed."))
+    if remark := diff_wording.describe_matching(diff):
+        console.print(Text(f"\n{remark}"))
     if diff.unmodelled_ops:
-        console.print(Text("\n") + plain(labels.describe_unmodelled(diff.unmodelled_ops), "yellow"))
+        console.print(
+            Text("\n") + plain(labels.describe_unmodelled(diff.unmodelled_ops, diff.unmodelled_origin), "yellow")
+        )
 
 
 def _rows(rows: list[dict[str, Any]], width: int) -> Table:
@@ -56,7 +60,7 @@ def _rows(rows: list[dict[str, Any]], width: int) -> Table:
         before, after = ("-" if row[side] is None else format_seconds(row[side]) for side in ("before_s", "after_s"))
         cells.append(
             {
-                "Change": wording.signed_seconds(row["change_s"]),
+                "Change": diff_wording.signed_seconds(row["change_s"]),
                 "A": before,
                 "B": after,
                 "Operator": shorten(plain(labels.counted_op(row["op"], row["count"])), 22),

@@ -106,7 +106,7 @@ def describe_support(program: ProgramTables) -> str:
     return (
         f"{sum(support.supported.values()):,} of {plural(support.total, 'operator')} run on the device "
         f"({math.floor(support.share * 1000) / 10:g}%). Falling back to the host takes {format_seconds(host_s)}, or "
-        f"{format_share(host_s / program.summary.latency_s)} of the latency."
+        f"{format_share(host_s / program.whole_s)} of the latency."
     )
 
 
@@ -141,7 +141,7 @@ def in_terminal(found: Debugging, program: ProgramTables, width: int) -> Group:
     record = program.record
     parts: list[RenderableType] = [
         Text.assemble(plain(record.name, "bold"), " on ", plain(wording.describe_hardware(record))),
-        Text(f"{wording.describe_workload(program)} · {format_seconds(program.summary.latency_s)} emulated", "dim"),
+        Text(f"{wording.describe_workload(program)} · {format_seconds(program.whole_s)} emulated", "dim"),
         Text("\n") + plain(verdict(found), "bold red" if found.passed is False else "bold"),
     ]
     if found.drift and not found.cause:
@@ -155,7 +155,7 @@ def in_terminal(found: Debugging, program: ProgramTables, width: int) -> Group:
         parts.append(section("Where the error begins", table, Text(DRIFT_LEGEND, "dim")))
     if found.keep_trials:
         table = make_table(Column("Spared", no_wrap=True), *map(number_column, ("Error", "Latency")))
-        for *figures, _ in trial_rows(found, program.summary.latency_s):
+        for *figures, _ in trial_rows(found, program.whole_s):
             table.add_row(*figures)
         finite = [trial for trial in found.keep_trials if trial.error.relative_error is not None]
         best = min(finite, key=lambda trial: trial.error.relative_error or 0, default=found.keep_trials[-1])

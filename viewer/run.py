@@ -10,11 +10,12 @@ import pandas as pd
 
 from neuronscope.profiler.analysis.summary import Summary
 from neuronscope.profiler.analysis.tables import Analysis
+from neuronscope.profiler.opening import open_trace
 from neuronscope.profiler.session import Session
 from neuronscope.runtime.options import Options
 from neuronscope.traces.files import PathLike, write_text
 from neuronscope.traces.schema import Finding, Trace
-from neuronscope.traces.store import load_trace, save_trace
+from neuronscope.traces.store import save_trace
 from neuronscope.viewer import wording
 from neuronscope.viewer.chrome_export import export_chrome_trace
 from neuronscope.viewer.report.page import render_report
@@ -107,6 +108,6 @@ def profile(*, advice: bool = True, **options: Any) -> Iterator[Run]:
         yield Run(session)
 
 
-def load(path: PathLike) -> Run:
-    """Open a `.nstrace`."""
-    return Run(load_trace(path))
+def load(path: PathLike, *, instance: PathLike | None = None) -> Run:
+    """Open a `.nstrace`, or a measurement. `instance` gives a measurement its roofline."""
+    return Run(open_trace(path, instance))

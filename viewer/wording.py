@@ -3,11 +3,12 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from neuronscope.profiler.analysis.diff import Diff
+from neuronscope.profiler.analysis.operators import UNCLASSIFIED
 from neuronscope.profiler.analysis.tables import ProgramTables
 from neuronscope.traces.debugging import OutputError
-from neuronscope.traces.schema import OVERHEAD_ROW, Finding, ProgramRecord
+from neuronscope.traces.schema import OVERHEAD_ROW, WHOLE_GRAPH_ROW, Finding, ProgramRecord
 from neuronscope.traces.units import (
+    UNKNOWN,
     format_bytes,
     format_count,
     format_number,
@@ -20,19 +21,26 @@ from neuronscope.viewer.labels import LANE_NAMES
 
 
 def core_label(record: ProgramRecord, stage: int) -> str:
+    if record.measured:
+        return record.hardware.instance
     first, noun = stage * record.ranks, "Core" if record.hardware.sbuf_bytes is None else "NeuronCore"
     return f"{noun} {first}" if record.ranks == 1 else f"{noun}s {first}-{first + record.ranks - 1}"
 
 
 def describe_hardware(record: ProgramRecord) -> str:
     hardware = record.hardware
+    if hardware.cores is None or hardware.sbuf_bytes is None:
+        return hardware.instance
     used = record.ranks * record.stages * record.replicas
     cores = f"{used} of {plural(hardware.cores, 'logical core' if hardware.lnc > 1 else 'core')}"
-    return hardware.instance if hardware.sbuf_bytes is None else f"{hardware.instance} ({hardware.chip}, {cores})"
+    return f"{hardware.instance} ({hardware.chip}, {cores})"
 
 
 def describe_workload(program: ProgramTables) -> str:
     record = program.record
+    if record.measured:
+        tool = "PyTorch's profiler" if record.measured.tool == "pytorch" else "AWS's profiler"
+        return " · ".join((f"recorded by {tool}", *(f"{dtype} matmuls" for dtype in program.matmul_dtypes[:1])))
     workload, options = record.workload, record.options
     parts = [
         workload["phase"] != "forward" and workload["phase"],
@@ -50,18 +58,53 @@ def describe_workload(program: ProgramTables) -> str:
     return " · ".join(part for part in parts if isinstance(part, str))
 
 
+def _main_cause(program: ProgramTables) -> tuple[str, float]:
+    return max(
+        ((cause, time_s or 0) for cause, time_s in program.summary.time_by_cause_s.items()), key=lambda item: item[1]
+    )
+
+
+def _measured_verdict(program: ProgramTables) -> str:
+    whole = f"{format_seconds(program.whole_s)} {'recorded' if program.record.knows_host else 'on the device'}"
+    if (program.ops["op"] == WHOLE_GRAPH_ROW).any():
+        busiest = sorted(program.busy_shares.items(), key=lambda item: -item[1])[:1]
+        return (
+            whole
+            + "".join(f"; {LANE_NAMES[lane]} is busy for {format_share(share)} of it" for lane, share in busiest)
+            + "."
+        )
+    cause, time_s = _main_cause(program)
+    bounds = (
+        {"compute": "compute-bound", "memory": "memory-bound"} if program.record.knows_host else {"memory": "DMA alone"}
+    )
+    activity = (bounds | {"overhead": "idle or overhead"}).get(cause, cause)
+    return f"{whole}; {format_share(time_s / program.whole_s)} of it is {activity}."
+
+
+def describe_unclassified(program: ProgramTables) -> str | None:
+    time_s = program.summary.time_by_cause_s.get(UNCLASSIFIED)
+    if not time_s or (program.ops["op"] == WHOLE_GRAPH_ROW).any():
+        return None
+    busy_s = program.ops.loc[program.ops["op"] != OVERHEAD_ROW, "time_s"].sum()
+    return (
+        f"{format_share(time_s / busy_s)} of the operators' time could not be classified, and its FLOPs may be missing."
+    )
+
+
 def verdict(program: ProgramTables) -> str:
     """Such as "4.1 ms a token; 71% of it is streaming weights"."""
-    summary, ops = program.summary, program.ops
+    if program.record.measured:
+        return _measured_verdict(program)
+    ops = program.ops
     phase, seq = (program.record.workload[name] for name in ("phase", "seq"))
     per = {
         "decode": f"to check {seq} tokens" if seq else "a token",
         "prefill": "to the first token",
         "train": "a step",
     }.get(phase, "a call")
-    if not summary.latency_s:
+    if not program.whole_s:
         return "The program does no work."
-    cause, time_s = max(summary.time_by_cause_s.items(), key=lambda item: item[1])
+    cause, time_s = _main_cause(program)
     own = ops[ops["cause"] == cause]
     activity = {
         "communication": "communication between cores",
@@ -84,24 +127,39 @@ def verdict(program: ProgramTables) -> str:
             if tensor_share <= 0.2
             else "compute"
         )
-    return f"{format_seconds(summary.latency_s)} {per}; {format_share(time_s / summary.latency_s)} of it is {activity}."
+    return f"{format_seconds(program.whole_s)} {per}; {format_share(time_s / program.whole_s)} of it is {activity}."
+
+
+def describe_busy(program: ProgramTables) -> str:
+    return (
+        " · ".join(f"{LANE_NAMES[lane]} {format_share(share)}" for lane, share in program.busy_shares.items())
+        or UNKNOWN
+    )
 
 
 def describe_band(record: ProgramRecord) -> str:
+    if record.measured:
+        return "the whole recording" if record.knows_host else "the host was not recorded"
     return "not validated" if record.error_band is None else f"±{record.error_band:.0%}"
 
 
 def explain_band(record: ProgramRecord) -> str:
+    if record.measured:
+        return "These times were measured, not emulated."
     if record.error_band is None:
         return f"Not validated: {record.error_band_basis}."
     return f"The error band is {describe_band(record)}: {record.error_band_basis}."
 
 
 def describe_throughput(program: ProgramTables) -> str:
+    if program.summary.throughput_per_s is None:
+        return UNKNOWN
     return f"{format_number(program.summary.throughput_per_s)} {program.summary.throughput_unit}/s"
 
 
 def describe_queueing(record: ProgramRecord) -> str:
+    if record.measured:
+        return "the file counts no samples"
     pace = "one step at a time" if record.queued_ns is None else "with requests queued"
     return pace if record.replicas == 1 else f"{record.replicas} replicas, {pace}"
 
@@ -109,6 +167,8 @@ def describe_queueing(record: ProgramRecord) -> str:
 def describe_cost(program: ProgramTables) -> tuple[str, str]:
     """The figure, and what it rests on."""
     hardware = program.record.hardware
+    if program.record.measured:
+        return UNKNOWN, ""
     if hardware.usd_per_hour is None:
         return "unknown", f"{hardware.instance} has no known price"
     date = f" ({hardware.price_date} price)" if hardware.price_date else " (your price)"
@@ -127,7 +187,7 @@ def outcomes(finding: Finding, program: ProgramTables) -> list[tuple[str, str, s
     """For latency and throughput with a finding's change: name, figure, change, and how many times better it is."""
     summary = program.summary
     latency, throughput = finding.latency_s or 0, finding.throughput_per_s or 0
-    slower, more = latency / summary.latency_s, throughput / (summary.throughput_per_s or 1)
+    slower, more = latency / program.whole_s, throughput / (summary.throughput_per_s or 1)
     return [
         ("Latency", format_seconds(latency), describe_ratio(slower), 1 / slower),
         ("Throughput", f"{format_number(throughput)} {summary.throughput_unit}/s", describe_ratio(more), more),
@@ -139,9 +199,9 @@ def precision_savings(program: ProgramTables) -> list[tuple[str, str, str, str, 
     summary, full = program.summary, program.record.precision
     assert full is not None
     figures: list[tuple[str, float, float, Callable[[float], str]]] = [
-        ("Latency", full.full_latency_s, summary.latency_s, format_seconds),
-        ("Weights", full.full_weight_bytes, summary.weight_bytes, format_bytes),
-        ("Memory", full.full_peak_memory_bytes, summary.peak_memory_bytes, format_bytes),
+        ("Latency", full.full_latency_s, program.whole_s, format_seconds),
+        ("Weights", full.full_weight_bytes, summary.weight_bytes or 0, format_bytes),
+        ("Memory", full.full_peak_memory_bytes, summary.peak_memory_bytes or 0, format_bytes),
     ]
     return [
         (name, show(old), show(new), describe_ratio(new / old), new / old) for name, old, new, show in figures if old
@@ -157,11 +217,17 @@ def describe_output_error(error: OutputError | None) -> str:
     return f"Outputs: relative error {error.relative_error:.3g}, cosine {error.cosine:.5f}{agreement}."
 
 
-def explain_bound(op: Mapping[str, Any], *, is_fused: bool) -> str:
+def explain_bound(op: Mapping[str, Any], *, is_fused: bool, is_measured: bool) -> str:
     """Why an operator has its bound, in its own numbers."""
     intensity, ridge, limiter = op["intensity"], op["ridge"], op["limiter"]
     if op["op"] == OVERHEAD_ROW:
-        return "The device's start and finish, and the gaps between kernels."
+        return (
+            "Time in which no operator ran."
+            if is_measured
+            else "The device's start and finish, and the gaps between kernels."
+        )
+    if op["bound"] is None and is_measured:
+        return "Its bound is unknown: that needs its FLOPs, its bytes and the device's peaks."
     if limiter == "host":
         return f"It falls back to the host ({op['host_reason']}). Its time includes its copies and the next launch."
     if op["bound"] is None:
@@ -179,6 +245,8 @@ def explain_bound(op: Mapping[str, Any], *, is_fused: bool) -> str:
         )
         whose = "These are its kernel's figures, for" if is_fused else "That is for"
         reason += f" {whose} the {LANE_NAMES[op['engine']]} engine in {op['engine_dtype']}."
+    if is_measured:
+        return reason
     if not op["time_s"]:
         return f"{reason} It adds no time, because it is free in its kernel or hides behind DMA."
     if op["bound"] == "memory" and limiter != "dma":
@@ -187,44 +255,3 @@ def explain_bound(op: Mapping[str, Any], *, is_fused: bool) -> str:
     if op["bound"] == "compute" and limiter == "dma":
         return f"{reason} Yet DMA set its time, through small transfers or a queue of weights."
     return reason
-
-
-def signed_seconds(change_s: float) -> str:
-    return ("+" if change_s > 0 else "-" if change_s < 0 else "") + format_seconds(abs(change_s))
-
-
-def describe_origins(diff: Diff) -> str:
-    first, second = diff.before.origin, diff.after.origin
-    return f"both {first}" if first == second else f"{first} against {second}"
-
-
-def diff_verdict(diff: Diff) -> str:
-    before, after = diff.before.summary, diff.after.summary
-    if not diff.latency_change:
-        return f"Latency is the same: {format_seconds(after.latency_s)}."
-    changes_s = {cause: after.time_by_cause_s[cause] - time_s for cause, time_s in before.time_by_cause_s.items()}
-    cause = max(changes_s, key=lambda cause: changes_s[cause] * diff.latency_change)
-    return (
-        f"Latency is {format_share(abs(diff.latency_change))} {'higher' if diff.latency_change > 0 else 'lower'}, "
-        f"{format_seconds(before.latency_s)} to {format_seconds(after.latency_s)}, mostly in {cause}."
-    )
-
-
-def diff_figures(diff: Diff) -> list[tuple[str, str, str, str, int]]:
-    """Name, before, after, the change, and whether that is better (1), worse (-1) or neither."""
-    before, after = diff.before.summary, diff.after.summary
-    unit = after.throughput_unit if after.throughput_unit == before.throughput_unit else None
-    rows = []
-    for name, field, show, sign in (
-        ("Latency", "latency_s", format_seconds, -1),
-        (f"{(unit or 'items').capitalize()} a second", "throughput_per_s", format_number, 1),
-        ("Cost per million", "usd_per_million", format_usd, -1),
-        ("MFU", "mfu", format_share, 0),
-        ("MBU", "mbu", format_share, 0),
-        ("Memory", "peak_memory_bytes", format_bytes, -1),
-    ):
-        old, new = getattr(before, field), getattr(after, field)
-        is_comparable = old and new is not None and (unit or field not in ("throughput_per_s", "usd_per_million"))
-        better = sign * ((new > old) - (new < old)) if is_comparable else 0
-        rows.append((name, show(old), show(new), describe_ratio(new / old) if is_comparable else "", better))
-    return rows

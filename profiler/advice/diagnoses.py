@@ -45,7 +45,7 @@ class Subject:
         return bool(self.tables.record.workload["phase"] == "train")
 
     def share(self, rows: pd.DataFrame, weights: Any = 1) -> float:
-        return float((rows["time_s"] * weights).sum() / self.tables.summary.latency_s)
+        return float((rows["time_s"] * weights).sum() / self.tables.whole_s)
 
     def waiting_for(self, column: str) -> float:
         """The share of the latency that is DMA time, by the bytes of one kind."""
@@ -58,7 +58,9 @@ class Subject:
         peak, step = self.tables.peak, self.options.microbatches
         weight_bytes = sum(peak.bytes_by_kind.get(kind, 0) for kind in ("weights", "gradients", "optimizer state"))
         growth = (
-            0.9 * (self.tables.summary.memory_capacity_bytes - weight_bytes) / max(peak.size_bytes - weight_bytes, 1)
+            0.9
+            * ((self.tables.summary.memory_capacity_bytes or 0) - weight_bytes)
+            / max(peak.size_bytes - weight_bytes, 1)
         )
         wanted = ceil(wanted / step) * step
         return wanted if wanted <= self.batch * growth else self.batch * 2 ** (max(int(growth), 1).bit_length() - 1)
@@ -153,7 +155,8 @@ def narrow_matmuls(subject: Subject) -> Iterator[Diagnosis]:
 
 def idle_cores(subject: Subject) -> Iterator[Diagnosis]:
     options, hardware = subject.options, subject.tables.record.hardware
-    replicas = hardware.cores // (options.tp * options.pp)
+    cores = hardware.cores or options.cores
+    replicas = cores // (options.tp * options.pp)
     evidence = (
         f"This uses {options.cores} of the {hardware.cores} cores of {hardware.instance}, and pays for the idle ones "
         "too."
@@ -162,7 +165,7 @@ def idle_cores(subject: Subject) -> Iterator[Diagnosis]:
         yield Diagnosis("Run replicas on the idle cores", evidence, {"dp": replicas})
     layers = subject.share(subject.tables.ops.query("model_flops > 0 and weight_bytes > 0"))
     collectives = subject.share(subject.tables.ops.query("limiter == 'link'"))
-    if 2 * options.cores <= hardware.cores and layers > 0.5 and collectives < NOTABLE_SHARE:
+    if 2 * options.cores <= cores and layers > 0.5 and collectives < NOTABLE_SHARE:
         yield Diagnosis("Split each layer over the idle cores", evidence, {"tp": 2 * options.tp})
 
 
@@ -229,13 +232,13 @@ def tile_padding(subject: Subject) -> Iterator[Diagnosis]:
     busy = subject.tables.groups.query("limiter == 'tensor' and padded_flops > 0")
     waste = 1 - busy["tensor_flops"] / busy["padded_flops"]
     wasted_s = busy["total_s"] * waste
-    if wasted_s.sum() < NOTABLE_SHARE * subject.tables.summary.latency_s:
+    if wasted_s.sum() < NOTABLE_SHARE * subject.tables.whole_s:
         return
     worst = busy.loc[wasted_s.idxmax()]
     what = "channels" if "convolution" in worst["op"] else "lengths"
     yield Diagnosis(
         "Choose sizes that fill the 128 × 128 tiles",
-        f"Tile padding wastes {format_share(wasted_s.sum() / subject.tables.summary.latency_s)} of the time. "
+        f"Tile padding wastes {format_share(wasted_s.sum() / subject.tables.whole_s)} of the time. "
         f"{_name(worst)} "
         f"({worst['shapes']}) fills {format_share(1 - waste[wasted_s.idxmax()])} of its tiles; {what} that are "
         "multiples of 128 fill them all.",

@@ -28,12 +28,19 @@ def aws_summary(analysis: Analysis) -> dict[str, dict[str, Any]]:
 
 def _metrics(program: ProgramTables) -> dict[str, Any]:
     record, hardware = program.record, program.record.hardware
+    if record.measured:
+        known = {
+            "instance_type": hardware.instance,
+            "total_time": record.device_ns / NS_PER_S,
+            "model_flops": record.model_flops,
+        }
+        return record.measured.metrics or {name: value for name, value in known.items() if value is not None}
     stage = int(program.ops.groupby("stage")["time_ns"].sum().idxmax())
     ops, intervals = (table[table["stage"] == stage] for table in (program.ops, program.intervals))
     total_s = record.device_ns / NS_PER_S
     peaks = hardware.peak_flops_per_s["tensor"]
     peak = peaks.get("bf16", max(peaks.values()))
-    stack_bytes_per_s = hardware.chip_bandwidth_bytes_per_s / hardware.memory_stacks
+    stack_bytes_per_s = (hardware.chip_bandwidth_bytes_per_s or 0) / hardware.memory_stacks
     model_flops, hardware_flops, traffic_bytes = (
         int(ops[name].sum()) for name in ("model_flops", "tensor_flops", "hbm_bytes")
     )

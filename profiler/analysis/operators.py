@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from neuronscope.profiler.analysis.modules import fold_modules
-from neuronscope.traces.schema import OVERHEAD_ROW, ProgramRecord
+from neuronscope.traces.schema import ENGINES, OVERHEAD_ROW, WHOLE_GRAPH_ROW, ProgramRecord
 from neuronscope.traces.units import NS_PER_S
 
 PUBLIC_COLUMNS = [
@@ -13,31 +13,44 @@ PUBLIC_COLUMNS = [
     *("start_s", "duration_s", "time_s"),
 ]
 CAUSES = ("compute", "memory", "communication", "overhead")
-_CAUSE_OF_LIMITER = {"dma": "memory", "link": "communication", "host": "overhead", "overhead": "overhead"}
+UNCLASSIFIED = "unclassified"
+"""The cause of measured time about which the file says too little."""
+_CAUSE_OF_LIMITER = dict.fromkeys(ENGINES, "compute") | {
+    "dma": "memory",
+    "link": "communication",
+    "host": "overhead",
+    "overhead": "overhead",
+}
 
 
 def operator_table(ops: pd.DataFrame, program: ProgramRecord) -> pd.DataFrame:
     """One program's stored rows, with what follows from them."""
     hardware = program.hardware
-    kernels = ops.groupby("kernel")
-    flops, traffic_bytes = (kernels[column].transform("sum").astype(float) for column in ("engine_flops", "hbm_bytes"))
+    # PyTorch's profiler counts no traffic, so there the least that an operator must move stands in.
+    traffic = ops["min_bytes" if program.measured and program.measured.tool == "pytorch" else "hbm_bytes"]
+    flops, traffic_bytes = (
+        column.astype(float).groupby(ops["kernel"]).transform("sum") for column in (ops["engine_flops"], traffic)
+    )
     peaks = [
         hardware.peak_flops_per_s.get(engine, {}).get(dtype, np.nan)
         for engine, dtype in zip(ops["engine"], ops["engine_dtype"], strict=True)
     ]
-    ridge = pd.Series(peaks, index=ops.index, dtype=float) / hardware.bandwidth_bytes_per_s
-    is_known = ops["modelled"] & (ops["op"] != OVERHEAD_ROW)
+    ridge = pd.Series(peaks, index=ops.index, dtype=float) / (hardware.bandwidth_bytes_per_s or np.nan)
+    is_known = ops["engine_flops"].notna() & ops["modelled"] & (ops["op"] != OVERHEAD_ROW)
     intensity = (flops / traffic_bytes).where((traffic_bytes > 0) & is_known)
+    if program.measured:
+        is_known &= ops["engine"].isna() | (ridge.notna() & intensity.notna())
     bound = pd.Series(np.where(ridge.isna() | (intensity < ridge), "memory", "compute"), index=ops.index, dtype=object)
-    bound[ops["limiter"] == "link"] = "communication"
     bound[~is_known | (ops["limiter"] == "host")] = None
+    bound[ops["limiter"] == "link"] = "communication"
+    cause = ops["limiter"].map(_CAUSE_OF_LIMITER).astype(object).fillna(bound.where(ops["op"] != WHOLE_GRAPH_ROW))
     ops = ops.assign(
         folded=fold_modules(ops),
         program=program.name,
         intensity=intensity,
         ridge=ridge,
         bound=bound,
-        cause=ops["limiter"].map(lambda limiter: _CAUSE_OF_LIMITER.get(limiter, "compute")),
+        cause=cause.fillna(UNCLASSIFIED),
         **{f"{name}_s": ops[f"{name}_ns"].astype(float) / NS_PER_S for name in ("start", "duration", "time")},
     )
     return ops.assign(group=ops.groupby(["op", "folded", "shapes", "bound"], dropna=False, sort=False).ngroup())

@@ -12,7 +12,13 @@ import pyarrow as pa
 
 from neuronscope.profiler.analysis.debugging import SUPPORT_CAVEAT, Support, modules_to_spare, support_of
 from neuronscope.profiler.analysis.memory import Peak, peak_memory
-from neuronscope.profiler.analysis.operators import CAUSES, PUBLIC_COLUMNS, operator_groups, operator_table
+from neuronscope.profiler.analysis.operators import (
+    CAUSES,
+    PUBLIC_COLUMNS,
+    UNCLASSIFIED,
+    operator_groups,
+    operator_table,
+)
 from neuronscope.profiler.analysis.summary import Summary, summarize
 from neuronscope.profiler.analysis.utilization import utilization
 from neuronscope.traces.errors import InputError
@@ -28,6 +34,8 @@ class ProgramTables:
         self.record = trace.manifest.programs[number]
         self.origin, self.calls = trace.manifest.origin, calls
         self.total_ns = calls * self.record.latency_ns
+        self.whole_s = self.record.latency_ns / NS_PER_S
+        """What shares are taken of: the latency, or where that is unknown, the device's time."""
 
     def _stored(self, name: str) -> pd.DataFrame:
         table = self._trace.tables[name]
@@ -83,7 +91,7 @@ class ProgramTables:
             self.ops.groupby([self.ops["op"].str.removesuffix("_"), "cause"])["time_s"]
             .sum()
             .unstack(fill_value=0)
-            .reindex(columns=CAUSES, fill_value=0)
+            .reindex(columns=[*CAUSES, UNCLASSIFIED], fill_value=0)
         )
         return times_s.loc[times_s.sum(axis=1).sort_values(ascending=False, kind="stable").index]
 
@@ -115,6 +123,8 @@ class ProgramTables:
     @cached_property
     def busy_shares(self) -> dict[str, float]:
         """Of each lane, averaged over the stages."""
+        if self.record.measured and self.record.measured.busy_shares:
+            return self.record.measured.busy_shares
         shares = utilization(self.intervals, self.record.device_ns).groupby("lane", sort=False)["utilization"].sum()
         return {str(lane): float(share) / self.record.stages for lane, share in shares.items()}
 
@@ -144,8 +154,9 @@ class Analysis:
 
     @cached_property
     def unmodelled_ops(self) -> list[str]:
-        ops = self.trace.tables["ops"].select(["op", "modelled"]).to_pandas()
-        return sorted(set(ops.loc[~ops["modelled"], "op"]))
+        ops = self.trace.tables["ops"].select(["op", "modelled", "time_ns"]).to_pandas()
+        times_ns = ops[~ops["modelled"]].groupby("op")["time_ns"].sum()
+        return list(times_ns.sort_values(ascending=False, kind="stable").index)
 
     @cached_property
     def ops(self) -> pd.DataFrame:
@@ -161,7 +172,7 @@ class Analysis:
             {
                 "program": np.array([record.name for record in records], dtype=object)[self._order],
                 "start_s": (np.cumsum(latency_ns) - latency_ns) / NS_PER_S,
-                "latency_s": latency_ns / NS_PER_S,
+                "latency_s": np.where(all(record.knows_host for record in records), latency_ns / NS_PER_S, np.nan),
                 "device_time_s": np.array([record.device_ns for record in records])[self._order] / NS_PER_S,
             }
         )
@@ -179,7 +190,8 @@ class Analysis:
             ],
             "ops": records_of(self.ops),
             "findings": msgspec.to_builtins(main.record.findings or ()),
-            "memory_by_kind_bytes": main.peak.bytes_by_kind,
+            "memory_by_kind_bytes": None if main.record.measured else main.peak.bytes_by_kind,
+            "busy_shares": main.busy_shares,
             "precision": msgspec.to_builtins(main.record.precision),
             "error_band_basis": main.record.error_band_basis,
             "notes": list(main.record.notes),

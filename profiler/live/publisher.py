@@ -86,7 +86,9 @@ class Publisher:
             / record.replicas,
             "weight_bytes": record.weight_bytes,
             "memory_bytes": {
-                "weights": min(record.weight_bytes // (record.ranks * record.stages), program.program.peak_memory_bytes)
+                "weights": min(
+                    program.program.weight_bytes // (record.ranks * record.stages), program.program.peak_memory_bytes
+                )
             },
         }
         fields["memory_bytes"]["tensors"] = program.program.peak_memory_bytes - fields["memory_bytes"]["weights"]

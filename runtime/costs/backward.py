@@ -21,7 +21,7 @@ def backward_work(node: Node, forward: Work) -> Work:
         return attention_backward_work(forward, names)
     if forward.pairing and products:
         if names <= {*forward.pairing.left, *forward.pairing.right}:
-            return _product_work(node, forward, products, is_left=names <= set(forward.pairing.left))
+            return _product_work(node, forward, products, names)
         return Work((Sweep("reduce", source.output.elements, source.output.dtype),))  # A bias.
     if products:  # A recurrent layer, say. Its first product is the one with its input.
         lefts = products if names & {"input", "data", "input1", "x1", "vec1"} else products[1:]
@@ -56,13 +56,14 @@ def for_right(product: Product) -> Product:
     return replace(product, rows=product.inner, inner=product.rows)
 
 
-def _product_work(node: Node, forward: Work, products: list[Product], *, is_left: bool) -> Work:
+def _product_work(node: Node, forward: Work, products: list[Product], names: set[str]) -> Work:
     assert forward.pairing is not None
-    count = forward.pairing.count
+    count, is_left = forward.pairing.count, names <= set(forward.pairing.left)
+    sides = [for_left] if is_left else [for_right] if names <= set(forward.pairing.right) else [for_left, for_right]
     used = [forward.reads[name] for name in forward.pairing.right if is_left and name in forward.reads]
     pairing = Pairing(("grad",), ("saved",), count, node.output.elements // max(count, 1))
     reads = {"saved": used[0]} if used else {}
-    return Work(tuple(map(for_left if is_left else for_right, products)), "anchor", reads=reads, pairing=pairing)
+    return Work(tuple(side(product) for side in sides for product in products), "anchor", reads=reads, pairing=pairing)
 
 
 def attention_backward_work(forward: Work, wanted: Collection[str]) -> Work:

@@ -20,6 +20,12 @@ def instance_names() -> list[str]:
     return list(read_data("instances.toml")["instances"])
 
 
+def gpu_file(name: str) -> str | None:
+    """The text of a built-in device file, such as that of `a100`."""
+    found = (item for item in files(__package__).joinpath("gpus").iterdir() if item.name == f"{name.lower()}.toml")
+    return next((item.read_text(encoding="utf-8") for item in found), None)
+
+
 def constants_from(fitted: Mapping[str, Mapping[str, float]], generation: str, chip: str) -> Constants:
     """Other generations start from NeuronCore-v2, which has most of the measurements."""
     published = read_data("chips.toml")["constants"]

@@ -1,6 +1,5 @@
 """`neuron-top`. Set UPDATE_SCREENS=1 to write the screens in screens/ again, then read their diff."""
 
-import asyncio
 import io
 import json
 import os
@@ -15,7 +14,7 @@ from msgspec.structs import replace
 from prometheus_client.parser import text_string_to_metric_families
 from rich.console import Console
 
-from helpers import AWKWARD_NAME, awkwardly_named, recorded
+from helpers import AWKWARD_NAME, awkwardly_named, drive, recorded
 from neuronscope.profiler.analysis.tables import Analysis
 from neuronscope.traces.monitor_reader import parse_report, read_stream
 from neuronscope.traces.monitor_writer import monitor_report
@@ -81,33 +80,6 @@ BUSY = Reading(
     instances=[TRN2],
     processes=[process(11, "llama", range(32), 0.75), process(12, "bert", [32], 0.125)],
 )
-
-
-def screen_of(app):
-    console = Console(width=app.size.width, file=io.StringIO(), color_system=None)
-    console.print(app.screen._compositor.render_full_update(), end="")
-    return "\n".join(line.rstrip() for line in console.file.getvalue().splitlines()) + "\n"
-
-
-def drive(app, *steps, size=(80, 24)):
-    """The screen at the start, and after each step: keys with spaces between, a new size, or a function."""
-
-    async def play():
-        async with app.run_test(size=size) as pilot:
-            screens = []
-            for step in "", *steps:
-                if isinstance(step, str):
-                    await pilot.press(*step.split())
-                elif isinstance(step, tuple):
-                    await pilot.resize_terminal(*step)
-                else:
-                    step()
-                await pilot.pause()
-                await pilot.pause()
-                screens.append(screen_of(app))
-            return screens
-
-    return asyncio.run(play())
 
 
 def live(*readings):

@@ -10,7 +10,7 @@ import typer
 
 from neuronscope.traces.errors import InputError
 from neuronscope.traces.files import write_text
-from neuronscope.viewer.cli.flags import Open
+from neuronscope.viewer.cli.flags import MeasuredOn, Open
 from neuronscope.viewer.cli.messages import say
 from neuronscope.viewer.cli.outputs import check_outputs, open_in_browser
 from neuronscope.viewer.terminal import make_console
@@ -32,6 +32,7 @@ def diff(
         str | None, typer.Option(metavar="N%", help="Exit 1 if B's latency is more than this above A's.")
     ] = None,
     html: Annotated[Path | None, typer.Option(metavar="PATH", help="Also write the comparison as a page.")] = None,
+    instance: MeasuredOn = None,
     open_report: Open = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document.")] = False,
 ) -> None:
@@ -42,14 +43,17 @@ def diff(
         check_outputs(html, reading=path)
     from neuronscope.profiler.analysis.diff import Diff
     from neuronscope.profiler.analysis.tables import JSON_FORMAT, Analysis, records_of
-    from neuronscope.traces.store import load_trace
+    from neuronscope.profiler.opening import open_trace
     from neuronscope.viewer.console_diff import print_diff
     from neuronscope.viewer.report.page import render_diff
 
-    result, names = Diff(Analysis(load_trace(before)).main, Analysis(load_trace(after)).main), (str(before), str(after))
+    result, names = (
+        Diff(Analysis(open_trace(before, instance)).main, Analysis(open_trace(after, instance)).main),
+        (str(before), str(after)),
+    )
     if as_json:
         sides = {
-            name: {"origin": side.origin, "summary": asdict(side.summary)}
+            name: {"origin": side.origin, "summary": asdict(side.summary), "busy_shares": side.busy_shares}
             for name, side in (("before", result.before), ("after", result.after))
         }
         print(

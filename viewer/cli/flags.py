@@ -21,6 +21,14 @@ Model = Annotated[
         "built-in demo.",
     ),
 ]
+MeasuredOn = Annotated[
+    str | None,
+    Option(
+        "--instance",
+        metavar="NAME",
+        help="For a measurement's roofline: an instance, v100, a100, a100-80gb, h100, mi250 or a TOML file.",
+    ),
+]
 Open = Annotated[bool, Option("--open", help="Open the report in a browser.")]
 ShapeOnly = Annotated[
     bool | None,

@@ -1,6 +1,7 @@
 """`neuron-profile ls`."""
 
 import json
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -11,7 +12,11 @@ from neuronscope.runtime.hardware.catalog import instance_names
 from neuronscope.runtime.hardware.device import Device
 from neuronscope.runtime.hardware.error_band import validated_phases
 from neuronscope.runtime.options import Options
+from neuronscope.traces.errors import InputError
+from neuronscope.traces.files import write_text
 from neuronscope.traces.units import GIB, UNKNOWN, format_number
+from neuronscope.viewer.cli.messages import say, working
+from neuronscope.viewer.cli.outputs import check_outputs
 from neuronscope.viewer.terminal import make_console, make_table, number_column, plain
 
 
@@ -39,8 +44,26 @@ def ls(
         str | None, typer.Option(metavar="NAME", help="Only this instance, or a TOML device file.")
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", "-j", "--json-output", help="Print JSON.")] = False,
+    measure_host: Annotated[
+        bool, typer.Option("--measure-host", help="Measure this machine's CPU, and write a device file for it.")
+    ] = False,
+    output: Annotated[
+        Path | None, typer.Option("-o", "--output", metavar="PATH", help="That file. Default: host.toml.")
+    ] = None,
 ) -> None:
     """List the instances, with their peaks, ridge points and prices."""
+    if (measure_host and instance) or (output and not measure_host):
+        raise InputError("--measure-host writes its device file to -o, and takes no --instance.")
+    if measure_host:
+        output = output or Path("host.toml")
+        check_outputs(output)
+        with working() as progress:
+            progress("Measuring this machine")
+            from neuronscope.profiler.measured.host import host_device_file
+
+            write_text(output, host_device_file())
+        say(f"Saved {output}. Give it to `view` as --instance.")
+        instance = str(output.resolve())
     rows = [
         _describe(Options().updated({"instance": name}).device())
         for name in ([instance] if instance else instance_names())

@@ -8,7 +8,7 @@ import typer
 
 from neuronscope.runtime.options import parse_choice
 from neuronscope.traces.errors import InputError
-from neuronscope.viewer.cli.flags import Open
+from neuronscope.viewer.cli.flags import MeasuredOn, Open
 from neuronscope.viewer.cli.messages import say
 from neuronscope.viewer.cli.outputs import check_outputs, open_in_browser
 
@@ -25,9 +25,21 @@ _SUFFIXES = {
 }
 
 
+def _beside(file: Path, suffix: str) -> Path:
+    """Never over a measurement, which may be JSON or Parquet itself, or among the tables of an export."""
+    if file.is_dir() or file.suffix == ".parquet":
+        folder = (file if file.is_dir() else file.parent).resolve()
+        return folder.with_name(folder.name + suffix)
+    stem = file.name.removesuffix(".gz")
+    return file.with_name(Path(stem).stem + ".neuronscope" * stem.endswith(suffix) + suffix)
+
+
 def view(
     *,
-    file: Annotated[Path | None, typer.Argument(metavar="FILE", help="A .nstrace.")] = None,
+    file: Annotated[
+        Path | None,
+        typer.Argument(metavar="FILE", help="A .nstrace, a PyTorch profiler trace, or an export of AWS's profiler."),
+    ] = None,
     session_file: Annotated[
         Path | None, typer.Option("-s", "--session-file", metavar="FILE", help="The same, as AWS's tool takes it.")
     ] = None,
@@ -36,6 +48,7 @@ def view(
         Path | None,
         typer.Option(metavar="PATH", help="Default: standard output for text, JSON and CSV; otherwise beside FILE."),
     ] = None,
+    instance: MeasuredOn = None,
     open_report: Open = False,
 ) -> None:
     """Turn a saved trace into a report, a summary or another format."""
@@ -46,12 +59,12 @@ def view(
     if open_report and output_format != "html":
         raise InputError("--open is for the HTML report. Leave it out, or leave out --output-format.")
     from neuronscope.profiler.analysis.tables import Analysis
-    from neuronscope.traces.store import load_trace
+    from neuronscope.profiler.opening import open_trace
     from neuronscope.viewer.exports import print_view, write_view
 
-    analysis = Analysis(load_trace(file))
+    analysis = Analysis(open_trace(file, instance))
     suffix = _SUFFIXES[output_format]
-    output_file = output_file or (file.with_suffix(suffix) if suffix else None)
+    output_file = output_file or (_beside(file, suffix) if suffix else None)
     if output_file is None:
         print_view(analysis, output_format, sys.stdout)
     else:

@@ -38,8 +38,11 @@ def _ops(program: ProgramTables) -> dict[str, Any]:
     }
     columns |= {
         "name": [labels.short_op(row["op"]) for row in rows],
-        "limiter": [labels.LANE_NAMES.get(row["limiter"], row["limiter"]) for row in rows],
-        "why": [wording.explain_bound(row, is_fused=size > 1) for row, size in zip(rows, sizes, strict=True)],
+        "limiter": [labels.describe_limiter(row["limiter"]) for row in rows],
+        "why": [
+            wording.explain_bound(row, is_fused=size > 1, is_measured=program.origin == "measured")
+            for row, size in zip(rows, sizes, strict=True)
+        ],
         "time": [format_seconds(row["time_s"]) for row in rows],
         "flops_text": [format_flops(row["flops"]) for row in rows],
         "hbm_text": [format_bytes(row["hbm_bytes"]) for row in rows],
@@ -99,7 +102,7 @@ def _utilization(program: ProgramTables) -> list[dict[str, Any]]:
             "lane": lane,
             "label": labels.LANE_NAMES[lane],
             "start_ns": by_lane[lane].index.tolist(),
-            "mean": program.busy_shares[lane],
+            "mean": program.busy_shares.get(lane, float(by_lane[lane].mean())),
             "share": by_lane[lane].round(3).tolist(),
         }
         for lane in LANES

@@ -9,7 +9,7 @@ from markupsafe import Markup
 from neuronscope.profiler.analysis.diff import Diff
 from neuronscope.profiler.analysis.tables import Analysis, records_of
 from neuronscope.traces import units
-from neuronscope.viewer import debug_views, generation_views, labels, wording
+from neuronscope.viewer import debug_views, diff_wording, generation_views, labels, wording
 from neuronscope.viewer.report.chart_data import chart_data
 
 MAX_DETAILED_PROGRAMS = 6
@@ -32,6 +32,7 @@ def _environment() -> jinja2.Environment:
         "labels": labels,
         "wording": wording,
         "generation_views": generation_views,
+        "diff_wording": diff_wording,
         "debug_views": debug_views,
         "records_of": records_of,
         "plotly": _plotly,

@@ -138,7 +138,7 @@ Emulated times are estimates, and each operator's is inferred. Esc closes this."
     def _row(self, number: int) -> Row:
         group = self._groups[number]
         bound = labels.describe_bound(group["bound"], group["limiter"])
-        limiter = labels.LANE_NAMES.get(group["limiter"], group["limiter"])
+        limiter = labels.describe_limiter(group["limiter"])
         cells: Cells = {
             "Time": (group["total_s"], format_seconds(group["total_s"])),
             "Operator": (group["op"], shorten(plain(labels.counted_op(group["op"], group["count"])), 18)),
@@ -174,13 +174,19 @@ Emulated times are estimates, and each operator's is inferred. Esc closes this."
         return self._detail.update(
             Group(
                 Text.assemble(plain(group["op"], "bold"), plain(f"  {group['module']}")),
-                Text(wording.explain_bound(group, is_fused=not fused.empty)),
+                Text(
+                    wording.explain_bound(
+                        group, is_fused=not fused.empty, is_measured=self._program.origin == "measured"
+                    )
+                ),
                 *(Text().join([Text(f"{name}: ", "dim"), plain(value)]) for name, value in facts.items() if value),
             )
         )
 
     def _draw_memory(self, width: int, height: int) -> RenderableType:
         program, each = self._program, max(height // 3, 5)
+        if program.record.measured:
+            return Text("Unknown: the file does not record memory.")
         curves = [line for space in ("hbm", "sbuf") for line in plots.memory(program, space, width, each)]
         rows = [
             {

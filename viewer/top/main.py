@@ -17,7 +17,7 @@ from neuronscope.traces.monitor_reader import read_stream
 from neuronscope.traces.monitor_writer import monitor_report
 from neuronscope.traces.reading import Reading
 from neuronscope.traces.units import parse_seconds
-from neuronscope.viewer.cli.flags import with_flag_groups
+from neuronscope.viewer.cli.flags import MeasuredOn, with_flag_groups
 from neuronscope.viewer.cli.messages import say
 from neuronscope.viewer.cli.runner import make_app, run_command
 from neuronscope.viewer.terminal import make_console
@@ -71,13 +71,13 @@ def _take_keys_from_the_terminal() -> None:
         raise InputError(f"Cannot read keys from the terminal: {error.strerror}. Use --once or --json.") from error
 
 
-def _open_trace(path: str, *, as_json: bool, on_screen: bool) -> None:
+def _open_trace(path: str, instance: str | None, *, as_json: bool, on_screen: bool) -> None:
     from neuronscope.profiler.analysis.tables import Analysis
-    from neuronscope.traces.store import load_trace
+    from neuronscope.profiler.opening import open_trace
     from neuronscope.viewer.exports import print_view
     from neuronscope.viewer.top.explorer import Explorer
 
-    analysis = Analysis(load_trace(path))
+    analysis = Analysis(open_trace(path, instance))
     if on_screen:
         Explorer(analysis).run()
     else:
@@ -88,7 +88,9 @@ def top(
     *,
     file: Annotated[
         str | None,
-        typer.Argument(metavar="[FILE | -]", help="A .nstrace to explore, or - for a neuron-monitor stream."),
+        typer.Argument(
+            metavar="[FILE | -]", help="A trace or a measurement to explore, or - for a neuron-monitor stream."
+        ),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Stream neuron-monitor's JSON, a report a line.")] = False,
     period: Annotated[
@@ -100,6 +102,7 @@ def top(
     prometheus: Annotated[
         str | None, typer.Option(metavar="[ADDRESS:]PORT", help="Serve AWS's metrics. Default address: loopback.")
     ] = None,
+    instance: MeasuredOn = None,
     demo: Annotated[bool, typer.Option("--demo", help="Run a few built-in workloads meanwhile.")] = False,
 ) -> None:
     """A live view of every process on the emulated NeuronCores, or of a saved trace.
@@ -119,7 +122,7 @@ def top(
             f"{'--demo' if demo else '--prometheus'} is for live processes. Leave it out, or leave out {file}."
         )
     if file is not None and file != "-":
-        return _open_trace(file, as_json=as_json, on_screen=on_screen)
+        return _open_trace(file, instance, as_json=as_json, on_screen=on_screen)
     if file and sys.stdin.isatty():
         raise InputError("Nothing is piped in. Run `neuron-monitor | neuron-top -`.")
     once = once or not (on_screen or as_json or prometheus)

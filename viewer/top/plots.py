@@ -71,9 +71,9 @@ def _time_axis(width: int, start_ns: float, end_ns: float) -> Text:
 def roofline(program: ProgramTables, width: int, height: int) -> list[Text]:
     table = roofline_points(program)
     if table.empty:
-        return [Text("No operator does arithmetic, so there is no roofline.")]
+        return [Text("No operator's arithmetic and roof are both known, so there is no roofline.")]
     points, tops = records_of(table), records_of(roofs(program, table))
-    bandwidth = program.record.hardware.bandwidth_bytes_per_s
+    bandwidth = program.record.hardware.bandwidth_bytes_per_s or 1
     notable = [point for point in points if point["total_s"] >= points[0]["total_s"] / 25]
     spread = [*filter(None, (point["intensity"] for point in notable)), *(top["ridge"] for top in tops)]
     left, right = log10(min(spread)) - 0.4, max(log10(max(spread)) + 0.6, log10(tops[0]["ridge"]) + 1.2)
@@ -129,6 +129,8 @@ def roofline(program: ProgramTables, width: int, height: int) -> list[Text]:
 
 
 def timeline(program: ProgramTables, start_ns: float, end_ns: float, width: int, height: int) -> list[Text]:
+    if program.intervals.empty:
+        return [Text("The file has no timeline.")]
     width = max(width - MARGIN - 5, 10)
     edges_ns = np.linspace(start_ns, max(end_ns, start_ns + 1), width + 1)
     groups = program.intervals.groupby(["stage", "lane"])
@@ -170,7 +172,10 @@ def memory(program: ProgramTables, space: str, width: int, height: int) -> list[
     kinds = [kind for kind in MEMORY_COLOURS if kind in curve]
     stacked, times_ns = curve[kinds].cumsum(axis=1).to_numpy(), curve.index.to_numpy()
     hardware, canvas = program.record.hardware, _Canvas(width - MARGIN, height - 2)
-    peak_bytes, room_bytes = stacked[:, -1].max(), hardware.memory_bytes if space == "hbm" else hardware.sbuf_bytes or 0
+    peak_bytes, room_bytes = (
+        stacked[:, -1].max(),
+        (hardware.memory_bytes if space == "hbm" else hardware.sbuf_bytes) or 0,
+    )
     top_bytes = peak_bytes if space == "hbm" else room_bytes
     firsts = np.searchsorted(times_ns, np.linspace(0, program.record.device_ns, canvas.width + 1), side="right") - 1
     for column in range(canvas.width):

@@ -6,7 +6,7 @@ views.push({
     const { groups, device_ns } = state.program;
     const shown = points.reduce((sum, point) => sum + groups[point.group].total_s * 1e9, 0);
     $("#roofline-rest").textContent =
-      `${percent(1 - shown / device_ns || 0)} of the device's time has no place here: data movement, communication and overhead.`;
+      `${percent(1 - shown / device_ns || 0)} of the device's time has no place here: data movement, communication, overhead and what is unknown.`;
     this.chart.parentElement.hidden = !points.length;
     if (!points.length) return;
 

@@ -20,15 +20,17 @@ const timeline = {
 
   draw() {
     const { lanes, utilization, device_ns } = state.program;
+    this.chart.parentElement.hidden = !lanes.length;
+    if (!lanes.length) return;
     const { ns, settings } = timeAxis();
     this.ns = ns;
     this.barPixels = lanes.length > 12 ? 9 : 18;
     this.names = state.ops.map((op) => `<b>${asText(op.name)}</b><br>${asText(moduleName(op.module))}`);
     const isPale = (activity) => /^(prefetch|transpose|copy to|launch)/.test(activity);
     const traces = [];
-    for (const cause of ["compute", "memory", "communication", "overhead"]) {
+    for (const cause of ["compute", "memory", "communication", "overhead", "unclassified"]) {
       for (const pale of [false, true]) {
-        const keep = (lane, _, activity) => lane.cause === cause && isPale(activity) === pale;
+        const keep = (lane, op, activity) => (lane.cause === "unclassified" ? op.cause : lane.cause) === cause && isPale(activity) === pale;
         traces.push(this.segments(keep, { color: colour(cause) + (pale ? "73" : "") }));
       }
     }
@@ -64,6 +66,7 @@ const timeline = {
   },
 
   mark() {
+    if (!state.program.lanes.length) return;
     const { x, y } = this.segments((_, op) => isSelected(op.group));
     if (x.length || this.chart.data[this.highlight].x.length) Plotly.restyle(this.chart, { x: [x], y: [y] }, [this.highlight]);
   },

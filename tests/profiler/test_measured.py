@@ -1,0 +1,308 @@
+import gzip
+import json
+import re
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import torch
+from torch import nn
+
+import neuronscope
+from helpers import AWKWARD_NAME, ROOT, drive, mlp, profiled, recorded
+from neuronscope.profiler import opening
+from neuronscope.profiler.analysis.tables import Analysis
+from neuronscope.profiler.measured import host
+from neuronscope.viewer.top.explorer import Explorer
+
+SAMPLES = ROOT.parent / "shared/samples"
+CPU = str(ROOT / "examples/devices/cpu.toml")
+
+
+def event(category, name, start_us, duration_us, thread=1, **args):
+    return {
+        "ph": "X",
+        "cat": category,
+        "name": name,
+        "pid": 1,
+        "tid": thread,
+        "ts": start_us,
+        "dur": duration_us,
+        "args": args,
+    }
+
+
+def shapes(*dims):
+    return {"Input Dims": list(dims), "Input type": ["float"] * len(dims)}
+
+
+def launch(number, at_us, name, start_us, duration_us):
+    return [
+        event("cuda_runtime", "cudaLaunchKernel", at_us, 1, correlation=number),
+        event("kernel", name, start_us, duration_us, thread=7, correlation=number, device=0),
+    ]
+
+
+def gpu_trace(gpu="NVIDIA A100-SXM4-40GB"):
+    events = [
+        event("user_annotation", AWKWARD_NAME, 0, 40),
+        event("cpu_op", "aten::linear", 0, 10),
+        event("cpu_op", "aten::mm", 1, 8, **shapes([1024, 2048], [2048, 512])),
+        *launch(1, 2, "sm80_gemm_tf32f32", 100, 30),
+        event("cpu_op", "aten::relu", 10, 10, **shapes([1024, 512])),
+        event("cpu_op", "aten::clamp_min", 11, 8, **shapes([1024, 512])),
+        *launch(2, 12, "elementwise", 130, 10),
+        event("cpu_op", "mine::odd", 20, 10, **shapes([3])),
+        *launch(3, 22, "odd", 150, 10),
+        *launch(4, 50, "ncclKernel_AllReduce(int)", 120, 80),
+    ]
+    Path("gpu.json").write_text(json.dumps({"deviceProperties": [{"id": 0, "name": gpu}], "traceEvents": events}))
+    return "gpu.json"
+
+
+METRICS = {
+    "total_time": 0.001,
+    "instance_type": "trn1.2xlarge",
+    "model_flops": 0,
+    "hardware_flops": 5 * 10**9,
+    "transpose_flops": 10**9,
+    "hbm_read_bytes": 10**8,
+    "hbm_write_bytes": 36 * 10**6,
+    "tensor_engine_active_time": 0.0002,
+    "dma_active_time_percent": 0.9,
+}
+
+
+def aws_summary():
+    Path("summary.json").write_text(json.dumps({"n_" + "0" * 40: METRICS}))
+    return "summary.json"
+
+
+def aws_parquet():
+    first, second = "Net[0]/Linear[1]/aten.addmm", "Net[0]/ReLU[2]/aten.relu"
+    columns = ["start_ts", "end_ts", "engine", "layer", "raw_flops", "hbm_read_bytes"]
+    tables = {
+        "Summary": [METRICS | {"total_time": 1e-6}],
+        "Metadata": [{"profile_schema_version": "7.4.0"}],
+        "Instruction_0": pd.DataFrame(
+            [(100, 300, "Tensor", first, 4000, 10), (200, 400, "tensor", first, 4000, 10)], columns=columns
+        ),
+        "Instruction_1": pd.DataFrame(
+            [
+                (350, 450, "Vector", first, None, None),
+                (500, 600, "ACT", second, None, None),
+                (0, 900, "Sync", "", None, None),
+            ],
+            columns=columns,
+        ),
+        "DmaPacketAggregated": [{"start_ts": 0, "end_ts": 150}],
+    }
+    Path("export").mkdir()
+    for name, rows in tables.items():
+        pd.DataFrame(rows).to_parquet(f"export/{name}.parquet")
+    return "export"
+
+
+def recorded_on_cpu(work, **settings):
+    with torch.profiler.profile(**{"record_shapes": True} | settings) as profiler:
+        work()
+    profiler.export_chrome_trace("cpu.json")
+    return "cpu.json"
+
+
+def without_shapes():
+    return recorded_on_cpu(lambda: mlp()(torch.randn(4, 64)), record_shapes=False)
+
+
+def test_kernels_are_tied_to_operators_and_put_on_the_roofline():
+    run = neuronscope.load(gpu_trace())
+    product, relu, odd = (run.ops.set_index("op").loc[name] for name in ("aten.mm", "aten.relu", "mine.odd"))
+
+    assert (product["model_flops"], product["dtype"], product["module"]) == (
+        2 * 1024 * 2048 * 512,
+        "tf32",
+        AWKWARD_NAME,
+    )
+    assert product["intensity"] == 2 * 1024 * 2048 * 512 / (4 * (1024 * 2048 + 2048 * 512 + 1024 * 512))
+    assert (product["ridge"], product["bound"], relu["bound"]) == (pytest.approx(156e12 / 1555e9), "compute", "memory")
+    assert odd[["flops", "min_bytes", "bound", "hbm_bytes"]].isna().all()
+    # The all-reduce has the 50 us in which no other kernel runs, and the host the 100 us before the first.
+    times_us = {"compute": 30, "memory": 10, "communication": 50, "overhead": 100, "unclassified": 10}
+    assert run.summary.time_by_cause_s == pytest.approx({cause: us / 1e6 for cause, us in times_us.items()})
+    assert (run.summary.hbm_bytes, run.summary.mbu, run.summary.peak_memory_bytes, run.summary.parameters) == (
+        None,
+    ) * 4
+
+
+def test_an_unknown_gpu_has_no_bounds_until_it_is_named(cli):
+    path = gpu_trace("NVIDIA H100 PCIe")
+    unknown, named = (
+        cli("view", path, "--output-format", "json", *more).json() for more in ([], ["--instance", "H100"])
+    )
+
+    assert (
+        unknown["ops"][0]["bound"],
+        unknown["summary"]["mfu"],
+        unknown["summary"]["time_by_cause_s"]["compute"],
+    ) == (None,) * 3
+    assert named["ops"][0]["ridge"] == pytest.approx(494.5e12 / 3350e9)
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_transformer_recorded_here_has_the_flops_of_its_emulation(trains):
+    model, x = (
+        nn.TransformerEncoderLayer(64, 4, 128, dropout=0, batch_first=True).train(trains),
+        torch.randn(2, 16, 64, requires_grad=trains),
+    )
+    with torch.set_grad_enabled(trains):
+        path = recorded_on_cpu(lambda: model(x).sum().backward() if trains else model(x), with_stack=True)
+    run = neuronscope.load(path, instance=CPU)
+    products = run.ops.query("model_flops > 0")
+
+    assert run.summary.model_flops == profiled(model, x).summary.model_flops * (3 if trains else 1)
+    assert run.ops["time_s"].sum() == pytest.approx(run.summary.device_time_s)
+    assert products["bound"].notna().all()
+    assert products["module"].str.startswith("TransformerEncoderLayer.0").all()
+
+
+def test_a_convolution_and_its_gradients_recorded_here():
+    layer, x = nn.Conv2d(8, 8, 3, padding=1, groups=8), torch.randn(1, 8, 8, 8, requires_grad=True)
+
+    assert neuronscope.load(recorded_on_cpu(lambda: layer(x).sum().backward())).summary.model_flops == 27_648
+
+
+def test_a_trace_without_shapes_gives_time_and_says_what_to_do(cli):
+    document = cli("view", without_shapes(), "--output-format", "json").json()
+
+    assert [row["op"] for row in document["ops"]].count("aten.addmm") == 2
+    assert (document["summary"]["model_flops"], document["ops"][0]["flops"]) == (None, None)
+    assert "record_shapes=True" in cli("view", "cpu.json", "--output-format", "summary-text").out
+
+
+def test_an_aws_summary(cli):
+    document = cli("view", aws_summary(), "--output-format", "json").json()
+    summary, (row,) = document["summary"], document["ops"]
+
+    assert (summary["device_time_s"], summary["hbm_bytes"], summary["mbu"]) == (
+        0.001,
+        136 * 10**6,
+        pytest.approx(136e9 / 272e9),
+    )
+    assert (summary["latency_s"], summary["model_flops"], summary["time_by_cause_s"]["overhead"]) == (None,) * 3
+    assert (row["intensity"], row["bound"], document["busy_shares"]) == (
+        4e9 / 136e6,
+        "memory",
+        {"tensor": 0.2, "dma": 0.9},
+    )
+    assert next(iter(cli("view", "summary.json", "--output-format", "summary-json").json().values())) == METRICS | {
+        "origin": "measured"
+    }
+
+
+def test_an_aws_parquet_export_has_time_by_layer_and_engine():
+    ops = neuronscope.load(aws_parquet()).ops
+
+    assert [(row.op, row.module, row.limiter, round(row.time_s * 1e9)) for row in ops.itertuples()] == [
+        ("(DMA)", "", "dma", 100),
+        ("aten.addmm", "Net.0.Linear.1", "tensor", 300),
+        ("aten.addmm", "Net.0.Linear.1", "vector", 50),
+        ("aten.relu", "Net.0.ReLU.2", "scalar", 100),
+        ("(overhead)", "", "overhead", 450),
+    ]
+    assert (ops["intensity"][1], ops["bound"][1]) == (8000 / 20, "compute")
+
+
+SOURCES = [gpu_trace, aws_summary, aws_parquet, without_shapes]
+
+
+@pytest.mark.parametrize("source", SOURCES)
+def test_the_explorer_opens_it(source):
+    assert all("measured" in screen for screen in drive(Explorer(Analysis(opening.open_trace(source()))), *"23456"))
+
+
+@pytest.mark.parametrize("source", SOURCES)
+def test_every_view_opens_it_and_says_measured(cli, browser, source):
+    path = source()
+    recorded(mlp(), torch.randn(4, 64)).save("emulated.nstrace")
+    neuronscope.load(path).save("stored.nstrace")
+    for output_format in "summary-text", "summary-json", "json", "chrome", "html":
+        cli("view", path, "--output-format", output_format, "--output-file", "view.html")
+        assert "measured" in Path("view.html").read_text()
+    page, errors = browser.new_page(), []
+    page.on("pageerror", errors.append)
+    page.goto(Path("view.html").resolve().as_uri())
+    page.click("#ops tbody tr")
+
+    assert errors == []
+    assert not {"None", "nan", "NaN", "estimate", "undefined"} & set(page.inner_text("main").split())
+    assert "emulated against measured" in cli("diff", "emulated.nstrace", path, "--html", "diff.html").out
+    assert cli("diff", "stored.nstrace", path, "--json").json()["latency_change"] == 0
+    assert cli("view", path, "--output-format", "csv").out.startswith("program,op")
+
+
+def test_a_diff_with_an_aws_summary_compares_the_devices_times(cli):
+    run = recorded(mlp(), torch.randn(4, 64))
+    run.save("emulated.nstrace")
+    text = cli("diff", "emulated.nstrace", aws_summary()).out
+
+    assert cli("diff", "emulated.nstrace", "summary.json", "--json").json()["latency_change"] == pytest.approx(
+        0.001 / run.summary.device_time_s - 1
+    )
+    assert all(words in text for words in ("Device time is", "Tensor busy", "HBM traffic"))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("cut.json.gz", gzip.compress(b'{"traceEvents": []}' * 99)[:-12], "cut off"),
+        ("cut.json", b'{"traceEvents": [{"ph": "X"', "cut off"),
+        ("big.json.gz", gzip.compress(b" " * 2**22), "limit"),
+        ("other.json", b'{"a": 1}', "not a kind of file"),
+        ("chrome.json", b'{"traceEvents": []}', "no PyTorch operators"),
+        ("system.json", b'{"s_12ab": {"total_duration_ns": 5}}', "system profile"),
+        ("my run.ntff", b"\x08\x01", "neuron-explorer view -n model.neff -s 'my run.ntff'"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_cannot_be_opened_says_why(cli, monkeypatch, name, content, message):
+    monkeypatch.setattr(opening, "MAX_UNPACKED_BYTES", 2**20)
+    Path(name).write_bytes(content)
+
+    assert message in cli("view", name, status=2).err
+
+
+@pytest.mark.parametrize(
+    "save", [gzip.compress, lambda data: data.decode().encode("utf-16"), lambda data: b"\xef\xbb\xbf" + data]
+)
+def test_a_file_is_told_by_its_content(save):
+    Path("no ending").write_bytes(save(Path(aws_summary()).read_bytes()))
+
+    assert neuronscope.load("no ending").summary.device_time_s == 0.001
+
+
+def test_the_host_is_measured_into_a_device_file(cli, monkeypatch):
+    monkeypatch.setattr(host, "MATMUL_SIDES", (64,))
+    monkeypatch.setattr(host, "STREAM_BYTES", 2**20)
+    monkeypatch.setattr(host, "_best_s", lambda work: (work(), 1e-3)[1])
+    (row,) = cli("ls", "--measure-host", "--json").json()
+
+    assert row["peak_flops_per_s"]["fp32"] == pytest.approx(2 * 64**3 / 1e-3, rel=1e-3)
+    assert row["bandwidth_bytes_per_s"] == pytest.approx(3 * 2**20 / 1e-3, rel=1e-3)
+    assert cli("ls", "--instance", "host.toml", "--json").json() == [row]
+
+
+@pytest.mark.skipif(not SAMPLES.is_dir(), reason="the sample traces belong to others, and are not in the project")
+@pytest.mark.parametrize(
+    ("name", "least_tied", "words"),
+    [
+        ("small-unknown-gpu", 1138, "peaks are unknown"),
+        ("v100-training", 9252, "on V100"),
+        ("mi250-tiny", 14, "on MI250"),
+        ("a100-no-shapes", 79, "record_shapes=True"),
+    ],
+)
+def test_real_gpu_traces(cli, name, least_tied, words):
+    text = cli("view", SAMPLES / f"pytorch/{name}.json.gz", "--output-format", "summary-text").out
+
+    assert words in text
+    assert int(re.search(r"([\d,]+) of [\d,]+ kernels", text)[1].replace(",", "")) >= least_tied
