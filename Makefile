@@ -2,7 +2,7 @@ PYTHON ?= $(shell command -v python || command -v python3)
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --constraint constraints.txt --editable
 
-.PHONY: demo test lint
+.PHONY: demo test lint benchmarks
 
 demo: .venv/installed
 	$(BIN)/neuron-profile run
@@ -15,6 +15,9 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+benchmarks: .venv/installed-dev
+	$(BIN)/python benchmarks/run.py
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -1,7 +1,4 @@
-"""What `neuron-top` and publishing cost, each beside the time that it is a part of.
-
-.venv/bin/python benchmarks/top.py
-"""
+"""What `neuron-top` and publishing cost, each beside the time that it is a part of."""
 
 import os
 import pty

@@ -18,6 +18,7 @@ from neuronscope.runtime.capture import trees
 from neuronscope.runtime.capture.arguments import TORCH_DTYPES, dtype_name
 from neuronscope.runtime.capture.call import Captured, capture, split_example
 from neuronscope.runtime.capture.recorder import current_recording, not_recording
+from neuronscope.runtime.capture.torch_private import without_modes
 from neuronscope.runtime.executor.interpreter import Interpreter
 from neuronscope.runtime.executor.microbatches import run_in_microbatches
 from neuronscope.runtime.graph import Graph, mutated_buffers
@@ -48,7 +49,8 @@ class CompiledPath(Advised):
         if self._interpreter is None:
             outputs = [torch.empty(view.shape, dtype=TORCH_DTYPES[view.dtype], device="meta") for view in graph.outputs]
             return run_in_microbatches(graph, lambda _: outputs, inputs)
-        return run_in_microbatches(graph, self._interpreter.run, inputs)
+        with without_modes():
+            return run_in_microbatches(graph, self._interpreter.run, inputs)
 
 
 def _can_start_over(graph: Graph) -> bool:

@@ -5,6 +5,8 @@ import json
 import re
 import shlex
 import zlib
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -23,7 +25,7 @@ from neuronscope.traces.store import load_trace
 from neuronscope.traces.units import GIB, MIB
 
 MAX_UNPACKED_BYTES = GIB
-_KINDS = "a .nstrace, a PyTorch profiler trace, or the summary-json or Parquet export of AWS's profiler"
+_KINDS = "a .nstrace file, a PyTorch profiler trace, or the summary-json or Parquet export of AWS's profiler"
 
 
 def _unpacked(path: Path, head: bytes) -> bytes:
@@ -42,7 +44,7 @@ def _unpacked(path: Path, head: bytes) -> bytes:
         return file.read(size_bytes)
 
 
-def _from_json(path: Path, head: bytes, device: Device | None) -> Trace:
+def _from_json(path: Path, head: bytes, device: Device | None) -> Callable[[], Trace]:
     data = _unpacked(path, head)
     # A shell's redirection may add a byte-order mark or write UTF-16, and a kernel's name need not be UTF-8.
     data = (
@@ -63,8 +65,8 @@ def _from_json(path: Path, head: bytes, device: Device | None) -> Trace:
         if "total_time" in document or any(
             re.fullmatch(r"[ns]_\w+", key) and isinstance(document[key], dict) for key in document
         ):
-            return read_aws_summary(document, path.name, device)
-    raise FileError(f"{path} is not a kind of file that can be opened. It must be {_KINDS}.")
+            return partial(read_aws_summary, document, path.name, device)
+    raise FileError(f"{path} is not {_KINDS}. Name one of those.")
 
 
 def _from_folder(folder: Path, device: Device | None) -> Trace:
@@ -93,7 +95,7 @@ def open_trace(file: PathLike, instance: PathLike | None = None) -> Trace:
             head = opened.read(4)
         if head.startswith(b"PK"):
             return load_trace(path)
-        return _from_folder(path.parent, device) if head == b"PAR1" else _from_json(path, head, device)
+        return _from_folder(path.parent, device) if head == b"PAR1" else _from_json(path, head, device)()
     except NeuronscopeError:
         raise
     except (FileNotFoundError, NotADirectoryError, PermissionError) as error:

@@ -3,6 +3,7 @@
 import threading
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
+from functools import cache
 from importlib.metadata import version
 from typing import Protocol, TypeVar, cast
 
@@ -69,6 +70,11 @@ class Session:
 active_sessions: list[Session] = []
 
 
+@cache
+def _versions() -> dict[str, str]:
+    return {package: version(package) for package in ("neuronscope", "torch", "transformers")}
+
+
 def combine(traces: Sequence[Trace], executions: Sequence[int], command: str | None = None) -> Trace:
     """Single-program traces as one, with distinct names."""
     seen: Counter[str] = Counter()
@@ -88,7 +94,5 @@ def combine(traces: Sequence[Trace], executions: Sequence[int], command: str | N
         tables[name] = pa.concat_tables([schema.empty_table(), *numbered])
     tables["executions"] = pa.table({"program": list(executions)}, schema=TABLES["executions"])
     origin = traces[0].manifest.origin if traces else "emulated"
-    versions = {
-        package: version(package) for package in ("neuronscope", "torch", "transformers") if origin == "emulated"
-    }
+    versions = _versions() if origin == "emulated" else {}
     return Trace(Manifest(origin=origin, programs=tuple(programs), versions=versions, command=command), tables)

@@ -1,8 +1,10 @@
 """What a trace holds. Times are whole nanoseconds, from the start of the device's work on one execution."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal
 
+import numpy as np
 import pyarrow as pa
 from msgspec import Struct
 from msgspec.structs import replace
@@ -200,10 +202,20 @@ def make_table(name: str, rows: list[dict[str, Any]]) -> pa.Table:
     return pa.Table.from_pylist(rows, schema=TABLES[name])
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Trace:
     manifest: Manifest
     tables: dict[str, pa.Table]
+
+    @cached_property
+    def rows_by_program(self) -> dict[str, list[np.ndarray]]:
+        """For each table, the positions of each program's rows."""
+        found = {}
+        for name, table in self.tables.items():
+            numbers = table["program"].to_numpy()
+            ends = np.bincount(numbers, minlength=len(self.manifest.programs)).cumsum()
+            found[name] = np.split(np.argsort(numbers, kind="stable"), ends[:-1])
+        return found
 
     def with_program(self, **changes: Any) -> "Trace":
         """For a trace of one program: a copy with those fields of its record changed."""

@@ -14,15 +14,15 @@ def fold_modules(ops: pd.DataFrame) -> pd.Series:
     do. Where siblings repeat in more than one way, each set is named by its numbers, as in `features.{5,7}`.
     """
     contents: dict[Path, dict[bool, set[tuple[Path, str, str]]]] = defaultdict(lambda: defaultdict(set))
-    rows = zip(ops["module"], ops["op"], ops["shapes"].fillna(""), ops["model_flops"].fillna(0) > 0, strict=True)
-    for module, op, shapes, multiplies in set(rows):
+    kinds = ops[["module", "op"]].assign(shapes=ops["shapes"].fillna(""), multiplies=ops["model_flops"].fillna(0) > 0)
+    for module, op, shapes, multiplies in kinds.drop_duplicates().to_numpy().tolist():
         path = tuple(module.split("."))
         for depth, name in enumerate(path):
             if name.isdecimal():
                 contents[path[: depth + 1]][multiplies].add((path[depth + 1 :], op, shapes))
     alike: dict[Path, dict[frozenset[object], list[str]]] = defaultdict(lambda: defaultdict(list))
-    for path, kinds in contents.items():
-        alike[path[:-1]][frozenset(kinds[True] or kinds[False])].append(path[-1])
+    for path, held in contents.items():
+        alike[path[:-1]][frozenset(held[True] or held[False])].append(path[-1])
     labels: dict[Path, str] = {}
     for parent, sets in alike.items():
         repeated = [sorted(numbers, key=int) for numbers in sets.values() if len(numbers) > 1]
@@ -36,7 +36,7 @@ def fold_modules(ops: pd.DataFrame) -> pd.Series:
         path = tuple(module.split("."))
         return ".".join(labels.get(path[: depth + 1], name) for depth, name in enumerate(path))
 
-    return ops["module"].map({module: fold(module) for module in set(ops["module"])})
+    return ops["module"].map({module: fold(module) for module in ops["module"].unique()})
 
 
 def _levels(folded: str, module: str) -> list[tuple[str, str]]:
@@ -56,9 +56,8 @@ def module_tree(ops: pd.DataFrame) -> pd.DataFrame:
     nodes = [{"parent": -1, "label": "", "group": -1}]
     copies: dict[int, set[str]] = defaultdict(set)
     times_ns: dict[int, dict[str, int]] = defaultdict(lambda: defaultdict(int))
-    for folded, module, op, group, cause, time_ns in ops[
-        ["folded", "module", "op", "group", "cause", "time_ns"]
-    ].itertuples(index=False):
+    sums = ops.groupby(["folded", "module", "op", "group", "cause"], sort=False)["time_ns"].sum()
+    for (folded, module, op, group, cause), time_ns in sums.items():
         key: tuple[object, ...] = ()
         times_ns[0][cause] += time_ns
         for label, real in (*_levels(folded, module), (op, None)):

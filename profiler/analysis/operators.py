@@ -31,11 +31,12 @@ def operator_table(ops: pd.DataFrame, program: ProgramRecord) -> pd.DataFrame:
     flops, traffic_bytes = (
         column.astype(float).groupby(ops["kernel"]).transform("sum") for column in (ops["engine_flops"], traffic)
     )
-    peaks = [
-        hardware.peak_flops_per_s.get(engine, {}).get(dtype, np.nan)
-        for engine, dtype in zip(ops["engine"], ops["engine_dtype"], strict=True)
-    ]
-    ridge = pd.Series(peaks, index=ops.index, dtype=float) / (hardware.bandwidth_bytes_per_s or np.nan)
+    peaks = {
+        f"{engine} {dtype}": peak for engine, own in hardware.peak_flops_per_s.items() for dtype, peak in own.items()
+    }
+    ridge = (ops["engine"] + " " + ops["engine_dtype"]).map(peaks).astype(float) / (
+        hardware.bandwidth_bytes_per_s or np.nan
+    )
     is_known = ops["engine_flops"].notna() & ops["modelled"] & (ops["op"] != OVERHEAD_ROW)
     intensity = (flops / traffic_bytes).where((traffic_bytes > 0) & is_known)
     if program.measured:

@@ -38,8 +38,9 @@ class ProgramTables:
         """What shares are taken of: the latency, or where that is unknown, the device's time."""
 
     def _stored(self, name: str) -> pd.DataFrame:
-        table = self._trace.tables[name]
-        table = table.filter(pa.array(table["program"].to_numpy() == self._number))
+        rows, table = self._trace.rows_by_program[name][self._number], self._trace.tables[name]
+        table = table.slice(rows[0] if len(rows) else 0, rows[-1] - rows[0] + 1 if len(rows) else 0)
+        table = table if len(table) == len(rows) else table.take(rows - rows[0])
         # Whole numbers stay exact beside an unknown one.
         nullable = [name for name in table.column_names if table[name].null_count and table[name].type == pa.int64()]
         exact = table.select(nullable).to_pandas(types_mapper={pa.int64(): pd.Int64Dtype()}.get)

@@ -2,6 +2,8 @@
 
 import re
 from collections import Counter, defaultdict
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -151,7 +153,8 @@ def _built_in_device(gpu: Gpu) -> str | None:
     )
 
 
-def read_pytorch_trace(file: TraceFile, name: str, device: Device | None) -> Trace:
+def read_pytorch_trace(file: TraceFile, name: str, device: Device | None) -> Callable[[], Trace]:
+    """The tables are built by the function that it returns, once the file has left memory."""
     events = [event for event in file.trace_events or () if event.ph == "X" and event.dur >= 0]
     kernels = [(event, links_of(event.args)) for event in events if event.cat in DEVICE_CATEGORIES]
     found, notes, label = _Rows(), [], "a CPU"
@@ -173,7 +176,7 @@ def read_pytorch_trace(file: TraceFile, name: str, device: Device | None) -> Tra
         _from_cpu(events, found)
     if not found.spans:
         raise FileError(
-            f"{name} holds no PyTorch operators or kernels. Record it with torch.profiler, and export_chrome_trace."
+            f"{name} is not a .nstrace file, and holds no PyTorch operators or kernels. Record it with torch.profiler."
         )
     if not found.has_shapes:
         notes.append(
@@ -197,21 +200,14 @@ def read_pytorch_trace(file: TraceFile, name: str, device: Device | None) -> Tra
         )
     if steps := sum(event.name.startswith("ProfilerStep") for event in events if event.cat != "gpu_user_annotation"):
         notes.append(f"The figures are for the whole recording, of {plural(steps, 'step')}.")
-    spans = pd.DataFrame(found.spans, columns=["row", "lane", "start_us", "end_us"])
-    first_us = spans["start_us"].min()
+    first_us, last_us = min(span[2] for span in found.spans), max(span[3] for span in found.spans)
     on_host = [event for event in events if event.cat in OPERATOR_CATEGORIES]
-    whole_us = max((spans["end_us"].max(), *(item.ts + item.dur for item in on_host))) - min(
+    whole_us = max((last_us, *(item.ts + item.dur for item in on_host))) - min(
         (first_us, *(item.ts for item in on_host))
     )
     if whole_us > MAX_RECORDING_S * 1e6:
         raise ValueError("its events lie more than a week apart")
-    spans = spans.assign(
-        **{
-            f"{edge}_ns": ((spans[f"{edge}_us"] - first_us) * 1000).round().astype(np.int64)
-            for edge in ("start", "end")
-        }
-    )
-    device_ns = max(int(spans["end_ns"].max()), 1)
+    device_ns = max(round((last_us - first_us) * 1000), 1)
     record = ProgramRecord(
         name=name,
         hardware=measured_hardware(device, device.name if device else label),
@@ -221,4 +217,10 @@ def read_pytorch_trace(file: TraceFile, name: str, device: Device | None) -> Tra
         notes=tuple(notes),
         measured=Measured(tool="pytorch"),
     )
-    return measured_trace(record, found.rows, spans, ("kernels", "dma", "link"))
+    return partial(_as_trace, record, found.rows, found.spans, first_us)
+
+
+def _as_trace(record: ProgramRecord, rows: list[Row], spans: list[_Span], first_us: float) -> Trace:
+    table = pd.DataFrame(spans, columns=["row", "lane", "start_ns", "end_ns"])
+    table[["start_ns", "end_ns"]] = ((table[["start_ns", "end_ns"]] - first_us) * 1000).round().astype(np.int64)
+    return measured_trace(record, rows, table, ("kernels", "dma", "link"))

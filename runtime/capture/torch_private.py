@@ -98,6 +98,13 @@ def below_autograd() -> AbstractContextManager[None]:
     return torch._C._AutoDispatchBelowAutograd()
 
 
+@contextmanager
+def without_modes() -> Iterator[None]:
+    """Even a mode that only passes an operator on costs two trips through Python."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        yield
+
+
 def in_backward_pass() -> bool:
     return torch._C._current_graph_task_id() != -1
 

@@ -257,7 +257,7 @@ def test_a_diff_with_an_aws_summary_compares_the_devices_times(cli):
         ("cut.json.gz", gzip.compress(b'{"traceEvents": []}' * 99)[:-12], "cut off"),
         ("cut.json", b'{"traceEvents": [{"ph": "X"', "cut off"),
         ("big.json.gz", gzip.compress(b" " * 2**22), "limit"),
-        ("other.json", b'{"a": 1}', "not a kind of file"),
+        ("other.json", b'{"a": 1}', "is not a .nstrace file, a PyTorch"),
         ("chrome.json", b'{"traceEvents": []}', "no PyTorch operators"),
         ("system.json", b'{"s_12ab": {"total_duration_ns": 5}}', "system profile"),
         ("my run.ntff", b"\x08\x01", "neuron-explorer view -n model.neff -s 'my run.ntff'"),

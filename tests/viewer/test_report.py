@@ -8,7 +8,9 @@ from torch import nn
 
 import neuronscope
 from helpers import AWKWARD_NAME, REFERENCE_MODELS, awkwardly_named, mlp, recorded
+from neuronscope.profiler.analysis import condensed
 from neuronscope.viewer.cli.main import main
+from neuronscope.viewer.report import page as report_page
 
 
 @pytest.fixture(scope="module")
@@ -189,3 +191,20 @@ def test_the_sweep_page_draws_both_charts_and_keeps_names_as_text(open_page, cli
     assert name in page.inner_text("h1")
     assert name in page.text_content("#frontier-chart .annotation-text")
     assert page.locator("#frontier-chart .point").count() == page.locator("#batch-chart .point").count() == 4
+
+
+def test_a_long_program_is_aggregated_and_keeps_its_time(browser, monkeypatch):
+    for module in condensed, report_page:
+        monkeypatch.setattr(module, "MAX_LISTED_ROWS", 10)
+    monkeypatch.setattr(condensed, "MAX_GROUPS", 3)
+    run = recorded(torch.nn.Sequential(*(mlp() for _ in range(8))), torch.randn(4, 64))
+    run.export_html("long.html")
+    page, errors = browser.new_page(), []
+    page.on("pageerror", errors.append)
+    page.goto(Path("long.html").resolve().as_uri())
+    page.click("#ops tbody tr")
+    groups = page.evaluate("state.program.groups")
+
+    assert (errors, len(groups), sum(group["count"] for group in groups)) == ([], 3 + 1, len(run.ops))
+    assert sum(group["total_s"] for group in groups) == pytest.approx(run.summary.device_time_s)
+    assert "aggregated" in page.inner_text("#operators")

@@ -1,5 +1,6 @@
 """What both commands share: an error becomes one message and an exit status."""
 
+import atexit
 import gc
 import io
 import os
@@ -27,6 +28,7 @@ def make_app() -> typer.Typer:
 def run_command(app: typer.Typer, name: str, arguments: list[str] | None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
     gc.set_threshold(COLLECT_AFTER_OBJECTS)
+    atexit.register(gc.freeze)  # A last collection of all that would take a second.
     for stream in sys.stdout, sys.stderr:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")

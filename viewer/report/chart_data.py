@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from neuronscope.profiler.analysis.condensed import Listing, listing_of
 from neuronscope.profiler.analysis.memory import memory_curve
 from neuronscope.profiler.analysis.modules import module_tree
 from neuronscope.profiler.analysis.roofline import roofline_points, roofs
@@ -15,7 +16,7 @@ from neuronscope.traces.schema import LANES
 from neuronscope.traces.units import format_bandwidth, format_bytes, format_flops, format_number, format_seconds
 from neuronscope.viewer import labels, wording
 
-MAX_INTERVALS = 60_000
+MAX_INTERVALS = 30_000
 MAX_MEMORY_POINTS = 2_000
 UTILIZATION_PERIODS = 200
 _NUMBERS = ("group", "kernel", "stage", "start_ns", "duration_ns", "time_ns", "flops", "hbm_bytes", "intensity")
@@ -28,9 +29,9 @@ def _coded(values: Iterable[Any]) -> dict[str, list[Any]]:
     return {"values": list(distinct), "codes": codes}
 
 
-def _ops(program: ProgramTables) -> dict[str, Any]:
-    rows = records_of(program.ops)
-    sizes = program.ops.groupby("kernel")["op"].transform("size")
+def _ops(program: ProgramTables, listing: Listing) -> dict[str, Any]:
+    rows = records_of(listing.ops)
+    sizes = listing.ops["kernel"].map(program.ops["kernel"].value_counts())
     has_roof = [row["ridge"] is not None for row in rows]
     columns = {
         name: [row[name] for row in rows]
@@ -53,8 +54,10 @@ def _ops(program: ProgramTables) -> dict[str, Any]:
     return {name: _coded(values) for name, values in columns.items()}
 
 
-def _roofline(program: ProgramTables) -> dict[str, Any]:
+def _roofline(program: ProgramTables, listing: Listing) -> dict[str, Any]:
     points = roofline_points(program)
+    points = points.assign(group=points["group"].map(listing.renumbered))
+    points = points[listing.groups["ridge"].notna().to_numpy()[points["group"].to_numpy(dtype=int)]]
     bandwidth = program.record.hardware.bandwidth_bytes_per_s
     return {
         "bandwidth": bandwidth,
@@ -72,13 +75,13 @@ def _roofline(program: ProgramTables) -> dict[str, Any]:
     }
 
 
-def _lanes(program: ProgramTables) -> list[dict[str, Any]]:
+def _lanes(program: ProgramTables, listing: Listing) -> list[dict[str, Any]]:
     intervals = program.intervals.sort_values("start_ns", kind="stable")
-    lanes = []
+    lanes, most = [], MAX_INTERVALS if len(listing.ops) == len(program.ops) else MAX_INTERVALS // 5
     for (stage, lane), own in intervals.groupby(["stage", "lane"]):
-        if len(intervals) > MAX_INTERVALS:  # Neighbours merge, keeping their busy time and the longest one's operator.
+        if len(intervals) > most:  # Neighbours merge, keeping their busy time and the longest one's operator.
             own = own.assign(ns=own["end_ns"] - own["start_ns"]).reset_index(drop=True)
-            merged = own.groupby(own.index // -(-len(intervals) // MAX_INTERVALS))
+            merged = own.groupby(own.index // -(-len(intervals) // most))
             own = own.loc[merged["ns"].idxmax()].assign(start_ns=merged["start_ns"].min().to_numpy())
             own["end_ns"] = own["start_ns"] + merged["ns"].sum().to_numpy()
         prefix = f"Stage {stage} · " if program.record.stages > 1 else ""
@@ -88,7 +91,8 @@ def _lanes(program: ProgramTables) -> list[dict[str, Any]]:
                 "cause": labels.LANE_CAUSES[lane],
                 "label": prefix + labels.LANE_NAMES[lane],
                 "activity": _coded(own["activity"]),
-                **{name: own[name].tolist() for name in ("start_ns", "end_ns", "row")},
+                "row": listing.rows[own["row"]].tolist(),
+                **{name: own[name].tolist() for name in ("start_ns", "end_ns")},
             }
         )
     return sorted(lanes, key=lambda lane: lane["order"])
@@ -123,12 +127,19 @@ def _memory(program: ProgramTables, space: str) -> dict[str, Any]:
 
 
 def chart_data(program: ProgramTables) -> dict[str, Any]:
-    groups, tree = program.groups.sort_values("group"), module_tree(program.ops)
+    listing = listing_of(program.ops, program.groups)
+    groups, numbers = listing.groups, program.ops["group"].map(listing.renumbered)
+    is_other = numbers.map(groups.set_index("group")["op"]) != program.ops["op"]
+    others = {
+        name: program.ops[name].mask(is_other, text)
+        for name, text in (("op", "(others)"), ("module", ""), ("folded", ""))
+    }
+    tree = module_tree(program.ops.assign(group=numbers, **others))
     is_leaf = tree["group"] >= 0
     names = tree["label"].mask(is_leaf, tree["label"].map(labels.short_op))
     return {
         "device_ns": program.record.device_ns,
-        "ops": _ops(program),
+        "ops": _ops(program, listing),
         "groups": records_of(
             groups[["row", "module", "count", "total_s"]].assign(time=groups["total_s"].map(format_seconds))
         ),
@@ -138,8 +149,8 @@ def chart_data(program: ProgramTables) -> dict[str, Any]:
                 time=(tree["time_ns"] / 1e9).map(format_seconds),
             )
         ),
-        "roofline": _roofline(program),
-        "lanes": _lanes(program),
+        "roofline": _roofline(program, listing),
+        "lanes": _lanes(program, listing),
         "utilization": _utilization(program),
         "memory": {space: _memory(program, space) for space in ("hbm", "sbuf")},
         "peak_ns": program.peak.time_ns,

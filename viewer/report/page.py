@@ -1,11 +1,13 @@
 """Fill the report's templates."""
 
 from functools import cache
+from itertools import accumulate
 from typing import Any
 
 import jinja2
 from markupsafe import Markup
 
+from neuronscope.profiler.analysis.condensed import MAX_LISTED_ROWS
 from neuronscope.profiler.analysis.diff import Diff
 from neuronscope.profiler.analysis.tables import Analysis, records_of
 from neuronscope.traces import units
@@ -13,7 +15,8 @@ from neuronscope.viewer import debug_views, diff_wording, generation_views, labe
 from neuronscope.viewer.report.chart_data import chart_data
 
 MAX_DETAILED_PROGRAMS = 6
-"""A long generation loop has a program for each length. Those with the most time get charts; all are listed."""
+"""A long generation loop has a program for each length. Those with the most time get charts."""
+MAX_LISTED_PROGRAMS = 200
 
 _LOADER = jinja2.PackageLoader("neuronscope.viewer.report", "assets")
 
@@ -53,12 +56,15 @@ def render_page(template: str, **values: Any) -> str:
 
 def render_report(analysis: Analysis) -> str:
     programs = analysis.by_time
-    detailed = programs[:MAX_DETAILED_PROGRAMS]
+    rows = accumulate(min(len(program.ops), MAX_LISTED_ROWS) for program in programs[:MAX_DETAILED_PROGRAMS])
+    detailed = programs[: sum(count <= 2 * MAX_LISTED_ROWS for count in rows)]
     return render_page(
         "report.html",
         manifest=analysis.trace.manifest,
         main=analysis.main,
-        programs=programs,
+        programs=programs[:MAX_LISTED_PROGRAMS],
+        unlisted=programs[MAX_LISTED_PROGRAMS:],
+        is_condensed=any(len(program.ops) > MAX_LISTED_ROWS for program in detailed),
         detailed=detailed,
         unmodelled=analysis.unmodelled_ops,
         charts=[chart_data(program) for program in detailed],

@@ -1,0 +1,14 @@
+"""Run every benchmark, or those named. Each figure is a ratio of two things that are measured in the same run."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+NAMES = ("startup", "large_model", "calls", "scaling", "long_trace", "advice", "sweep", "debug", "reader", "top")
+
+if __name__ == "__main__":
+    for name in sys.argv[1:] or NAMES:
+        if name not in NAMES:
+            sys.exit(f"There is no benchmark {name}. Choose from: {', '.join(NAMES)}.")
+        print(f"\n{name}", flush=True)
+        subprocess.run([sys.executable, Path(__file__).with_name(f"{name}.py")], check=True)
