@@ -19,7 +19,7 @@ from neuronscope.traces.errors import InputError, unknown_name
 
 MAX_GRAD_ACCUM = 1024
 CAST_TYPES = ("bf16", "fp16", "tf32", "fp8_e4m3")
-_CHOICES = {
+CHOICES = {
     "auto_cast": ("none", "matmult", "all"),
     "attention": ("flash", "materialized"),
     "quantize": ("none", *WEIGHT_FORMATS),
@@ -115,9 +115,9 @@ def _parse(name: str, value: Any) -> Any:
         if name == "price":
             return ",".join(f"{key}={usd}".lstrip("=") for key, usd in parse_prices(text).items()) or None
         return " ".join(pattern for pattern in split_patterns(text) if pattern != "none") or None
-    if name in _CHOICES:
+    if name in CHOICES:
         spelled = canonical_dtype(value).removesuffix("_e4m3")
-        choice = parse_choice(name, spelled if spelled in _CHOICES[name] else value, _CHOICES[name])
+        choice = parse_choice(name, spelled if spelled in CHOICES[name] else value, CHOICES[name])
         return None if (name, choice) == ("kv_dtype", "none") else choice
     if name in ("fusion", "overlap", "quantize_activations"):
         return bool(value)

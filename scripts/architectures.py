@@ -14,14 +14,16 @@ from neuronscope.runtime.models.request import Request
 from neuronscope.runtime.options import Options
 
 KINDS = {
-    "Dense language models": "Llama Qwen2 Qwen3 Phi Phi3 GPT2 GPTNeoX GPTJ OPT Bloom Falcon Olmo2 Granite Starcoder2",
+    "Dense language models": "Llama Qwen2 Qwen3 Phi Phi3 GPT2LMHeadModel GPTNeoX GPTJ OPT Bloom Falcon "
+    "Olmo2 Granite Starcoder2",
     "Experts": "Mixtral Qwen2Moe Qwen3Moe Olmoe DeepseekV3 GptOss Llama4 GraniteMoe",
     "Sliding windows": "Mistral Gemma2 Gemma3 Cohere2",
     "State spaces and hybrids": "Mamba Mamba2 Jamba Qwen3Next Rwkv",
     "Encoders": "BertForMaskedLM RobertaModel DebertaV2Model ModernBertForMaskedLM AlbertModel LongformerModel",
     "Encoder-decoders": "T5ForConditionalGeneration BartForConditionalGeneration MarianMTModel "
     "SwitchTransformersForConditionalGeneration",
-    "Vision": "ViTModel SwinModel ConvNextModel ResNetModel MobileNetV2Model EfficientNetModel Dinov2Model VideoMAEModel",
+    "Vision": "ViTModel SwinModel ConvNextModel ResNetModel MobileNetV2Model EfficientNetModel Dinov2Model "
+    "VideoMAEModel",
     "Detection and segmentation": "DetrForObjectDetection YolosForObjectDetection RTDetrForObjectDetection "
     "SegformerForSemanticSegmentation DPTForDepthEstimation",
     "Speech": "WhisperForConditionalGeneration Wav2Vec2ForCTC HubertModel ASTModel Speech2TextForConditionalGeneration",
@@ -39,10 +41,10 @@ SETTINGS = {
 def write_config(name, folder):
     model = getattr(transformers, name if name.endswith("Model") or "For" in name else f"{name}ForCausalLM")
     config = model.config_class(architectures=[model.__name__], **SETTINGS.get(name, {}))
-    if model.__name__.endswith("CausalLM") and config.num_hidden_layers > MAX_LAYERS:
+    if model.__name__.endswith(("CausalLM", "LMHeadModel")) and config.num_hidden_layers > MAX_LAYERS:
         config = model.config_class(architectures=[model.__name__], num_hidden_layers=MAX_LAYERS)
     config.save_pretrained(folder)
-    return model.__name__.endswith("CausalLM")
+    return model.__name__.endswith(("CausalLM", "LMHeadModel"))
 
 
 def outcome(folder, phase, tp, loader):

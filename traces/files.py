@@ -4,7 +4,6 @@ import os
 import secrets
 import tempfile
 import zipfile
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,14 +11,15 @@ from typing import BinaryIO, TypeVar
 
 import msgspec
 
-from neuronscope.traces.errors import FileError, describe
-from neuronscope.traces.units import GIB, format_bytes
+from neuronscope.traces.errors import FileError, NeuronscopeError, describe
+from neuronscope.traces.units import MIB, format_bytes
 
 PathLike = str | os.PathLike[str]
 MANIFEST = "manifest.json"
-MAX_COMPRESSED_MEMBER_BYTES = GIB
-"""Weights and tables are stored as they are, so only JSON unpacks; a 405B model's graph is under 1% of this."""
-
+MAX_MANIFEST_BYTES = 256 * MIB
+"""A 405B model's graph is under 4% of this."""
+MAX_GROWTH = 20
+"""Weights and tables are stored as they are. Even if a user zips them again, they cannot shrink by this much."""
 T = TypeVar("T")
 
 
@@ -103,9 +103,15 @@ def open_container(
             with zipfile.ZipFile(file) as archive:
                 if MANIFEST not in archive.namelist():
                     raise foreign
-                for info in archive.infolist():
-                    if info.compress_type != zipfile.ZIP_STORED and info.file_size > MAX_COMPRESSED_MEMBER_BYTES:
-                        raise ValueError(f"{info.filename} unpacks past {format_bytes(MAX_COMPRESSED_MEMBER_BYTES)}")
+                limit_bytes = max(MAX_MANIFEST_BYTES, MAX_GROWTH * os.fstat(file.fileno()).st_size)
+                if (
+                    sum(info.file_size for info in archive.infolist()) > limit_bytes
+                    or archive.getinfo(MANIFEST).file_size > MAX_MANIFEST_BYTES
+                ):
+                    raise FileError(
+                        f"{path} unpacks past the limit of {format_bytes(MAX_MANIFEST_BYTES)}, so it is no real "
+                        f".{kind} file. {_REMEDIES[kind]}"
+                    )
                 manifest = archive.read(MANIFEST)
                 header = msgspec.json.decode(manifest, type=_Header)
                 if header.format > newest_format and header.kind == kind:
@@ -120,5 +126,9 @@ def open_container(
                 yield msgspec.json.decode(manifest, type=manifest_type), archive
     except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
         raise FileError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-    except (zipfile.BadZipFile, zlib.error, OSError, EOFError, LookupError, ValueError, RuntimeError) as error:
+    except NeuronscopeError as error:
+        if isinstance(error, FileError):
+            raise
+        raise FileError(f"{path} cannot be used. {error}") from error
+    except Exception as error:
         raise FileError(f"{path} is cut off or damaged ({describe(error)}). Copy or create it again.") from error

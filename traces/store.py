@@ -1,13 +1,21 @@
 """The `.nstrace` file: a zip of a JSON manifest and Parquet tables."""
 
 import zipfile
+from collections.abc import Sequence
+from typing import Any
 
 import msgspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from neuronscope.traces.checks import check_trace
+from neuronscope.traces.errors import FileError
 from neuronscope.traces.files import MANIFEST, PathLike, member, open_container, replace_file
 from neuronscope.traces.schema import FORMAT, TABLES, Manifest, Trace
+from neuronscope.traces.units import GIB
+
+MAX_ROWS = 50_000_000
+MAX_TABLE_BYTES = 4 * GIB
 
 
 def parquet_bytes(table: pa.Table) -> bytes:
@@ -23,12 +31,27 @@ def save_trace(trace: Trace, path: PathLike) -> None:
             archive.writestr(member(f"{name}.parquet"), parquet_bytes(table))
 
 
+def read_parquet(source: Any, name: str, columns: Sequence[str] | None = None) -> pa.Table:
+    """A few bytes of Parquet can stand for any number of rows, so the size is checked first."""
+    file = pq.ParquetFile(source)
+    groups = [file.metadata.row_group(number) for number in range(file.num_row_groups)]
+    if (
+        max(file.metadata.num_rows, sum(group.num_rows for group in groups)) > MAX_ROWS
+        or sum(group.total_byte_size for group in groups) > MAX_TABLE_BYTES
+    ):
+        raise FileError(
+            f"The table {name} is past the limit of {MAX_ROWS:,} rows or {MAX_TABLE_BYTES // GIB} GiB. Record a "
+            f"shorter run."
+        )
+    return file.read(columns and [column for column in columns if column in file.schema_arrow.names])
+
+
 def load_trace(path: PathLike) -> Trace:
     with open_container(path, "nstrace", FORMAT, Manifest) as (manifest, archive):
         tables = {}
         for name, schema in TABLES.items():
-            table = pq.ParquetFile(pa.BufferReader(archive.read(f"{name}.parquet"))).read()
+            table = read_parquet(pa.BufferReader(archive.read(f"{name}.parquet")), f"{name} of {path}", schema.names)
             tables[name] = table.select(schema.names).cast(schema)
-            if not set(tables[name]["program"].unique().to_pylist()) <= set(range(len(manifest.programs))):
-                raise ValueError(f"its table '{name}' names a program that the manifest lacks")
-        return Trace(manifest, tables)
+        trace = Trace(manifest, tables)
+        check_trace(trace)
+        return trace

@@ -16,10 +16,10 @@ from neuronscope.profiler.measured.timeline import Row, measured_trace
 from neuronscope.runtime.hardware.device import Device
 from neuronscope.traces.errors import FileError
 from neuronscope.traces.schema import ENGINES, LANES, Trace
+from neuronscope.traces.store import MAX_ROWS, read_parquet
 from neuronscope.traces.units import NS_PER_S
 
 SCHEMA_VERSION = 7
-MAX_ROWS = 50_000_000
 _ENGINES = {"pe": "tensor", "tensormatrix": "tensor", "act": "scalar", "dve": "vector", "pool": "gpsimd"} | {
     name: name for name in (*ENGINES, "dma")
 }
@@ -34,15 +34,12 @@ def table_files(folder: Path, table: str) -> list[Path]:
 
 def _read(folder: Path, table: str, columns: Sequence[str] | None = None) -> pd.DataFrame:
     """A table without data is absent, and so is an optional column."""
-    files = [pq.ParquetFile(path) for path in table_files(folder, table)]
-    if sum(file.metadata.num_rows for file in files) > MAX_ROWS:
+    paths = table_files(folder, table)
+    if sum(pq.read_metadata(path).num_rows for path in paths) > MAX_ROWS:
         raise FileError(
             f"{folder} has over {MAX_ROWS:,} rows in {table}. Profile a shorter run, or export summary-json."
         )
-    parts = [
-        file.read(columns and [name for name in columns if name in file.schema_arrow.names]).to_pandas()
-        for file in files
-    ]
+    parts = [read_parquet(path, str(path), columns).to_pandas() for path in paths]
     whole = pd.concat(parts, ignore_index=True) if parts else pd.DataFrame()
     return whole.reindex(columns=list(columns)) if columns else whole
 

@@ -18,7 +18,7 @@ from neuronscope.runtime.capture.builder import GraphBuilder
 from neuronscope.runtime.capture.locations import describe_line, is_model_code
 from neuronscope.runtime.capture.recorder import not_recording, recording_to
 from neuronscope.runtime.capture.recording import Recording
-from neuronscope.runtime.capture.shape_only import ShapeRunner
+from neuronscope.runtime.capture.shape_only import ShapeRunner, UnknownValueError
 from neuronscope.runtime.capture.torch_private import Ghost, OpInfo
 from neuronscope.runtime.graph import Graph, Workload
 from neuronscope.traces.errors import CaptureError, InputError, NeuronscopeError, describe
@@ -77,6 +77,23 @@ def capture(
     trains: bool = False,
 ) -> Captured:
     """With `trains`, it also notes what is trainable, and where gradients stop."""
+    try:
+        return _capture(model, args, kwargs, ShapeRunner(), shape_only, microbatches, trains)
+    except CaptureError as error:
+        if not isinstance(error.__cause__, UnknownValueError):
+            raise
+    return _capture(model, args, kwargs, ShapeRunner(keeps_more=True), shape_only, microbatches, trains)
+
+
+def _capture(
+    model: Model,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    shapes: ShapeRunner,
+    shape_only: bool,
+    microbatches: int,
+    trains: bool,
+) -> Captured:
     if not callable(model):
         raise InputError(f"The model must be a torch.nn.Module or a function, not a {type(model).__name__}.")
     live: trees.Live = {}
@@ -91,7 +108,7 @@ def capture(
     example = [_as_meta(tensor) if isinstance(tensor, Ghost) else tensor for tensor in example]
     owner = owner_of(model)
     builder = GraphBuilder(keep_values=True)
-    recording = Recording(builder, shapes=ShapeRunner() if shape_only else None, trains=trains)
+    recording = Recording(builder, shapes=shapes if shape_only else None, trains=trains)
 
     with not_recording(), torch.set_grad_enabled(trains), ExitStack() as stack:
         if owner is not None and any(map(torch.nn.parameter.is_lazy, owner.parameters())):

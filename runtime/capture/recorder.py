@@ -22,7 +22,7 @@ _KEPT_WHOLE = frozenset(
     for group in (
         "linear matmul bilinear scaled_dot_product_attention lstm gru rnn_tanh rnn_relu",
         "layer_norm rms_norm batch_norm group_norm instance_norm",
-        "max_pool1d max_pool2d max_pool3d one_hot embedding_bag",
+        "max_pool1d max_pool2d max_pool3d one_hot embedding_bag isfinite",
     )
     for name in group.split()
 )

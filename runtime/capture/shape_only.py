@@ -32,8 +32,8 @@ class UnknownValueError(CaptureError):
         )
 
 
-def _is_large(shape: Any, dtype: torch.dtype) -> bool:
-    limit_bytes = _MAX_REAL_FLOAT_BYTES if dtype.is_floating_point else _MAX_REAL_INDEX_BYTES
+def _is_large(shape: Any, dtype: torch.dtype, *, keeps_more: bool = False) -> bool:
+    limit_bytes = _MAX_REAL_FLOAT_BYTES if dtype.is_floating_point and not keeps_more else _MAX_REAL_INDEX_BYTES
     return bool(prod(shape) * dtype.itemsize > limit_bytes)
 
 
@@ -94,6 +94,15 @@ _SHAPE_RULES: dict[str, Callable[[Any, dict[str, Any]], Any]] = {
 }
 
 
+_FINITE_CHECKS: dict[str, Callable[[list[Any]], bool]] = {
+    "aten.isfinite": lambda _: True,
+    **dict.fromkeys(("aten.isnan", "aten.isinf"), lambda _: False),
+    **dict.fromkeys(("aten.any", "aten.logical_or", "aten.bitwise_or"), any),
+    **dict.fromkeys(("aten.all", "aten.logical_and", "aten.bitwise_and"), all),
+    **dict.fromkeys(("aten.logical_not", "aten.bitwise_not"), lambda outcomes: not outcomes[0]),
+}
+
+
 class _Result(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -120,7 +129,11 @@ def tensors_in(values: Any) -> list[torch.Tensor]:
 
 
 class ShapeRunner:
-    def __init__(self) -> None:
+    def __init__(self, *, keeps_more: bool = False) -> None:
+        """With `keeps_more`, floating-point masks stay real as far as the others do, which is slower."""
+        self._keeps_more = keeps_more
+        self._assumed: dict[object, bool] = {}
+        """The outcomes of checks for NaN and Inf, which are taken to find none."""
         self._unknown: set[object] = set()
         """Real storages whose values are not to be used: weights, and whatever a ghost was written into."""
         self._memo: dict[Any, tuple[type | None, list[_Result | None]]] = {}
@@ -138,6 +151,8 @@ class ShapeRunner:
             if needs_values or info.mutates or info.is_view or not self._is_large_result(func, info, named):
                 return func(**named)
         elif "data_dependent_output" in info.tags:
+            if len(tensors) == 1 and storage_key(tensors[0]) in self._assumed:
+                return self._assumed[storage_key(tensors[0])]
             raise UnknownValueError("reads the value of a tensor")
         elif info.name == "aten.index":
             named = named | {"indices": self._without_masks(named["indices"])}
@@ -158,12 +173,17 @@ class ShapeRunner:
         for tensor in written:
             self.forget_values(tensor)
         made = [self._materialise(result, tensors, bool(info.mutates)) for result in results]
+        if info.name in _FINITE_CHECKS and not info.mutates:
+            outcomes = [self._assumed.get(storage_key(tensor)) for tensor in tensors]
+            if info.name.startswith("aten.is") or None not in outcomes:
+                self._assumed[storage_key(made[0])] = _FINITE_CHECKS[info.name](outcomes)
         return made[0] if container is None else container(made)
 
     def _is_large_result(self, func: Any, info: OpInfo, named: dict[str, Any]) -> bool:
         try:
             return any(
-                result and _is_large(result.shape, result.dtype) for result in self._shapes(func, info, named)[1]
+                result and _is_large(result.shape, result.dtype, keeps_more=self._keeps_more)
+                for result in self._shapes(func, info, named)[1]
             )
         except (NotImplementedError, RuntimeError):
             return False  # It has no meta kernel; its operands are real, so it can really run.

@@ -1,10 +1,12 @@
 """Every use of a private PyTorch API, so that an upgrade has one file to check."""
 
+import re
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import cache
+from operator import attrgetter
 from typing import Any, ClassVar
 
 import torch
@@ -77,6 +79,25 @@ def composite_info(func: Any) -> OpInfo | None:
 
 def has_shape_function(func: Any) -> bool:
     return bool(torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), "Meta"))
+
+
+def find_operator(op: str, overload: str) -> Callable[..., Any] | None:
+    """Only what the dispatcher knows. Other attributes of `torch.ops` load libraries and import modules."""
+    name = op.replace(".", "::", 1) + f".{overload}" * (overload != "default")
+    if not (re.fullmatch(r"\w+::\w+(\.\w+)?", name) and torch._C._dispatch_has_kernel(name)):
+        return None
+    found: Callable[..., Any] = attrgetter(f"{op}.{overload}")(torch.ops)
+    return found if isinstance(found, torch._ops.OpOverload) else None
+
+
+def argument_types(func: Any) -> dict[str, tuple[str, bool]]:
+    """Each argument's type in the schema, such as `Optional[Tensor]`, and whether it may be left out."""
+    takes_numbers = torch._C._should_allow_numbers_as_tensors(func._schema.name.partition("::")[2])
+    kinds = {item.name: (str(item.real_type), item.has_default_value()) for item in func._schema.arguments}
+    return {
+        name: ("number" if takes_numbers and kind == "Tensor" else kind, optional)
+        for name, (kind, optional) in kinds.items()
+    }
 
 
 def registered_operators() -> set[str]:

@@ -37,7 +37,7 @@ def arithmetic_work(node: Node) -> Work:
 @cost_rule(
     "div floor_divide remainder fmod eq ne lt le gt ge maximum minimum clamp clamp_min clamp_max where masked_fill "
     "logical_and logical_or logical_not logical_xor bitwise_and bitwise_or bitwise_not bitwise_xor "
-    "isnan isinf tril triu complex polar"
+    "isnan isinf isfinite tril triu complex polar"
 )
 def selection_work(node: Node) -> Work:
     return _one_pass(node, "scale", "combine")

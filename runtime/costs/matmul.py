@@ -106,6 +106,12 @@ def bilinear_work(node: Node) -> Work:
     return Work(tuple(steps), "anchor")
 
 
+@cost_rule("linalg_solve_triangular")
+def substitution_work(node: Node) -> Work:
+    """Each result needs a multiply-add for half of a row, on average."""
+    return Work((Sweep("combine", node.output.elements, node.output.dtype, node["self"].shape[-1]),), "alone")
+
+
 @cost_rule("_euclidean_dist")
 def distance_work(node: Node) -> Work:
     left, output = node["x1"], node.output

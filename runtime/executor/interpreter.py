@@ -9,7 +9,7 @@ import torch
 
 from neuronscope.runtime.capture.arguments import TORCH_DTYPES, decode_scalar
 from neuronscope.runtime.capture.shape_only import tensors_in
-from neuronscope.runtime.capture.torch_private import map_tensors, version_of
+from neuronscope.runtime.capture.torch_private import find_operator, map_tensors, version_of
 from neuronscope.runtime.dtypes import NARROW_FLOATS
 from neuronscope.runtime.executor.by_rows import run_by_rows
 from neuronscope.runtime.executor.gradients import UPDATES, backward
@@ -26,14 +26,13 @@ def resolve(node: Node) -> Callable[..., Any]:
         forward = node.gradient.forward
         return partial(backward, node.gradient, partial(_call_forward, forward))
     own = OWN_OPERATORS.get(node.op) or RANKED.get(node.op) or COLLECTIVES.get(node.op) or UPDATES.get(node.op)
-    namespace, _, name = node.op.partition(".")
-    try:
-        return own or getattr(getattr(getattr(torch.ops, namespace), name), node.overload)
-    except AttributeError as error:
+    found = own or find_operator(node.op, node.overload)
+    if found is None:
         raise InputError(
             f"The program uses the operator {node.op}, which is not registered in this process. "
             "Import the library that defines it first, or pass --shape-only."
-        ) from error
+        )
+    return found
 
 
 def loaded_values(graph: Graph, values: dict[int, torch.Tensor]) -> dict[int, dict[int, torch.Tensor]]:
@@ -154,7 +153,7 @@ def call_operator(
     try:
         with nullcontext() if node.seed is None else _seeded(node.seed):
             result = run(function, node.op, given)
-    except (RuntimeError, IndexError) as error:
+    except (RuntimeError, LookupError, TypeError, ValueError) as error:
         raise InputError(f"{node.op} failed {_where(node)}: {describe(error)}. Check the inputs' values.") from error
     for name in node.mutates:
         if isinstance(named[name], torch.Tensor) and given[name] is not named[name]:

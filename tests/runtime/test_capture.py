@@ -307,3 +307,15 @@ def test_a_failing_model_leaves_pytorch_as_it_was():
     assert nn.Module.__call__ is call
     assert torch.backends.mha.get_fastpath_enabled()
     assert torch.is_grad_enabled()
+
+
+def test_shape_only_takes_checks_for_nan_to_find_none_and_keeps_large_masks():
+    def forward(self, x):
+        y, mask = self.layer(x), torch.zeros(512, 512)
+        if not torch.isfinite(y).all() or (y.isnan() | y.isinf()).any() or mask.any():
+            return y.exp()
+        return y.tanh()
+
+    graph = graph_of(Calls(forward, layer=nn.Linear(4, 4)), torch.ones(2, 4), shape_only=True)
+
+    assert graph.nodes[-1].op == "aten.tanh"

@@ -10,6 +10,9 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from neuronscope.runtime.hardware.catalog import instance_names
+from neuronscope.runtime.models.request import MODEL_DTYPES, PHASES
+from neuronscope.runtime.options import CAST_TYPES, CHOICES
 from neuronscope.runtime.storage import CACHE_FORMATS, WEIGHT_FORMATS
 
 Verbose = Annotated[bool, Option("--verbose", help="Show the traceback of an error.")]
@@ -40,6 +43,15 @@ ShapeOnly = Annotated[
 ]
 
 
+def _one_of(*choices: str, help: str, metavar: str | None = None) -> Any:
+    """The shell completes these. They are checked later, in any spelling."""
+
+    def complete(incomplete: str) -> list[str]:
+        return [choice for choice in choices if choice.startswith(incomplete.lower())]
+
+    return Option(metavar=metavar or "|".join(choices), help=help, autocompletion=complete)
+
+
 def _count(help_text: str) -> Any:
     return Option(metavar="N", help=help_text)
 
@@ -48,12 +60,10 @@ def _count(help_text: str) -> Any:
 class ModelFlags:
     batch: Annotated[int | None, _count("Samples in a call. Default: 1.")] = None
     seq: Annotated[int | None, _count("Tokens in a sample. Default: 128.")] = None
-    phase: Annotated[str | None, Option(metavar="forward|prefill|decode|train", help="Default: forward.")] = None
+    phase: Annotated[str | None, _one_of(*PHASES, help="Default: forward.")] = None
     context: Annotated[int | None, _count("Positions in the cache, for prefill and decode.")] = None
     prompt: Annotated[str | None, Option(help="Real text, in place of made-up tokens.")] = None
-    dtype: Annotated[
-        str | None, Option(metavar="fp32|bf16|fp16", help="Load the model in this type. Default: its own.")
-    ] = None
+    dtype: Annotated[str | None, _one_of(*MODEL_DTYPES, help="Load the model in this type. Default: its own.")] = None
     shape_only: ShapeOnly = None
     trust_remote_code: Annotated[
         bool, Option("--trust-remote-code", help="Let a Hugging Face model run its own Python code.")
@@ -63,14 +73,18 @@ class ModelFlags:
 @dataclass(frozen=True)
 class CompileFlags:
     instance: Annotated[
-        str | None, Option(metavar="NAME", help="One that `ls` lists, or a TOML device file. Default: inf2.xlarge.")
+        str | None,
+        _one_of(
+            *instance_names(), metavar="NAME", help="One that `ls` lists, or a TOML device file. Default: inf2.xlarge."
+        ),
     ] = None
     auto_cast: Annotated[
-        str | None, Option(metavar="none|matmult|all", help="Which FP32 operators to cast. Default: none.")
+        str | None, _one_of(*CHOICES["auto_cast"], help="Which FP32 operators to cast. Default: none.")
     ] = None
-    auto_cast_type: Annotated[str | None, Option(metavar="bf16|fp16|tf32|fp8_e4m3", help="Default: bf16.")] = None
+    auto_cast_type: Annotated[str | None, _one_of(*CAST_TYPES, help="Default: bf16.")] = None
     quantize: Annotated[
-        str | None, Option(metavar="FORMAT", help=f"Store weights as {', '.join(WEIGHT_FORMATS)} or none.")
+        str | None,
+        _one_of(*CHOICES["quantize"], metavar="FORMAT", help=f"Store weights as {', '.join(WEIGHT_FORMATS)} or none."),
     ] = None
     quantize_activations: Annotated[
         bool | None,
@@ -79,9 +93,7 @@ class CompileFlags:
             help="Quantize the other side of each product too, where the chip gains from it.",
         ),
     ] = None
-    kv_dtype: Annotated[
-        str | None, Option(metavar="|".join(CACHE_FORMATS), help="Store the cache so. Default: as the model.")
-    ] = None
+    kv_dtype: Annotated[str | None, _one_of(*CACHE_FORMATS, help="Store the cache so. Default: as the model.")] = None
     keep: Annotated[
         list[str] | None,
         Option(
@@ -93,14 +105,12 @@ class CompileFlags:
     pp: Annotated[int | None, _count("Pipeline parallel: stages.")] = None
     dp: Annotated[int | None, _count("Data parallel: replicas.")] = None
     microbatches: Annotated[int | None, _count("Parts of the batch that follow one another through a pipeline.")] = None
-    optimizer: Annotated[
-        str | None, Option(metavar="adamw|sgd|momentum|none", help="For --phase train. Default: adamw.")
-    ] = None
+    optimizer: Annotated[str | None, _one_of(*CHOICES["optimizer"], help="For --phase train. Default: adamw.")] = None
     grad_accum: Annotated[int | None, _count("Batches whose gradients a training step adds up.")] = None
     lnc: Annotated[int | None, Option(metavar="1|2", help="Cores in a logical core. Default: 2 on Trn2 and Trn3.")] = (
         None
     )
-    attention: Annotated[str | None, Option(metavar="flash|materialized", help="Default: flash.")] = None
+    attention: Annotated[str | None, _one_of(*CHOICES["attention"], help="Default: flash.")] = None
     fusion: Annotated[bool | None, Option("--fusion/--no-fusion", help="Fuse operators into kernels. Default: on.")] = (
         None
     )

@@ -18,7 +18,6 @@ COLLECT_AFTER_OBJECTS = 200_000
 
 def make_app() -> typer.Typer:
     return typer.Typer(
-        add_completion=False,
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
         context_settings={"help_option_names": ["-h", "--help"]},

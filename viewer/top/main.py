@@ -164,7 +164,9 @@ def _print_reports(readings: Iterator[Reading], *, as_json: bool, once: bool) ->
             console.print(plain_report(reading, console.width))
 
 
+app = make_app()
+app.command()(with_flag_groups(top))
+
+
 def main(arguments: list[str] | None = None) -> None:
-    app = make_app()
-    app.command()(with_flag_groups(top))
     run_command(app, "neuron-top", arguments)

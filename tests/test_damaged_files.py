@@ -1,0 +1,141 @@
+"""Seeded damage to every kind of file that is read. Each gives a result or one clear error.
+
+FUZZ_ROUNDS raises the number of tries.
+"""
+
+import io
+import json
+import os
+import random
+import zipfile
+from contextlib import redirect_stderr, redirect_stdout
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+from helpers import ROOT
+from measurements import aws_parquet, aws_summary, gpu_trace
+from neuronscope.traces.errors import NeuronscopeError
+from neuronscope.traces.monitor_reader import read_stream
+from neuronscope.traces.monitor_writer import monitor_report
+from neuronscope.viewer.cli.main import app
+from neuronscope.viewer.terminal import make_console
+from neuronscope.viewer.top.panels import plain_report
+
+ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 12))
+FIXTURES = ROOT / "tests/fixtures"
+ODD = [None, -1, 0, 1, 7, 2**70, 1e308, 0.5, "", "odd", "fp16", [], [[]], [0, 3], {}, True]
+FORMATS = ["html", "summary-text", "summary-json", "json", "chrome"]
+
+
+def damaged_bytes(data, rng):
+    at = rng.randrange(len(data))
+    return rng.choice([data[:at], data[:at] + rng.randbytes(3) + data[at + 3 :], data[:at] + data[at + 40 :]])
+
+
+def damaged_json(data, rng):
+    document, places = json.loads(data), []
+    waiting = [document]
+    for value in waiting:
+        for key in value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ():
+            places.append((value, key))
+            waiting.append(value[key])
+    holder, key = rng.choice(places)
+    if rng.random() < 0.2:
+        del holder[key]
+    else:
+        holder[key] = rng.choice(ODD)
+    return json.dumps(document).encode()
+
+
+def damaged_table(data, rng):
+    table = pd.read_parquet(io.BytesIO(data), dtype_backend="numpy_nullable")
+    column, row = rng.choice(list(table)), rng.randrange(max(len(table), 1))
+    if rng.random() < 0.25 or table.empty:
+        return rng.choice([table.iloc[:0], table.iloc[1:], table.iloc[::-1], table.drop(columns=column)]).to_parquet(
+            index=False
+        )
+    values = (
+        [None, "", "odd"]
+        if table[column].dtype == "string"
+        else [None, False, True]
+        if table[column].dtype == "boolean"
+        else [None, -1, 0, 9, 2**61]
+    )
+    table.loc[row if rng.random() < 0.5 else table.index, column] = rng.choice(values)
+    return table.to_parquet(index=False)
+
+
+def damaged_zip(data, rng):
+    with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    name = rng.choice([*members, *["manifest.json"] * 3])
+    members[name] = {".json": damaged_json, ".parquet": damaged_table}.get(Path(name).suffix, damaged_bytes)(
+        members[name], rng
+    )
+    with zipfile.ZipFile(result := io.BytesIO(), "w") as archive:
+        for name, content in members.items():
+            archive.writestr(name, content)
+    return result.getvalue()
+
+
+def damaged_toml(data, rng):
+    lines = data.splitlines()
+    at = rng.randrange(len(lines))
+    lines[at] = lines[at].partition(b"=")[0] + b"= " + rng.choice([*map(json.dumps, ODD), "nan", "inf"]).encode()
+    return b"\n".join(lines)
+
+
+def viewing(path, rng):
+    return ["view", path, "--output-format", rng.choice(FORMATS), "--output-file", "out"]
+
+
+def running(path, rng):
+    return ["run", path, "--json", "--no-advice", *rng.choice([[], ["--tp", "2"], ["--auto-cast", "all"]])]
+
+
+KINDS = {
+    "nstrace": (lambda: FIXTURES / "format-1/run.nstrace", damaged_zip, viewing),
+    "measured nstrace": (lambda: FIXTURES / "format-1/measured.nstrace", damaged_zip, viewing),
+    "nsprog": (lambda: FIXTURES / "format-1/model.nsprog", damaged_zip, running),
+    "pytorch": (gpu_trace, damaged_json, viewing),
+    "summary": (aws_summary, damaged_json, viewing),
+    "parquet": (lambda: f"{aws_parquet()}/Instruction_0.parquet", damaged_table, viewing),
+    "device": (
+        lambda: ROOT / "examples/devices/gpu.toml",
+        damaged_toml,
+        lambda path, rng: [*running(FIXTURES / "format-1/model.nsprog", rng), "--instance", path],
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_damaged_file_gives_a_result_or_one_clear_error(kind):
+    make, damage, command = KINDS[kind]
+    source = Path(make())
+    data, path, failures, refused = source.read_bytes(), Path(source.name) if source.is_absolute() else source, {}, 0
+    for seed in range(ROUNDS):
+        rng = random.Random(seed)
+        path.write_bytes((damaged_bytes if seed % 6 == 0 else damage)(data, rng))
+        try:
+            with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+                app([*map(str, command(path, rng))], standalone_mode=False, obj=[])
+        except NeuronscopeError:
+            refused += 1
+        except Exception as error:
+            failures.setdefault(repr(error)[:120], seed)
+
+    assert not failures, "\n".join(f"seed {seed}: {error}" for error, seed in failures.items())
+    assert refused
+
+
+def test_a_damaged_monitor_stream_still_gives_a_reading_for_each_line():
+    report = (FIXTURES / "monitor.json").read_bytes()
+    for seed in range(10 * ROUNDS):
+        damaged = (damaged_bytes if seed % 6 == 0 else damaged_json)(report, random.Random(seed))
+        readings = list(read_stream(io.BytesIO(damaged + b"\n" + report)))
+        make_console(file=io.StringIO()).print(plain_report(readings[0], 100))
+
+        assert json.dumps(monitor_report(readings[0]))
+        assert readings[-1].problem is None
