@@ -31,7 +31,7 @@ def why_not_storable(node: Node) -> str | None:
     namespace, _, name = node.op.partition(".")
     for argument, value in node.arguments.items():
         for text in (item for item in (value if isinstance(value, tuple) else (value,)) if isinstance(item, str)):
-            is_message = (namespace, argument) == ("aten", "assert_msg")
+            is_message = namespace == "aten" and argument in ("assert_msg", "api_name")
             if not (is_message or (argument in _TEXT_ARGUMENTS and re.fullmatch(r"\w*", text))):
                 return f"whose argument '{argument}' is text"
     is_plain = all(re.fullmatch(r"(?!__\w+__$)\w+", part) for part in (namespace, node.overload)) and re.fullmatch(

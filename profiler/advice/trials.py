@@ -5,7 +5,8 @@ from functools import cache, cached_property
 
 from msgspec.structs import replace
 
-from neuronscope.profiler.advice.diagnoses import DIAGNOSES, Change, Diagnosis, Subject
+from neuronscope.profiler.advice.diagnoses import DIAGNOSES
+from neuronscope.profiler.advice.subject import Change, Diagnosis, Subject
 from neuronscope.profiler.analysis.tables import ProgramTables
 from neuronscope.profiler.estimate import record_of
 from neuronscope.runtime.compiler.pipeline import compile_graph

@@ -4,8 +4,7 @@ Token ids, masks and positions stay real, so the model takes the same path as wi
 a weight, or is large, becomes a `Ghost`.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from math import prod
 from typing import Any, NamedTuple
 
@@ -13,7 +12,7 @@ import torch
 
 from neuronscope.runtime.capture import torch_private
 from neuronscope.runtime.capture.declared import is_cpp
-from neuronscope.runtime.capture.torch_private import DispatchMode, Ghost, OpInfo, map_tensors, op_info, storage_key
+from neuronscope.runtime.capture.torch_private import Ghost, OpInfo, map_tensors, storage_key
 from neuronscope.runtime.graph import dense_strides
 from neuronscope.traces.errors import CaptureError, InputError, describe
 from neuronscope.traces.units import KIB, MIB
@@ -32,7 +31,7 @@ class UnknownValueError(CaptureError):
         )
 
 
-def _is_large(shape: Any, dtype: torch.dtype, *, keeps_more: bool = False) -> bool:
+def is_large(shape: Any, dtype: torch.dtype, *, keeps_more: bool = False) -> bool:
     limit_bytes = _MAX_REAL_FLOAT_BYTES if dtype.is_floating_point and not keeps_more else _MAX_REAL_INDEX_BYTES
     return bool(prod(shape) * dtype.itemsize > limit_bytes)
 
@@ -182,7 +181,7 @@ class ShapeRunner:
     def _is_large_result(self, func: Any, info: OpInfo, named: dict[str, Any]) -> bool:
         try:
             return any(
-                result and _is_large(result.shape, result.dtype, keeps_more=self._keeps_more)
+                result and is_large(result.shape, result.dtype, keeps_more=self._keeps_more)
                 for result in self._shapes(func, info, named)[1]
             )
         except (NotImplementedError, RuntimeError):
@@ -252,30 +251,3 @@ class ShapeRunner:
         if (source.shape, source.stride()) != (result.shape, result.strides):
             torch_private.restride(source, result.shape, result.strides, result.offset)
         return source
-
-
-class _Weightless(DispatchMode):
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        info, kwargs = op_info(func), kwargs or {}
-        if any(tensor.is_meta for tensor in tensors_in((*args, *kwargs.values()))):
-            if info.name in ("aten.normal_", "aten.uniform_", "aten.fill_", "aten.zero_", "aten.copy_"):
-                return args[0]
-            args, kwargs = map_tensors(torch.Tensor, lambda item: item.to("meta"), (args, kwargs))
-        elif not self._makes_weight(info, dict(zip(info.argument_names, args, strict=False)) | kwargs):
-            return func(*args, **kwargs)
-        return func(*args, **kwargs | ({"device": torch.device("meta")} if "device" in kwargs else {}))
-
-    @staticmethod
-    def _makes_weight(info: OpInfo, named: dict[str, Any]) -> bool:
-        if "size" not in named or "device" not in named:
-            return False
-        dtype = named.get("dtype") or (torch.int64 if info.name == "aten.randint" else torch.get_default_dtype())
-        # PyTorch's layers make their weights with `empty`. Small tables made otherwise may be read while building.
-        return _is_large(named["size"], dtype) or (info.name == "aten.empty" and dtype.is_floating_point)
-
-
-@contextmanager
-def without_weights() -> Iterator[None]:
-    """A model built inside gets its weights on the meta device. Its index tables and example ids stay real."""
-    with _Weightless():
-        yield

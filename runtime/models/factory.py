@@ -15,7 +15,7 @@ import torch
 from neuronscope.runtime.capture import trees
 from neuronscope.runtime.capture.arguments import TORCH_DTYPES
 from neuronscope.runtime.capture.call import owner_of, split_example
-from neuronscope.runtime.capture.shape_only import without_weights
+from neuronscope.runtime.capture.weightless import without_weights
 from neuronscope.runtime.graph import Workload
 from neuronscope.runtime.models.frameworks import as_pytorch
 from neuronscope.runtime.models.request import Built, Request, Unrounded

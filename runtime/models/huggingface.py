@@ -15,7 +15,7 @@ import transformers
 from transformers.initialization import no_init_weights
 
 from neuronscope.runtime.capture.arguments import TORCH_DTYPES
-from neuronscope.runtime.capture.shape_only import without_weights
+from neuronscope.runtime.capture.weightless import without_weights
 from neuronscope.runtime.models.causal import causal_call
 from neuronscope.runtime.models.factory import weights_of
 from neuronscope.runtime.models.made_up_inputs import forward_call
