@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import msgspec
 import torch
@@ -13,6 +14,7 @@ from neuronscope.profiler.estimate import estimate
 from neuronscope.profiler.live.outcomes import outcome_of
 from neuronscope.profiler.live.publisher import publisher
 from neuronscope.profiler.session import Session, active_sessions
+from neuronscope.runtime.capture.steps import Forward
 from neuronscope.runtime.capture.watch import Watcher
 from neuronscope.runtime.compiler.pipeline import compile_graph
 from neuronscope.runtime.costs import work_of
@@ -38,6 +40,14 @@ def _identity(graph: Graph) -> bytes:
     )
 
 
+class _Step(NamedTuple):
+    key: bytes
+    passes: int
+    owners: dict[object, str]
+    """The optimizer of each storage."""
+    recorded_as: Hashable
+
+
 class _Listener:
     def __init__(self, session: Session, options: Options) -> None:
         self._session, self._options = session, options
@@ -45,7 +55,8 @@ class _Listener:
         self._trained: set[bytes] = set()
         """Forward passes that have turned out to be part of a step, and so are not shown live on their own."""
         self._passes: Counter[bytes] = Counter()
-        self._graphs: dict[bytes, Graph] = {}
+        self._forwards: dict[bytes, Forward] = {}
+        self._last: _Step | None = None
 
     def _record(self, key: Hashable, graph: Graph, options: Options, outcome: str | None) -> None:
         program = self._session.record(key, lambda: Advised(graph, *estimate(graph, options)))
@@ -63,22 +74,33 @@ class _Listener:
 
         return retract
 
-    def on_backward(self, graph: Graph) -> None:
-        key = _identity(graph)
-        if key not in self._graphs:
-            compile_graph(graph, self._options, self._options.device())  # It may refuse.
-            self._graphs[key] = graph
+    def on_backward(self, forward: Forward) -> None:
+        key = _identity(forward.graph)
+        if key not in self._forwards:
+            compile_graph(forward.graph, self._options, self._options.device())  # It may refuse.
+        self._forwards[key], self._last = forward, None
         self._passes[key] += 1
 
-    def on_update(self, optimizer: str) -> None:
+    def on_update(self, optimizer: str, storages: set[object]) -> None:
         """Like passes since the last update are one step, which accumulates their gradients."""
+        owners = dict.fromkeys(storages, self._options.optimizer or optimizer)
+        if self._last and not self._passes and not owners.keys() <= self._last.owners.keys():  # A further optimizer.
+            self._session.retract(self._last.recorded_as)
+            self._record_step(self._last.key, self._last.passes, owners | self._last.owners, None)
         while self._passes:
             key = next(iter(self._passes))
-            count = 1 if optimizer == "none" else min(self._passes[key], MAX_GRAD_ACCUM)
+            count = min(self._passes[key], MAX_GRAD_ACCUM) if owners else 1
             self._passes -= Counter({key: count})
-            name = "none" if self._passes else self._options.optimizer or optimizer
-            options = replace(self._options, optimizer=name, grad_accum=count * self._options.grad_accum)
-            self._record((key, options), self._graphs[key], options, "completed")
+            self._record_step(key, count, {} if self._passes else owners, "completed")
+
+    def _record_step(self, key: bytes, count: int, owners: dict[object, str], outcome: str | None) -> None:
+        graph, weights = self._forwards[key]
+        names = {buffer: owners.get(storage, "none") for buffer, storage in weights.items()}
+        buffers = tuple(replace(buffer, optimizer=names.get(at)) for at, buffer in enumerate(graph.buffers))
+        main = next((name for name in names.values() if name != "none"), "none")
+        options = replace(self._options, optimizer=main, grad_accum=count * self._options.grad_accum)
+        self._last = _Step(key, count, owners, (key, options, *names.values()))
+        self._record(self._last.recorded_as, replace(graph, buffers=buffers), options, outcome)
 
 
 @contextmanager
@@ -95,4 +117,4 @@ def recording(session: Session, options: Options) -> Iterator[None]:
             yield
     finally:
         active_sessions.remove(session)
-        listener.on_update("none")
+        listener.on_update("none", set())

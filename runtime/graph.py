@@ -109,6 +109,8 @@ class Buffer(Struct, frozen=True, omit_defaults=True, gc=False):
     """Bits per element, scales included, where it is stored quantized."""
     stored_as: str | None = None
     is_trainable: bool = False
+    optimizer: str | None = None
+    """Where a training loop has its own for this weight, or `none`."""
     purpose: Literal["gradients", "optimizer state", "saved activations"] | None = None
 
     @property

@@ -45,6 +45,7 @@ class Measured(Struct, frozen=True, kw_only=True):
     """Where a measurement came from, and the figures that it gives only for the whole."""
 
     tool: Literal["pytorch", "aws"]
+    steps: int | None = None
     mfu: float | None = None
     hbm_bytes: int | None = None
     busy_shares: dict[str, float] | None = None

@@ -11,6 +11,7 @@ from neuronscope.traces.units import (
     format_seconds,
     format_share,
     format_usd,
+    plural,
 )
 from neuronscope.viewer.labels import LANE_NAMES
 from neuronscope.viewer.wording import describe_ratio
@@ -33,9 +34,11 @@ def diff_verdict(diff: Diff) -> str:
     changes_s = {cause: (after[cause] or 0) - (before[cause] or 0) for cause in CAUSES}
     cause = max(changes_s, key=lambda cause: changes_s[cause] * diff.latency_change)
     is_explained = diff.knows_host and UNCLASSIFIED not in before | after
+    steps = [(side.record.measured and side.record.measured.steps) or 1 for side in (diff.before, diff.after)]
+    caveat = f" They are not alike: A holds {plural(steps[0], 'step')}, and B {steps[1]}." * (steps[0] != steps[1])
     return (
         f"{what} is {format_share(abs(diff.latency_change))} {'higher' if diff.latency_change > 0 else 'lower'}, "
-        f"{format_seconds(before_s)} to {format_seconds(after_s)}{f', mostly in {cause}' * is_explained}."
+        f"{format_seconds(before_s)} to {format_seconds(after_s)}{f', mostly in {cause}' * is_explained}.{caveat}"
     )
 
 

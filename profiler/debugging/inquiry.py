@@ -25,7 +25,7 @@ from neuronscope.runtime.compiler.dead_code import drop_dead_code
 from neuronscope.runtime.compiler.pipeline import compile_graph
 from neuronscope.runtime.dtypes import LARGEST, NARROW_FLOATS
 from neuronscope.runtime.executor.memory import Tensors
-from neuronscope.runtime.graph import Graph, Node
+from neuronscope.runtime.graph import Graph, Node, Tree, View, dense_strides, new_view
 from neuronscope.runtime.models.factory import in_dtype
 from neuronscope.runtime.models.frameworks import as_pytorch
 from neuronscope.runtime.models.loader import Progress, with_unrounded
@@ -48,15 +48,27 @@ class Dump:
         self._is_chosen = matcher(patterns)
         self._counts: Counter[str] = Counter()
         self.tensors: dict[str, torch.Tensor] = {}
-        check_patterns("--dump", patterns, {self._name(node) for node in graph.nodes if node.op not in ROUNDING_OPS})
+        self._norms = {
+            node.output.buffer: node.module for node in graph.prelude if node.op == "neuronscope.fold_norm_bias"
+        }
+        for node in graph.prelude:
+            if node.op in ROUNDING_OPS and node["self"].buffer in self._norms:
+                self._norms[node.output.buffer] = self._norms[node["self"].buffer]
+        check_patterns(
+            "--dump",
+            patterns,
+            {name for node in graph.nodes if node.op not in ROUNDING_OPS for name in self._names(node)},
+        )
 
-    @staticmethod
-    def _name(node: Node) -> str:
-        return f"{node.module}.{node.op.partition('.')[2]}".lstrip(".")
+    def _names(self, node: Node) -> list[str]:
+        """A layer into which a batch norm was folded gives the norm's result, and has both names."""
+        norms = [f"{self._norms[view.buffer]}.batch_norm" for view in node.operands if view.buffer in self._norms]
+        return [f"{node.module}.{node.op.partition('.')[2]}".lstrip("."), *norms]
 
     def take(self, node: Node, results: Tensors) -> None:
-        name = self._name(node)
-        for tensor in results if self._is_chosen(name) else ():
+        names = self._names(node)
+        for tensor in results if any(map(self._is_chosen, names)) else ():
+            name = "+".join(names)
             self._counts[name] += 1
             key = name if self._counts[name] == 1 else f"{name}#{self._counts[name]}"
             self.tensors[key] = tensor.clone(memory_format=torch.contiguous_format)
@@ -64,8 +76,25 @@ class Dump:
 
 def _numeric_graph(graph: Graph, options: Options) -> Graph:
     """Unsharded, and on the path that was captured whatever the guards say."""
-    whole = replace(options, tp=1, pp=1, dp=1)
-    return drop_dead_code(compile_graph(graph, whole, whole.device()).graph, on_device=True)
+    is_training = graph.workload.phase == "train"
+    whole = replace(options, tp=1, pp=1, dp=1, grad_accum=1, optimizer="none" if is_training else None)
+    graph = drop_dead_code(compile_graph(graph, whole, whole.device()).graph, on_device=True)
+    return _returning_gradients(graph) if is_training else graph
+
+
+def _returning_gradients(graph: Graph) -> Graph:
+    """As one vector, since a gradient that is nearly zero has no meaningful relative error of its own."""
+    buffers = list(graph.buffers)
+    named = sorted((item.name, at) for at, item in enumerate(buffers) if item.purpose == "gradients")
+    parts = tuple(
+        View(at, (buffers[at].elements,), dense_strides((buffers[at].elements,)), buffers[at].dtype) for _, at in named
+    )
+    joined = new_view(buffers, (sum(part.elements for part in parts),), "fp32")
+    node = Node("aten.cat", {"tensors": parts}, (joined,), module="(gradients)")
+    tree = Tree("tuple", (Tree("tensor"),) * (len(graph.outputs) + 1))
+    return replace(
+        graph, buffers=tuple(buffers), nodes=(*graph.nodes, node), outputs=(*graph.outputs, joined), output_tree=tree
+    )
 
 
 def _error(graph: Graph, outputs: Tensors, reference: Tensors) -> OutputError:
@@ -115,6 +144,10 @@ def _numerics(
     progress("Looking for NaN and Inf")
     faults = find_faults(graph, captured.values, captured.example, options.device())
     notes = ["Values were checked unsharded, so the order of the sums differs from the ranks'."] * (options.tp > 1)
+    if graph.workload.phase == "train":
+        notes.append(
+            "The outputs are the loss and the gradients. The optimizer, which FP16 can break too, is not checked."
+        )
     notes += dict.fromkeys(
         f"Warning: rounding changes the shape of {node.op} at {node.source}. It was cut or padded to the captured one."
         for node in compared.resized

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import Any
 
 import torch
 from msgspec.structs import replace
@@ -87,6 +88,22 @@ class Describer:
         for view, operand in self._operands(node):
             if _faults(operand) and not is_finite(mended(view)):
                 return self._bad_operand(site, view, operand)
+        if node.op.startswith("neuronscope.fold"):
+            folding = (
+                f"Folding it into the weights of {site.module or 'the layer before it'} gives {_faults(site.output)}"
+            )
+            explanation = (
+                f"{folding}: its variance is negative, or so small that they pass {site.output.dtype}'s limit."
+            )
+            kind: Any = "invalid" if site.output.nan_count else "overflow"
+            return replace(
+                site,
+                op="aten.batch_norm",
+                module=node.module,
+                source=node.source or None,
+                kind=kind,
+                explanation=explanation,
+            )
         scalars = [decode_scalar(value) for value in node.arguments.values() if isinstance(value, Symbol)]
         if not site.output.nan_count and any(isinstance(value, float) and math.isinf(value) for value in scalars):
             return replace(site, kind="mask", explanation="It writes Inf on purpose, as a mask does.")

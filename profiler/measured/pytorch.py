@@ -24,7 +24,6 @@ from neuronscope.profiler.measured.kineto import (
     links_of,
     stack_frames,
 )
-from neuronscope.profiler.measured.signatures import signature_of
 from neuronscope.profiler.measured.timeline import Row, measured_hardware, measured_trace
 from neuronscope.runtime.hardware.device import Device
 from neuronscope.runtime.options import Options
@@ -39,8 +38,12 @@ _TF32_KERNEL = re.compile(r"tf32|tensorop_s16|s1688gemm")
 _WEIGHTLESS = re.compile(
     r"aten\.(t|transpose|permute|view|view_as|_unsafe_view|reshape|_reshape_alias|expand|expand_as|as_strided|select|slice"
     r"|narrow|(un)?squeeze|(un)?flatten|split|split_with_sizes|chunk|unbind|detach|alias|to|contiguous|dropout|item"
+    r"|linear|matmul|einsum|conv(_transpose)?\dd|(layer|batch|group|rms)_norm|_batch_norm_impl_index|(log_)?softmax|max_pool\dd"
+    r"|scaled_dot_product_attention|lstm|clone|_to_copy|type_as|(new_)?(zeros|ones|full)(_like)?|stack"
     r"|_local_scalar_dense|(new_)?empty\w*|resize|resolve_\w+|lift_fresh|result_type|numpy_T)_?$|detach|autograd::|.*Backward\d*$"
 )
+MIN_OWN_SHARE = 0.1
+"""An operator that spends less of its time outside those that it calls only dispatches them."""
 MAX_RECORDING_S = 7 * 86_400
 _Span = tuple[int, str, float, float]
 
@@ -131,9 +134,7 @@ def _from_cpu(events: list[Event], found: _Rows) -> None:
             frame.end_us,
         ]
         own = [(start, end) for start, end in zip(edges_us[::2], edges_us[1::2], strict=True) if end > start]
-        is_wrapper = sum(end - start for start, end in own) < event.dur / 2 or any(
-            signature_of(dotted_name(item.name)) for item in inside[id(event)]
-        )
+        is_wrapper = sum(end - start for start, end in own) < MIN_OWN_SHARE * event.dur
         if _COLLECTIVE.search(op):
             row = found.add(op, frame, limiter="link")
             found.spans += [(row, "link", *span) for span in own]
@@ -215,7 +216,7 @@ def read_pytorch_trace(file: TraceFile, name: str, device: Device | None) -> Cal
         launch_ns=max(round(whole_us * 1000) - device_ns, 0),
         device_ns=device_ns,
         notes=tuple(notes),
-        measured=Measured(tool="pytorch"),
+        measured=Measured(tool="pytorch", steps=steps or None),
     )
     return partial(_as_trace, record, found.rows, found.spans, first_us)
 

@@ -129,6 +129,11 @@ def _attention_backward(op: str, named: Arguments) -> Node:
     return _backward(op, _attention(op, named), grad, names, names)
 
 
+@_signature("mkldnn_rnn_layer", "input weight0 weight1 weight2 weight3")
+def _lstm_layer(op: str, named: Arguments) -> Node:
+    return _node(op, named | {"has_biases": True}, (*named["input"].shape[:2], named["weight1"].shape[1]))
+
+
 @_signature("native_layer_norm", "input normalized_shape weight bias")
 @_signature("_fused_rms_norm", "input normalized_shape weight")
 @_signature(

@@ -134,7 +134,11 @@ def _capture(
         graph = builder.finish(name_of(model), inputs, outputs, output_tree)
         eager_outputs = None if shape_only else [tensor.detach().clone() for tensor in outputs]
 
-    graph = replace(builder.with_trainable(graph) if trains else graph, input_tree=input_tree, positional=positional)
+    graph = replace(
+        builder.with_trainable(graph) if trains else graph,
+        input_tree=input_tree,
+        positional=positional or tuple(kwargs),
+    )
     graph = replace(
         graph,
         workload=Workload(batch=batch if batched else batch_of(lengths, graph)),

@@ -1,7 +1,9 @@
 """Where in the model, and where in its source, an operator was called."""
 
 import sys
+import traceback
 from functools import cache
+from itertools import islice
 from pathlib import PurePath
 from types import FrameType
 
@@ -23,6 +25,12 @@ def short_path(filename: str) -> str:
 def is_model_code(frame: FrameType) -> bool:
     name = frame.f_globals.get("__name__") or "torch"
     return name != "torch" and (not name.startswith(_PLUMBING) or name == "neuronscope.runtime.models.demo")
+
+
+def is_under_checkpoint() -> bool:
+    """Whether `torch.utils.checkpoint` made the module call that is being recorded."""
+    nearest = islice(traceback.walk_stack(sys._getframe()), 8)
+    return any(frame.f_globals.get("__name__") == "torch.utils.checkpoint" for frame, _ in nearest)
 
 
 def describe_line(frame: FrameType, line: int) -> str:

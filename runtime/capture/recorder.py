@@ -10,6 +10,7 @@ import torch
 
 from neuronscope.runtime.capture import torch_private
 from neuronscope.runtime.capture.declared import is_declared
+from neuronscope.runtime.capture.locations import is_under_checkpoint
 from neuronscope.runtime.capture.python_calls import PythonCalls
 from neuronscope.runtime.capture.recording import Recording
 from neuronscope.runtime.capture.shape_only import tensors_in
@@ -120,6 +121,7 @@ def _on_module_call(call: Callable[..., Any], module: torch.nn.Module, args: Any
         if top_level_handlers and not is_paused and not torch_private.in_backward_pass():
             return top_level_handlers[-1](call, module, args, kwargs)
         return call(module, *args, **kwargs)
+    recording.is_checkpointed |= recording.watching and is_under_checkpoint()
     recording.locations.stack.append(recording.locations.path_of(module))
     try:
         return call(module, *args, **kwargs)

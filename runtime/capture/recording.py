@@ -39,6 +39,9 @@ class Recording:
         self.on_backward: Callable[[list[torch.Tensor], bool], None] | None = None
         """It is given the losses, and whether their graph is retained."""
         self.graph: Graph | None = None
+        self.companions: list[Recording] = []
+        """Earlier ones that ran inside an `autograd.Function`, where autograd leaves no trail to them."""
+        self.is_checkpointed = False
         self.retract: Callable[[], None] = lambda: None
         """Takes its graph out of the profile again, when that turns out to be part of a training step."""
 

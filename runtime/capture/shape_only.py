@@ -13,6 +13,7 @@ import torch
 from neuronscope.runtime.capture import torch_private
 from neuronscope.runtime.capture.declared import is_cpp
 from neuronscope.runtime.capture.torch_private import Ghost, OpInfo, map_tensors, storage_key
+from neuronscope.runtime.executor.kernels import run_as_eager
 from neuronscope.runtime.graph import dense_strides
 from neuronscope.traces.errors import CaptureError, InputError, describe
 from neuronscope.traces.units import KIB, MIB
@@ -148,7 +149,7 @@ class ShapeRunner:
         needs_values = not info.tags.isdisjoint(("data_dependent_output", "dynamic_output_shape"))
         if not any(map(self.is_unknown, tensors)):
             if needs_values or info.mutates or info.is_view or not self._is_large_result(func, info, named):
-                return func(**named)
+                return run_as_eager(func, info.name, named)
         elif "data_dependent_output" in info.tags:
             if len(tensors) == 1 and storage_key(tensors[0]) in self._assumed:
                 return self._assumed[storage_key(tensors[0])]

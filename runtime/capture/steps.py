@@ -1,6 +1,6 @@
 """Join the recordings that led to a loss, such as a model's, a criterion's and the code's between them."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from msgspec.structs import replace
@@ -22,15 +22,23 @@ def recordings_behind(losses: list[torch.Tensor], *, retain: bool) -> list[Recor
         earlier = {item for item, _ in node.next_functions if item is not None} - seen
         seen |= earlier
         waiting += earlier
-    return sorted(found - {None}, key=lambda recording: recording.number)
+    found -= {None}
+    return sorted(found.union(*(recording.companions for recording in found)), key=lambda recording: recording.number)
 
 
-def joined(recordings: list[Recording], losses: list[torch.Tensor]) -> Graph | None:
+class Forward(NamedTuple):
+    graph: Graph
+    weights: dict[int, object]
+    """The storage of each trainable buffer, by which an optimizer's own are told."""
+
+
+def joined(recordings: list[Recording], losses: list[torch.Tensor]) -> Forward | None:
     """The forward graph of a training step. None if a loss was not recorded."""
     buffers: list[Buffer] = []
     nodes: list[Node] = []
     numbers: dict[object, tuple[int, int | None]] = {}
     outputs: dict[int, View] = {}
+    storages: list[object] = []
     for recording in recordings:
         builder, moved = recording.builder, []
         for index, (address, buffer) in enumerate(zip(builder.addresses, builder.buffers, strict=True)):
@@ -40,6 +48,7 @@ def joined(recordings: list[Recording], losses: list[torch.Tensor]) -> Graph | N
             if number is None or not 0 <= offset <= buffers[number].elements - buffer.elements:
                 number, offset = len(buffers), 0
                 numbers[address[0]] = address[1], number
+                storages.append(address[0])
                 buffers.append(replace(buffer, is_trainable=index in builder.trainable))
             moved.append((number, offset))
 
@@ -62,10 +71,13 @@ def joined(recordings: list[Recording], losses: list[torch.Tensor]) -> Graph | N
         tuple(outputs.values()),
         workload=replace(main.workload, phase="train"),
     )
-    return _without_unused(drop_dead_code(graph))
+    if any(recording.is_checkpointed for recording in recordings):
+        graph = graph.noting("Warning: checkpointing is not modelled, so the time is too low, and the memory too high.")
+    graph, kept = _without_unused(drop_dead_code(graph))
+    return Forward(graph, {at: storages[old] for at, old in enumerate(kept) if graph.buffers[at].is_trainable})
 
 
-def _without_unused(graph: Graph) -> Graph:
+def _without_unused(graph: Graph) -> tuple[Graph, list[int]]:
     """The code between calls also prepares the next batch, and logs the last one. Like steps get like numbers."""
     used = [view.buffer for node in graph.nodes for view in (*node.operands, *node.written)]
     kept = dict.fromkeys([*used, *(at for at, buffer in enumerate(graph.buffers) if buffer.kind == "parameter")])
@@ -77,7 +89,7 @@ def _without_unused(graph: Graph) -> Graph:
     nodes = tuple(node.with_views(move) for node in graph.nodes)
     return replace(
         graph, buffers=tuple(graph.buffers[at] for at in kept), nodes=nodes, outputs=tuple(map(move, graph.outputs))
-    )
+    ), list(kept)
 
 
 def optimizer_name(optimizer: torch.optim.Optimizer) -> str:

@@ -15,6 +15,7 @@ from neuronscope.runtime.capture import trees
 from neuronscope.runtime.capture.batches import batch_of, leading_lengths
 from neuronscope.runtime.capture.builder import GraphBuilder
 from neuronscope.runtime.capture.call import name_of, positional_names
+from neuronscope.runtime.capture.locations import is_under_checkpoint
 from neuronscope.runtime.capture.recorder import (
     current_recording,
     not_recording,
@@ -22,7 +23,8 @@ from neuronscope.runtime.capture.recorder import (
     top_level_handlers,
 )
 from neuronscope.runtime.capture.recording import Recording
-from neuronscope.runtime.capture.steps import joined, optimizer_name, recordings_behind
+from neuronscope.runtime.capture.steps import Forward, joined, optimizer_name, recordings_behind
+from neuronscope.runtime.capture.torch_private import in_autograd_function, storage_key
 from neuronscope.runtime.costs import model_flops
 from neuronscope.runtime.graph import Graph, View, Workload
 from neuronscope.traces.errors import CaptureError, NeuronscopeError
@@ -34,9 +36,9 @@ class Listener(Protocol):
     def on_graph(self, graph: Graph, outputs: list[torch.Tensor]) -> Callable[[], None]:
         """It returns the way to take the call back."""
 
-    def on_backward(self, graph: Graph) -> None: ...
+    def on_backward(self, forward: Forward) -> None: ...
 
-    def on_update(self, optimizer: str) -> None: ...
+    def on_update(self, optimizer: str, storages: set[object]) -> None: ...
 
 
 class Watcher:
@@ -50,13 +52,14 @@ class Watcher:
     def __init__(self, listener: Listener, emulating: AbstractContextManager[None]) -> None:
         """`emulating` is entered for as long as each call takes."""
         self._listener, self._emulating = listener, emulating
+        self._in_functions: list[Recording] = []
         self._loose = self._new_loose()
         self._recorded_any = False
         self._numbers = count()
 
     def _new_loose(self) -> Recording:
         recording = Recording(GraphBuilder(keep_values=False, strangers="input"), watching=True)
-        recording.on_backward = self._on_backward
+        recording.on_backward, recording.companions = self._on_backward, self._in_functions
         return recording
 
     @contextmanager
@@ -77,6 +80,8 @@ class Watcher:
             return
         ended, self._loose = self._loose, self._new_loose()
         self._recorder.recording, ended.number = self._loose, next(self._numbers)
+        if in_autograd_function():
+            self._in_functions.append(ended)
         if ended.builder.nodes and not ended.failure:
             graph = ended.graph = _loose_graph(ended.builder)
             if graph.nodes and (always or model_flops(graph)):
@@ -87,11 +92,12 @@ class Watcher:
         self.flush()
         with self._emulating, not_recording():
             recordings = recordings_behind(losses, retain=retain)
-            graph = None if any(item.failure for item in recordings) else joined(recordings, losses)
+            self._in_functions = self._loose.companions = []
+            forward = None if any(item.failure for item in recordings) else joined(recordings, losses)
             try:
-                if graph is None:
+                if forward is None:
                     raise CaptureError("Its forward pass was not recorded. Put both inside the profile.")
-                self._listener.on_backward(graph)
+                self._listener.on_backward(forward)
             except NeuronscopeError as error:
                 warnings.warn(f"A backward pass is not in the profile. {error}", stacklevel=5)
                 return
@@ -102,7 +108,8 @@ class Watcher:
     def _on_update(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         self.flush()
         with self._emulating, not_recording():
-            self._listener.on_update(optimizer_name(optimizer))
+            storages = {storage_key(weight) for group in optimizer.param_groups for weight in group["params"]}
+            self._listener.on_update(optimizer_name(optimizer), storages)
 
     def _on_call(self, call: Callable[..., Any], module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
         self.flush()
@@ -113,6 +120,12 @@ class Watcher:
         builder = GraphBuilder(keep_values=False)
         recording = Recording(builder, watching=True)
         recording.locations.boundary, recording.number = sys._getframe(), next(self._numbers)
+        recording.is_checkpointed = is_under_checkpoint()
+        if in_autograd_function():
+            self._in_functions.append(recording)
+        else:
+            recording.companions, self._in_functions = self._in_functions, []
+            self._loose.companions = self._in_functions
         try:
             with not_recording():
                 named = dict(zip(positional_names(module, len(args)), args, strict=False)) | kwargs

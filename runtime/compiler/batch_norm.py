@@ -51,7 +51,7 @@ def _folded(layer: Node, norm: Node, buffers: list[Buffer]) -> list[Node]:
     scale = {"running_var": norm["running_var"], "weight": norm.get("weight"), "eps": norm["eps"]}
     shift = {"self": layer.get("bias"), "running_mean": norm["running_mean"], "bias": norm.get("bias")}
     return [
-        Node("neuronscope.fold_norm_weight", {"self": old} | scale, (weight,), module=norm.module),
-        Node("neuronscope.fold_norm_bias", shift | scale, (bias,), module=norm.module),
+        Node("neuronscope.fold_norm_weight", {"self": old} | scale, (weight,), module=norm.module, source=norm.source),
+        Node("neuronscope.fold_norm_bias", shift | scale, (bias,), module=norm.module, source=norm.source),
         replace(layer, arguments=layer.arguments | {"weight": weight, "bias": bias}, outputs=(norm.output,)),
     ]

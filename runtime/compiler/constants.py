@@ -25,13 +25,11 @@ def fold_constants(graph: Graph) -> Graph:
         ):
             prelude.append(node)
             source = next(filter(None, (buffers[view.buffer].name for view in node.operands)), node.module)
-            is_trainable = any(
-                buffers[view.buffer].is_trainable for view in node.operands
-            )  # A rank's part of a weight.
+            # A rank's part of a weight is trained as the whole would be.
+            weights = [buffers[view.buffer] for view in node.operands if buffers[view.buffer].is_trainable]
+            trained = {"is_trainable": True, "optimizer": weights[0].optimizer} if weights else {}
             for view in node.written:
-                buffers[view.buffer] = replace(
-                    buffers[view.buffer], kind="constant", name=source, is_trainable=is_trainable
-                )
+                buffers[view.buffer] = replace(buffers[view.buffer], kind="constant", name=source, **trained)
         else:
             nodes.append(node)
     return replace(graph, buffers=tuple(buffers), prelude=tuple(prelude), nodes=tuple(nodes))

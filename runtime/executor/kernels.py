@@ -28,6 +28,8 @@ def run_as_eager(func: Any, op: str, named: dict[str, Any]) -> Any:
     """PyTorch's own result, by the faster route."""
     if op == "aten._grouped_mm" and (named["self"].dim(), named["mat2"].dim()) == (2, 3):
         return _experts(named["self"], named["mat2"], named["offs"].tolist())
+    if op in ("aten.mm", "aten.bmm") and "out_dtype" in named:  # PyTorch has this kernel for GPUs only.
+        return (widen(named["self"]) @ widen(named["mat2"])).to(named["out_dtype"])
     if op in _FASTER_IN_FP32 and "out" not in named:
         tensors = [value for value in named.values() if isinstance(value, torch.Tensor)]
         first = tensors[0]

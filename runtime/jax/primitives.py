@@ -66,6 +66,12 @@ def dot_general(params: Any, left: Tensor, right: Tensor) -> Tensor:
     flat_rows = [prod(row_sizes)] if batch else row_sizes
     left = left.permute((*left_batch, *rows, *left_inner)).reshape((*batch, *flat_rows, inner))
     right = right.permute((*right_batch, *right_inner, *columns)).reshape((*batch, inner, prod(column_sizes)))
+    if (
+        dtype.itemsize == 2 and dtype.is_floating_point and params.result_dtype == torch.float32
+    ):  # The sums are kept wide.
+        left, right = left.to(dtype).reshape(prod(batch), -1, inner), right.to(dtype).reshape(prod(batch), inner, -1)
+        wide = torch.bmm(left, right, torch.float32) if batch else torch.mm(left[0], right[0], torch.float32)
+        return wide.reshape((*batch, *row_sizes, *column_sizes))
     return (left.to(dtype) @ right.to(dtype)).reshape((*batch, *row_sizes, *column_sizes))
 
 

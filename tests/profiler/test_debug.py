@@ -26,6 +26,18 @@ def build():
 
 def masked():
     return (lambda x: x[x > 0].log().sum() + (x - 9).sqrt()), torch.randn(8)
+
+class Loss(nn.Linear):
+    def forward(self, x):
+        return self.loss(super().forward(x))
+
+def training(loss):
+    model = Loss(8, 8)
+    model.loss = loss
+    return model, torch.randn(4, 8)
+
+root = lambda: training(lambda y: torch.where(y > 0, y.sqrt(), 0).mean())
+faint = lambda: training(lambda y: (y * 1e-4).mean() * 1e-2 + 1)
 """
 
 
@@ -219,6 +231,26 @@ def test_unsupported_operators_are_listed_with_their_lines(cli, model):
     assert "6 of 7 operators" in text
     assert "not the verdict of AWS's compiler" in text
     assert cli("view", "model-masked-debug.nstrace", "--output-format", "json").json()["cause"] == found["cause"]
+
+
+def test_a_training_step_is_judged_by_its_gradients(cli, model):
+    root = cli("debug", "model.py:root", "--phase", "train", "--json", status=1).json()
+    faint = cli(
+        "debug", "model.py:faint", "--phase", "train", "--dtype", "fp16", "--tolerance", "1%", "--json", status=1
+    ).json()
+
+    assert root["cause"]["op"] == "aten.sqrt_backward"  # The NaN of the forward pass is masked, and harmless.
+    assert faint["error"]["relative_error"] == 1  # They are all flushed to zero.
+
+
+def test_a_folded_batch_norm_keeps_its_name():
+    layers, x = nn.Sequential(nn.Conv1d(2, 3, 1), nn.BatchNorm1d(3), nn.ReLU()).eval(), torch.randn(1, 2, 4)
+    layers[1].running_var.fill_(4)
+    torch.testing.assert_close(found_in(layers, x, dump="1").tensors, {"0.convolution+1.batch_norm": layers[:2](x)})
+    layers[1].running_var[0] = -1
+    cause = found_in(layers, x).cause
+
+    assert (cause.op, cause.module) == ("aten.batch_norm", "1")
 
 
 def test_the_report_draws_the_error_along_the_depth(browser):

@@ -1,4 +1,5 @@
 import gzip
+import json
 import re
 from pathlib import Path
 
@@ -8,7 +9,7 @@ from torch import nn
 
 import neuronscope
 from helpers import AWKWARD_NAME, ROOT, drive, mlp, profiled, recorded
-from measurements import METRICS, aws_parquet, aws_summary, gpu_trace
+from measurements import METRICS, aws_parquet, aws_summary, event, gpu_trace, shapes
 from neuronscope.profiler import opening
 from neuronscope.profiler.analysis.tables import Analysis
 from neuronscope.profiler.measured import host
@@ -84,6 +85,25 @@ def test_a_convolution_and_its_gradients_recorded_here():
     layer, x = nn.Conv2d(8, 8, 3, padding=1, groups=8), torch.randn(1, 8, 8, 8, requires_grad=True)
 
     assert neuronscope.load(recorded_on_cpu(lambda: layer(x).sum().backward())).summary.model_flops == 27_648
+
+
+def test_an_operator_that_calls_small_ones_keeps_its_own_time():
+    events = [
+        event("cpu_op", "aten::sort", 0, 100, **shapes([9])),
+        event("cpu_op", "aten::copy_", 10, 5, **shapes([9], [9])),
+    ]
+    Path("sort.json").write_text(json.dumps({"traceEvents": events}))
+    layer, x = nn.LSTM(10, 20), torch.randn(5, 3, 10)
+
+    assert neuronscope.load("sort.json").summary.time_by_cause_s["unclassified"] == 95e-6
+    assert neuronscope.load(recorded_on_cpu(lambda: layer(x))).summary.model_flops == 72_000
+
+
+def test_a_diff_says_when_recordings_hold_different_numbers_of_steps(cli):
+    steps = [event("user_annotation", f"ProfilerStep#{step}", 10 * step, 10) for step in range(3)]
+    Path("steps.json").write_text(json.dumps([*steps, event("cpu_op", "aten::relu", 1, 5)]))
+
+    assert "A holds 1 step, and B 3" in " ".join(cli("diff", gpu_trace(), "steps.json").out.split())
 
 
 def test_a_trace_without_shapes_gives_time_and_says_what_to_do(cli):

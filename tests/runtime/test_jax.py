@@ -189,3 +189,21 @@ def test_a_file_runs_casts_and_trains(cli):
 
     assert plain["summary"]["model_flops"] == step["summary"]["model_flops"] / 2 == 2 * 3 * 5 * 7
     assert (plain["summary"]["weight_bytes"], narrow["summary"]["weight_bytes"]) == (35 * 4, 35 * 2)
+
+
+@pytest.mark.parametrize("shape", [(3, 8), (2, 3, 8)])
+def test_sums_asked_for_in_fp32_do_not_overflow_and_are_timed_as_16_bits(shape):
+    x = jnp.full(shape, 300, jnp.float16)
+
+    def function(x):
+        return jnp.einsum("...ik,...jk->...ij", x, x, preferred_element_type=jnp.float32)
+
+    assert (neuronscope.trace(function, x)(x) == 8 * 300 * 300).all()
+    assert list(recorded(function, x, shape_only=True).ops.query("model_flops > 0")["dtype"]) == ["fp16"]
+
+
+def test_a_stored_program_takes_its_inputs_by_position():
+    neuronscope.trace(mlp, (LAYERS, random(3, 16))).save("mlp.nsprog")
+    (output,) = neuronscope.load_program("mlp.nsprog")(torch.ones(3, 16))
+
+    np.testing.assert_allclose(output, mlp(LAYERS, jnp.ones((3, 16))), rtol=1e-4)

@@ -6,6 +6,7 @@ import torch
 from msgspec.structs import replace
 from torch import nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 import neuronscope
 from helpers import Calls, mlp, only_row, tables_of
@@ -219,3 +220,32 @@ def test_the_command_line(cli):
     assert cli("debug", "net.py:build", "--phase", "train", "--dtype", "bf16", "--json").json()["passed"]
     assert "Add --phase train" in cli("run", "net.py:build", "--grad-accum", 2, status=2).err
     assert "not modelled in training" in cli("run", "net.py:build", "--phase", "train", "--pp", 2, status=2).err
+
+
+@pytest.mark.parametrize("with_second", [False, True])
+def test_each_optimizer_updates_only_its_own_weights(with_second):
+    model = mlp()
+    optimizers = [torch.optim.Adam(model[2].parameters()), *[torch.optim.SGD(model[0].parameters())] * with_second]
+    with neuronscope.profile(advice=False, tp=2) as run:
+        for _ in range(2):
+            model(torch.randn(4, 64)).sum().backward()
+            for optimizer in optimizers:
+                optimizer.step()
+    updates = run.ops[run.ops["op"].isin(("neuronscope.adamw", "neuronscope.sgd"))]
+
+    assert set(zip(updates["module"], updates["op"], strict=True)) == {
+        ("2", "neuronscope.adamw"),
+        *[("0", "neuronscope.sgd")] * with_second,
+    }
+    assert [item.calls for item in run.programs] == [2]
+
+
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_a_checkpointed_module_is_part_of_the_step_which_says_what_it_lacks(cli, use_reentrant):
+    first, middle, last = (nn.Linear(8, 8) for _ in range(3))
+    with neuronscope.profile(advice=False) as run:
+        last(checkpoint(middle, first(torch.randn(4, 8)), use_reentrant=use_reentrant)).sum().backward()
+    run.save("step.nstrace")
+
+    assert [item.summary.model_flops for item in run.programs] == [(2 + 3 + 3) * 2 * 4 * 8 * 8]
+    assert "checkpointing is not modelled" in cli("view", "step.nstrace", "--output-format", "summary-text").out

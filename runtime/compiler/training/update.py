@@ -16,7 +16,7 @@ UPDATE_OPS = frozenset(f"neuronscope.{name}" for name in (*STATES, "average_grad
 def with_update(graph: Graph, gradients: dict[int, int], options: Options) -> Graph:
     buffers, prelude, nodes = list(graph.buffers), list(graph.prelude), list(graph.nodes)
     modules = {view.buffer: node for node in reversed(graph.nodes) for view in node.operands}
-    optimizer, updates, resets, grads = options.optimizer or "adamw", [], [], []
+    updates, resets, grads = [], [], []
     last_write = {view.buffer: index for index, node in enumerate(nodes) for view in node.written}
     accumulations: dict[int, list[Node]] = defaultdict(list)
 
@@ -28,6 +28,7 @@ def with_update(graph: Graph, gradients: dict[int, int], options: Options) -> Gr
 
     for buffer, total in gradients.items():
         entry = buffers[buffer]
+        optimizer = entry.optimizer or options.optimizer or "adamw"
         weight = View(buffer, (entry.elements,), dense_strides((entry.elements,)), entry.dtype)
         grad, module = replace(weight, buffer=total), modules[buffer].module if buffer in modules else ""
         if options.grad_accum > 1:
