@@ -37,7 +37,7 @@ def training(loss):
     return model, torch.randn(4, 8)
 
 root = lambda: training(lambda y: torch.where(y > 0, y.sqrt(), 0).mean())
-faint = lambda: training(lambda y: (y * 1e-4).mean() * 1e-2 + 1)
+faint = lambda: training(lambda y: (y * 1e-5).mean() * 1e-2 + 1)
 """
 
 

@@ -4,6 +4,7 @@ import shlex
 import signal
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -146,7 +147,9 @@ def test_ctrl_c_keeps_what_is_done():
     more = ["--attention", "flash,materialized", "--auto-cast", "none,matmult,all", "--pp", "1,2,3,4,5,6,7,8"]
     command = [Path(sys.executable).with_name("neuron-profile"), "sweep", REFERENCE_MODELS / "bert-base", *lists, *more]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen([*command, "--json"], **pipes) as process:
+    # A shell's background job ignores Ctrl-C, and so would this process if the tests run as one.
+    as_in_a_terminal = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen([*command, "--json"], preexec_fn=as_in_a_terminal, **pipes) as process:
         next(line for line in process.stderr if "done" in line and " 0 of" not in line)
         process.send_signal(signal.SIGINT)
         printed, messages = process.communicate()
