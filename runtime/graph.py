@@ -4,6 +4,7 @@ A graph is a list of operators over flat buffers. Every operand is a strided `Vi
 transposes and slices are not operators at all, and an in-place update is simply a second write to a buffer.
 """
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from math import prod
@@ -292,6 +293,17 @@ def new_view(buffers: list[Buffer], shape: Shape, dtype: str, like: Shape | None
     """Add an activation to `buffers`, and return a dense view of all of it."""
     buffers.append(Buffer("activation", prod(shape), dtype, **fields))
     return View(len(buffers) - 1, shape, dense_strides(shape, like), dtype)
+
+
+def flat_view(buffers: Sequence[Buffer], buffer: int) -> View:
+    """All of a buffer, as a vector."""
+    shape = (buffers[buffer].elements,)
+    return View(buffer, shape, dense_strides(shape), buffers[buffer].dtype)
+
+
+def plain_name(op: str) -> str:
+    """As users know it. PyTorch records softmax as _softmax, and layer_norm sometimes as native_layer_norm."""
+    return re.sub(r"(?<=\.)(_|native_)+|_$", "", op)
 
 
 def origin_of(buffers: Sequence[Buffer], buffer: int) -> int | None:

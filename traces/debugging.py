@@ -24,6 +24,10 @@ class Operand(Struct, frozen=True, kw_only=True):
     nan_count: int
     inf_count: int
 
+    @property
+    def faults(self) -> list[str]:
+        return [f"{count:,} {name}" for name, count in (("NaN", self.nan_count), ("Inf", self.inf_count)) if count]
+
 
 class Site(Struct, frozen=True, kw_only=True):
     """An operator whose result holds NaN or Inf."""

@@ -59,10 +59,8 @@ def operand_rows(site: Site) -> list[tuple[str, str, str, str]]:
     """Name, type and shape, range, and faults."""
     rows = []
     for item in (*site.inputs[:TOP_ROWS], site.output):
-        counts = (("NaN", item.nan_count), ("Inf", item.inf_count))
         span = "nothing finite" if item.low is None else f"{format_value(item.low)} to {format_value(item.high)}"
-        faults = ", ".join(f"{count:,} {name}" for name, count in counts if count)
-        rows.append((item.name, f"{item.dtype}{list(item.shape)}", span, faults))
+        rows.append((item.name, f"{item.dtype}{list(item.shape)}", span, ", ".join(item.faults)))
     return rows
 
 

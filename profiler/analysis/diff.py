@@ -8,6 +8,7 @@ import pandas as pd
 
 from neuronscope.profiler.analysis.modules import fold_modules
 from neuronscope.profiler.analysis.tables import ProgramTables
+from neuronscope.runtime.graph import plain_name
 from neuronscope.traces.schema import WHOLE_GRAPH_ROW
 
 # The same layer appears under several names, depending on how it was recorded or split.
@@ -20,7 +21,7 @@ def _by_module(program: ProgramTables, *, by_type: bool) -> pd.DataFrame:
     is_matmul = ops["op"].str.contains(r"linear|(?:\b|_|add|b)mm\b|matmul|dot") & ~ops["op"].str.contains("upsample")
     kinds = ops["op"].mask(is_matmul, _MATMUL)
     if by_type:
-        kinds = kinds.str.replace(r"(?<=\.)(_|native_)+|_$", "", regex=True)
+        kinds = kinds.map({kind: plain_name(kind) for kind in kinds.unique()})
         kinds = kinds.mask(kinds.str.contains("scaled_dot_product"), "attention")
         ops = ops.assign(module=ALL_MODULES, op=kinds, shapes=None)
     groups = ops.assign(kind=kinds).groupby(["module", "kind"])

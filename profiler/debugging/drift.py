@@ -81,12 +81,11 @@ class _Comparer:
     def __init__(self, graph: Graph, values: dict[int, torch.Tensor], inputs: Tensors, unrounded: Tensors) -> None:
         self.actual = Walk(graph, values, inputs)
         self.reference = Walk(reference_graph(graph, values), values, unrounded)
-        self._is_same = all(buffer.dtype not in NARROW_FLOATS and not buffer.stored_as for buffer in graph.buffers)
         self._before_rounding = Memory(self.reference.graph.buffers, set(), {})
         self._rounded: set[int] = set()
         self.rows: dict[int, Drift] = {}
         self._sizes: dict[int, tuple[float, float]] = {}
-        """The whole error and the norm of each buffer."""
+        """The whole error and the norm of each operator's result."""
         self.sources: dict[int, dict[int, float]] = {}
         """For each operator, the earlier ones whose error it inherits, with their weights."""
         self.writers: dict[int, int] = {}
@@ -107,8 +106,8 @@ class _Comparer:
     def step(self, position: int) -> Tensors:
         node, twin = self.actual.nodes[position], self.reference.nodes[position]
         results = self.actual.attempt(position)
-        wanted = [item.clone() for item in results] if self._is_same else self.reference.attempt(position)
-        if position >= len(self.actual.graph.prelude) and not self._is_same:
+        wanted = self.reference.attempt(position)
+        if position >= len(self.actual.graph.prelude):
             if node.op in ROUNDING_OPS:
                 self._before_rounding.store(twin.output, self._exact(twin["self"]).clone())
                 self._rounded.add(node.output.buffer)
@@ -182,11 +181,18 @@ def compare(
     on_result: Callable[[Node, Tensors], None],
 ) -> Comparison:
     """A program in which nothing is rounded is its own reference, and has no drift."""
-    comparer = _Comparer(graph, values, inputs, unrounded_inputs)
-    for position, node in enumerate(comparer.actual.nodes):
-        results = comparer.step(position)
+
+    def report(position: int, node: Node, results: Tensors) -> None:
         if position >= len(graph.prelude) and node.op not in ROUNDING_OPS:
             on_result(node, results)
+
+    if all(buffer.dtype not in NARROW_FLOATS and not buffer.stored_as for buffer in graph.buffers):
+        walk = Walk(graph, values, inputs)
+        outputs = walk.finish(report)
+        return Comparison([], outputs, outputs, walk.resized)
+    comparer = _Comparer(graph, values, inputs, unrounded_inputs)
+    for position, node in enumerate(comparer.actual.nodes):
+        report(position, node, comparer.step(position))
     shares = comparer.output_shares()
     drift = [replace(row, output_share=shares[position]) for position, row in comparer.rows.items()]
     walks = comparer.actual, comparer.reference

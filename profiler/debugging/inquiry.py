@@ -23,9 +23,9 @@ from neuronscope.profiler.session import combine
 from neuronscope.runtime.capture.call import capture, split_example
 from neuronscope.runtime.compiler.dead_code import drop_dead_code
 from neuronscope.runtime.compiler.pipeline import compile_graph
-from neuronscope.runtime.dtypes import LARGEST, NARROW_FLOATS
+from neuronscope.runtime.dtypes import LARGEST
 from neuronscope.runtime.executor.memory import Tensors
-from neuronscope.runtime.graph import Graph, Node, Tree, View, dense_strides, new_view
+from neuronscope.runtime.graph import Graph, Node, Tree, flat_view, new_view
 from neuronscope.runtime.models.factory import in_dtype
 from neuronscope.runtime.models.frameworks import as_pytorch
 from neuronscope.runtime.models.loader import Progress, with_unrounded
@@ -37,8 +37,8 @@ from neuronscope.traces.errors import InputError
 from neuronscope.traces.schema import Trace
 from neuronscope.traces.units import NS_PER_S, plural
 
-SHOWN_TRIALS = (1, 2, 4)
-"""How many modules to spare. With a tolerance, the count goes on doubling until that is met."""
+MOST_SPARED = 4
+"""The trials double their modules up to this, or with a tolerance, until that is met."""
 
 
 class Dump:
@@ -86,9 +86,7 @@ def _returning_gradients(graph: Graph) -> Graph:
     """As one vector, since a gradient that is nearly zero has no meaningful relative error of its own."""
     buffers = list(graph.buffers)
     named = sorted((item.name, at) for at, item in enumerate(buffers) if item.purpose == "gradients")
-    parts = tuple(
-        View(at, (buffers[at].elements,), dense_strides((buffers[at].elements,)), buffers[at].dtype) for _, at in named
-    )
+    parts = tuple(flat_view(buffers, at) for _, at in named)
     joined = new_view(buffers, (sum(part.elements for part in parts),), "fp32")
     node = Node("aten.cat", {"tensors": parts}, (joined,), module="(gradients)")
     tree = Tree("tuple", (Tree("tensor"),) * (len(graph.outputs) + 1))
@@ -125,7 +123,7 @@ def _keep_trials(job: Job, found: Debugging, reference: Tensors, progress: Progr
         latency_s = record_of(compile_graph(graph, kept, kept.device())).latency_ns / NS_PER_S
         change = " ".join(as_flags({"keep": pattern}) for pattern in patterns)
         yield KeepTrial(modules=tuple(modules), change=change, error=error, latency_s=latency_s)
-        is_enough = count >= SHOWN_TRIALS[-1] if found.tolerance is None else found.accepts(error)
+        is_enough = count >= MOST_SPARED if found.tolerance is None else found.accepts(error)
         if is_enough or count >= len(ranked):
             return
         count *= 2
@@ -201,5 +199,5 @@ def job_for(model: Any, example_inputs: Any, dtype: str | None, options: Options
         copy.deepcopy(model) if dtype and model is original else model, example_inputs, request.dtype
     )
     captured = capture(narrowed, *split_example(example))
-    graph = replace(captured.graph, narrowed_to=request.dtype if request.dtype in NARROW_FLOATS else None)
+    graph = replace(captured.graph, narrowed_to=request.narrow_dtype)
     return Job(with_unrounded(replace(captured, graph=graph), unrounded, "*"), options)

@@ -33,8 +33,7 @@ def describe_tensor(name: str, dtype: str, tensor: torch.Tensor) -> Operand:
 
 
 def _faults(operand: Operand) -> str:
-    counts = {"NaN": operand.nan_count, "Inf": operand.inf_count}
-    return " and ".join(f"{count:,} {name}" for name, count in counts.items() if count)
+    return " and ".join(operand.faults)
 
 
 def _largest(operand: Operand) -> float:

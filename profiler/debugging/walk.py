@@ -66,7 +66,9 @@ class Walk:
     def outputs(self) -> Tensors:
         return [self.load(view) for view in self.graph.outputs]
 
-    def finish(self) -> Tensors:
-        for position in range(len(self.nodes)):
-            self.commit(position, self.attempt(position))
+    def finish(self, on_result: Callable[[int, Node, Tensors], None] = lambda *_: None) -> Tensors:
+        for position, node in enumerate(self.nodes):
+            results = self.attempt(position)
+            self.commit(position, results)
+            on_result(position, node, results)
         return self.outputs()

@@ -12,7 +12,8 @@ from msgspec.structs import replace
 
 from neuronscope.profiler.analysis.tables import records_of
 from neuronscope.profiler.measured.aws_summary import aws_record, number_in
-from neuronscope.profiler.measured.timeline import Row, measured_trace
+from neuronscope.profiler.measured.timeline import measured_trace
+from neuronscope.runtime.emulator.operator_rows import Row
 from neuronscope.runtime.hardware.device import Device
 from neuronscope.traces.errors import FileError
 from neuronscope.traces.schema import ENGINES, LANES, Trace

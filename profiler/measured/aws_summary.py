@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from neuronscope.profiler.measured.timeline import Row, measured_hardware, measured_trace
+from neuronscope.profiler.measured.timeline import measured_hardware, measured_trace
 from neuronscope.profiler.session import combine
+from neuronscope.runtime.emulator.operator_rows import Row
 from neuronscope.runtime.hardware.catalog import find_device, instance_names
 from neuronscope.runtime.hardware.device import Device
 from neuronscope.traces.errors import FileError

@@ -8,10 +8,10 @@ from typing import Any
 from msgspec import Struct, field
 
 from neuronscope.profiler.measured.signatures import signature_of
-from neuronscope.profiler.measured.timeline import Row
 from neuronscope.runtime.costs import min_bytes, work_of
 from neuronscope.runtime.costs.work import Product
 from neuronscope.runtime.emulator.engines import computed_share
+from neuronscope.runtime.emulator.operator_rows import Row
 from neuronscope.runtime.graph import Argument, Buffer, Node, View, dense_strides, views_in
 
 _DTYPES = {

@@ -24,7 +24,8 @@ from neuronscope.profiler.measured.kineto import (
     links_of,
     stack_frames,
 )
-from neuronscope.profiler.measured.timeline import Row, measured_hardware, measured_trace
+from neuronscope.profiler.measured.timeline import measured_hardware, measured_trace
+from neuronscope.runtime.emulator.operator_rows import Row
 from neuronscope.runtime.hardware.device import Device
 from neuronscope.runtime.options import Options
 from neuronscope.traces.errors import FileError

@@ -1,7 +1,6 @@
 """From operators and the spans in which they ran, to a trace's tables."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -10,11 +9,10 @@ from msgspec.structs import replace
 
 from neuronscope.profiler.analysis.utilization import busy_until_ns
 from neuronscope.runtime.dtypes import SIZE_BYTES
+from neuronscope.runtime.emulator.operator_rows import Row
 from neuronscope.runtime.emulator.record import describe_hardware
 from neuronscope.runtime.hardware.device import Device
 from neuronscope.traces.schema import OVERHEAD_ROW, TABLES, Hardware, Manifest, ProgramRecord, Trace, make_table
-
-Row = dict[str, Any]
 
 
 def _exclusive_ns(spans: pd.DataFrame, priority: Sequence[str]) -> pd.Series:

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from neuronscope.runtime.capture.python_calls import RECORDING_KEY
 from neuronscope.runtime.capture.recording import Recording
 from neuronscope.runtime.compiler.dead_code import drop_dead_code
+from neuronscope.runtime.compiler.training.update import STATES
 from neuronscope.runtime.costs import model_flops
 from neuronscope.runtime.dtypes import SIZE_BYTES
 from neuronscope.runtime.graph import Buffer, Graph, Node, View
@@ -96,4 +97,4 @@ def optimizer_name(optimizer: torch.optim.Optimizer) -> str:
     """The modelled optimizer that keeps as much state for each weight."""
     weight, state = max(optimizer.state.items(), key=lambda item: item[0].numel(), default=(torch.empty(0), {}))
     count = sum(isinstance(item, torch.Tensor) and item.shape == weight.shape for item in state.values())
-    return ("sgd", "momentum", "adamw")[min(count, 2)]
+    return max((name for name, states in STATES.items() if states <= count), key=STATES.__getitem__)

@@ -14,6 +14,7 @@ from neuronscope.runtime.graph import (
     Node,
     Symbol,
     View,
+    flat_view,
     inherited,
     mutated_buffers,
     new_view,
@@ -175,7 +176,7 @@ class _Caster:
         """A buffer is cast once for all its readers. A weight is cast whole, even if only part of it is read."""
         buffer = self._buffers[view.buffer]
         is_weight = buffer.kind in ("parameter", "constant")
-        whole = View(view.buffer, (buffer.elements,), (1,), view.dtype) if is_weight else self._whole.get(view.buffer)
+        whole = flat_view(self._buffers, view.buffer) if is_weight else self._whole.get(view.buffer)
         if (
             whole is not None
             and whole.span == whole.elements == buffer.elements

@@ -1,12 +1,11 @@
 """Mark the operators that the device cannot run, which fall back to the host."""
 
-import re
 from fnmatch import fnmatchcase
 from functools import cache
 
 from msgspec.structs import replace
 
-from neuronscope.runtime.graph import Graph, Node
+from neuronscope.runtime.graph import Graph, Node, plain_name
 from neuronscope.runtime.hardware.device import Device
 
 _WIDE = {"fp64": "float64 values", "complex64": "complex values", "complex128": "complex values"}
@@ -15,8 +14,7 @@ _WIDE = {"fp64": "float64 values", "complex64": "complex values", "complex128": 
 def place_on_host(graph: Graph, device: Device) -> Graph:
     @cache
     def lacks(op: str) -> bool:
-        # PyTorch records softmax as _softmax, and layer_norm sometimes as native_layer_norm.
-        names = op, re.sub(r"(?<=\.)(_|native_)+|_$", "", op)
+        names = op, plain_name(op)
         return any(fnmatchcase(name, pattern) for name in names for pattern in device.unsupported_ops)
 
     def reason(node: Node) -> str | None:

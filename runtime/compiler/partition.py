@@ -6,7 +6,7 @@ import numpy as np
 
 from neuronscope.runtime.compiler.fuse import Kernel, Operator
 from neuronscope.runtime.costs import Access, work_of
-from neuronscope.runtime.graph import Graph, Node, View
+from neuronscope.runtime.graph import Graph, Node, flat_view
 from neuronscope.traces.errors import InputError
 
 
@@ -54,6 +54,6 @@ def _lives(graph: Graph, kernels: Sequence[Kernel]) -> dict[int, tuple[int, int]
 
 def _send(graph: Graph, buffer: int, place: Node) -> Kernel:
     entry = graph.buffers[buffer]
-    view = View(buffer, (entry.elements,), (1,), entry.dtype)
+    view = flat_view(graph.buffers, buffer)
     node = Node("neuronscope.send", {"self": view}, (view,), module=place.module, source=place.source)
     return [Operator(node, work_of(node), [Access("self", view, entry.size_bytes)], [])]

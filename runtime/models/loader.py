@@ -11,7 +11,6 @@ from neuronscope.runtime.compiler.fuse import count_work
 from neuronscope.runtime.compiler.memory import plan_memory
 from neuronscope.runtime.compiler.training.loss import with_loss
 from neuronscope.runtime.costs import model_flops
-from neuronscope.runtime.dtypes import NARROW_FLOATS
 from neuronscope.runtime.graph import FIXED_KINDS, Graph
 from neuronscope.runtime.models.demo import demo
 from neuronscope.runtime.models.exported import ExportedSource
@@ -51,7 +50,7 @@ def capture_source(
     source: Source, *, shape_only: bool, microbatches: int = 1, batch: int | None = None, unrounded: str | None = None
 ) -> Captured:
     """The weights of the modules that match `unrounded` keep the values that they had before `--dtype`."""
-    built, dtype = source.build(shape_only=shape_only, batch=batch), source.request.dtype
+    built = source.build(shape_only=shape_only, batch=batch)
     trains = source.request.phase == "train"
     if trains and not isinstance(source, ExportedSource) and (owner := owner_of(built.model)) is not None:
         owner.train()
@@ -62,7 +61,7 @@ def capture_source(
     if trains:
         graph = with_loss(replace(graph, workload=replace(graph.workload, phase="train")))
         captured = replace(captured, eager_outputs=None)
-    graph = replace(graph, narrowed_to=dtype if dtype in NARROW_FLOATS else None)
+    graph = replace(graph, narrowed_to=source.request.narrow_dtype)
     captured = replace(captured, graph=graph.noting(*built.notes))
     return with_unrounded(captured, built.unrounded, unrounded) if graph.narrowed_to and unrounded else captured
 

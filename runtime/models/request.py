@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-from neuronscope.runtime.dtypes import parse_dtype
+from neuronscope.runtime.dtypes import NARROW_FLOATS, parse_dtype
 from neuronscope.runtime.graph import Workload
 from neuronscope.runtime.options import parse_choice, parse_count
 from neuronscope.traces.errors import InputError
@@ -37,6 +37,10 @@ class Request:
                 parse_count(f"--{name}", getattr(self, name))
         if self.context is not None and self.phase not in ("prefill", "decode"):
             raise InputError("--context sizes the cache of a language model. Add --phase decode or --phase prefill.")
+
+    @property
+    def narrow_dtype(self) -> str | None:
+        return self.dtype if self.dtype in NARROW_FLOATS else None
 
     def refuse(self, reason: str, *names: str) -> None:
         """Fail on options that this form of MODEL would otherwise ignore."""

@@ -10,7 +10,7 @@ import typer
 from neuronscope.traces.errors import InputError
 from neuronscope.traces.files import replace_file
 from neuronscope.traces.units import parse_share, plural
-from neuronscope.viewer.cli.flags import CompileFlags, Model, ModelFlags, ViewFlags
+from neuronscope.viewer.cli.flags import CompileFlags, Model, ModelFlags, TraceOutput, ViewFlags
 from neuronscope.viewer.cli.messages import say, working
 from neuronscope.viewer.cli.outputs import Outputs, check_outputs, command_line, file_stem
 from neuronscope.viewer.cli.requests import checked_request
@@ -32,9 +32,7 @@ def debug(
     ] = None,
     model_flags: ModelFlags,
     compile_flags: CompileFlags,
-    output: Annotated[
-        Path | None, typer.Option("-o", "--output", metavar="PATH", help="The trace. Default: named after the model.")
-    ] = None,
+    output: TraceOutput = None,
     view_flags: ViewFlags,
 ) -> None:
     """Find the cause of a NaN or of drift, and what the device cannot run."""

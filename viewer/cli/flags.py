@@ -32,6 +32,9 @@ MeasuredOn = Annotated[
         help="For a measurement's roofline: an instance, v100, a100, a100-80gb, h100, mi250 or a TOML file.",
     ),
 ]
+TraceOutput = Annotated[
+    Path | None, Option("-o", "--output", metavar="PATH", help="The trace. Default: named after the model.")
+]
 Open = Annotated[bool, Option("--open", help="Open the report in a browser.")]
 ShapeOnly = Annotated[
     bool | None,

@@ -1,7 +1,6 @@
 """`neuron-profile generate`."""
 
 from dataclasses import asdict
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -9,7 +8,7 @@ import typer
 from neuronscope.runtime.options import Options
 from neuronscope.traces.errors import InputError
 from neuronscope.traces.units import parse_share
-from neuronscope.viewer.cli.flags import CompileFlags, ModelFlags, ViewFlags
+from neuronscope.viewer.cli.flags import CompileFlags, ModelFlags, TraceOutput, ViewFlags
 from neuronscope.viewer.cli.messages import counting
 from neuronscope.viewer.cli.outputs import Outputs, command_line
 from neuronscope.viewer.cli.requests import checked_request
@@ -44,9 +43,7 @@ def generate(
     ] = None,
     model_flags: ModelFlags,
     compile_flags: CompileFlags,
-    output: Annotated[
-        Path | None, typer.Option("-o", "--output", metavar="PATH", help="The trace. Default: named after the model.")
-    ] = None,
+    output: TraceOutput = None,
     view_flags: ViewFlags,
 ) -> None:
     """Decode greedily through compiled programs, plainly or with speculation."""

@@ -1,12 +1,10 @@
 """`neuron-profile run`."""
 
 from dataclasses import asdict
-from pathlib import Path
-from typing import Annotated
 
 import typer
 
-from neuronscope.viewer.cli.flags import CompileFlags, Model, ModelFlags, ViewFlags
+from neuronscope.viewer.cli.flags import CompileFlags, Model, ModelFlags, TraceOutput, ViewFlags
 from neuronscope.viewer.cli.messages import working
 from neuronscope.viewer.cli.outputs import Outputs, command_line
 from neuronscope.viewer.cli.requests import checked_request
@@ -18,9 +16,7 @@ def run(
     model: Model = None,
     model_flags: ModelFlags,
     compile_flags: CompileFlags,
-    output: Annotated[
-        Path | None, typer.Option("-o", "--output", metavar="PATH", help="The trace. Default: named after the model.")
-    ] = None,
+    output: TraceOutput = None,
     view_flags: ViewFlags,
 ) -> None:
     """Compile and execute a model, and say where its time goes."""

@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from neuronscope.runtime.graph import Argument, Buffer, Node, View, compact, dense_strides, new_view
+from neuronscope.runtime.graph import Argument, Buffer, Node, View, compact, flat_view, new_view
 from neuronscope.traces.errors import InputError
 
 
@@ -24,10 +24,6 @@ class GradientBuffers:
     def _is_whole(self, view: View) -> bool:
         return view.elements == view.distinct_elements == self._buffers[view.buffer].elements
 
-    def _flat(self, buffer: int) -> View:
-        entry = self._buffers[buffer]
-        return View(buffer, (entry.elements,), dense_strides((entry.elements,)), entry.dtype)
-
     def blank(self, view: View) -> View:
         """Room for a part of the gradient of `view`, in its layout."""
         view = compact(view)
@@ -46,9 +42,11 @@ class GradientBuffers:
     def _own(self, key: tuple[int, bool]) -> int:
         """A sum that may be changed in place."""
         if key not in self._sums:
-            self._sums[key] = self.filled("aten.zeros", self._flat(key[0])).buffer
+            self._sums[key] = self.filled("aten.zeros", flat_view(self._buffers, key[0])).buffer
         elif self._sums[key] in self._shared:
-            self._sums[key] = self._copied(self._flat(self._sums[key]), self._flat(key[0])).buffer
+            self._sums[key] = self._copied(
+                flat_view(self._buffers, self._sums[key]), flat_view(self._buffers, key[0])
+            ).buffer
         return self._sums[key]
 
     def add(self, view: View, part: View, *, is_partial: bool) -> None:
@@ -74,9 +72,9 @@ class GradientBuffers:
 
     def total(self, buffer: int) -> int | None:
         if (partial := self._sums.pop((buffer, True), None)) is not None:
-            summed = self.blank(self._flat(buffer))
-            self.emit("neuronscope.all_reduce", {"self": self._flat(partial)}, summed)
-            self.add(self._flat(buffer), summed, is_partial=False)
+            summed = self.blank(flat_view(self._buffers, buffer))
+            self.emit("neuronscope.all_reduce", {"self": flat_view(self._buffers, partial)}, summed)
+            self.add(flat_view(self._buffers, buffer), summed, is_partial=False)
         return self._sums.get((buffer, False))
 
     def take(self, view: View, *, is_overwritten: bool) -> View | None:

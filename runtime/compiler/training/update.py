@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from neuronscope.runtime.graph import FIXED_KINDS, Argument, Buffer, Graph, Node, View, dense_strides
+from neuronscope.runtime.graph import FIXED_KINDS, Argument, Buffer, Graph, Node, View, flat_view
 from neuronscope.runtime.options import Options
 
 STATES = {"adamw": 2, "sgd": 0, "momentum": 1}
@@ -29,7 +29,7 @@ def with_update(graph: Graph, gradients: dict[int, int], options: Options) -> Gr
     for buffer, total in gradients.items():
         entry = buffers[buffer]
         optimizer = entry.optimizer or options.optimizer or "adamw"
-        weight = View(buffer, (entry.elements,), dense_strides((entry.elements,)), entry.dtype)
+        weight = flat_view(buffers, buffer)
         grad, module = replace(weight, buffer=total), modules[buffer].module if buffer in modules else ""
         if options.grad_accum > 1:
             part, grad = grad, zeros(weight, "gradients")
