@@ -13,12 +13,12 @@ import pyarrow as pa
 from msgspec.structs import replace
 from playwright.sync_api import sync_playwright
 
-from neuronscope.profiler.estimate import estimate
-from neuronscope.profiler.graphs import GraphLoader
-from neuronscope.profiler.session import combine
-from neuronscope.runtime.models.request import Request
-from neuronscope.runtime.options import Options
+from neuronscope.profiler.running.estimate import estimate
+from neuronscope.profiler.running.graph_loader import GraphLoader
+from neuronscope.runtime.frontends.models.request import Request
+from neuronscope.traces.combine import combine
 from neuronscope.traces.schema import Trace
+from neuronscope.traces.settings.options import Options
 from neuronscope.traces.store import save_trace
 from processes import MODELS, PROFILE, in_turn
 

@@ -6,9 +6,9 @@ import tracemalloc
 import torch
 from torch import nn
 
-from neuronscope.profiler.estimate import estimate
-from neuronscope.runtime.capture.call import capture
-from neuronscope.runtime.options import Options
+from neuronscope.profiler.running.estimate import estimate
+from neuronscope.runtime.frontends.pytorch.call import capture
+from neuronscope.traces.settings.options import Options
 
 OPTIONS = Options(instance="trn1.32xlarge", tp=2, auto_cast="matmult")
 

@@ -51,7 +51,7 @@ def main() -> None:
     import neuronscope
     from neuronscope.profiler.live.outcomes import outcome_of
     from neuronscope.profiler.live.publisher import publisher
-    from neuronscope.runtime.models.demo import demo
+    from neuronscope.runtime.frontends.models.demo import demo
 
     torch.set_num_threads(1)
     model, inputs = demo()

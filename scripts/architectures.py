@@ -8,10 +8,10 @@ import tempfile
 
 import transformers
 
-from neuronscope.profiler.estimate import estimate
-from neuronscope.profiler.graphs import GraphLoader
-from neuronscope.runtime.models.request import Request
-from neuronscope.runtime.options import Options
+from neuronscope.profiler.running.estimate import estimate
+from neuronscope.profiler.running.graph_loader import GraphLoader
+from neuronscope.runtime.frontends.models.request import Request
+from neuronscope.traces.settings.options import Options
 
 KINDS = {
     "Dense language models": "Llama Qwen2 Qwen3 Phi Phi3 GPT2LMHeadModel GPTNeoX GPTJ OPT Bloom Falcon "

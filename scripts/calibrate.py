@@ -18,11 +18,11 @@ from scipy.optimize import least_squares
 
 from neuronscope.profiler.validation.measurements import REFERENCE_ROWS, SINGLE_POINTS, Measurement, read_measurements
 from neuronscope.profiler.validation.predict import Prediction, programs_for, time_ms
-from neuronscope.runtime.emulator.execution import execute, program_demands
-from neuronscope.runtime.emulator.timing import Demand
+from neuronscope.runtime.compiler.program import Program
+from neuronscope.runtime.emulator.execution import program_work, schedule_execution
+from neuronscope.runtime.emulator.timing import KernelWork
 from neuronscope.runtime.hardware.catalog import constants_from
 from neuronscope.runtime.hardware.error_band import MIN_MODELS
-from neuronscope.runtime.program import Program
 
 ROOT = Path(__file__).parents[1]
 Key = tuple[str, str]
@@ -58,7 +58,7 @@ STEP = 0.02
 class Case:
     row: Measurement
     program: Program
-    demands: list[list[Demand]]
+    demands: list[list[KernelWork]]
 
     @property
     def model(self) -> tuple[int, ...]:
@@ -73,7 +73,9 @@ class Case:
     def predict(self, values: Values) -> Prediction:
         device = self.program.device
         device = replace(device, constants=constants_from(as_tables(values), device.generation or "", device.chip))
-        return Prediction(self.row, time_ms(self.program, execute(self.program, self.demands, device), self.row.metric))
+        return Prediction(
+            self.row, time_ms(self.program, schedule_execution(self.program, self.demands, device), self.row.metric)
+        )
 
 
 def as_tables(values: Values) -> dict[str, dict[str, float]]:
@@ -141,7 +143,7 @@ def as_toml(values: Values, entries: dict[Key, dict[str, object]]) -> str:
 def load_cases(path: Path) -> list[Case]:
     rows = read_measurements(path)
     programs = dict(programs_for(rows, lambda step: print(step, end="\r", flush=True)))
-    return [Case(row, programs[index], program_demands(programs[index])) for index, row in enumerate(rows)]
+    return [Case(row, programs[index], program_work(programs[index])) for index, row in enumerate(rows)]
 
 
 def main() -> None:

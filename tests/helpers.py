@@ -11,10 +11,10 @@ from torch import nn
 
 import neuronscope
 from neuronscope.profiler.analysis.tables import Analysis
-from neuronscope.profiler.estimate import estimate
-from neuronscope.profiler.session import combine
-from neuronscope.runtime.capture.call import capture
-from neuronscope.runtime.options import Options
+from neuronscope.profiler.running.estimate import estimate
+from neuronscope.runtime.frontends.pytorch.call import capture
+from neuronscope.runtime.options import parse_options
+from neuronscope.traces.combine import combine
 
 ROOT = Path(__file__).parents[1]
 REFERENCE_MODELS = ROOT / "profiler/validation/reference/models"
@@ -25,7 +25,7 @@ def graph_of(model, *inputs, shape_only=False):
 
 
 def tables_of(graph, **options):
-    return Analysis(combine([estimate(graph, Options().updated(options))[1]], [0])).main
+    return Analysis(combine([estimate(graph, parse_options(options))[1]], [0])).main
 
 
 def profiled(model, *inputs, **options):

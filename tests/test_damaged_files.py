@@ -17,10 +17,10 @@ import pytest
 from helpers import ROOT
 from measurements import aws_parquet, aws_summary, gpu_trace
 from neuronscope.traces.errors import NeuronscopeError
-from neuronscope.traces.monitor_reader import read_stream
-from neuronscope.traces.monitor_writer import monitor_report
+from neuronscope.traces.live.monitor_reader import read_stream
+from neuronscope.traces.live.monitor_writer import monitor_report
 from neuronscope.viewer.cli.main import app
-from neuronscope.viewer.terminal import make_console
+from neuronscope.viewer.terminal.blocks import make_console
 from neuronscope.viewer.top.panels import plain_report
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 12))

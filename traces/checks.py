@@ -7,13 +7,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from neuronscope.traces.notes import encode_note
 from neuronscope.traces.schema import COUNT_COLUMNS, ENGINES, LANES, ProgramRecord, Trace
 
 MAX_FIGURE = 2**62
 _MAY_BE_NULL = {*COUNT_COLUMNS, "source", "shapes", "dtype", "limiter", "engine", "engine_dtype", "host_reason"}
 _CHOICES = {"lane": LANES, "limiter": (*LANES, "overhead"), "engine": ENGINES, "space": ("hbm", "sbuf")}
-_WORKLOAD = {"phase": str, "batch": int, "seq": int | None, "context": int | None}
-_OPTIONS = {"quantize": str, "optimizer": str | None, **dict.fromkeys(("tp", "pp", "dp", "grad_accum"), int)}
 
 
 def _require(condition: object, what: str) -> None:
@@ -40,23 +39,24 @@ def _check_record(record: ProgramRecord, ops: pa.Table) -> None:
     )
     if record.measured is None:
         hardware = record.hardware
-        for fields, kinds in (record.workload, _WORKLOAD), (record.options, _OPTIONS):
-            for name, kind in kinds.items():
-                _require(isinstance(fields[name], kind), f"its {name} is {fields[name]!r}")
+        _require(record.options is not None and record.workload is not None, "its settings are missing")
         rates = hardware.bandwidth_bytes_per_s, hardware.chip_bandwidth_bytes_per_s, hardware.memory_bytes
         _require(
             all((*rates, hardware.memory_stacks, hardware.lnc, hardware.peak_flops_per_s["tensor"])),
             "its hardware is incomplete",
         )
         _require(not ops["limiter"].null_count, "an operator has no limiter")
-        _require(record.workload["phase"] != "decode" or record.workload["context"], "its context is missing")
+        _require(
+            not record.workload or record.workload.phase != "decode" or record.workload.context,
+            "its context is missing",
+        )
     _require(all(item.latency_s for item in record.findings or () if item.change), "a finding has no latency")
     _require(all(all(peaks.values()) for peaks in record.hardware.peak_flops_per_s.values()), "a peak is 0")
 
 
 def check_trace(trace: Trace) -> None:
     manifest = trace.manifest
-    _check_figures(msgspec.to_builtins(manifest), "manifest")
+    _check_figures(msgspec.to_builtins(manifest, enc_hook=encode_note), "manifest")
     for name, table in trace.tables.items():
         for column, values in zip(table.column_names, table.columns, strict=True):
             is_optional = column in _MAY_BE_NULL or (name, column) == ("intervals", "size_bytes")

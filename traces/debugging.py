@@ -4,6 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from neuronscope.traces.notes import Note
+
 
 class OutputError(Struct, frozen=True, kw_only=True):
     """How far outputs lie from a reference. Where they hold NaN or Inf and it does not, the figures are None."""
@@ -80,7 +82,7 @@ class Debugging(Struct, frozen=True, kw_only=True):
     is_first_inf_harmless: bool = False
     drift: tuple[Drift, ...] = ()
     keep_trials: tuple[KeepTrial, ...] = ()
-    notes: tuple[str, ...] = ()
+    notes: tuple[Note, ...] = ()
 
     def accepts(self, error: OutputError) -> bool:
         return error.relative_error is not None and (self.tolerance is None or error.relative_error <= self.tolerance)

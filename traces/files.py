@@ -12,6 +12,7 @@ from typing import BinaryIO, TypeVar
 import msgspec
 
 from neuronscope.traces.errors import FileError, NeuronscopeError, describe
+from neuronscope.traces.notes import decode_note
 from neuronscope.traces.units import MIB, format_bytes
 
 PathLike = str | os.PathLike[str]
@@ -123,7 +124,7 @@ def open_container(
                     raise FileError(f"{path} is a .{header.kind} file, not a .{kind} file. {_REMEDIES[kind]}")
                 if header.kind != kind:
                     raise foreign
-                yield msgspec.json.decode(manifest, type=manifest_type), archive
+                yield msgspec.json.decode(manifest, type=manifest_type, dec_hook=decode_note), archive
     except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
         raise FileError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
     except NeuronscopeError as error:

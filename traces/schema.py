@@ -10,6 +10,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from neuronscope.traces.debugging import Debugging, OutputError
+from neuronscope.traces.notes import Note
+from neuronscope.traces.settings.options import Options
+from neuronscope.traces.settings.workload import Workload
 from neuronscope.traces.units import NS_PER_S
 
 FORMAT = 1
@@ -78,8 +81,9 @@ class Precision(Struct, frozen=True, kw_only=True):
 class ProgramRecord(Struct, frozen=True, kw_only=True):
     name: str
     hardware: Hardware
-    options: dict[str, Any] = {}
-    workload: dict[str, Any] = {}
+    options: Options | None = None
+    workload: Workload | None = None
+    """A measurement has neither options nor a workload."""
     items: int | None = None
     unit: str | None = None
     """One execution handles `items` of this unit."""
@@ -98,7 +102,7 @@ class ProgramRecord(Struct, frozen=True, kw_only=True):
     error_band: float | None = None
     error_band_basis: str = ""
     """What the band rests on, or why there is none."""
-    notes: tuple[str, ...] = ()
+    notes: tuple[Note, ...] = ()
     findings: tuple[Finding, ...] | None = None
     """None where none were looked for."""
     precision: Precision | None = None
@@ -159,7 +163,7 @@ class Generation(Struct, frozen=True, kw_only=True):
     is_acceptance_assumed: bool
     greedy_tpot_s: float | None
     by_guesses: tuple[GuessCount, ...]
-    notes: tuple[str, ...]
+    notes: tuple[Note, ...]
 
     @property
     def speed_up(self) -> float | None:

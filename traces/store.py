@@ -7,10 +7,12 @@ from typing import Any
 import msgspec
 import pyarrow as pa
 import pyarrow.parquet as pq
+from msgspec.structs import replace
 
 from neuronscope.traces.checks import check_trace
 from neuronscope.traces.errors import FileError
 from neuronscope.traces.files import MANIFEST, PathLike, member, open_container, replace_file
+from neuronscope.traces.notes import encode_note
 from neuronscope.traces.schema import FORMAT, TABLES, Manifest, Trace
 from neuronscope.traces.units import GIB
 
@@ -24,9 +26,26 @@ def parquet_bytes(table: pa.Table) -> bytes:
     return bytes(sink.getvalue())
 
 
+def _stored_manifest(manifest: Manifest) -> bytes:
+    """Format 1 holds the unknown options and workload of a measurement as empty objects."""
+    document = msgspec.to_builtins(manifest, enc_hook=encode_note)
+    for program in document["programs"]:
+        program["options"] = program["options"] or {}
+        program["workload"] = program["workload"] or {}
+    return msgspec.json.format(msgspec.json.encode(document))
+
+
+def _loaded_manifest(stored: Manifest) -> Manifest:
+    """Those empty objects are decoded as the defaults, which say nothing true of a measurement."""
+    if stored.origin == "emulated":
+        return stored
+    programs = tuple(replace(program, options=None, workload=None) for program in stored.programs)
+    return replace(stored, programs=programs)
+
+
 def save_trace(trace: Trace, path: PathLike) -> None:
     with replace_file(path) as file, zipfile.ZipFile(file, "w") as archive:
-        archive.writestr(member(MANIFEST, compress=True), msgspec.json.format(msgspec.json.encode(trace.manifest)))
+        archive.writestr(member(MANIFEST, compress=True), _stored_manifest(trace.manifest))
         for name, table in trace.tables.items():
             archive.writestr(member(f"{name}.parquet"), parquet_bytes(table))
 
@@ -52,6 +71,6 @@ def load_trace(path: PathLike) -> Trace:
         for name, schema in TABLES.items():
             table = read_parquet(pa.BufferReader(archive.read(f"{name}.parquet")), f"{name} of {path}", schema.names)
             tables[name] = table.select(schema.names).cast(schema)
-        trace = Trace(manifest, tables)
+        trace = Trace(_loaded_manifest(manifest), tables)
         check_trace(trace)
         return trace

@@ -7,26 +7,27 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from neuronscope.profiler.compiled import CompiledModel, load_program, trace
+    from neuronscope.profiler.recording.compiled_model import CompiledModel
+    from neuronscope.profiler.recording.entry_points import load_program, trace
     from neuronscope import custom_op
-    from neuronscope.runtime.capture.declared import register_cost
+    from neuronscope.runtime.frontends.pytorch.declared import register_cost
     from neuronscope.traces.errors import NeuronscopeError
-    from neuronscope.viewer.debug_run import DebugRun, debug
-    from neuronscope.viewer.run import Run, load, profile
+    from neuronscope.viewer.api.debugging import DebugRun, debug
+    from neuronscope.viewer.api.profiles import Run, load, profile
 
 __all__ = ["CompiledModel", "NeuronscopeError", "Run", "custom_op", "debug", "DebugRun", "register_cost", "load", "load_program", "profile", "trace"]
 
 _HOMES = {
-    "CompiledModel": "profiler.compiled",
-    "DebugRun": "viewer.debug_run",
+    "CompiledModel": "profiler.recording.compiled_model",
+    "DebugRun": "viewer.api.debugging",
     "NeuronscopeError": "traces.errors",
-    "Run": "viewer.run",
-    "debug": "viewer.debug_run",
-    "load": "viewer.run",
-    "load_program": "profiler.compiled",
-    "profile": "viewer.run",
-    "register_cost": "runtime.capture.declared",
-    "trace": "profiler.compiled",
+    "Run": "viewer.api.profiles",
+    "debug": "viewer.api.debugging",
+    "load": "viewer.api.profiles",
+    "load_program": "profiler.recording.entry_points",
+    "profile": "viewer.api.profiles",
+    "register_cost": "runtime.frontends.pytorch.declared",
+    "trace": "profiler.recording.entry_points",
 }
 
 

@@ -1,5 +1,5 @@
 """Custom C++ operators."""
 
-from neuronscope.runtime.custom_op import load
+from neuronscope.runtime.frontends.pytorch.cpp_operators import load
 
 __all__ = ["load"]

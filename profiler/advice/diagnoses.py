@@ -8,9 +8,9 @@ import pandas as pd
 
 from neuronscope.profiler.advice.subject import Diagnosis, Subject
 from neuronscope.runtime.compiler.training.update import UPDATE_OPS
-from neuronscope.runtime.options import MAX_GRAD_ACCUM
-from neuronscope.runtime.storage import ACTIVATION_FORMATS
+from neuronscope.runtime.ir.storage import ACTIVATION_FORMATS
 from neuronscope.traces.schema import HOST_ACTIVITIES
+from neuronscope.traces.settings.options import MAX_GRAD_ACCUM
 from neuronscope.traces.units import format_bytes, format_number, format_seconds, format_share, plural
 
 NOTABLE_SHARE = 0.1
@@ -80,7 +80,7 @@ def weight_streaming(subject: Subject) -> Iterator[Diagnosis]:
 def cache_streaming(subject: Subject) -> Iterator[Diagnosis]:
     tables = subject.tables
     share = subject.share(tables.ops.query("limiter == 'dma' and model_flops > 0 and weight_bytes == 0"))
-    if tables.record.workload["phase"] == "decode" and share >= NOTABLE_SHARE and not subject.options.kv_dtype:
+    if subject.workload.phase == "decode" and share >= NOTABLE_SHARE and not subject.options.kv_dtype:
         yield Diagnosis(
             "Store the cache in FP8, to stream fewer bytes",
             f"Attention waits for {format_bytes(tables.peak.bytes_by_kind.get('cache'))} of cache on each core, for "

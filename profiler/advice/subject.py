@@ -7,7 +7,8 @@ from typing import Any
 import pandas as pd
 
 from neuronscope.profiler.analysis.tables import ProgramTables
-from neuronscope.runtime.options import Options
+from neuronscope.traces.settings.options import Options
+from neuronscope.traces.settings.workload import Workload
 
 Change = dict[str, Any]
 
@@ -28,14 +29,15 @@ class Diagnosis:
 class Subject:
     tables: ProgramTables
     options: Options
+    workload: Workload
 
     @property
     def batch(self) -> int:
-        return int(self.tables.record.workload["batch"])
+        return self.workload.batch
 
     @property
     def is_training(self) -> bool:
-        return bool(self.tables.record.workload["phase"] == "train")
+        return self.workload.phase == "train"
 
     def share(self, rows: pd.DataFrame, weights: Any = 1) -> float:
         return float((rows["time_s"] * weights).sum() / self.tables.whole_s)

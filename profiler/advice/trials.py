@@ -1,6 +1,5 @@
 """Compile and emulate each suggested change, so that a finding states what it really gives."""
 
-from collections.abc import Callable
 from functools import cache, cached_property
 
 from msgspec.structs import replace
@@ -8,18 +7,17 @@ from msgspec.structs import replace
 from neuronscope.profiler.advice.diagnoses import DIAGNOSES
 from neuronscope.profiler.advice.subject import Change, Diagnosis, Subject
 from neuronscope.profiler.analysis.tables import ProgramTables
-from neuronscope.profiler.estimate import record_of
-from neuronscope.runtime.compiler.pipeline import compile_graph
-from neuronscope.runtime.graph import Graph
-from neuronscope.runtime.options import as_flags
-from neuronscope.runtime.program import Program
+from neuronscope.profiler.running.estimate import compile_program, record_of
+from neuronscope.profiler.running.loading import Recapture
+from neuronscope.runtime.compiler.program import Program
+from neuronscope.runtime.ir.graph import Graph
+from neuronscope.runtime.options import parse_options
 from neuronscope.traces.errors import DoesNotFitError, NeuronscopeError
 from neuronscope.traces.schema import Finding, ProgramRecord, Trace
+from neuronscope.traces.settings.declaration import as_flags
 from neuronscope.traces.units import NS_PER_S
 
 LEAST_GAIN = 1.02
-Recapture = Callable[[int, int], Graph]
-"""The same model at another batch size and number of microbatches."""
 
 
 class _Trials:
@@ -31,14 +29,16 @@ class _Trials:
         return self._recapture is not None or change.keys().isdisjoint(("batch", "microbatches"))
 
     def run(self, change: Change) -> ProgramRecord:
-        options = self._program.options.updated({name: value for name, value in change.items() if name != "batch"})
+        options = parse_options(
+            {name: value for name, value in change.items() if name != "batch"}, self._program.options
+        )
         graph, batch = self._graph, change.get("batch", self._graph.workload.batch)
         if self._recapture and (batch, options.microbatches) != (graph.workload.batch, graph.microbatches):
             graph = self._recapture(batch, options.microbatches)
         if change.keys() == {"dp"} and graph.workload.phase != "train":  # Replicas run the same program.
             program = replace(self._program, options=options)
         else:
-            program = compile_graph(graph, options, options.device())
+            program = compile_program(graph, options)
         if not program.fits:
             raise DoesNotFitError
         return record_of(program)
@@ -76,7 +76,7 @@ def _finding(diagnosis: Diagnosis, base: ProgramRecord, trials: _Trials) -> Find
 def with_findings(graph: Graph, program: Program, trace: Trace, recapture: Recapture | None = None) -> Trace:
     """Findings are ranked by gain. Those without a change that helps come last."""
     tables = ProgramTables(trace, 0, 1)
-    subject, trials = Subject(tables, program.options), _Trials(graph, program, recapture)
+    subject, trials = Subject(tables, program.options, graph.workload), _Trials(graph, program, recapture)
     diagnoses = [diagnosis for diagnose in DIAGNOSES if tables.record.latency_ns for diagnosis in diagnose(subject)]
     findings = [finding for diagnosis in diagnoses if (finding := _finding(diagnosis, tables.record, trials))]
     ranked = tuple(sorted(findings, key=lambda finding: -(finding.gain or 0)))

@@ -8,7 +8,7 @@ import pandas as pd
 
 from neuronscope.profiler.analysis.modules import fold_modules
 from neuronscope.profiler.analysis.tables import ProgramTables
-from neuronscope.runtime.graph import plain_name
+from neuronscope.runtime.ir.graph import plain_name
 from neuronscope.traces.schema import WHOLE_GRAPH_ROW
 
 # The same layer appears under several names, depending on how it was recorded or split.

@@ -22,6 +22,7 @@ from neuronscope.profiler.analysis.operators import (
 from neuronscope.profiler.analysis.summary import Summary, summarize
 from neuronscope.profiler.analysis.utilization import utilization
 from neuronscope.traces.errors import InputError
+from neuronscope.traces.notes import encode_note
 from neuronscope.traces.schema import Trace
 from neuronscope.traces.units import NS_PER_S
 
@@ -195,19 +196,19 @@ class Analysis:
             "busy_shares": main.busy_shares,
             "precision": msgspec.to_builtins(main.record.precision),
             "error_band_basis": main.record.error_band_basis,
-            "notes": list(main.record.notes),
+            "notes": [str(note) for note in main.record.notes],
         }
         if generation := self.trace.manifest.generation:
-            document |= msgspec.to_builtins(generation) | {"speed_up": generation.speed_up}
-            document["notes"] = [*generation.notes, *main.record.notes]
+            document |= msgspec.to_builtins(generation, enc_hook=encode_note) | {"speed_up": generation.speed_up}
+            document["notes"] = [str(note) for note in (*generation.notes, *main.record.notes)]
         if found := self.trace.manifest.debugging:
-            document |= msgspec.to_builtins(found) | {
+            document |= msgspec.to_builtins(found, enc_hook=encode_note) | {
                 "passed": found.passed,
                 "modules_to_spare": records_of(modules_to_spare(found.drift)),
                 "supported_share": main.support.share,
                 "supported_operators": main.support.supported,
                 "unsupported_operators": records_of(main.support.unsupported),
-                "notes": [*found.notes, SUPPORT_CAVEAT, *main.record.notes],
+                "notes": [str(note) for note in (*found.notes, SUPPORT_CAVEAT, *main.record.notes)],
             }
         return json.dumps(document, allow_nan=False)
 

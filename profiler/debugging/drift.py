@@ -13,13 +13,14 @@ import torch
 from msgspec.structs import replace
 
 from neuronscope.profiler.debugging.walk import ROUNDING_OPS, Walk
-from neuronscope.profiler.precision import as_reals, is_finite, result_views
+from neuronscope.profiler.running.precision import result_views
 from neuronscope.runtime.compiler.cast import in_fp32, reinterpreted_buffers
-from neuronscope.runtime.dtypes import FLOATS, LARGEST, NARROW_FLOATS
 from neuronscope.runtime.executor.kernels import widen
 from neuronscope.runtime.executor.memory import Memory, Tensors
-from neuronscope.runtime.graph import FIXED_KINDS, Graph, Node, View
+from neuronscope.runtime.executor.tensors import as_reals, is_finite
+from neuronscope.runtime.ir.graph import FIXED_KINDS, Graph, Node, View
 from neuronscope.traces.debugging import Drift
+from neuronscope.traces.settings.dtypes import FLOATS, LARGEST, NARROW_FLOATS
 
 CHUNK_ELEMENTS = 2**20
 _SUMS = ("aten.add", "aten.add_", "aten.sub", "aten.sub_", "aten.cat")

@@ -14,11 +14,11 @@ from msgspec.structs import replace
 
 from neuronscope.profiler.debugging.sites import Describer
 from neuronscope.profiler.debugging.walk import Walk
-from neuronscope.profiler.precision import is_finite
 from neuronscope.runtime.executor.kernels import widen
 from neuronscope.runtime.executor.memory import Tensors
-from neuronscope.runtime.graph import Graph, View
+from neuronscope.runtime.executor.tensors import is_finite
 from neuronscope.runtime.hardware.device import Device
+from neuronscope.runtime.ir.graph import Graph, View
 from neuronscope.traces.debugging import Site
 
 HARMLESS_VALUE = 0.5

@@ -15,26 +15,29 @@ from neuronscope.profiler.analysis.debugging import modules_to_spare
 from neuronscope.profiler.debugging.drift import compare
 from neuronscope.profiler.debugging.faults import find_faults
 from neuronscope.profiler.debugging.walk import ROUNDING_OPS, Walk
-from neuronscope.profiler.estimate import record_of
-from neuronscope.profiler.fit import estimate_fitting
-from neuronscope.profiler.job import Job
-from neuronscope.profiler.precision import is_finite, output_error
-from neuronscope.profiler.session import combine
-from neuronscope.runtime.capture.call import capture, split_example
+from neuronscope.profiler.running.estimate import compile_program, record_of
+from neuronscope.profiler.running.fit import estimate_fitting
+from neuronscope.profiler.running.loading import Job
+from neuronscope.profiler.running.precision import output_error
 from neuronscope.runtime.compiler.dead_code import drop_dead_code
-from neuronscope.runtime.compiler.pipeline import compile_graph
-from neuronscope.runtime.dtypes import LARGEST
 from neuronscope.runtime.executor.memory import Tensors
-from neuronscope.runtime.graph import Graph, Node, Tree, flat_view, new_view
-from neuronscope.runtime.models.factory import in_dtype
-from neuronscope.runtime.models.frameworks import as_pytorch
-from neuronscope.runtime.models.loader import Progress, with_unrounded
-from neuronscope.runtime.models.request import Request
-from neuronscope.runtime.options import Options, as_flags
-from neuronscope.runtime.patterns import check_patterns, matcher, split_patterns
+from neuronscope.runtime.executor.tensors import is_finite
+from neuronscope.runtime.frontends.models.factory import in_dtype
+from neuronscope.runtime.frontends.models.frameworks import as_pytorch
+from neuronscope.runtime.frontends.models.loader import Progress, with_unrounded
+from neuronscope.runtime.frontends.models.request import Request
+from neuronscope.runtime.frontends.pytorch.call import capture, split_example
+from neuronscope.runtime.ir.graph import Graph, Node, Tree, flat_view, new_view
+from neuronscope.runtime.ir.patterns import check_patterns, matcher
+from neuronscope.runtime.options import device_for, parse_options
+from neuronscope.traces.combine import combine
 from neuronscope.traces.debugging import Debugging, KeepTrial, OutputError
 from neuronscope.traces.errors import InputError
+from neuronscope.traces.notes import Note
 from neuronscope.traces.schema import Trace
+from neuronscope.traces.settings.declaration import as_flags, split_patterns
+from neuronscope.traces.settings.dtypes import LARGEST
+from neuronscope.traces.settings.options import Options
 from neuronscope.traces.units import NS_PER_S, plural
 
 MOST_SPARED = 4
@@ -78,7 +81,7 @@ def _numeric_graph(graph: Graph, options: Options) -> Graph:
     """Unsharded, and on the path that was captured whatever the guards say."""
     is_training = graph.workload.phase == "train"
     whole = replace(options, tp=1, pp=1, dp=1, grad_accum=1, optimizer="none" if is_training else None)
-    graph = drop_dead_code(compile_graph(graph, whole, whole.device()).graph, on_device=True)
+    graph = drop_dead_code(compile_program(graph, whole).graph, on_device=True)
     return _returning_gradients(graph) if is_training else graph
 
 
@@ -117,10 +120,10 @@ def _keep_trials(job: Job, found: Debugging, reference: Tensors, progress: Progr
         modules = ranked[:count]
         progress(f"Trying --keep with {plural(len(modules), 'module')}")
         patterns = [re.sub(r"[\s,]", "?", glob.escape(module)) for module in modules]
-        kept = options.updated({"keep": [*split_patterns(options.keep), *patterns]})
+        kept = parse_options({"keep": [*split_patterns(options.keep), *patterns]}, options)
         trial = _numeric_graph(graph, kept)
         error = _error(trial, Walk(trial, values, job.captured.example).finish(), reference)
-        latency_s = record_of(compile_graph(graph, kept, kept.device())).latency_ns / NS_PER_S
+        latency_s = record_of(compile_program(graph, kept)).latency_ns / NS_PER_S
         change = " ".join(as_flags({"keep": pattern}) for pattern in patterns)
         yield KeepTrial(modules=tuple(modules), change=change, error=error, latency_s=latency_s)
         is_enough = count >= MOST_SPARED if found.tolerance is None else found.accepts(error)
@@ -140,23 +143,29 @@ def _numerics(
     unrounded = captured.unrounded_example or captured.example
     compared = compare(graph, captured.values, captured.example, unrounded, dumped.take)
     progress("Looking for NaN and Inf")
-    faults = find_faults(graph, captured.values, captured.example, options.device())
-    notes = ["Values were checked unsharded, so the order of the sums differs from the ranks'."] * (options.tp > 1)
+    faults = find_faults(graph, captured.values, captured.example, device_for(options))
+    notes = [Note("Values were checked unsharded, so the order of the sums differs from the ranks'.")] * (
+        options.tp > 1
+    )
     if graph.workload.phase == "train":
         notes.append(
-            "The outputs are the loss and the gradients. The optimizer, which FP16 can break too, is not checked."
+            Note("The outputs are the loss and the gradients. The optimizer, which FP16 can break too, is not checked.")
         )
     notes += dict.fromkeys(
-        f"Warning: rounding changes the shape of {node.op} at {node.source}. It was cut or padded to the captured one."
+        Note.warning(
+            f"rounding changes the shape of {node.op} at {node.source}. It was cut or padded to the captured one."
+        )
         for node in compared.resized
     )
     if faults.cause and not all(map(is_finite, compared.reference)):
-        notes.append("The FP32 reference fails too, so a wider type will not help.")
+        notes.append(Note("The FP32 reference fails too, so a wider type will not help."))
     elif faults.cause and faults.cause.limit < LARGEST["bf16"]:
         flag = "--auto-cast-type" if options.auto_cast != "none" else "--dtype"
-        notes.append(f"The FP32 reference is finite. BF16 has its range: try {flag} bf16.")
+        notes.append(Note(f"The FP32 reference is finite. BF16 has its range: try {flag} bf16."))
     if compared.drift and not (options.rounds or graph.narrowed_to or options.kv_dtype or faults.cause):
-        notes.append("The model is in 16 bits itself. Name its type with --dtype to let --keep run modules in FP32.")
+        notes.append(
+            Note("The model is in 16 bits itself. Name its type with --dtype to let --keep run modules in FP32.")
+        )
     error = _error(graph, compared.outputs, compared.reference)
     found = Debugging(
         error=error, tolerance=tolerance, drift=tuple(compared.drift), notes=tuple(notes), **faults._asdict()
@@ -180,7 +189,7 @@ def investigate(
         reason = f"This run is shape-only{f', because {job.why_shape_only}' * bool(job.why_shape_only)}"
         if tolerance is not None or dump:
             raise InputError(f"{reason}, and {'--dump' if dump else '--tolerance'} needs values. Run it with weights.")
-        found = Debugging(notes=(f"{reason}, so no value was checked.",))
+        found = Debugging(notes=(Note(f"{reason}, so no value was checked."),))
     else:
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
             found, tensors = _numerics(job, tolerance, dump, progress)

@@ -9,16 +9,16 @@ import torch
 from msgspec.structs import replace
 
 from neuronscope.profiler.debugging.walk import ROUNDING_OPS, Load, Walk
-from neuronscope.profiler.precision import is_finite
-from neuronscope.runtime.capture.arguments import TORCH_DTYPES, decode_scalar
-from neuronscope.runtime.dtypes import FLOATS
+from neuronscope.runtime.executor.arguments import TORCH_DTYPES, decode_scalar
 from neuronscope.runtime.executor.interpreter import arguments_of, call_operator, resolve
 from neuronscope.runtime.executor.kernels import run_as_eager, widen
 from neuronscope.runtime.executor.memory import Tensors
-from neuronscope.runtime.graph import Node, Symbol, View, views_in
+from neuronscope.runtime.executor.tensors import is_finite
 from neuronscope.runtime.hardware.device import Device
+from neuronscope.runtime.ir.graph import Node, Symbol, View, views_in
 from neuronscope.traces.debugging import Operand, Site
 from neuronscope.traces.errors import InputError
+from neuronscope.traces.settings.dtypes import FLOATS
 from neuronscope.traces.units import format_value
 
 

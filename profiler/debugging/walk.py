@@ -5,11 +5,11 @@ from collections.abc import Callable
 import torch
 from msgspec.structs import replace
 
-from neuronscope.runtime.capture.arguments import TORCH_DTYPES
+from neuronscope.runtime.executor.arguments import TORCH_DTYPES
 from neuronscope.runtime.executor.interpreter import arguments_of, call_operator, dying_buffers, loaded_values, resolve
 from neuronscope.runtime.executor.kernels import run_as_eager
 from neuronscope.runtime.executor.memory import Memory, Tensors
-from neuronscope.runtime.graph import Graph, Node, View, views_in
+from neuronscope.runtime.ir.graph import Graph, Node, View, views_in
 
 ROUNDING_OPS = ("neuronscope.cast", "neuronscope.quantize")
 Load = Callable[[View], torch.Tensor]

@@ -4,17 +4,17 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from neuronscope.profiler.compiled import CompiledPath
 from neuronscope.profiler.live.publisher import publisher
-from neuronscope.profiler.session import Session
-from neuronscope.runtime.capture import trees
-from neuronscope.runtime.capture.call import capture
-from neuronscope.runtime.costs.work import ceil_div
-from neuronscope.runtime.graph import Workload
-from neuronscope.runtime.models.made_up_inputs import position_limit
-from neuronscope.runtime.models.stepping import Stepper
-from neuronscope.runtime.options import Options
+from neuronscope.profiler.recording.compiled_model import CompiledPath
+from neuronscope.profiler.recording.session import Session
+from neuronscope.runtime.frontends.models.made_up_inputs import position_limit
+from neuronscope.runtime.frontends.models.stepping import Stepper
+from neuronscope.runtime.frontends.pytorch import trees
+from neuronscope.runtime.frontends.pytorch.call import capture
+from neuronscope.runtime.ops.work import ceil_div
 from neuronscope.traces.errors import GuardError, InputError
+from neuronscope.traces.settings.options import Options
+from neuronscope.traces.settings.workload import Workload
 
 LEAST_BUCKET = 128
 

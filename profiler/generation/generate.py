@@ -12,12 +12,13 @@ from neuronscope.profiler.analysis.tables import ProgramTables
 from neuronscope.profiler.generation import strategies
 from neuronscope.profiler.generation.decoder import Decoder
 from neuronscope.profiler.generation.loading import Loaded, load
-from neuronscope.profiler.generation.strategies import Judge, Lookahead, expected_tokens
-from neuronscope.profiler.session import Session
-from neuronscope.runtime.models.request import Request
-from neuronscope.runtime.options import Options
+from neuronscope.profiler.generation.strategies import AcceptanceCounter, Lookahead, expected_tokens
+from neuronscope.profiler.recording.session import Session
+from neuronscope.runtime.frontends.models.request import Request
 from neuronscope.traces.errors import DoesNotFitError, InputError
+from neuronscope.traces.notes import Note
 from neuronscope.traces.schema import Generation, GuessCount, Trace
+from neuronscope.traces.settings.options import Options
 from neuronscope.traces.units import NS_PER_S, format_bytes
 
 COMPARED_LENGTHS = (1, 2, 4, 8)
@@ -94,7 +95,7 @@ def generate(
     _check_method(plan, decoders, longest)
 
     progress("Prefill", 0, plan.max_new_tokens)
-    tokens, judge = [*loaded.prompt, decoders[0].prefill(loaded.prompt)], Judge(plan.acceptance)
+    tokens, judge = [*loaded.prompt, decoders[0].prefill(loaded.prompt)], AcceptanceCounter(plan.acceptance)
     for draft in decoders[1:]:
         draft.prefill([min(token, draft.stepper.config.vocab_size - 1) for token in loaded.prompt])
     stops = set() if loaded.why_shape_only else _stop_tokens(loaded.models[0])
@@ -111,7 +112,7 @@ def generate(
     return Trace(replace(trace.manifest, generation=generation), trace.tables)
 
 
-def _passes(plan: Plan, decoders: list[Decoder], tokens: list[int], judge: Judge) -> Iterator[list[int]]:
+def _passes(plan: Plan, decoders: list[Decoder], tokens: list[int], judge: AcceptanceCounter) -> Iterator[list[int]]:
     if plan.draft:
         return strategies.speculative(decoders[0], decoders[1], tokens, plan.speculation_length, judge)
     if plan.lookahead:
@@ -119,7 +120,9 @@ def _passes(plan: Plan, decoders: list[Decoder], tokens: list[int], judge: Judge
     return strategies.greedy(decoders[0], tokens)
 
 
-def _summed_up(plan: Plan, loaded: Loaded, decoders: list[Decoder], new: list[int], judge: Judge) -> Generation:
+def _summed_up(
+    plan: Plan, loaded: Loaded, decoders: list[Decoder], new: list[int], judge: AcceptanceCounter
+) -> Generation:
     target, start, steps = decoders[0], len(loaded.prompt), len(new) - 1
     record = next(iter(target.paths.values())).record
     ttft_s = sum(decoder.prefill_ns for decoder in decoders) / NS_PER_S
@@ -170,13 +173,15 @@ def _by_guesses(plan: Plan, decoders: list[Decoder], position: int, acceptance: 
         )
 
 
-def _notes(plan: Plan, loaded: Loaded, decoders: list[Decoder]) -> Iterator[str]:
+def _notes(plan: Plan, loaded: Loaded, decoders: list[Decoder]) -> Iterator[Note]:
     if loaded.why_shape_only:
         reason = loaded.why_shape_only if plan.acceptance is None else "the acceptance is assumed"
-        yield f"Shape-only, because {reason}: no text was computed."
+        yield Note(f"Shape-only, because {reason}: no text was computed.")
     elif loaded.is_made_up:
-        yield "The prompt is made-up tokens. Give --prompt for real text, and for an acceptance that means something."
+        yield Note(
+            "The prompt is made-up tokens. Give --prompt for real text, and for an acceptance that means something."
+        )
     if plan.method != "greedy" and decoders[0].stepper.batch > 1:
-        yield "Every sample has the same prompt, so all accept alike. Real batches wait for their slowest."
+        yield Note("Every sample has the same prompt, so all accept alike. Real batches wait for their slowest.")
     if any(decoder.stepper.has_sliding_window for decoder in decoders):
-        yield "Sliding-window layers keep a full cache here, so past their window the time is too high."
+        yield Note("Sliding-window layers keep a full cache here, so past their window the time is too high.")

@@ -7,10 +7,10 @@ from typing import Any
 
 import psutil
 
-from neuronscope.runtime.models.huggingface import HuggingFaceSource
-from neuronscope.runtime.models.loader import find_source
-from neuronscope.runtime.models.made_up_inputs import find_tokenizer, position_limit, text_inputs
-from neuronscope.runtime.models.request import NoWeightsError, Request
+from neuronscope.runtime.frontends.models.huggingface import HuggingFaceSource
+from neuronscope.runtime.frontends.models.loader import find_source
+from neuronscope.runtime.frontends.models.made_up_inputs import find_tokenizer, position_limit, text_inputs
+from neuronscope.runtime.frontends.models.request import NoWeightsError, Request
 from neuronscope.traces.errors import InputError
 from neuronscope.traces.units import GIB, format_bytes
 

@@ -15,7 +15,7 @@ def expected_tokens(acceptance: float, guesses: int) -> float:
     return sum(acceptance**count for count in range(guesses + 1))
 
 
-class Judge:
+class AcceptanceCounter:
     """Counts the guesses that the target agrees with, or, without weights, as many as the assumed rate gives."""
 
     def __init__(self, assumed: float | None) -> None:
@@ -49,7 +49,9 @@ def greedy(target: Decoder, tokens: list[int]) -> Iterator[list[int]]:
         yield chosen
 
 
-def speculative(target: Decoder, draft: Decoder, tokens: list[int], length: int, judge: Judge) -> Iterator[list[int]]:
+def speculative(
+    target: Decoder, draft: Decoder, tokens: list[int], length: int, judge: AcceptanceCounter
+) -> Iterator[list[int]]:
     while True:
         guessed = list(tokens)
         while len(guessed) < len(tokens) + length:
@@ -93,7 +95,7 @@ class _Pool:
         return self._after.get(token, [])
 
 
-def lookahead(target: Decoder, tokens: list[int], sizes: Lookahead, judge: Judge) -> Iterator[list[int]]:
+def lookahead(target: Decoder, tokens: list[int], sizes: Lookahead, judge: AcceptanceCounter) -> Iterator[list[int]]:
     """One pass reads the tokens that the last settled, advances a window of Jacobi guesses, and checks n-grams.
 
     Settled tokens are read again rather than moved within the cache, which keeps every pass the same program.

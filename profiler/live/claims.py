@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from itertools import count
 
-from neuronscope.traces.snapshots import Claim, Machine
+from neuronscope.traces.live.snapshots import Claim, Machine
 
 
 def _visible_cores(machine: Machine) -> list[int]:

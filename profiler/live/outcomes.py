@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import torch
 
-from neuronscope.profiler.precision import is_finite
+from neuronscope.runtime.executor.tensors import is_finite
 
 
 def outcome_of(outputs: Iterable[torch.Tensor]) -> str:

@@ -9,16 +9,16 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import psutil
 from filelock import FileLock
 
-from neuronscope.profiler.advice.trials import Advised
 from neuronscope.profiler.analysis.tables import ProgramTables, records_of
 from neuronscope.profiler.live.claims import claim_cores
 from neuronscope.profiler.live.ledger import Ledger
-from neuronscope.traces.snapshots import (
+from neuronscope.runtime.compiler.program import Program
+from neuronscope.traces.live.snapshots import (
     Claim,
     Machine,
     OperatorGroup,
@@ -29,6 +29,7 @@ from neuronscope.traces.snapshots import (
     snapshot_path,
     write_snapshot,
 )
+from neuronscope.traces.schema import Trace
 from neuronscope.traces.units import NS_PER_S
 
 PERIOD_S = 0.4
@@ -39,9 +40,16 @@ PROGRAMS_LISTED_AT_ONCE = 4
 LISTING_SHARE_OF_TIME = 0.004
 
 
+class Published(Protocol):
+    """The publisher needs only this of an emulated program."""
+
+    program: Program
+    trace: Trace
+
+
 @dataclass(eq=False, slots=True)
 class _Entry:
-    program: weakref.ref[Advised]
+    program: weakref.ref[Published]
     machine: Machine
     cores: int
     fields: dict[str, Any]
@@ -61,7 +69,7 @@ class Publisher:
         self._thread: threading.Thread | None = None
         self._started_s, self._listing_s, self._listed = time.monotonic(), 0.0, 0
 
-    def note(self, program: Advised, model: object, outcome: str) -> None:
+    def note(self, program: Published, model: object, outcome: str) -> None:
         """Count one call. `model` is equal for programs that share their weights."""
         entry = self._entries.get(id(program))
         if entry is None or entry.program() is not program:
@@ -71,7 +79,7 @@ class Publisher:
         if self._thread is None:
             self._start()
 
-    def _add(self, program: Advised, model: object) -> _Entry:
+    def _add(self, program: Published, model: object) -> _Entry:
         (record,), device, options = program.trace.manifest.programs, program.program.device, program.program.options
         generation = (device.generation or "") + "d" * (device.lnc > 1)
         machine = Machine(

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from neuronscope.traces.reading import (
+from neuronscope.traces.live.reading import (
     OUTCOMES,
     PERCENTILES,
     CoreUse,
@@ -20,7 +20,7 @@ from neuronscope.traces.reading import (
     Reading,
     added,
 )
-from neuronscope.traces.snapshots import Machine, ProgramState, Snapshot, read_snapshots
+from neuronscope.traces.live.snapshots import Machine, ProgramState, Snapshot, read_snapshots
 
 _CPU_FIELDS = {
     "user": "user",

@@ -16,6 +16,7 @@ from neuronscope.profiler.measured.timeline import measured_trace
 from neuronscope.runtime.emulator.operator_rows import Row
 from neuronscope.runtime.hardware.device import Device
 from neuronscope.traces.errors import FileError
+from neuronscope.traces.notes import Note
 from neuronscope.traces.schema import ENGINES, LANES, Trace
 from neuronscope.traces.store import MAX_ROWS, read_parquet
 from neuronscope.traces.units import NS_PER_S
@@ -148,5 +149,5 @@ def read_aws_parquet(folder: Path, device: Device | None) -> Trace:
     ]
     edges = {f"{edge}_ns": work[f"{edge}_ts"] - work["start_ts"].min() for edge in ("start", "end")}
     spans = _merged(pd.DataFrame({"row": groups.ngroup(), "lane": work["lane"], **edges}))
-    note = "A row is one layer on one engine. Shared time goes to Tensor first, and to DMA and links last."
+    note = Note("A row is one layer on one engine. Shared time goes to Tensor first, and to DMA and links last.")
     return measured_trace(replace(record, notes=(*record.notes, note)), rows, spans, LANES[:-1])

@@ -4,11 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from neuronscope.profiler.measured.timeline import measured_hardware, measured_trace
-from neuronscope.profiler.session import combine
 from neuronscope.runtime.emulator.operator_rows import Row
 from neuronscope.runtime.hardware.catalog import find_device, instance_names
 from neuronscope.runtime.hardware.device import Device
+from neuronscope.traces.combine import combine
 from neuronscope.traces.errors import FileError
+from neuronscope.traces.notes import Note
 from neuronscope.traces.schema import ENGINES, WHOLE_GRAPH_ROW, Measured, ProgramRecord, Trace
 from neuronscope.traces.units import NS_PER_S
 
@@ -58,11 +59,13 @@ def aws_record(given: Mapping[str, Any], name: str, device: Device | None) -> tu
     multiplied = (
         None if hardware_flops is None else max(int(hardware_flops - (number_in(metrics, "transpose_flops") or 0)), 0)
     )
-    notes = ["A device profile covers one core, and leaves out the host. Its MFU is against the BF16 peak."]
-    notes += ["The file has no model FLOPs, so its MFU counts the Tensor engine's instructions."] * (
+    notes = [Note("A device profile covers one core, and leaves out the host. Its MFU is against the BF16 peak.")]
+    notes += [Note("The file has no model FLOPs, so its MFU counts the Tensor engine's instructions.")] * (
         model_flops is None
     )
-    notes += ["Warning: the file names no known instance, so there is no roofline. Give --instance."] * (device is None)
+    notes += [Note.warning("the file names no known instance, so there is no roofline. Give --instance.")] * (
+        device is None
+    )
     weight_bytes = number_in(metrics, "weight_size_bytes")
     record = ProgramRecord(
         name=name,

@@ -8,11 +8,10 @@ from typing import Any
 from msgspec import Struct, field
 
 from neuronscope.profiler.measured.signatures import signature_of
-from neuronscope.runtime.costs import min_bytes, work_of
-from neuronscope.runtime.costs.work import Product
-from neuronscope.runtime.emulator.engines import computed_share
 from neuronscope.runtime.emulator.operator_rows import Row
-from neuronscope.runtime.graph import Argument, Buffer, Node, View, dense_strides, views_in
+from neuronscope.runtime.ir.graph import Argument, Buffer, Node, View, dense_strides, views_in
+from neuronscope.runtime.ops import min_bytes, work_of
+from neuronscope.runtime.ops.work import Matmul, computed_share
 
 _DTYPES = {
     "float": "fp32",
@@ -93,7 +92,7 @@ def counted(op: str, recorded: Recorded, list_dtype: str) -> Row:
     try:
         works = [(node, work_of(node)) for node in _nodes(op, arguments)]
         steps = [step for _, work in works for step in work.steps]
-        products = [step for step in steps if isinstance(step, Product)]
+        products = [step for step in steps if isinstance(step, Matmul)]
         flops, dtype = sum(step.flops for step in steps), products[0].dtype if products else works[0][0].output.dtype
         tensor_flops = round(sum(step.flops for step in products) * computed_share(works[0][1].causal))
         counts = {

@@ -8,7 +8,7 @@ from functools import partial
 import psutil
 import torch
 
-from neuronscope.runtime.capture.arguments import TORCH_DTYPES
+from neuronscope.runtime.executor.arguments import TORCH_DTYPES
 from neuronscope.traces.units import GIB, MIB, plural
 
 MATMUL_SIDES = (256, 512, 1024, 2048, 4096)

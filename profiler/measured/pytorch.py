@@ -27,8 +27,9 @@ from neuronscope.profiler.measured.kineto import (
 from neuronscope.profiler.measured.timeline import measured_hardware, measured_trace
 from neuronscope.runtime.emulator.operator_rows import Row
 from neuronscope.runtime.hardware.device import Device
-from neuronscope.runtime.options import Options
+from neuronscope.runtime.options import device_for, parse_options
 from neuronscope.traces.errors import FileError
+from neuronscope.traces.notes import Note
 from neuronscope.traces.schema import Measured, ProgramRecord, Trace
 from neuronscope.traces.units import GIB, plural
 
@@ -86,7 +87,7 @@ def _kernel_name(name: str) -> str:
     )
 
 
-def _from_gpu(events: list[Event], kernels: list[tuple[Event, Links]], found: _Rows) -> str:
+def _from_gpu(events: list[Event], kernels: list[tuple[Event, Links]], found: _Rows) -> Note:
     """A kernel's correlation leads to its launch, and that lies within its operator."""
     launches = {
         links_of(frame.event.args).correlation: frame
@@ -116,7 +117,7 @@ def _from_gpu(events: list[Event], kernels: list[tuple[Event, Links]], found: _R
         else:
             row = found.add(_kernel_name(event.name), frame, modelled=False)
         found.spans.append((row, lane, event.ts, event.ts + event.dur))
-    return f"{tied:,} of {plural(total, 'kernel')} could be tied to an operator."
+    return Note(f"{tied:,} of {plural(total, 'kernel')} could be tied to an operator.")
 
 
 def _from_cpu(events: list[Event], found: _Rows) -> None:
@@ -163,7 +164,9 @@ def read_pytorch_trace(file: TraceFile, name: str, device: Device | None) -> Cal
     if kernels:
         counts = Counter(links.device for _, links in kernels)
         ((busiest, _),) = counts.most_common(1)
-        notes += [f"It has {len(counts)} GPUs, and only the one with the most kernels is shown."] * (len(counts) > 1)
+        notes += [Note(f"It has {len(counts)} GPUs, and only the one with the most kernels is shown.")] * (
+            len(counts) > 1
+        )
         notes.append(
             _from_gpu(
                 events,
@@ -173,7 +176,7 @@ def read_pytorch_trace(file: TraceFile, name: str, device: Device | None) -> Cal
         )
         gpu = next((item for item in file.device_properties if item.id == busiest), Gpu(name="an unknown GPU"))
         label, built_in = gpu.name, _built_in_device(gpu)
-        device = device or (Options().updated({"instance": built_in}).device() if built_in else None)
+        device = device or (device_for(parse_options({"instance": built_in})) if built_in else None)
     else:
         _from_cpu(events, found)
     if not found.spans:
@@ -182,8 +185,9 @@ def read_pytorch_trace(file: TraceFile, name: str, device: Device | None) -> Cal
         )
     if not found.has_shapes:
         notes.append(
-            "Warning: the trace has no shapes, so FLOPs, bytes and bounds are unknown. Record it with "
-            "record_shapes=True."
+            Note.warning(
+                "the trace has no shapes, so FLOPs, bytes and bounds are unknown. Record it with record_shapes=True."
+            )
         )
     elif device is None:
         remedy = (
@@ -192,16 +196,19 @@ def read_pytorch_trace(file: TraceFile, name: str, device: Device | None) -> Cal
             else "write a device file with `neuron-profile ls --measure-host`, and name it"
         )
         notes.append(
-            f"Warning: the device's peaks are unknown, so nothing is on a roofline. To get one, {remedy} with "
-            f"--instance."
+            Note.warning(
+                f"the device's peaks are unknown, so nothing is on a roofline. To get one, {remedy} with --instance."
+            )
         )
     if found.has_shapes:
         notes.append(
-            "Intensity rests on min_bytes, the least that an operator must move, since the file has no traffic. "
-            "Causes follow from the bounds."
+            Note(
+                "Intensity rests on min_bytes, the least that an operator must move, since the file has no traffic. "
+                "Causes follow from the bounds."
+            )
         )
     if steps := sum(event.name.startswith("ProfilerStep") for event in events if event.cat != "gpu_user_annotation"):
-        notes.append(f"The figures are for the whole recording, of {plural(steps, 'step')}.")
+        notes.append(Note(f"The figures are for the whole recording, of {plural(steps, 'step')}."))
     first_us, last_us = min(span[2] for span in found.spans), max(span[3] for span in found.spans)
     on_host = [event for event in events if event.cat in OPERATOR_CATEGORIES]
     whole_us = max((last_us, *(item.ts + item.dur for item in on_host))) - min(

@@ -10,11 +10,11 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from neuronscope.runtime.costs.attention import ATTENTION_OPS
-from neuronscope.runtime.costs.convolution import per_axis
-from neuronscope.runtime.costs.matmul import FACTORS
-from neuronscope.runtime.dtypes import FLOATS, SIZE_BYTES
-from neuronscope.runtime.graph import Gradient, Node, Shape, View, dense_strides, views_in
+from neuronscope.runtime.ir.graph import Gradient, Node, Shape, View, dense_strides, views_in
+from neuronscope.runtime.ops.attention import ATTENTION_OPS
+from neuronscope.runtime.ops.convolution import per_axis
+from neuronscope.runtime.ops.matmul import FACTORS
+from neuronscope.traces.settings.dtypes import FLOATS, SIZE_BYTES
 
 Arguments = dict[str, Any]
 Builder = Callable[[str, Arguments], Node]

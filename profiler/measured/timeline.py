@@ -8,11 +8,11 @@ import pyarrow as pa
 from msgspec.structs import replace
 
 from neuronscope.profiler.analysis.utilization import busy_until_ns
-from neuronscope.runtime.dtypes import SIZE_BYTES
 from neuronscope.runtime.emulator.operator_rows import Row
 from neuronscope.runtime.emulator.record import describe_hardware
 from neuronscope.runtime.hardware.device import Device
 from neuronscope.traces.schema import OVERHEAD_ROW, TABLES, Hardware, Manifest, ProgramRecord, Trace, make_table
+from neuronscope.traces.settings.dtypes import SIZE_BYTES
 
 
 def _exclusive_ns(spans: pd.DataFrame, priority: Sequence[str]) -> pd.Series:

@@ -6,13 +6,14 @@ from itertools import product
 from math import prod
 from typing import Any
 
-from neuronscope.runtime.graph import Graph
+from neuronscope.runtime.frontends.models.request import Request
 from neuronscope.runtime.hardware.catalog import instance_names
 from neuronscope.runtime.hardware.device import Device
-from neuronscope.runtime.models.request import Request
-from neuronscope.runtime.options import Options, parse_prices
-from neuronscope.runtime.storage import FORMATS
+from neuronscope.runtime.ir.graph import Graph
+from neuronscope.runtime.ir.storage import FORMATS
+from neuronscope.runtime.options import check_device, device_for, parse_options
 from neuronscope.traces.errors import InputError
+from neuronscope.traces.settings.options import Options, parse_prices
 
 MAX_POINTS = 10_000
 MAX_SEARCHED_DEGREE = 64
@@ -39,22 +40,22 @@ class Grid:
         if (count := prod(map(len, parsed.values()))) > MAX_POINTS:
             raise InputError(f"These lists make {count:,} set-ups, and the limit is {MAX_POINTS:,}. Shorten them.")
         self._prices = parse_prices(price)
-        devices = [Options().updated({"instance": name}) for name in parsed.get("instance", [None])]
-        own = {name.lower() for options in devices for name in (options.instance, options.device().name)}
-        Options(price=",".join(f"{name}=0" for name in self._prices.keys() - own - {""})).device()
+        devices = [parse_options({"instance": name}) for name in parsed.get("instance", [None])]
+        own = {name.lower() for options in devices for name in (options.instance, device_for(options).name)}
+        check_device(Options(price=",".join(f"{name}=0" for name in self._prices.keys() - own - {""})))
         self.shapes = _combinations({name: values for name, values in parsed.items() if name in _SHAPE_OPTIONS})
         self._others = _combinations({name: values for name, values in parsed.items() if name not in _SHAPE_OPTIONS})
 
     def settings(self, shape: Setting, graph: Graph | None, stored: Options) -> Iterator[Setting]:
         """Those of one shape, each with the replicas that fill its instance, and with its own price."""
         for other in self._others:
-            options = stored.updated(other)
-            device = Options(instance=options.instance, device_text=options.device_text).device()
+            options = parse_options(other, stored)
+            device = device_for(Options(instance=options.instance, device_text=options.device_text))
             cores = device.cores * device.lnc // min(options.lnc or device.lnc, device.lnc)
             names = (options.instance.lower(), device.name.lower(), "")
             price = next((f"{name}={self._prices[name]}".lstrip("=") for name in names if name in self._prices), None)
             for degree in _degrees(graph, options, device, cores) if self._searches and graph else [{}]:
-                used = options.updated(degree)
+                used = parse_options(degree, options)
                 filled = {"dp": max(cores // (used.tp * used.pp), 1)}
                 yield {"instance": options.instance} | shape | other | degree | (filled | other) | {"price": price}
 
@@ -63,7 +64,7 @@ def _parsed(name: str, value: Any) -> Any:
     if name == "instance":
         return value.lower() if value.lower() in (ALL, *instance_names()) else value
     if name in Options.__struct_fields__:
-        return getattr(Options().updated({name: value}), name)
+        return getattr(parse_options({name: value}), name)
     fields: Setting = {"phase": "decode", name: value}
     return getattr(Request(**fields), name)
 

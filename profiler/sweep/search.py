@@ -14,10 +14,13 @@ from msgspec.structs import replace
 from neuronscope.profiler.sweep.points import Grid, Setting
 from neuronscope.profiler.sweep.rows import Sweep, SweepRow, ranked
 from neuronscope.profiler.sweep.worker import evaluate, start_worker
-from neuronscope.runtime.graph import Graph
-from neuronscope.runtime.models.request import Request
-from neuronscope.runtime.options import Options, as_flags
+from neuronscope.runtime.frontends.models.request import Request
+from neuronscope.runtime.ir.graph import Graph
+from neuronscope.runtime.options import parse_options
 from neuronscope.traces.errors import InputError, NeuronscopeError, describe
+from neuronscope.traces.notes import encode_note
+from neuronscope.traces.settings.declaration import as_flags
+from neuronscope.traces.settings.options import Options
 
 MAX_WORKERS = 16
 CONNECT_TIMEOUT_S = 5
@@ -69,7 +72,7 @@ class _Search:
 
     def run(self, pool: Executor) -> None:
         self._progress("Loading PyTorch", 0, 0)
-        from neuronscope.profiler.graphs import GraphLoader
+        from neuronscope.profiler.running.graph_loader import GraphLoader
 
         loader, failures, shapes = GraphLoader(), [], self._grid.shapes
         for number, shape in enumerate(shapes):
@@ -93,9 +96,11 @@ class _Search:
         return Request(model=self._model, **{name: value for name, value in shape.items() if name in names})
 
     def _submit(self, pool: Executor, shape: Setting, graph: Graph, stored: Options) -> None:
-        self.name, encoded = graph.name, msgspec.msgpack.encode(graph)
+        self.name, encoded = graph.name, msgspec.msgpack.encode(graph, enc_hook=encode_note)
         for setting in self._grid.settings(shape, graph, stored):
-            options = stored.updated({name: setting[name] for name in setting.keys() & Options.__struct_fields__})
+            options = parse_options(
+                {name: setting[name] for name in setting.keys() & Options.__struct_fields__}, stored
+            )
             self.futures.append(pool.submit(evaluate, encoded, options, _blank(setting)))
 
     def _done(self) -> int:

@@ -8,13 +8,15 @@ import msgspec
 from msgspec.structs import replace
 
 from neuronscope.profiler.analysis.tables import ProgramTables
-from neuronscope.profiler.fit import check_keep
+from neuronscope.profiler.running.estimate import compile_program
+from neuronscope.profiler.running.fit import check_keep
 from neuronscope.profiler.sweep.rows import SweepRow
-from neuronscope.runtime.compiler.pipeline import compile_graph
 from neuronscope.runtime.emulator.record import emulate
-from neuronscope.runtime.graph import Graph
-from neuronscope.runtime.options import Options
+from neuronscope.runtime.ir.graph import Graph
+from neuronscope.runtime.options import device_for
 from neuronscope.traces.errors import NeuronscopeError
+from neuronscope.traces.notes import decode_note
+from neuronscope.traces.settings.options import Options
 from neuronscope.traces.units import format_bytes
 
 
@@ -25,14 +27,14 @@ def start_worker(collect_after_objects: int) -> None:
 
 @lru_cache(maxsize=2)
 def _decoded(graph: bytes) -> Graph:
-    return msgspec.msgpack.decode(graph, type=Graph)
+    return msgspec.msgpack.decode(graph, type=Graph, dec_hook=decode_note)
 
 
 def evaluate(graph: bytes, options: Options, row: SweepRow) -> SweepRow:
     try:
-        device = options.device()
+        device = device_for(options)
         check_keep(_decoded(graph), options)
-        program = compile_graph(_decoded(graph), options, device)
+        program = compile_program(_decoded(graph), options)
         needed_bytes, room_bytes = program.peak_memory_bytes, device.memory_bytes
         row = replace(row, peak_memory_bytes=needed_bytes, memory_capacity_bytes=room_bytes)
         if not program.fits:
@@ -42,7 +44,7 @@ def evaluate(graph: bytes, options: Options, row: SweepRow) -> SweepRow:
     except NeuronscopeError as error:
         return replace(row, reason=str(error))
     summary, share = tables.summary, tables.memory_bound_share
-    warnings = [note.removeprefix("Warning: ") for note in tables.record.notes if note.startswith("Warning: ")]
+    warnings = [note.text for note in tables.record.notes if note.is_warning]
     if summary.unmodelled_ops:
         warnings.append(f"the time is too low, since {', '.join(summary.unmodelled_ops)} had no cost rule.")
     return replace(

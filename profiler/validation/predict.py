@@ -7,15 +7,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 
-from neuronscope.profiler.arguments import parse_arguments
-from neuronscope.profiler.graphs import GraphLoader
+from neuronscope.profiler.running.estimate import compile_program
+from neuronscope.profiler.running.graph_loader import GraphLoader
+from neuronscope.profiler.validation.arguments import parse_arguments
 from neuronscope.profiler.validation.measurements import Measurement
-from neuronscope.runtime.compiler.pipeline import compile_graph
-from neuronscope.runtime.emulator.execution import Execution, execute, program_demands
+from neuronscope.runtime.compiler.program import Program
+from neuronscope.runtime.emulator.execution import Execution, program_work, schedule_execution
 from neuronscope.runtime.emulator.record import program_record
-from neuronscope.runtime.models.request import Request
-from neuronscope.runtime.options import Options
-from neuronscope.runtime.program import Program
+from neuronscope.runtime.frontends.models.request import Request
+from neuronscope.runtime.options import parse_options
 from neuronscope.traces.errors import InputError, NeuronscopeError
 
 
@@ -56,7 +56,7 @@ def _parsed(row: Measurement) -> tuple[Request, dict[str, object]]:
     request, changes = parse_arguments(row.args)
     if "instance" in changes:
         changes["instance"] = _beside(row.file.parent, changes["instance"])
-    Options().updated(changes)
+    parse_options(changes)
     return dataclasses.replace(request, model=request.model and _beside(row.file.parent, request.model)), changes
 
 
@@ -72,8 +72,8 @@ def programs_for(rows: Sequence[Measurement], progress: Callable[[str], None]) -
         request, changes = parsed[index]
         with _blaming(rows[index]):
             graph, stored = loader.load(request, changes.get("microbatches", 1))
-            options = stored.updated(changes)
-            program = compile_graph(graph, options, options.device())
+            options = parse_options(changes, stored)
+            program = compile_program(graph, options)
         yield index, program
 
 
@@ -86,6 +86,6 @@ def predict(rows: Sequence[Measurement], progress: Callable[[str], None]) -> lis
     predictions = {}
     for index, program in programs_for(rows, progress):
         with _blaming(rows[index]):
-            execution = execute(program, program_demands(program), program.device)
+            execution = schedule_execution(program, program_work(program), program.device)
         predictions[index] = Prediction(rows[index], time_ms(program, execution, rows[index].metric))
     return [predictions[index] for index in range(len(rows))]

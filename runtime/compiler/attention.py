@@ -2,8 +2,8 @@
 
 from msgspec.structs import replace
 
-from neuronscope.runtime.costs.attention import ATTENTION_OPS
-from neuronscope.runtime.graph import Buffer, Graph, Node, View, new_view
+from neuronscope.runtime.ir.graph import Buffer, Graph, Node, View, new_view
+from neuronscope.runtime.ops.attention import ATTENTION_OPS
 
 
 def materialize_attention(graph: Graph) -> Graph:

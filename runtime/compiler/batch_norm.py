@@ -4,8 +4,8 @@ from collections import Counter
 
 from msgspec.structs import replace
 
-from neuronscope.runtime.costs.normalization import BATCH_NORM_OPS
-from neuronscope.runtime.graph import FIXED_KINDS, Buffer, Graph, Node, mutated_buffers, new_view, origin_of
+from neuronscope.runtime.ir.graph import FIXED_KINDS, Buffer, Graph, Node, mutated_buffers, new_view, origin_of
+from neuronscope.runtime.ops.normalization import BATCH_NORM_OPS
 
 
 def fold_batch_norms(graph: Graph) -> Graph:

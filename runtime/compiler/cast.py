@@ -4,11 +4,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from neuronscope.runtime.costs.attention import ATTENTION_OPS
-from neuronscope.runtime.costs.matmul import FACTORS
-from neuronscope.runtime.costs.recurrent import RECURRENT_OPS
-from neuronscope.runtime.dtypes import LARGEST, NARROW_FLOATS
-from neuronscope.runtime.graph import (
+from neuronscope.runtime.ir.graph import (
     FIXED_KINDS,
     Graph,
     Node,
@@ -20,7 +16,11 @@ from neuronscope.runtime.graph import (
     new_view,
     views_in,
 )
-from neuronscope.runtime.patterns import matcher
+from neuronscope.runtime.ir.patterns import matcher
+from neuronscope.runtime.ops.attention import ATTENTION_OPS
+from neuronscope.runtime.ops.matmul import FACTORS
+from neuronscope.runtime.ops.recurrent import RECURRENT_OPS
+from neuronscope.traces.settings.dtypes import LARGEST, NARROW_FLOATS
 
 MULTIPLIED: dict[str, tuple[str, ...]] = {
     **FACTORS,

@@ -2,8 +2,8 @@
 
 from msgspec.structs import replace
 
-from neuronscope.runtime.costs import work_of
-from neuronscope.runtime.graph import FIXED_KINDS, Buffer, Graph, Node, mutated_buffers
+from neuronscope.runtime.ir.graph import FIXED_KINDS, Buffer, Graph, Node, mutated_buffers
+from neuronscope.runtime.ops import work_of
 from neuronscope.traces.units import MIB
 
 MAX_GROWTH_BYTES = 8 * MIB

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from neuronscope.runtime.graph import PERSISTENT_KINDS, Graph, Node
+from neuronscope.runtime.ir.graph import PERSISTENT_KINDS, Graph, Node
 
 
 def _needed_nodes(graph: Graph, nodes: Sequence[Node], needed: set[int], *, on_device: bool) -> tuple[Node, ...]:

@@ -4,36 +4,36 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from neuronscope.runtime.costs import Access, accesses_of, work_of
-from neuronscope.runtime.costs.work import Work
-from neuronscope.runtime.graph import Buffer, Node
+from neuronscope.runtime.ir.graph import Buffer, Node
+from neuronscope.runtime.ops import Access, accesses_of, work_of
+from neuronscope.runtime.ops.work import Work
 
 MAX_ROW_ELEMENTS = 32 * 1024
 """The longest FP32 row that fits in one SBUF partition beside its result. A longer reduction ends its kernel."""
 
 
-class Operator(Struct, frozen=True):
+class CountedNode(Struct, frozen=True):
     node: Node
     work: Work
     reads: list[Access]
     writes: list[Access]
 
 
-Kernel = list[Operator]
+Kernel = list[CountedNode]
 
 
-def count_work(nodes: Sequence[Node], buffers: Sequence[Buffer]) -> list[Operator]:
+def count_work(nodes: Sequence[Node], buffers: Sequence[Buffer]) -> list[CountedNode]:
     """Allocations, and operators on empty tensors, do no work and are left out."""
     operators = []
     for node in nodes:
         work = work_of(node)
-        operator = Operator(node, work, *accesses_of(node, work, buffers))
+        operator = CountedNode(node, work, *accesses_of(node, work, buffers))
         if node.declared or any(access.size_bytes for access in operator.writes):
             operators.append(operator)
     return operators
 
 
-def fuse(operators: Sequence[Operator], *, enabled: bool) -> list[Kernel]:
+def fuse(operators: Sequence[CountedNode], *, enabled: bool) -> list[Kernel]:
     kernels: list[Kernel] = []
     read: set[int] = set()
     written: set[int] = set()
@@ -53,7 +53,7 @@ def fuse(operators: Sequence[Operator], *, enabled: bool) -> list[Kernel]:
 
 
 def _joins(
-    operator: Operator, kernel: Kernel, wanted: set[int], read: set[int], written: set[int], unfinished: set[int]
+    operator: CountedNode, kernel: Kernel, wanted: set[int], read: set[int], written: set[int], unfinished: set[int]
 ) -> bool:
     first = kernel[0].work.role
     if operator.work.role != "light" or first not in ("anchor", "light"):

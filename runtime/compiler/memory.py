@@ -7,7 +7,7 @@ import numpy as np
 from msgspec import Struct
 
 from neuronscope.runtime.compiler.fuse import Kernel
-from neuronscope.runtime.graph import FIXED_KINDS, PERSISTENT_KINDS, Graph
+from neuronscope.runtime.ir.graph import FIXED_KINDS, PERSISTENT_KINDS, Graph
 
 # How the compiler divides SBUF is not published. Assumed: half may hold activations from one kernel to the next, and
 # a quarter holds the running kernel's tiles. A product may borrow what activations leave free, and what is still

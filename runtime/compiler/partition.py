@@ -1,25 +1,28 @@
 """`--pp`: divide the kernels into stages of equal time, each of which sends what later ones need to the next."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
-from neuronscope.runtime.compiler.fuse import Kernel, Operator
-from neuronscope.runtime.costs import Access, work_of
-from neuronscope.runtime.graph import Graph, Node, flat_view
+from neuronscope.runtime.compiler.fuse import CountedNode, Kernel
+from neuronscope.runtime.compiler.program import Stage
+from neuronscope.runtime.compiler.target import Target
+from neuronscope.runtime.ir.graph import Graph, Node, flat_view
+from neuronscope.runtime.ops import Access, work_of
 from neuronscope.traces.errors import InputError
+from neuronscope.traces.settings.options import Options
 
 
-def partition(
-    graph: Graph, kernels: Sequence[Kernel], stages: int, kernel_ns: Sequence[float], send_ns: Callable[[int], float]
-) -> list[list[Kernel]]:
+def partition(graph: Graph, whole: Stage, options: Options, core: Target) -> list[list[Kernel]]:
+    """Divide `whole`, which is the program as a single stage, by the times that `core` gives."""
+    kernels, stages = whole.kernels, options.pp
     if stages > len(kernels):
         raise InputError(f"{graph.name} has only {len(kernels)} kernels, too few for --pp {stages}. Use fewer stages.")
     lives = _lives(graph, kernels)
     sending_ns = np.zeros(len(kernels) + 1)  # For a boundary just before each kernel.
     for buffer, (first, last) in lives.items():
-        sending_ns[first + 1 : last + 1] += send_ns(graph.buffers[buffer].size_bytes)
-    before_ns = np.concatenate(([0], np.cumsum(kernel_ns)))
+        sending_ns[first + 1 : last + 1] += core.send_ns(graph.buffers[buffer].size_bytes, options.tp)
+    before_ns = np.concatenate(([0], np.cumsum(core.kernel_costs_ns(whole, graph, options))))
     parts, start = [], 0
     for remaining in reversed(range(1, stages)):
         ends = np.arange(start + 1, len(kernels) - remaining + 1)
@@ -56,4 +59,4 @@ def _send(graph: Graph, buffer: int, place: Node) -> Kernel:
     entry = graph.buffers[buffer]
     view = flat_view(graph.buffers, buffer)
     node = Node("neuronscope.send", {"self": view}, (view,), module=place.module, source=place.source)
-    return [Operator(node, work_of(node), [Access("self", view, entry.size_bytes)], [])]
+    return [CountedNode(node, work_of(node), [Access("self", view, entry.size_bytes)], [])]

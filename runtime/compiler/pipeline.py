@@ -9,24 +9,24 @@ from neuronscope.runtime.compiler.constants import fold_constants
 from neuronscope.runtime.compiler.dead_code import drop_dead_code
 from neuronscope.runtime.compiler.fallback import place_on_host
 from neuronscope.runtime.compiler.fuse import Kernel, count_work, fuse
-from neuronscope.runtime.compiler.memory import TILE_SHARE, plan_memory
+from neuronscope.runtime.compiler.memory import plan_memory
 from neuronscope.runtime.compiler.partition import partition
+from neuronscope.runtime.compiler.program import Program, Stage
 from neuronscope.runtime.compiler.quantize import narrow_caches, quantize_activations, quantize_weights
 from neuronscope.runtime.compiler.shard.rewrite import shard
+from neuronscope.runtime.compiler.target import Target
 from neuronscope.runtime.compiler.training.backward import differentiate
 from neuronscope.runtime.compiler.training.update import UPDATE_OPS, with_update
 from neuronscope.runtime.compiler.weights import stored_parameters
-from neuronscope.runtime.costs import model_flops
-from neuronscope.runtime.emulator.links import link_ns
-from neuronscope.runtime.emulator.timing import stage_demands, time_kernel
-from neuronscope.runtime.graph import Graph
-from neuronscope.runtime.hardware.device import Device
-from neuronscope.runtime.options import Options
-from neuronscope.runtime.program import Program, Stage
+from neuronscope.runtime.ir.graph import Graph
+from neuronscope.runtime.ops import model_flops
 from neuronscope.traces.errors import InputError
+from neuronscope.traces.notes import Note
+from neuronscope.traces.settings.options import Options
 
 
-def compile_graph(graph: Graph, options: Options, device: Device) -> Program:
+def compile_graph(graph: Graph, options: Options, core: Target) -> Program:
+    device = core.device
     if options.microbatches != graph.microbatches:
         raise InputError(
             f"{graph.name} was compiled with --microbatches {graph.microbatches}. Compile it again to change that."
@@ -43,15 +43,15 @@ def compile_graph(graph: Graph, options: Options, device: Device) -> Program:
         graph = narrow_caches(graph, options.kv_dtype, device)
     if options.attention == "materialized":
         graph = materialize_attention(graph)
-    graph = drop_dead_code(fold_constants(_cast(fold_constants(graph), options, device)))
+    graph = drop_dead_code(fold_constants(_cast(fold_constants(graph), options, core)))
 
     if options.quantize_activations and options.quantize != "none":
         graph = quantize_activations(graph, options.quantize, device)
     elif options.quantize_activations:
-        graph = graph.noting("Warning: --quantize-activations has no effect without --quantize.")
+        graph = graph.noting(Note.warning("--quantize-activations has no effect without --quantize."))
     if is_training:
         graph = drop_dead_code(with_update(*differentiate(graph), options))
-    graph = place_on_host(graph, device)
+    graph = place_on_host(graph, core)
     on_device = drop_dead_code(graph, on_device=True)
     kernels = fuse(count_work(on_device.nodes, graph.buffers), enabled=options.fusion)
     sizes, idle = stored_parameters(on_device)
@@ -59,7 +59,7 @@ def compile_graph(graph: Graph, options: Options, device: Device) -> Program:
         graph=graph,
         options=options,
         device=device,
-        stages=_stages(graph, kernels, options, device),
+        stages=_stages(graph, kernels, options, core),
         model_flops=flops,
         parameters=sum(graph.buffers[buffer].elements for buffer in sizes),
         weight_bytes=sum(sizes.values()),
@@ -82,18 +82,22 @@ def _check_training(options: Options, *, is_training: bool) -> None:
         raise InputError(f"{flag} is not modelled in training. Leave it out; --tp, --dp and --grad-accum are.")
 
 
-def _cast(graph: Graph, options: Options, device: Device) -> Graph:
+def _cast(graph: Graph, options: Options, core: Target) -> Graph:
+    device = core.device
     dtype, mode = options.auto_cast_type, options.auto_cast
-    if device.is_neuron and mode != "none" and dtype not in device.matmul_flops_per_s:
-        raise InputError(f"{device.chip} has no {dtype} arithmetic. Use --auto-cast-type bf16 or fp16.")
-    if device.is_neuron and mode == "none" and "fp32" not in device.matmul_flops_per_s:
-        narrowed = cast(graph, "all", "bf16", None)
-        note = f"{device.chip} has no FP32 matmul, so FP32 operators run in BF16, as its compiler does by default."
+    if mode != "none":
+        core.check_cast_type(dtype)
+    elif device.fallback_dtype and "fp32" not in device.matmul_flops_per_s:
+        narrowed = cast(graph, "all", device.fallback_dtype, None)
+        note = Note(
+            f"{device.chip} has no FP32 matmul, so FP32 operators run in BF16, as its compiler does by default."
+        )
         return narrowed if narrowed.buffers == graph.buffers else narrowed.noting(note)
     return cast(graph, mode, dtype, device.fp8_e4m3_largest, options.keep)
 
 
-def _stages(graph: Graph, kernels: list[Kernel], options: Options, device: Device) -> tuple[Stage, ...]:
+def _stages(graph: Graph, kernels: list[Kernel], options: Options, core: Target) -> tuple[Stage, ...]:
+    device = core.device
     pins = device.pins_pipeline_weights and options.pp > 1
 
     def planned(part: list[Kernel], *, pin_weights: bool) -> Stage:
@@ -103,22 +107,5 @@ def _stages(graph: Graph, kernels: list[Kernel], options: Options, device: Devic
     if options.pp == 1:
         once = (index for index, kernel in enumerate(kernels) if kernel[0].node.op in UPDATE_OPS)
         return (replace(planned(kernels, pin_weights=False), looped_kernels=next(once, len(kernels))),)
-    costs_ns = _kernel_costs_ns(graph, planned(kernels, pin_weights=False), options, device)
-    parts = partition(
-        graph, kernels, options.pp, costs_ns, lambda size: link_ns("neuronscope.send", size, options.tp, device)
-    )
+    parts = partition(graph, planned(kernels, pin_weights=False), options, core)
     return tuple(planned(part, pin_weights=pins) for part in parts)
-
-
-def _kernel_costs_ns(graph: Graph, whole: Stage, options: Options, device: Device) -> list[float]:
-    """For balancing stages: each kernel alone, less the weights that a pipeline would hold on chip."""
-    held_share = 0.0
-    if device.pins_pipeline_weights:
-        weight_bytes = sum(item.size_bytes for item in whole.plan.placements.values() if item.kind == "weights")
-        held_share = min(1.0, options.pp * (device.sbuf_bytes or 0) * (1 - TILE_SHARE) / max(weight_bytes, 1))
-    rate = device.bandwidth_bytes_per_s * device.constants.dma_efficiency
-    timings = [time_kernel(demand, device, rate) for demand in stage_demands(whole, graph, device, options)]
-    gap_ns = device.constants.kernel_gap_us * 1000
-    return [
-        max(item.compute_ns, item.load_ns + item.store_ns - held_share * item.early_ns) + gap_ns for item in timings
-    ]

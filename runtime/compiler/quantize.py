@@ -6,12 +6,13 @@ from typing import Any
 from msgspec.structs import replace
 
 from neuronscope.runtime.compiler.shard.axes import PRODUCTS, weight_axes
-from neuronscope.runtime.costs.matmul import FACTORS
-from neuronscope.runtime.dtypes import FLOATS, SIZE_BYTES
-from neuronscope.runtime.graph import Buffer, Graph, Node, View, new_view, origin_of
 from neuronscope.runtime.hardware.device import Device
-from neuronscope.runtime.patterns import matcher
-from neuronscope.runtime.storage import ACTIVATION_FORMATS, FORMATS
+from neuronscope.runtime.ir.graph import Buffer, Graph, Node, View, new_view, origin_of
+from neuronscope.runtime.ir.patterns import matcher
+from neuronscope.runtime.ir.storage import ACTIVATION_FORMATS, FORMATS
+from neuronscope.runtime.ops.matmul import FACTORS
+from neuronscope.traces.notes import Note
+from neuronscope.traces.settings.dtypes import FLOATS, SIZE_BYTES
 
 _CACHE_WRITES = frozenset(f"aten.{name}" for name in ("index_copy_", "index_put_", "copy_", "scatter_", "cat"))
 
@@ -58,8 +59,10 @@ def quantize_activations(graph: Graph, weight_format: str, device: Device) -> Gr
     dtype, peaks = FORMATS[weight_format].multiplies_as, device.matmul_flops_per_s
     if dtype is None or peaks.get(dtype, 0) <= peaks.get(device.matmul_dtype("bf16") or "", 0):
         return graph.noting(
-            f"Warning: --quantize-activations has no effect, because {device.chip} multiplies no faster in "
-            f"{weight_format}. Trn2 gains from fp8, and Trn3 from fp8, mxfp8 and mxfp4."
+            Note.warning(
+                f"--quantize-activations has no effect, because {device.chip} multiplies no faster in "
+                f"{weight_format}. Trn2 gains from fp8, and Trn3 from fp8, mxfp8 and mxfp4."
+            )
         )
     buffers, nodes = list(graph.buffers), []
     made: dict[int, dict[tuple[View, tuple[int, ...]], View]] = {}
@@ -104,7 +107,7 @@ def narrow_caches(graph: Graph, cache_format: str, device: Device) -> Graph:
                 node = node.with_views(lambda view: rounded.get(view, view))  # noqa: B023  (it is called at once)
         nodes.append(node)
     if not is_found:
-        return graph.noting("Warning: --kv-dtype has no effect without a cache. Add --phase prefill or decode.")
+        return graph.noting(Note.warning("--kv-dtype has no effect without a cache. Add --phase prefill or decode."))
     return replace(graph, buffers=tuple(buffers), nodes=tuple(nodes))
 
 

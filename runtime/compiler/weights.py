@@ -1,6 +1,6 @@
 """How many bytes the model's parameters take, as the compiled program stores them."""
 
-from neuronscope.runtime.graph import Graph, origin_of
+from neuronscope.runtime.ir.graph import Graph, origin_of
 
 
 def stored_parameters(graph: Graph) -> tuple[dict[int, int], set[int]]:

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 
+from neuronscope.runtime.compiler.program import Program
 from neuronscope.runtime.emulator.execution import Execution
 from neuronscope.runtime.emulator.operator_rows import Row
-from neuronscope.runtime.emulator.timing import Demand
-from neuronscope.runtime.program import Program
+from neuronscope.runtime.emulator.timing import KernelWork
 
 
-def buffer_rows(program: Program, index: int, demands: Sequence[Demand], execution: Execution) -> Iterator[Row]:
+def buffer_rows(program: Program, index: int, demands: Sequence[KernelWork], execution: Execution) -> Iterator[Row]:
     stage, schedule = program.stages[index], execution.schedules[index]
     slots = schedule.slots
 

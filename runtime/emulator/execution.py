@@ -2,13 +2,14 @@
 
 from msgspec import Struct
 
-from neuronscope.runtime.dtypes import SIZE_BYTES
-from neuronscope.runtime.emulator.host import DEVICE_FINISH_NS, DEVICE_START_NS, copy_ns
+from neuronscope.runtime.compiler.program import Program
+from neuronscope.runtime.emulator.cores.kinds import core_of
+from neuronscope.runtime.emulator.host_fallback import copy_ns
 from neuronscope.runtime.emulator.schedule import Schedule, schedule_stage
-from neuronscope.runtime.emulator.timing import Demand, stage_demands
-from neuronscope.runtime.graph import PERSISTENT_KINDS
+from neuronscope.runtime.emulator.timing import KernelWork
 from neuronscope.runtime.hardware.device import Device
-from neuronscope.runtime.program import Program
+from neuronscope.runtime.ir.graph import PERSISTENT_KINDS
+from neuronscope.traces.settings.dtypes import SIZE_BYTES
 
 
 class Execution(Struct, frozen=True, kw_only=True):
@@ -28,8 +29,8 @@ class Execution(Struct, frozen=True, kw_only=True):
         return self.starts_ns[stage][-1:] if is_once else self.starts_ns[stage]
 
 
-def program_demands(program: Program) -> list[list[Demand]]:
-    return [stage_demands(stage, program.graph, program.device, program.options) for stage in program.stages]
+def program_work(program: Program) -> list[list[KernelWork]]:
+    return [core_of(program.device).stage_work(stage, program.graph, program.options) for stage in program.stages]
 
 
 def dma_bytes_per_s(program: Program, device: Device) -> float:
@@ -40,16 +41,17 @@ def dma_bytes_per_s(program: Program, device: Device) -> float:
     return min(own, device.chip_bandwidth_bytes_per_s / sharing)
 
 
-def execute(program: Program, demands: list[list[Demand]], device: Device) -> Execution:
+def schedule_execution(program: Program, demands: list[list[KernelWork]], device: Device) -> Execution:
     """`device` is the program's own, except when calibration tries other constants."""
     options, graph, constants = program.options, program.graph, device.constants
+    core = core_of(device)
     rate = dma_bytes_per_s(program, device)
     looped = program.stages[0].looped_kernels if options.grad_accum > 1 else None
     schedules = [
-        schedule_stage(stage_demand, stage.plan, device, rate, overlap=options.overlap, barrier=looped)
+        schedule_stage(stage_demand, stage.plan, core, rate, overlap=options.overlap, barrier=looped)
         for stage_demand, stage in zip(demands, program.stages, strict=True)
     ]
-    start_ns, finish_ns = (DEVICE_START_NS, DEVICE_FINISH_NS) if device.is_neuron else (0, 0)
+    start_ns, finish_ns = core.start_ns, core.finish_ns
     ready_ns = [start_ns] * options.microbatches
     starts_ns = []
     for schedule in schedules:

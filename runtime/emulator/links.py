@@ -6,8 +6,8 @@ documentation). Among n members, a gather has each send (n - 1) / n of the buffe
 
 from math import ceil, isqrt, log2
 
-from neuronscope.runtime.costs.work import ceil_div
 from neuronscope.runtime.hardware.device import Device
+from neuronscope.runtime.ops.work import ceil_div
 from neuronscope.traces.errors import InputError
 from neuronscope.traces.units import MIB, NS_PER_S
 

@@ -5,17 +5,17 @@ from collections.abc import Iterator
 from typing import Any
 
 from neuronscope.runtime.compiler.fuse import Kernel
-from neuronscope.runtime.costs.work import is_multiplication, split
 from neuronscope.runtime.emulator.critical_path import Blame
 from neuronscope.runtime.emulator.schedule import Slot
-from neuronscope.runtime.emulator.timing import Demand
+from neuronscope.runtime.emulator.timing import KernelWork
+from neuronscope.runtime.ops.work import is_multiplication, split
 from neuronscope.traces.schema import HOST_ACTIVITIES
 
 Row = dict[str, Any]
 _MAX_SHAPES_SHOWN = 6
 
 
-def waited_transfers_ns(demand: Demand, slot: Slot) -> list[int]:
+def waited_transfers_ns(demand: KernelWork, slot: Slot) -> list[int]:
     """Each transfer's time within the kernel, after what was prefetched."""
     pairs = list(zip(demand.transfers, slot.timing.transfer_ns, strict=True))
     early = split(slot.prefetched_ns, [ns * transfer.early_bytes // transfer.size_bytes for transfer, ns in pairs])
@@ -23,7 +23,7 @@ def waited_transfers_ns(demand: Demand, slot: Slot) -> list[int]:
 
 
 def kernel_rows(
-    kernel: Kernel, demand: Demand, slot: Slot, blame: Blame, repeats: int, critical_repeats: int
+    kernel: Kernel, demand: KernelWork, slot: Slot, blame: Blame, repeats: int, critical_repeats: int
 ) -> Iterator[Row]:
     """The kernel runs `repeats` times, once for each microbatch, and `critical_repeats` of them hold up the result."""
     timing = slot.timing
@@ -81,7 +81,7 @@ def kernel_rows(
         }
 
 
-def kernel_intervals(demand: Demand, slot: Slot) -> Iterator[tuple[int, str, str, int, int, int | None]]:
+def kernel_intervals(demand: KernelWork, slot: Slot) -> Iterator[tuple[int, str, str, int, int, int | None]]:
     """Position of the operator, lane, activity, start, end and bytes. Each stands for all of that step's tiles."""
     timing = slot.timing
     if demand.trip:

@@ -8,15 +8,15 @@ import numpy as np
 import pyarrow as pa
 from msgspec.structs import asdict
 
-from neuronscope.runtime.dtypes import SIZE_BYTES
+from neuronscope.runtime.compiler.program import Program
 from neuronscope.runtime.emulator.buffer_rows import buffer_rows
 from neuronscope.runtime.emulator.critical_path import blame_kernels
-from neuronscope.runtime.emulator.execution import Execution, execute, program_demands
+from neuronscope.runtime.emulator.execution import Execution, program_work, schedule_execution
 from neuronscope.runtime.emulator.operator_rows import Row, kernel_intervals, kernel_rows
-from neuronscope.runtime.emulator.timing import Demand
+from neuronscope.runtime.emulator.timing import KernelWork
 from neuronscope.runtime.hardware.device import Device
 from neuronscope.runtime.hardware.error_band import error_band
-from neuronscope.runtime.program import Program
+from neuronscope.traces.notes import Note
 from neuronscope.traces.schema import (
     COUNT_COLUMNS,
     OVERHEAD_ROW,
@@ -27,13 +27,14 @@ from neuronscope.traces.schema import (
     Trace,
     make_table,
 )
+from neuronscope.traces.settings.dtypes import SIZE_BYTES
 from neuronscope.traces.units import format_bytes
 
 
 def emulate(program: Program) -> Trace:
     """A trace of one execution."""
-    demands = program_demands(program)
-    execution = execute(program, demands, program.device)
+    demands = program_work(program)
+    execution = schedule_execution(program, demands, program.device)
     rows: dict[str, list[Row]] = {"ops": [], "buffers": [], "executions": [{}]}
     intervals = [make_table("intervals", [])]
     for index, stage_demands in enumerate(demands):
@@ -49,7 +50,7 @@ def emulate(program: Program) -> Trace:
 
 
 def _record_stage(
-    program: Program, index: int, demands: list[Demand], execution: Execution, ops: list[Row]
+    program: Program, index: int, demands: list[KernelWork], execution: Execution, ops: list[Row]
 ) -> list[pa.Table]:
     """Adds to `ops`, and gives the intervals."""
     schedule, kernels = execution.schedules[index], program.stages[index].kernels
@@ -156,14 +157,16 @@ def program_record(program: Program, execution: Execution, dtypes: set[str]) -> 
     notes, host_bytes = graph.notes, program.device.host_memory_bytes
     if host_bytes is not None and program.weight_bytes > host_bytes:
         notes += (
-            f"Warning: the weights ({format_bytes(program.weight_bytes)}) exceed the host memory of "
-            f"{program.device.name} ({format_bytes(host_bytes)}), so loading them may fail. Use a size with more.",
+            Note.warning(
+                f"the weights ({format_bytes(program.weight_bytes)}) exceed the host memory of "
+                f"{program.device.name} ({format_bytes(host_bytes)}), so loading them may fail. Use a size with more."
+            ),
         )
     return ProgramRecord(
         name=graph.name,
         hardware=describe_hardware(program.device, dtypes),
-        options=asdict(options),
-        workload=asdict(graph.workload),
+        options=options,
+        workload=graph.workload,
         items=graph.workload.items * options.grad_accum,
         unit=graph.workload.unit,
         ranks=options.tp,

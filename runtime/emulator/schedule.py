@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from neuronscope.runtime.compiler.memory import MemoryPlan
-from neuronscope.runtime.emulator.timing import Demand, Timing, time_kernel
-from neuronscope.runtime.hardware.device import Device
+from neuronscope.runtime.emulator.cores.base import Core
+from neuronscope.runtime.emulator.timing import KernelWork, Timing
 
 PREFETCH_WINDOW_KERNELS = 64
 """How far ahead the compiler looks for weights. It keeps the schedule linear in the number of kernels."""
@@ -42,16 +42,17 @@ class Schedule(Struct, frozen=True):
 
 
 def schedule_stage(
-    demands: Sequence[Demand],
+    demands: Sequence[KernelWork],
     plan: MemoryPlan,
-    device: Device,
+    core: Core,
     dma_bytes_per_s: float,
     *,
     overlap: bool,
     barrier: int | None = None,
 ) -> Schedule:
     """Nothing is prefetched across a trip to the host, or across the kernel `barrier`."""
-    timings = {demand: time_kernel(demand, device, dma_bytes_per_s) for demand in set(demands)}
+    device = core.device
+    timings = {demand: core.time_kernel(demand, dma_bytes_per_s) for demand in set(demands)}
     slots = [Slot(timings[demand]) for demand in demands]
     room_bytes = [
         0 if demand.trip else (device.sbuf_bytes or 0) - max(plan.tile_bytes, demand.tile_bytes) - held_bytes

@@ -4,13 +4,13 @@ from math import ceil, sqrt
 
 from msgspec import Struct
 
-from neuronscope.runtime.compiler.fuse import Kernel, Operator
+from neuronscope.runtime.compiler.fuse import CountedNode, Kernel
 from neuronscope.runtime.compiler.memory import MemoryPlan
-from neuronscope.runtime.costs import Access, unread_bytes
-from neuronscope.runtime.costs.work import ceil_div
-from neuronscope.runtime.dtypes import SIZE_BYTES
-from neuronscope.runtime.graph import Graph
 from neuronscope.runtime.hardware.device import ARRAY_SIZE
+from neuronscope.runtime.ir.graph import Graph
+from neuronscope.runtime.ops import Access, unread_bytes
+from neuronscope.runtime.ops.work import ceil_div
+from neuronscope.traces.settings.dtypes import SIZE_BYTES
 
 
 class Transfer(Struct, frozen=True, gc=False):
@@ -77,7 +77,9 @@ def _instructions(access: Access, run_elements: int | None) -> int:
     return ceil_div(access.size_bytes, ARRAY_SIZE * max(run_elements, 1) * SIZE_BYTES[access.view.dtype])
 
 
-def _times_loaded(operator: Operator, loads: list[tuple[Access, int]], room_bytes: int) -> tuple[dict[str, int], int]:
+def _times_loaded(
+    operator: CountedNode, loads: list[tuple[Access, int]], room_bytes: int
+) -> tuple[dict[str, int], int]:
     """How often each argument must be loaded, where that is more than once, and the bytes held to keep that low."""
     work = operator.work
     times = dict(work.repeats)

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from neuronscope.runtime.capture.torch_private import map_tensors
-from neuronscope.runtime.costs.matmul import FACTORS
 from neuronscope.runtime.executor.kernels import run_as_eager, widen
+from neuronscope.runtime.fences.pytorch import map_tensors
+from neuronscope.runtime.ops.matmul import FACTORS
 
 _WITH_WEIGHTS = ("aten.linear", "aten.addmm", "aten.mm", "aten.matmul")
 

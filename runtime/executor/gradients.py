@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from neuronscope.runtime.capture.arguments import TORCH_DTYPES
+from neuronscope.runtime.executor.arguments import TORCH_DTYPES
 from neuronscope.runtime.executor.kernels import widen
 from neuronscope.runtime.executor.memory import Tensors
-from neuronscope.runtime.graph import Gradient, Node, compact
+from neuronscope.runtime.ir.graph import Gradient, Node, compact
 
 # PyTorch's defaults. They change no cost.
 LEARNING_RATE, WEIGHT_DECAY, MOMENTUM, SQUARE_MOMENTUM, EPSILON = 1e-3, 1e-2, 0.9, 0.999, 1e-8

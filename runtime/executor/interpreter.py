@@ -7,18 +7,18 @@ from typing import Any
 
 import torch
 
-from neuronscope.runtime.capture.arguments import TORCH_DTYPES, decode_scalar
-from neuronscope.runtime.capture.shape_only import tensors_in
-from neuronscope.runtime.capture.torch_private import find_operator, map_tensors, version_of
-from neuronscope.runtime.dtypes import NARROW_FLOATS
+from neuronscope.runtime.compiler.shard.ranks import needs_rank, varying_buffers
+from neuronscope.runtime.executor.arguments import TORCH_DTYPES, decode_scalar
 from neuronscope.runtime.executor.by_rows import run_by_rows
 from neuronscope.runtime.executor.gradients import UPDATES, backward
 from neuronscope.runtime.executor.kernels import OWN_OPERATORS, run_as_eager, widen
 from neuronscope.runtime.executor.memory import Memory, Tensors, has_layout
 from neuronscope.runtime.executor.ranks import COLLECTIVES, RANKED
-from neuronscope.runtime.graph import FIXED_KINDS, Graph, Node, Scalar, View, mutated_buffers
-from neuronscope.runtime.ranks import needs_rank, varying_buffers
+from neuronscope.runtime.executor.tensors import tensors_in
+from neuronscope.runtime.fences.pytorch import find_operator, map_tensors, version_of
+from neuronscope.runtime.ir.graph import FIXED_KINDS, Graph, Node, Scalar, View, mutated_buffers
 from neuronscope.traces.errors import GuardError, InputError, describe
+from neuronscope.traces.settings.dtypes import NARROW_FLOATS
 
 
 def resolve(node: Node) -> Callable[..., Any]:

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from neuronscope.runtime.capture.arguments import TORCH_DTYPES
-from neuronscope.runtime.capture.torch_private import map_tensors
-from neuronscope.runtime.dtypes import LARGEST
+from neuronscope.runtime.executor.arguments import TORCH_DTYPES
 from neuronscope.runtime.executor.rounding import quantize
+from neuronscope.runtime.fences.pytorch import map_tensors
+from neuronscope.traces.settings.dtypes import LARGEST
 
 _HALVES = (torch.bfloat16, torch.float16)
 _NARROW = (*_HALVES, torch.float8_e4m3fn, torch.float8_e5m2)

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
-from neuronscope.runtime.capture.arguments import TORCH_DTYPES
-from neuronscope.runtime.graph import Buffer, View
+from neuronscope.runtime.executor.arguments import TORCH_DTYPES
+from neuronscope.runtime.ir.graph import Buffer, View
 
 Tensors = list[torch.Tensor]
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 
 from neuronscope.runtime.executor.memory import Tensors
-from neuronscope.runtime.graph import PERSISTENT_KINDS, Graph
+from neuronscope.runtime.ir.graph import PERSISTENT_KINDS, Graph
 from neuronscope.traces.errors import InputError
 
 

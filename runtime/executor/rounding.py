@@ -4,8 +4,8 @@ import math
 
 import torch
 
-from neuronscope.runtime.capture.arguments import TORCH_DTYPES
-from neuronscope.runtime.storage import FORMATS
+from neuronscope.runtime.executor.arguments import TORCH_DTYPES
+from neuronscope.runtime.ir.storage import FORMATS
 
 _LARGEST = {"int8": 127.0, "int4": 7.0, "fp8_e4m3": 448.0, "fp4_e2m1": 6.0}
 

@@ -4,9 +4,10 @@ from typing import Literal
 
 from msgspec import Struct
 
-from neuronscope.runtime.dtypes import SIZE_BYTES
 from neuronscope.traces.errors import InputError
+from neuronscope.traces.settings.dtypes import SIZE_BYTES
 
+CoreKind = Literal["neuron", "roofline"]
 Topology = Literal["chain", "ring", "torus", "switch"]
 
 ARRAY_SIZE = 128
@@ -47,12 +48,18 @@ class Device(Struct, frozen=True, kw_only=True):
     name: str
     chip: str
     core: str
+    core_kind: CoreKind = "roofline"
+    """It picks the module in `emulator/cores` that times the kernels."""
     generation: str | None = None
     """Such as `v2`. None for a user's own device, which has no tiles, on-chip buffer or instruction costs."""
     cores: int = 1
     cores_per_chip: int = 1
     lnc: int = 1
     matmul_flops_per_s: dict[str, float]
+    multiplies_bytes_as_floats: bool = True
+    """Without a peak of their own, 8-bit integers multiply at the 16-bit rate. Otherwise they take the FP32 rate."""
+    fallback_dtype: str | None = None
+    """Its compiler casts to this type whatever the device cannot multiply otherwise."""
     elements_per_s: dict[str, float]
     """For each other engine: lanes x clock."""
     speed_16_bit: dict[str, float] = {}
@@ -75,10 +82,6 @@ class Device(Struct, frozen=True, kw_only=True):
     """Patterns of the operators that it has no form of."""
     constants: Constants = Constants()
 
-    @property
-    def is_neuron(self) -> bool:
-        return self.generation is not None
-
     def parallel_degrees(self, cores: int | None = None) -> list[int]:
         """The powers of two that divide its cores, and all or half of them."""
         cores = cores or self.cores
@@ -87,13 +90,13 @@ class Device(Struct, frozen=True, kw_only=True):
 
     def matmul_dtype(self, dtype: str) -> str | None:
         """The type in which the device multiplies `dtype`: itself, or else a wider one that it has."""
-        wider = (
-            ("bf16", "fp16", "fp32")
-            if SIZE_BYTES[dtype] == 1 and not (self.is_neuron and "int" in dtype)
-            else ("fp32",)
-        )
-        fallback = ("bf16",) if self.is_neuron else ()
-        return next((name for name in (dtype, *wider, *fallback) if name in self.matmul_flops_per_s), None)
+        candidates = [dtype]
+        if SIZE_BYTES[dtype] == 1 and ("int" not in dtype or self.multiplies_bytes_as_floats):
+            candidates += ["bf16", "fp16"]
+        candidates.append("fp32")
+        if self.fallback_dtype:
+            candidates.append(self.fallback_dtype)
+        return next((name for name in candidates if name in self.matmul_flops_per_s), None)
 
     def peak_flops_per_s(self, engine: str, dtype: str) -> float:
         if engine == "tensor":

@@ -9,9 +9,9 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, Struct
 
-from neuronscope.runtime.dtypes import SIZE_BYTES, parse_dtype
 from neuronscope.runtime.hardware.device import Constants, Device
 from neuronscope.traces.errors import FileError, InputError
+from neuronscope.traces.settings.dtypes import SIZE_BYTES, parse_dtype
 from neuronscope.traces.units import GIB, KIB
 
 MAX_FILE_BYTES = 64 * KIB

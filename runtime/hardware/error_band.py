@@ -1,9 +1,9 @@
 """How far to trust an estimate, from the errors that calibration found on models that it had left out."""
 
-from neuronscope.runtime.graph import Workload
 from neuronscope.runtime.hardware.catalog import read_data
 from neuronscope.runtime.hardware.device import Device
-from neuronscope.runtime.options import Options
+from neuronscope.traces.settings.options import Options
+from neuronscope.traces.settings.workload import Workload
 from neuronscope.traces.units import plural
 
 MIN_MODELS = 3
@@ -17,7 +17,7 @@ def validated_phases(device: Device) -> list[str]:
 def error_band(device: Device, workload: Workload, options: Options) -> tuple[float | None, str]:
     """The relative error to expect, and what it rests on; or None, and why."""
     phase = workload.phase
-    if not device.is_neuron:
+    if device.core_kind == "roofline":
         return None, "a device file gives a plain roofline, which real hardware does not reach"
     entry = read_data("calibrated.toml").get("bands", {}).get(device.generation, {}).get(phase)
     if phase == "train":

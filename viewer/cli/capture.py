@@ -45,16 +45,17 @@ def capture(
         progress(f"Reading {program}")
         import numpy as np
 
-        from neuronscope.profiler.job import execute, open_program, with_input_files
-        from neuronscope.profiler.session import combine
+        from neuronscope.profiler.recording.single_call import run_single_call
+        from neuronscope.profiler.running.loading import open_program, with_input_files
         from neuronscope.runtime.executor.kernels import widen
+        from neuronscope.traces.combine import combine
 
         job = open_program(program, asdict(compile_flags), shape_only=bool(shape_only))
         if job.captured.values is None and (inputs or save_output_npy):
             raise InputError(
                 f"{program} runs shape-only, so it takes no inputs and gives no outputs. Compile it with weights."
             )
-        trace, results = execute(
+        trace, results = run_single_call(
             with_input_files(job, dict(zip(inputs[::2], map(Path, inputs[1::2]), strict=True))),
             progress,
             advice=view_flags.advice,

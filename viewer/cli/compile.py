@@ -28,10 +28,10 @@ def compile_model(
     check_outputs(output, reading=model)
     with working() as progress:
         progress("Loading PyTorch")
-        from neuronscope.profiler.fit import estimate_fitting
-        from neuronscope.profiler.job import prepare
-        from neuronscope.runtime.program_file import save_program
-        from neuronscope.viewer.labels import describe_unmodelled
+        from neuronscope.profiler.running.fit import estimate_fitting
+        from neuronscope.profiler.running.loading import prepare
+        from neuronscope.runtime.frontends.stored.program_file import save_program
+        from neuronscope.viewer.wording.labels import describe_unmodelled
 
         job = prepare(request, asdict(compile_flags), progress, must_be_quick=False)
         progress("Compiling")
@@ -40,7 +40,7 @@ def compile_model(
         save_program(job.captured, job.options, output)
     kernels = [kernel for stage in program.stages for kernel in stage.kernels]
     for note in program.graph.notes:
-        say(note)
+        say(str(note))
     if unmodelled := {operator.node.op for kernel in kernels for operator in kernel if not operator.work.modelled}:
         say(describe_unmodelled(sorted(unmodelled)), "yellow")
     if job.why_shape_only:

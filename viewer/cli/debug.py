@@ -48,7 +48,7 @@ def debug(
         import safetensors.torch
 
         from neuronscope.profiler.debugging.inquiry import investigate
-        from neuronscope.profiler.job import prepare
+        from neuronscope.profiler.running.loading import prepare
 
         job = prepare(request, asdict(compile_flags), progress, must_be_quick=False, for_reference=True)
         command = command_line(invocation.obj)

@@ -13,7 +13,7 @@ from neuronscope.traces.files import write_text
 from neuronscope.viewer.cli.flags import MeasuredOn, Open
 from neuronscope.viewer.cli.messages import say
 from neuronscope.viewer.cli.outputs import check_outputs, open_in_browser
-from neuronscope.viewer.terminal import make_console
+from neuronscope.viewer.terminal.blocks import make_console
 
 
 def parse_percentage(text: str) -> float:
@@ -43,9 +43,9 @@ def diff(
         check_outputs(html, reading=path)
     from neuronscope.profiler.analysis.diff import Diff
     from neuronscope.profiler.analysis.tables import JSON_FORMAT, Analysis, records_of
-    from neuronscope.profiler.opening import open_trace
-    from neuronscope.viewer.console_diff import print_diff
+    from neuronscope.profiler.measured.open_file import open_trace
     from neuronscope.viewer.report.page import render_diff
+    from neuronscope.viewer.terminal.diff import print_diff
 
     result, names = (
         Diff(Analysis(open_trace(before, instance)).main, Analysis(open_trace(after, instance)).main),

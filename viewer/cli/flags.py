@@ -10,10 +10,11 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from neuronscope.runtime.frontends.models.request import MODEL_DTYPES
 from neuronscope.runtime.hardware.catalog import instance_names
-from neuronscope.runtime.models.request import MODEL_DTYPES, PHASES
-from neuronscope.runtime.options import CAST_TYPES, CHOICES
-from neuronscope.runtime.storage import CACHE_FORMATS, WEIGHT_FORMATS
+from neuronscope.traces.settings.declaration import declared_options
+from neuronscope.traces.settings.options import CACHE_FORMATS, CAST_TYPES, WEIGHT_FORMATS, Options
+from neuronscope.traces.settings.workload import PHASES
 
 Verbose = Annotated[bool, Option("--verbose", help="Show the traceback of an error.")]
 Model = Annotated[
@@ -82,12 +83,17 @@ class CompileFlags:
         ),
     ] = None
     auto_cast: Annotated[
-        str | None, _one_of(*CHOICES["auto_cast"], help="Which FP32 operators to cast. Default: none.")
+        str | None,
+        _one_of(*declared_options(Options)["auto_cast"].choices, help="Which FP32 operators to cast. Default: none."),
     ] = None
     auto_cast_type: Annotated[str | None, _one_of(*CAST_TYPES, help="Default: bf16.")] = None
     quantize: Annotated[
         str | None,
-        _one_of(*CHOICES["quantize"], metavar="FORMAT", help=f"Store weights as {', '.join(WEIGHT_FORMATS)} or none."),
+        _one_of(
+            *declared_options(Options)["quantize"].choices,
+            metavar="FORMAT",
+            help=f"Store weights as {', '.join(WEIGHT_FORMATS)} or none.",
+        ),
     ] = None
     quantize_activations: Annotated[
         bool | None,
@@ -108,12 +114,16 @@ class CompileFlags:
     pp: Annotated[int | None, _count("Pipeline parallel: stages.")] = None
     dp: Annotated[int | None, _count("Data parallel: replicas.")] = None
     microbatches: Annotated[int | None, _count("Parts of the batch that follow one another through a pipeline.")] = None
-    optimizer: Annotated[str | None, _one_of(*CHOICES["optimizer"], help="For --phase train. Default: adamw.")] = None
+    optimizer: Annotated[
+        str | None, _one_of(*declared_options(Options)["optimizer"].choices, help="For --phase train. Default: adamw.")
+    ] = None
     grad_accum: Annotated[int | None, _count("Batches whose gradients a training step adds up.")] = None
     lnc: Annotated[int | None, Option(metavar="1|2", help="Cores in a logical core. Default: 2 on Trn2 and Trn3.")] = (
         None
     )
-    attention: Annotated[str | None, _one_of(*CHOICES["attention"], help="Default: flash.")] = None
+    attention: Annotated[
+        str | None, _one_of(*declared_options(Options)["attention"].choices, help="Default: flash.")
+    ] = None
     fusion: Annotated[bool | None, Option("--fusion/--no-fusion", help="Fuse operators into kernels. Default: on.")] = (
         None
     )

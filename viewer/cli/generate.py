@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from neuronscope.runtime.options import Options
+from neuronscope.runtime.options import check_device, parse_options
 from neuronscope.traces.errors import InputError
 from neuronscope.traces.units import parse_share
 from neuronscope.viewer.cli.flags import CompileFlags, ModelFlags, TraceOutput, ViewFlags
@@ -62,8 +62,8 @@ def generate(
     for message in filter(conflicts.get, conflicts):
         raise InputError(message)
     rate = None if acceptance is None else parse_share("--acceptance", acceptance)
-    options, outputs = Options().updated(asdict(compile_flags)), Outputs.plan(output, view_flags, model)
-    options.device()
+    options, outputs = parse_options(asdict(compile_flags)), Outputs.plan(output, view_flags, model)
+    check_device(options)
     with counting() as progress:
         progress("Loading PyTorch", 0, 0)
         from neuronscope.profiler.generation import generate, strategies

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import msgspec
 
-from neuronscope.profiler.plain import recording
-from neuronscope.profiler.session import Session
-from neuronscope.runtime.options import Options
+from neuronscope.profiler.recording.eager_code import recording
+from neuronscope.profiler.recording.session import Session
 from neuronscope.traces.errors import NeuronscopeError
+from neuronscope.traces.settings.options import Options
 from neuronscope.traces.store import save_trace
 from neuronscope.viewer.cli.messages import say
 

@@ -11,13 +11,13 @@ from rich.text import Text
 from neuronscope.runtime.hardware.catalog import instance_names
 from neuronscope.runtime.hardware.device import Device
 from neuronscope.runtime.hardware.error_band import validated_phases
-from neuronscope.runtime.options import Options
+from neuronscope.runtime.options import device_for, parse_options
 from neuronscope.traces.errors import InputError
 from neuronscope.traces.files import write_text
 from neuronscope.traces.units import GIB, UNKNOWN, format_number
 from neuronscope.viewer.cli.messages import say, working
 from neuronscope.viewer.cli.outputs import check_outputs
-from neuronscope.viewer.terminal import make_console, make_table, number_column, plain
+from neuronscope.viewer.terminal.blocks import make_console, make_table, number_column, plain
 
 
 def _describe(device: Device) -> dict[str, Any]:
@@ -65,7 +65,7 @@ def ls(
         say(f"Saved {output}. Give it to `view` as --instance.")
         instance = str(output.resolve())
     rows = [
-        _describe(Options().updated({"instance": name}).device())
+        _describe(device_for(parse_options({"instance": name})))
         for name in ([instance] if instance else instance_names())
     ]
     if as_json:

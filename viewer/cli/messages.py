@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 
-from neuronscope.viewer.terminal import make_console, plain
+from neuronscope.viewer.terminal.blocks import make_console, plain
 
 QUIET_FOR_S = 5
 """Without a terminal to animate, steps are named only once the work has turned out to be long."""

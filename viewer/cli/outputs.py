@@ -66,10 +66,10 @@ class Outputs:
     def deliver(self, trace: "Trace") -> None:
         from neuronscope.profiler.analysis.tables import Analysis
         from neuronscope.traces.store import save_trace
-        from neuronscope.viewer.chrome_export import export_chrome_trace
-        from neuronscope.viewer.console import print_summary
+        from neuronscope.viewer.export.chrome import export_chrome_trace
         from neuronscope.viewer.report.page import render_report
-        from neuronscope.viewer.terminal import make_console
+        from neuronscope.viewer.terminal.blocks import make_console
+        from neuronscope.viewer.terminal.summary import print_summary
 
         analysis = Analysis(trace)
         if self.trace:
@@ -81,7 +81,7 @@ class Outputs:
         if self.flags.json:
             print(analysis.to_json())
             for note in analysis.main.record.notes:
-                say(note)
+                say(str(note))
         else:
             print_summary(make_console(), analysis)
             print(flush=True)

@@ -4,14 +4,15 @@ from dataclasses import asdict
 
 from msgspec.structs import replace
 
-from neuronscope.runtime.models.request import Request
-from neuronscope.runtime.options import Options
+from neuronscope.runtime.frontends.models.request import Request
+from neuronscope.runtime.options import check_device, parse_options
+from neuronscope.traces.settings.options import Options
 from neuronscope.viewer.cli.flags import CompileFlags, ModelFlags
 
 
 def checked_options(flags: CompileFlags) -> Options:
-    options = Options().updated(asdict(flags))
-    replace(options, tp=1, pp=1, dp=1, lnc=None).device()  # A stored program may bring its own instance.
+    options = parse_options(asdict(flags))
+    check_device(replace(options, tp=1, pp=1, dp=1, lnc=None))  # A stored program may bring its own instance.
     return options
 
 

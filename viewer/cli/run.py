@@ -24,8 +24,11 @@ def run(
     outputs = Outputs.plan(output, view_flags, model)
     with working() as progress:
         progress("Loading PyTorch")
-        from neuronscope.profiler.job import execute, prepare
-        from neuronscope.profiler.session import combine
+        from neuronscope.profiler.recording.single_call import run_single_call
+        from neuronscope.profiler.running.loading import prepare
+        from neuronscope.traces.combine import combine
 
-        trace, _ = execute(prepare(request, asdict(compile_flags), progress), progress, advice=view_flags.advice)
+        trace, _ = run_single_call(
+            prepare(request, asdict(compile_flags), progress), progress, advice=view_flags.advice
+        )
     outputs.deliver(combine([trace], [0], command_line(invocation.obj)))

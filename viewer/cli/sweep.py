@@ -72,19 +72,21 @@ def sweep(
     check_outputs(output, html, reading=model)
 
     from neuronscope.profiler.sweep import search
-    from neuronscope.viewer import sweep_views
-    from neuronscope.viewer.terminal import make_console
+    from neuronscope.viewer.export import sweep as sweep_export
+    from neuronscope.viewer.report.sweep import render_sweep
+    from neuronscope.viewer.terminal.blocks import make_console
+    from neuronscope.viewer.terminal.sweep import print_sweep
 
     with counting() as progress:
         result = search.sweep(model, grid, max_latency_s, scheduler, progress)
     if output:
-        write_text(output, sweep_views.as_json(result) if output.suffix == ".json" else sweep_views.as_csv(result))
+        write_text(output, sweep_export.as_json(result) if output.suffix == ".json" else sweep_export.as_csv(result))
     if html:
-        write_text(html, sweep_views.as_html(result, command_line(invocation.obj)))
+        write_text(html, render_sweep(result, command_line(invocation.obj)))
     if as_json:
-        print(sweep_views.as_json(result))
+        print(sweep_export.as_json(result))
     else:
-        sweep_views.print_sweep(make_console(), result)
+        print_sweep(make_console(), result)
     if written := [str(path) for path in (output, html) if path]:
         say(f"Saved {', '.join(written)}")
     if html and open_report:

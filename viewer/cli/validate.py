@@ -13,7 +13,7 @@ from rich.text import Text
 
 from neuronscope.traces.units import format_number
 from neuronscope.viewer.cli.messages import working
-from neuronscope.viewer.terminal import make_console, make_table, number_column, plain, section
+from neuronscope.viewer.terminal.blocks import make_console, make_table, number_column, plain, section
 
 if TYPE_CHECKING:
     from neuronscope.profiler.validation.predict import Prediction

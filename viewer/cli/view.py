@@ -6,8 +6,8 @@ from typing import Annotated
 
 import typer
 
-from neuronscope.runtime.options import parse_choice
 from neuronscope.traces.errors import InputError
+from neuronscope.traces.settings.declaration import parse_choice
 from neuronscope.viewer.cli.flags import MeasuredOn, Open
 from neuronscope.viewer.cli.messages import say
 from neuronscope.viewer.cli.outputs import check_outputs, open_in_browser
@@ -59,8 +59,8 @@ def view(
     if open_report and output_format != "html":
         raise InputError("--open is for the HTML report. Leave it out, or leave out --output-format.")
     from neuronscope.profiler.analysis.tables import Analysis
-    from neuronscope.profiler.opening import open_trace
-    from neuronscope.viewer.exports import print_view, write_view
+    from neuronscope.profiler.measured.open_file import open_trace
+    from neuronscope.viewer.export.formats import print_view, write_view
 
     analysis = Analysis(open_trace(file, instance))
     suffix = _SUFFIXES[output_format]

@@ -14,7 +14,8 @@ from neuronscope.profiler.analysis.tables import ProgramTables, records_of
 from neuronscope.profiler.analysis.utilization import utilization
 from neuronscope.traces.schema import LANES
 from neuronscope.traces.units import format_bandwidth, format_bytes, format_flops, format_number, format_seconds
-from neuronscope.viewer import labels, wording
+from neuronscope.viewer.wording import labels
+from neuronscope.viewer.wording import summary as wording
 
 MAX_INTERVALS = 30_000
 MAX_MEMORY_POINTS = 2_000

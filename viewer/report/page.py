@@ -11,8 +11,12 @@ from neuronscope.profiler.analysis.condensed import MAX_LISTED_ROWS
 from neuronscope.profiler.analysis.diff import Diff
 from neuronscope.profiler.analysis.tables import Analysis, records_of
 from neuronscope.traces import units
-from neuronscope.viewer import debug_views, diff_wording, generation_views, labels, wording
 from neuronscope.viewer.report.chart_data import chart_data
+from neuronscope.viewer.wording import debugging as debug_wording
+from neuronscope.viewer.wording import diff as diff_wording
+from neuronscope.viewer.wording import generation as generation_wording
+from neuronscope.viewer.wording import labels
+from neuronscope.viewer.wording import summary as wording
 
 MAX_DETAILED_PROGRAMS = 6
 """A long generation loop has a program for each length. Those with the most time get charts."""
@@ -34,9 +38,9 @@ def _environment() -> jinja2.Environment:
     environment.globals |= {
         "labels": labels,
         "wording": wording,
-        "generation_views": generation_views,
+        "generation_wording": generation_wording,
         "diff_wording": diff_wording,
-        "debug_views": debug_views,
+        "debug_wording": debug_wording,
         "records_of": records_of,
         "plotly": _plotly,
         "asset": lambda name: Markup(_LOADER.get_source(environment, name)[0]),

@@ -13,7 +13,7 @@ WORKLOADS = ("vision", "streaming-tp4", "slow-loader")
 def demo_running() -> Iterator[None]:
     with ExitStack() as stack:
         for name in WORKLOADS:
-            command = [sys.executable, "-P", "-m", "neuronscope.profiler.live.workloads", name]
+            command = [sys.executable, "-P", "-m", "neuronscope.profiler.recording.demo_workloads", name]
             settings = os.environ | {"NEURON_PROCESS_TAG": name, "OMP_NUM_THREADS": "1"}
             quiet = subprocess.DEVNULL
             child = stack.enter_context(

@@ -12,13 +12,14 @@ from textual.widgets import ContentSwitcher, Static
 from neuronscope.profiler.analysis.modules import module_tree
 from neuronscope.profiler.analysis.tables import Analysis, records_of
 from neuronscope.traces.units import format_bytes, format_flops, format_number, format_seconds, format_share
-from neuronscope.viewer import labels, wording
-from neuronscope.viewer.console import summary_of
-from neuronscope.viewer.terminal import MAX_WIDTH, fitted_table, plain, shorten
+from neuronscope.viewer.terminal.blocks import MAX_WIDTH, fitted_table, plain, shorten
+from neuronscope.viewer.terminal.summary import summary_of
 from neuronscope.viewer.top import plots
 from neuronscope.viewer.top.panels import bar
 from neuronscope.viewer.top.rows import Cells, Row
 from neuronscope.viewer.top.widgets import Drawing, TopApp, lines
+from neuronscope.viewer.wording import labels
+from neuronscope.viewer.wording import summary as wording
 
 _KEYS = {
     "summary": "↑/↓ scroll",

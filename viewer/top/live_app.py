@@ -10,9 +10,9 @@ from textual.binding import Binding, BindingType
 from textual.containers import Container, Vertical, VerticalScroll
 from textual.widgets import Static
 
-from neuronscope.traces.reading import Process, Reading
+from neuronscope.traces.live.reading import Process, Reading
 from neuronscope.traces.units import format_bytes
-from neuronscope.viewer.terminal import plain, shorten
+from neuronscope.viewer.terminal.blocks import plain, shorten
 from neuronscope.viewer.top import panels
 from neuronscope.viewer.top.widgets import TopApp, lines
 

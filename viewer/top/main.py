@@ -13,14 +13,14 @@ from typing import Annotated
 import typer
 
 from neuronscope.traces.errors import InputError
-from neuronscope.traces.monitor_reader import read_stream
-from neuronscope.traces.monitor_writer import monitor_report
-from neuronscope.traces.reading import Reading
+from neuronscope.traces.live.monitor_reader import read_stream
+from neuronscope.traces.live.monitor_writer import monitor_report
+from neuronscope.traces.live.reading import Reading
 from neuronscope.traces.units import parse_seconds
 from neuronscope.viewer.cli.flags import MeasuredOn, with_flag_groups
 from neuronscope.viewer.cli.messages import say
 from neuronscope.viewer.cli.runner import make_app, run_command
-from neuronscope.viewer.terminal import make_console
+from neuronscope.viewer.terminal.blocks import make_console
 from neuronscope.viewer.top.demo import WORKLOADS, demo_running
 from neuronscope.viewer.top.panels import NOTHING_RUNNING, plain_report
 from neuronscope.viewer.top.prometheus import Exporter
@@ -40,7 +40,7 @@ def parse_period(text: str) -> float:
 
 def _live_readings(*, wait_for_demo: bool) -> Iterator[Reading]:
     from neuronscope.profiler.live.reader import LiveReader
-    from neuronscope.traces.snapshots import live_folder, read_snapshots
+    from neuronscope.traces.live.snapshots import live_folder, read_snapshots
 
     folder, deadline_s = live_folder(), time.monotonic() + DEMO_START_S * wait_for_demo
     reader = LiveReader(folder)
@@ -73,8 +73,8 @@ def _take_keys_from_the_terminal() -> None:
 
 def _open_trace(path: str, instance: str | None, *, as_json: bool, on_screen: bool) -> None:
     from neuronscope.profiler.analysis.tables import Analysis
-    from neuronscope.profiler.opening import open_trace
-    from neuronscope.viewer.exports import print_view
+    from neuronscope.profiler.measured.open_file import open_trace
+    from neuronscope.viewer.export.formats import print_view
     from neuronscope.viewer.top.explorer import Explorer
 
     analysis = Analysis(open_trace(path, instance))

@@ -6,11 +6,17 @@ from itertools import groupby
 from rich.console import Group
 from rich.text import Text
 
-from neuronscope.traces.reading import CoreUse, Instance, Process, Reading, added, core_uses
+from neuronscope.traces.live.reading import CoreUse, Instance, Process, Reading, added, core_uses
 from neuronscope.traces.units import UNKNOWN, format_bytes, format_number, format_seconds, format_share, plural
-from neuronscope.viewer.labels import CAUSE_COLOURS, LANE_NAMES, counted_op, describe_intensity, describe_unmodelled
-from neuronscope.viewer.terminal import fitted_table, plain, shorten
+from neuronscope.viewer.terminal.blocks import fitted_table, plain, shorten
 from neuronscope.viewer.top.rows import Cells, Row
+from neuronscope.viewer.wording.labels import (
+    CAUSE_COLOURS,
+    LANE_NAMES,
+    counted_op,
+    describe_intensity,
+    describe_unmodelled,
+)
 
 LEVELS = "▁▂▃▄▅▆▇█"
 STRIP_FROM_CORES = 5

@@ -19,9 +19,16 @@ from neuronscope.traces.units import (
     format_seconds,
     format_share,
 )
-from neuronscope.viewer.labels import CAUSE_COLOURS, LANE_CAUSES, LANE_NAMES, MEMORY_COLOURS, counted_op, short_op
-from neuronscope.viewer.terminal import plain, shorten
+from neuronscope.viewer.terminal.blocks import plain, shorten
 from neuronscope.viewer.top.panels import LEVELS
+from neuronscope.viewer.wording.labels import (
+    CAUSE_COLOURS,
+    LANE_CAUSES,
+    LANE_NAMES,
+    MEMORY_COLOURS,
+    counted_op,
+    short_op,
+)
 
 MARGIN = 10
 NUMBERED_POINTS = 5

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from neuronscope.traces.errors import InputError
-from neuronscope.traces.monitor_writer import device_memory, monitor_report
-from neuronscope.traces.reading import Reading, added
+from neuronscope.traces.live.monitor_writer import device_memory, monitor_report
+from neuronscope.traces.live.reading import Reading, added
 
 LOOPBACK = "127.0.0.1"
 _Sample = tuple[str, Mapping[str, object], float | None]

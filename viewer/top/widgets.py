@@ -14,7 +14,7 @@ from textual.screen import ModalScreen
 from textual.widget import Widget
 from textual.widgets import DataTable, Input, Static, Tree
 
-from neuronscope.viewer.terminal import plain, shorten
+from neuronscope.viewer.terminal.blocks import plain, shorten
 from neuronscope.viewer.top.rows import Row
 
 

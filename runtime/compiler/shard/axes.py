@@ -1,8 +1,8 @@
 """Along which axes an operator's result can be computed piece by piece, and from which pieces of its arguments."""
 
-from neuronscope.runtime.costs.attention import ATTENTION_OPS
-from neuronscope.runtime.costs.matmul import FACTORS, addend_name
-from neuronscope.runtime.graph import Node, views_in
+from neuronscope.runtime.ir.graph import Node, views_in
+from neuronscope.runtime.ops.attention import ATTENTION_OPS
+from neuronscope.runtime.ops.matmul import FACTORS, addend_name
 
 _LIKE_POINTWISE = frozenset(
     f"aten.{name}" for name in ("_to_copy", "clone", "copy", "masked_fill", "where", "hardswish", "floor_divide")

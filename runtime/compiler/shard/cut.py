@@ -3,8 +3,8 @@
 from msgspec import Struct
 from msgspec.structs import replace
 
-from neuronscope.runtime.costs.work import ceil_div
-from neuronscope.runtime.graph import View
+from neuronscope.runtime.ir.graph import View
+from neuronscope.runtime.ops.work import ceil_div
 
 
 class Cut(Struct, frozen=True, cache_hash=True):

@@ -2,8 +2,8 @@
 
 from msgspec.structs import replace
 
-from neuronscope.runtime.costs.attention import ATTENTION_OPS
-from neuronscope.runtime.graph import Graph, Node, View, dense_strides, mutated_buffers
+from neuronscope.runtime.ir.graph import Graph, Node, View, dense_strides, mutated_buffers
+from neuronscope.runtime.ops.attention import ATTENTION_OPS
 
 
 def share_repeated_heads(graph: Graph) -> Graph:

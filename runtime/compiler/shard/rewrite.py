@@ -9,10 +9,11 @@ from neuronscope.runtime.compiler.shard.axes import weight_axes
 from neuronscope.runtime.compiler.shard.cut import Cut, even_cut, grouped_cut, resized
 from neuronscope.runtime.compiler.shard.repeated_heads import share_repeated_heads
 from neuronscope.runtime.compiler.shard.slicer import Flow, RecutError, Slicer
-from neuronscope.runtime.costs import work_of
-from neuronscope.runtime.costs.matmul import FACTORS, addend_name
-from neuronscope.runtime.dtypes import FLOATS
-from neuronscope.runtime.graph import FIXED_KINDS, Argument, Graph, Node, View, new_view
+from neuronscope.runtime.ir.graph import FIXED_KINDS, Argument, Graph, Node, View, new_view
+from neuronscope.runtime.ops import work_of
+from neuronscope.runtime.ops.matmul import FACTORS, addend_name
+from neuronscope.traces.notes import Note
+from neuronscope.traces.settings.dtypes import FLOATS
 from neuronscope.traces.units import format_share
 
 MIN_GATHERED_SHARE = 0.2
@@ -200,7 +201,7 @@ class _Sharder:
     def _node(op: str, arguments: dict[str, Argument], output: View, place: Node) -> Node:
         return Node(f"neuronscope.{op}", arguments, (output,), module=place.module, source=place.source)
 
-    def _notes(self, nodes: list[Node]) -> list[str]:
+    def _notes(self, nodes: list[Node]) -> list[Note]:
         causes = []
         for cut in sorted(self._head_cuts, key=lambda cut: (cut.units, cut.size)):
             if cut.unique_share < 1:
@@ -214,6 +215,8 @@ class _Sharder:
         if not causes or wasted < 0.001:
             return []
         return [
-            f"With --tp {self._ranks}, {' and '.join(causes)}, which wastes {format_share(wasted)} of the matmul "
-            "arithmetic."
+            Note(
+                f"With --tp {self._ranks}, {' and '.join(causes)}, which wastes {format_share(wasted)} of the matmul "
+                "arithmetic."
+            )
         ]

@@ -7,9 +7,7 @@ from msgspec.structs import replace
 
 from neuronscope.runtime.compiler.shard.axes import PRODUCTS, argument_axes
 from neuronscope.runtime.compiler.shard.cut import Cut, Window, locate, rebased, resized
-from neuronscope.runtime.costs.attention import ATTENTION_OPS
-from neuronscope.runtime.costs.matmul import FACTORS
-from neuronscope.runtime.graph import (
+from neuronscope.runtime.ir.graph import (
     FIXED_KINDS,
     Argument,
     Buffer,
@@ -20,6 +18,8 @@ from neuronscope.runtime.graph import (
     inherited,
     new_view,
 )
+from neuronscope.runtime.ops.attention import ATTENTION_OPS
+from neuronscope.runtime.ops.matmul import FACTORS
 
 MAX_DEPTH = 80
 """Operators to follow back. A transformer block needs under 30; an unrolled scan would exhaust Python's stack."""

@@ -4,13 +4,13 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from neuronscope.runtime.compiler.shard.ranks import varying_buffers
 from neuronscope.runtime.compiler.training.gradient_buffers import GradientBuffers
-from neuronscope.runtime.costs import work_of
-from neuronscope.runtime.costs.attention import ATTENTION_OPS
-from neuronscope.runtime.dtypes import FLOATS
-from neuronscope.runtime.graph import Argument, Gradient, Graph, Node, View, compact, new_view
-from neuronscope.runtime.ranks import varying_buffers
+from neuronscope.runtime.ir.graph import Argument, Gradient, Graph, Node, View, compact, new_view
+from neuronscope.runtime.ops import work_of
+from neuronscope.runtime.ops.attention import ATTENTION_OPS
 from neuronscope.traces.errors import InputError
+from neuronscope.traces.settings.dtypes import FLOATS
 
 
 def _aten(names: str) -> frozenset[str]:

@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from neuronscope.runtime.graph import Argument, Buffer, Node, View, compact, flat_view, new_view
+from neuronscope.runtime.ir.graph import Argument, Buffer, Node, View, compact, flat_view, new_view
 from neuronscope.traces.errors import InputError
 
 

@@ -4,9 +4,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from neuronscope.runtime.dtypes import FLOATS
-from neuronscope.runtime.graph import Argument, Graph, Node, Shape, Symbol, Tree, View, dense_strides, new_view
+from neuronscope.runtime.ir.graph import Argument, Graph, Node, Shape, Symbol, Tree, View, dense_strides, new_view
 from neuronscope.traces.errors import InputError
+from neuronscope.traces.notes import Note
+from neuronscope.traces.settings.dtypes import FLOATS
 
 
 def with_loss(graph: Graph) -> Graph:
@@ -49,4 +50,4 @@ def with_loss(graph: Graph) -> Graph:
     tree = Tree("tuple", (Tree("tensor"),) * len(losses))
     graph = replace(graph, buffers=tuple(buffers), nodes=tuple(nodes), outputs=tuple(losses), output_tree=tree)
     kind = "cross-entropy on its logits" if logits else "the mean square of its outputs"
-    return graph if own else graph.noting(f"The model returns no loss, so {kind} stands in for one.")
+    return graph if own else graph.noting(Note(f"The model returns no loss, so {kind} stands in for one."))

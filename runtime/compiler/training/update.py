@@ -5,8 +5,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from neuronscope.runtime.graph import FIXED_KINDS, Argument, Buffer, Graph, Node, View, flat_view
-from neuronscope.runtime.options import Options
+from neuronscope.runtime.ir.graph import FIXED_KINDS, Argument, Buffer, Graph, Node, View, flat_view
+from neuronscope.traces.settings.options import Options
 
 STATES = {"adamw": 2, "sgd": 0, "momentum": 1}
 UPDATE_OPS = frozenset(f"neuronscope.{name}" for name in (*STATES, "average_gradients"))

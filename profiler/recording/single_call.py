@@ -1,0 +1,53 @@
+"""What `run` and `capture` do with a loaded model: emulate one call, and compute and check its outputs."""
+
+import torch
+
+from neuronscope.profiler.advice.trials import with_findings
+from neuronscope.profiler.recording.compiled_model import CompiledPath
+from neuronscope.profiler.running.loading import Job
+from neuronscope.profiler.running.precision import output_error, precision_of
+from neuronscope.runtime.executor.tensors import is_finite
+from neuronscope.runtime.frontends.models.loader import Progress
+from neuronscope.traces.debugging import OutputError
+from neuronscope.traces.errors import (
+    GuardError,
+)
+from neuronscope.traces.notes import Note
+from neuronscope.traces.schema import Trace
+
+
+def run_single_call(job: Job, progress: Progress, *, advice: bool) -> tuple[Trace, list[torch.Tensor]]:
+    progress("Compiling and emulating")
+    path = CompiledPath(job.captured, job.options)
+    outputs: list[torch.Tensor] = []
+    error = None
+    if job.captured.values is None:
+        because = f", because {job.why_shape_only}" if job.why_shape_only else ""
+        note = Note(f"Shape-only{because}: no outputs were computed. The timing is the same as with weights.")
+    else:
+        progress("Executing the compiled program")
+        try:
+            outputs = path.run([tensor.clone() for tensor in job.captured.example])
+            if job.captured.eager_outputs is not None:
+                error = output_error(path.graph, outputs, job.captured.eager_outputs)
+            note = _describe_outputs(outputs, error)
+        except GuardError as failure:
+            if job.captured.eager_outputs is None:
+                raise GuardError(f"{failure} Compile the model again with inputs like these.") from None
+            note = Note(f"The outputs were not checked. {failure} Rounding or randomness has changed it.")
+    trace = path.trace
+    if advice:
+        progress("Trying changes that might help")
+        trace = with_findings(path.graph, path.program, trace, job.recapture)
+    notes = (*trace.manifest.programs[0].notes, note)
+    return trace.with_program(notes=notes, precision=precision_of(path.graph, job.options, error)), outputs
+
+
+def _describe_outputs(outputs: list[torch.Tensor], error: OutputError | None) -> Note:
+    if not all(map(is_finite, outputs)):
+        return Note.warning("the outputs hold NaN or Inf. `neuron-profile debug` finds the operator that caused it.")
+    if error is None or error.relative_error is None:
+        return Note("Executed with real weights.")
+    if error.relative_error == 0:
+        return Note("Executed: the outputs equal eager PyTorch's.")
+    return Note(f"Executed: the outputs differ from eager PyTorch's by a relative {error.relative_error:.1e}.")

@@ -1,0 +1,1 @@
+"""Load a MODEL, estimate its time, and check that it fits."""

@@ -1,0 +1,1 @@
+"""The kinds of core. Each says how long a kernel takes on it."""

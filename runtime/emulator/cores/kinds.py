@@ -1,0 +1,12 @@
+"""Find the kind of core that a device has."""
+
+from neuronscope.runtime.emulator.cores.base import Core
+from neuronscope.runtime.emulator.cores.neuron import NeuronCore
+from neuronscope.runtime.emulator.cores.roofline import RooflineCore
+from neuronscope.runtime.hardware.device import CoreKind, Device
+
+_KINDS: dict[CoreKind, type[Core]] = {"neuron": NeuronCore, "roofline": RooflineCore}
+
+
+def core_of(device: Device) -> Core:
+    return _KINDS[device.core_kind](device)

@@ -1,0 +1,1 @@
+"""Front ends turn a model, in whatever form it comes, into a graph."""

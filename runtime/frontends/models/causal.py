@@ -1,0 +1,63 @@
+"""The two phases of a causal language model, against a cache that stays on the device and is updated in place."""
+
+import inspect
+from typing import Any
+
+import torch
+import transformers
+
+from neuronscope.runtime.frontends.models.made_up_inputs import (
+    DEFAULT_TOKENS,
+    check_positions,
+    random_tokens,
+    text_inputs,
+)
+from neuronscope.runtime.frontends.models.request import Built, Request
+from neuronscope.runtime.frontends.pytorch.call import warm_up
+from neuronscope.traces.errors import InputError
+from neuronscope.traces.settings.workload import Workload
+
+
+def cache_argument(model: Any) -> str:
+    accepted = inspect.signature(model.forward).parameters
+    return next((name for name in ("cache", "cache_params") if name in accepted), "past_key_values")
+
+
+def causal_call(model: Any, location: str, request: Request) -> Built:
+    config, batch = model.config.get_text_config(decoder=True), request.batch or 1
+    accepted = inspect.signature(model.forward).parameters
+    is_decode = request.phase == "decode"
+    if is_decode:
+        request.refuse("decode is timed on one token, whatever it is", "prompt")
+        inputs: dict[str, Any] = {"input_ids": random_tokens(config, batch, 1)}
+        context = request.context or request.seq or DEFAULT_TOKENS
+    else:
+        inputs = dict(text_inputs(config, location, request, pad_left=True))
+        context = request.context or inputs["input_ids"].shape[1]
+    seq = inputs["input_ids"].shape[1]
+    if context < seq:
+        raise InputError(f"A cache of {context} positions cannot hold {seq} tokens. Raise --context.")
+    check_positions(config, context, "--context")
+
+    cache = transformers.StaticCache(config=model.config, max_cache_len=context)
+    fixed = {cache_argument(model): cache, "use_cache": True}
+    if "logits_to_keep" in accepted:
+        fixed["logits_to_keep"] = 1
+    # The cache learns its shapes from the first call that uses it.
+    warm_up(model, {"input_ids": random_tokens(config, batch, 1)} | fixed)
+    for layer in cache.layers:
+        move_to(layer, is_decode=is_decode)
+    workload = Workload(request.phase or "", batch, None if is_decode else seq, context)
+    return Built(model=model, kwargs=inputs | fixed, workload=workload)
+
+
+def move_to(layer: Any, *, is_decode: bool) -> None:
+    """To its last free position, or to its first. A sliding window's last costs what a ring buffer's would."""
+    if hasattr(layer, "cumulative_length"):
+        position = layer.max_cache_len - 1 if is_decode else 0
+        layer.cumulative_length = torch.tensor(position)
+        if hasattr(layer, "cumulative_length_int"):
+            layer.cumulative_length_int = position
+    if hasattr(layer, "has_previous_state"):
+        earlier = layer.has_previous_state
+        layer.has_previous_state = dict.fromkeys(earlier, is_decode) if isinstance(earlier, dict) else is_decode

@@ -1,0 +1,52 @@
+"""A `.pt2` from `torch.export`. Loading one can unpickle, so it is code, like a Python file."""
+
+import logging
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from neuronscope.runtime.frontends.models.factory import in_dtype
+from neuronscope.runtime.frontends.models.request import Built, Request
+from neuronscope.runtime.frontends.pytorch.locations import short_path
+from neuronscope.runtime.frontends.pytorch.recorder import current_recording
+from neuronscope.traces.errors import FileError, describe
+
+
+class _Locating(torch.fx.Interpreter):
+    """Gives each operator the module and line that it had before export."""
+
+    def run_node(self, n: torch.fx.Node) -> Any:
+        if recording := current_recording():
+            modules = [path for path, _ in n.meta.get("nn_module_stack", {}).values()]
+            frames = re.findall(r'File "(.+)", line (\d+)', n.meta.get("stack_trace") or "")
+            lines = [f"{short_path(file)}:{line}" for file, line in frames]
+            own = [line for line in lines if not line.startswith("torch/")] or lines or [""]
+            recording.locations.fixed = (modules or [""])[-1], own[-1]
+        return super().run_node(n)
+
+
+class ExportedSource:
+    takes_batch = False
+
+    def __init__(self, path: Path, request: Request) -> None:
+        self.name, self.request = path.name, request
+        request.refuse("its inputs were fixed when it was exported", "phase", "batch", "seq", "prompt")
+        logging.getLogger("torch.export").setLevel(logging.ERROR)  # It logs a traceback before it raises.
+        try:
+            self._exported = torch.export.load(path)
+        except Exception as error:
+            raise FileError(
+                f"Cannot load {path} ({describe(error)}). Write it again with torch.export.save."
+            ) from error
+        if self._exported.example_inputs is None:
+            raise FileError(f"{path} holds no example inputs. Export it again, and leave its example_inputs in place.")
+
+    def build(self, *, shape_only: bool, batch: int | None = None) -> Built:
+        module = self._exported.module(check_guards=False)
+        module, (args, kwargs), unrounded = in_dtype(module, self._exported.example_inputs, self.request.dtype)
+        interpreter = _Locating(module)
+        interpreter.extra_traceback = False
+        module.forward = lambda *args, **kwargs: interpreter.run(*args, *kwargs.values())
+        return Built(model=module, args=args, kwargs=kwargs, unrounded=unrounded)

@@ -1,0 +1,167 @@
+"""A Hugging Face id, or a folder with a `config.json`."""
+
+import difflib
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import torch
+import transformers
+from transformers.initialization import no_init_weights
+
+from neuronscope.runtime.executor.arguments import TORCH_DTYPES
+from neuronscope.runtime.frontends.models.causal import causal_call
+from neuronscope.runtime.frontends.models.factory import weights_of
+from neuronscope.runtime.frontends.models.made_up_inputs import forward_call
+from neuronscope.runtime.frontends.models.request import Built, NoWeightsError, Request, Unrounded
+from neuronscope.runtime.frontends.pytorch.weightless import without_weights
+from neuronscope.traces.errors import InputError, describe, unknown_name
+
+# Only for suggestions after a typing error, beside the models that this machine has already downloaded.
+_WELL_KNOWN = (
+    "google-bert/bert-base-uncased",
+    "distilbert/distilbert-base-uncased",
+    "FacebookAI/roberta-base",
+    "openai-community/gpt2",
+    "google-t5/t5-small",
+    "microsoft/resnet-50",
+    "google/vit-base-patch16-224",
+    "openai/whisper-tiny",
+)
+
+
+@contextmanager
+def _remote_code_explained(name: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        if "trust_remote_code" not in str(error):
+            raise
+        raise InputError(
+            f"{name} is defined by its own Python code. Read that code, then pass --trust-remote-code."
+        ) from error
+
+
+def _not_found(name: str, error: BaseException) -> InputError:
+    cached = Path(huggingface_hub.constants.HF_HUB_CACHE).glob("models--*/snapshots")
+    known = {*_WELL_KNOWN, *(path.parent.name.removeprefix("models--").replace("--", "/") for path in cached)}
+    known |= {str(path.parent) for path in Path(name).parent.glob("*/config.json")}
+    nearest = difflib.get_close_matches(name, sorted(known - {name}), n=3, cutoff=0.6)
+    if "gated" in str(error):
+        return InputError(f"The model '{name}' is gated. Accept its terms on huggingface.co, then run `hf auth login`.")
+    cause = "the Hub cannot be reached" if "connect" in str(error) else "the Hub has no such model that you may read"
+    return InputError(
+        f"Unknown model '{name}': there is no such folder, and {cause}. "
+        + (f"Did you mean {' or '.join(nearest)}? " if nearest else "")
+        + "MODEL is a Hugging Face id, a folder with a config.json, file.py:name, a .nsprog or a .pt2."
+    )
+
+
+class HuggingFaceSource:
+    takes_batch = True
+
+    def __init__(self, location: str, request: Request) -> None:
+        self.location, self.request = location, request
+        self._is_folder = Path(location).is_dir()
+        self.name = Path(location).resolve().name if self._is_folder else location
+        self._trust = {"trust_remote_code": request.trust_remote_code}
+        # On a CPU, transformers would copy grouped key and value heads, or hide query heads among the positions.
+        os.environ["TRANSFORMERS_SDPA_FORCE_GQA"] = "1"
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
+        huggingface_hub.utils.enable_progress_bars()  # Downloads keep theirs.
+        if self._is_folder and not Path(location, "config.json").is_file():
+            raise InputError(f"The folder {location} has no config.json. Name the folder that save_pretrained wrote.")
+        try:
+            with _remote_code_explained(self.name):
+                self._config = transformers.AutoConfig.from_pretrained(location, **self._trust)
+        except InputError:
+            raise
+        except Exception as error:
+            if isinstance(error, OSError) and not self._is_folder:
+                raise _not_found(location, error) from error
+            raise InputError(
+                f"Cannot read the config.json of {location} ({describe(error)}). Mend that file."
+            ) from error
+        self._own_dtype = self._config.dtype or self._config.get_text_config().dtype or torch.float32
+        self._dtype = TORCH_DTYPES[request.dtype] if request.dtype else self._own_dtype
+        self._class = self._model_class()
+
+    def _model_class(self) -> Any:
+        config = self._config
+        architecture = (config.architectures or [None])[0]
+        named = getattr(transformers, architecture, None) if architecture else None
+        if self.request.phase in ("prefill", "decode"):
+            is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or hasattr(config, "auto_map")
+            is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(
+                config, "is_decoder", False
+            )
+            if config.is_encoder_decoder or is_encoder or not is_causal:
+                raise InputError(
+                    f"Prefill and decode need a causal language model, and {self.name} is not one. Use `run` "
+                    "without --phase."
+                )
+            return transformers.AutoModelForCausalLM
+        remote = [auto for auto, path in getattr(config, "auto_map", {}).items() if path.endswith(f".{architecture}")]
+        if remote and (self.request.trust_remote_code or named is None):
+            return getattr(transformers, remote[0])
+        if architecture and named is None:
+            prefix = type(config).__name__.removesuffix("Config")
+            raise unknown_name(
+                "architecture", architecture, [name for name in dir(transformers) if name.startswith(prefix)]
+            )
+        return named or transformers.AutoModel
+
+    @property
+    def text_config(self) -> Any:
+        return self._config.get_text_config(decoder=True)
+
+    def model(self, *, shape_only: bool) -> Any:
+        with _remote_code_explained(self.name):
+            model = self._skeleton if shape_only else self._pretrained(self._dtype)
+        model.eval()
+        # The other forms of experts either read routing values in Python or copy a weight for each token.
+        if any(hasattr(module, "has_gate") for module in model.modules()):
+            model.set_experts_implementation("grouped_mm")
+        return model
+
+    def build(self, *, shape_only: bool, batch: int | None = None) -> Built:
+        model = self.model(shape_only=shape_only)
+        call = causal_call if self.request.phase in ("prefill", "decode") else forward_call
+        built = call(model, self.location, replace(self.request, batch=batch or self.request.batch))
+        return replace(built, unrounded=Unrounded(lambda: weights_of(self._pretrained(self._own_dtype))))
+
+    @cached_property
+    def _skeleton(self) -> Any:
+        is_auto = hasattr(self._class, "from_config")
+        try:
+            with without_weights(), no_init_weights():
+                if is_auto:
+                    model = self._class.from_config(self._config, dtype=self._dtype, **self._trust)
+                else:
+                    model = self._class._from_config(self._config, dtype=self._dtype)
+                model.tie_weights()
+        except (TypeError, RuntimeError, ImportError, KeyError, ValueError, ZeroDivisionError) as error:
+            if "trust_remote_code" in str(error):
+                raise
+            raise InputError(f"Cannot build {self.name} from its config.json: {describe(error)}.") from error
+        return model
+
+    def _pretrained(self, dtype: torch.dtype) -> Any:
+        if self._is_folder and not any(
+            path.suffix in (".safetensors", ".bin") for path in Path(self.location).iterdir()
+        ):
+            raise NoWeightsError("its folder holds no weights")
+        try:
+            return self._class.from_pretrained(self.location, config=self._config, dtype=dtype, **self._trust)
+        except Exception as error:
+            if isinstance(error, OSError) and not self._is_folder:
+                raise NoWeightsError("its weights could not be downloaded") from error
+            raise InputError(
+                f"Cannot load the weights of {self.name} ({describe(error)}). Replace them, or pass --shape-only."
+            ) from error

@@ -1,0 +1,1 @@
+"""The `.nsprog` file, which holds a captured graph."""

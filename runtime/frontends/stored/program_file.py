@@ -1,0 +1,89 @@
+"""The `.nsprog` file: a zip of a JSON graph and safetensors.
+
+It holds the graph as captured, with the options to compile it with. The passes run again on loading, in
+milliseconds, so a stored program can be tried on other hardware and gains from every later compiler.
+"""
+
+import zipfile
+from collections.abc import Iterator
+
+import msgspec
+import safetensors.torch
+import torch
+from msgspec import Struct
+
+from neuronscope.runtime.compiler.dead_code import drop_dead_code
+from neuronscope.runtime.frontends.pytorch.call import Captured
+from neuronscope.runtime.frontends.stored.checks import check_operators, check_structure
+from neuronscope.runtime.ir.graph import Graph
+from neuronscope.runtime.options import parse_options
+from neuronscope.traces.files import MANIFEST, PathLike, member, open_container, replace_file
+from neuronscope.traces.notes import encode_note
+from neuronscope.traces.settings.options import Options
+from neuronscope.traces.units import MIB
+
+FORMAT = 1
+_SHARD_BYTES = 256 * MIB
+
+
+class _Manifest(Struct, kw_only=True):
+    kind: str = "nsprog"
+    format: int = FORMAT
+    graph: Graph
+    options: Options
+    has_weights: bool
+
+
+def _stored_buffers(graph: Graph) -> list[int]:
+    used = {view.buffer for node in graph.nodes for view in node.operands} | {view.buffer for view in graph.outputs}
+    return sorted(buffer for buffer in used if graph.buffers[buffer].kind in ("parameter", "constant", "state"))
+
+
+def _shards(captured: Captured, graph: Graph) -> Iterator[dict[str, torch.Tensor]]:
+    if captured.values is None:
+        return
+    shard = {
+        f"input.{index}": tensor.detach().clone(memory_format=torch.contiguous_format)
+        for index, tensor in enumerate(captured.example)
+    }
+    for buffer in _stored_buffers(graph):
+        if sum(tensor.nbytes for tensor in shard.values()) > _SHARD_BYTES:
+            yield shard
+            shard = {}
+        shard[f"buffer.{buffer}"] = (
+            captured.values[buffer].detach().as_strided((graph.buffers[buffer].elements,), (1,)).clone()
+        )
+    yield shard
+
+
+def save_program(captured: Captured, options: Options, path: PathLike) -> None:
+    graph = drop_dead_code(captured.graph)
+    check_operators(graph, path)
+    manifest = _Manifest(graph=graph, options=options, has_weights=captured.values is not None)
+    with replace_file(path) as file, zipfile.ZipFile(file, "w") as archive:
+        archive.writestr(member(MANIFEST, compress=True), msgspec.json.encode(manifest, enc_hook=encode_note))
+        for index, shard in enumerate(_shards(captured, graph)):
+            archive.writestr(member(f"tensors-{index}.safetensors"), safetensors.torch.save(shard))
+
+
+def read_program(path: PathLike, *, shape_only: bool = False) -> tuple[Captured, Options]:
+    with open_container(path, "nsprog", FORMAT, _Manifest) as (manifest, archive):
+        graph, options = manifest.graph, parse_options(msgspec.structs.asdict(manifest.options))
+        check_operators(graph, path)
+        check_structure(graph)
+        if shape_only or not manifest.has_weights:
+            return Captured(graph, None, []), options
+        tensors: dict[str, torch.Tensor] = {}
+        try:
+            for name in archive.namelist():
+                if name.endswith(".safetensors"):
+                    tensors |= safetensors.torch.load(archive.read(name))
+        except safetensors.SafetensorError as error:
+            raise ValueError(error) from error
+        values = {buffer: tensors[f"buffer.{buffer}"] for buffer in _stored_buffers(graph)}
+        if any(tensor.shape != (graph.buffers[buffer].elements,) for buffer, tensor in values.items()):
+            raise ValueError("a tensor's size differs from its buffer's")
+        example = [tensors[f"input.{index}"] for index in range(len(graph.inputs))]
+        if [tensor.shape for tensor in example] != graph.call_shapes:
+            raise ValueError("its example does not fit its inputs")
+        return Captured(graph, values, example), options

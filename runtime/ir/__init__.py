@@ -1,0 +1,1 @@
+"""The graph that every front end produces and every pass rewrites."""

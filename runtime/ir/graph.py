@@ -1,0 +1,305 @@
+"""The project's own serialisable graph.
+
+A graph is a list of operators over flat buffers. Every operand is a strided `View` of a buffer, so reshapes,
+transposes and slices are not operators at all, and an in-place update is simply a second write to a buffer.
+"""
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
+from math import prod
+from typing import Any, Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from neuronscope.traces.notes import Note
+from neuronscope.traces.settings.dtypes import SIZE_BYTES
+from neuronscope.traces.settings.workload import Workload
+
+Shape = tuple[int, ...]
+
+
+class View(Struct, frozen=True, tag="view", omit_defaults=True, gc=False):
+    """A tensor: a window on a buffer. Strides and offset count elements; an axis of length 1 has stride 0."""
+
+    buffer: int
+    shape: Shape
+    strides: Shape
+    dtype: str
+    offset: int = 0
+
+    @property
+    def elements(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def distinct_elements(self) -> int:
+        """Broadcast axes and overlapping windows visit some elements more than once."""
+        if 0 in self.shape:
+            return 0
+        count = span = 1
+        for stride, length in sorted(zip(self.strides, self.shape, strict=True)):
+            span += (length - 1) * stride
+            count = min(count * length, span) if stride else count
+        return count
+
+    @property
+    def span(self) -> int:
+        """Elements from its first to its last, gaps included."""
+        if 0 in self.shape:
+            return 0
+        return 1 + sum((length - 1) * stride for length, stride in zip(self.shape, self.strides, strict=True))
+
+    @property
+    def innermost_axis(self) -> int | None:
+        """The axis whose neighbours lie closest together in memory."""
+        return min(((stride, axis) for axis, stride in enumerate(self.strides) if stride), default=(0, None))[1]
+
+    def permuted(self, order: Sequence[int]) -> "View":
+        shape, strides = (tuple(values[axis] for axis in order) for values in (self.shape, self.strides))
+        return replace(self, shape=shape, strides=strides)
+
+    def __str__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
+
+
+def dense_strides(shape: Shape, like: Shape | None = None) -> Shape:
+    """Strides without gaps: row-major, or with the axes in the same memory order as the strides `like`."""
+    order = list(range(len(shape)))
+    if like is not None:
+        order.sort(key=lambda axis: -like[axis])
+    strides, step = [0] * len(shape), 1
+    for axis in reversed(order):
+        if shape[axis] != 1:
+            strides[axis], step = step, step * shape[axis]
+    return tuple(strides)
+
+
+def compact(view: View) -> View:
+    """With each broadcast axis once."""
+    return replace(
+        view, shape=tuple(size if step else min(size, 1) for size, step in zip(view.shape, view.strides, strict=True))
+    )
+
+
+class Symbol(Struct, frozen=True, tag="symbol", gc=False):
+    """An argument that JSON has no type for."""
+
+    kind: Literal["dtype", "device", "layout", "memory_format", "float", "complex"]
+    name: str
+
+
+Scalar = bool | int | float | str | View | Symbol | None
+Argument = Scalar | tuple[Scalar, ...]
+BufferKind = Literal["parameter", "constant", "state", "input", "cache", "activation"]
+Trait = Literal["pointwise", "random", "executor", "dynamic"]
+
+FIXED_KINDS = ("parameter", "constant")
+"""Known before any call."""
+PERSISTENT_KINDS = ("state", "cache")
+"""Updated in place, and kept on the device between calls."""
+
+
+class Buffer(Struct, frozen=True, omit_defaults=True, gc=False):
+    kind: BufferKind
+    elements: int
+    dtype: str
+    name: str = ""
+    origin: int | None = None
+    """The parameter of which this is a cast, quantized, folded or sharded form."""
+    stored_bits: float | None = None
+    """Bits per element, scales included, where it is stored quantized."""
+    stored_as: str | None = None
+    is_trainable: bool = False
+    optimizer: str | None = None
+    """Where a training loop has its own for this weight, or `none`."""
+    purpose: Literal["gradients", "optimizer state", "saved activations"] | None = None
+
+    @property
+    def element_bytes(self) -> float:
+        return SIZE_BYTES[self.dtype] if self.stored_bits is None else self.stored_bits / 8
+
+    @property
+    def size_bytes(self) -> int:
+        return round(self.elements * self.element_bytes)
+
+
+def views_in(argument: Argument) -> tuple[View, ...]:
+    if isinstance(argument, View):
+        return (argument,)
+    return tuple(item for item in argument if isinstance(item, View)) if isinstance(argument, tuple) else ()
+
+
+class Declared(Struct, frozen=True, omit_defaults=True, gc=False):
+    """What the user says of an operator that has no cost rule here."""
+
+    engine: str
+    flops: int | None = None
+    size_bytes: int | None = None
+    processors: int | None = None
+    """Of the GpSimd engine, for an operator written in C++."""
+
+
+class Gradient(Struct, frozen=True):
+    """What a backward operator computes. The numbers are positions among the forward operator's operands."""
+
+    forward: "Node"
+    wanted: tuple[int, ...]
+    saved: tuple[int, ...]
+
+
+class Node(Struct, frozen=True, omit_defaults=True, dict=True):
+    op: str
+    """Such as `aten.add`."""
+    arguments: dict[str, Argument]
+    """By their names in the operator's schema. Those left at their default are absent."""
+    outputs: tuple[View | None, ...] = ()
+    """A view for each result that is a new buffer."""
+    overload: str = "default"
+    mutates: tuple[str, ...] = ()
+    module: str = ""
+    source: str = ""
+    traits: tuple[Trait, ...] = ()
+    result: str | None = None
+    """What Python read from this operator during capture. A call that gives anything else took another path."""
+    widen: bool = False
+    """Compute in FP32 whatever the operands' types, and round the result to the output's type."""
+    multiplies_as: str | None = None
+    """The type of its products, where both sides are quantized."""
+    unique_share: float = 1.0
+    """The part of a rank's work that is neither padding nor repeated by another rank."""
+
+    declared: Declared | None = None
+    host_reason: str | None = None
+    """Why it falls back to the host, if it does."""
+    frozen: tuple[int, ...] = ()
+    """Positions of the operands that get no gradient, as under `no_grad` or after `detach`."""
+    gradient: Gradient | None = None
+    seed: int | None = None
+    """For a random operator that must draw the same numbers when it is run again."""
+
+    def __getitem__(self, name: str) -> Any:
+        return self.arguments[name]
+
+    def get(self, name: str, default: Any = None) -> Any:
+        value = self.arguments.get(name)
+        return default if value is None else value
+
+    @cached_property
+    def operands(self) -> tuple[View, ...]:
+        return tuple(view for argument in self.arguments.values() for view in views_in(argument))
+
+    @cached_property
+    def written(self) -> tuple[View, ...]:
+        updated = (view for name in self.mutates for view in views_in(self.arguments[name]))
+        return (*(view for view in self.outputs if view is not None), *updated)
+
+    @property
+    def operand_names(self) -> list[str]:
+        return [name for name, argument in self.arguments.items() for _ in views_in(argument)]
+
+    @property
+    def output(self) -> View:
+        return self.written[0]
+
+    @property
+    def is_executor_only(self) -> bool:
+        """Guards, assertions and the like serve the executor; they are no part of what the device runs."""
+        return self.result is not None or "executor" in self.traits
+
+    def with_views(self, change: Callable[[View], View]) -> "Node":
+        """A copy with `change` applied to each operand and output."""
+
+        def convert(argument: Any) -> Any:
+            if isinstance(argument, tuple):
+                return tuple(map(convert, argument))
+            return change(argument) if isinstance(argument, View) else argument
+
+        arguments = {name: convert(argument) for name, argument in self.arguments.items()}
+        return replace(self, arguments=arguments, outputs=convert(self.outputs))
+
+
+class Tree(Struct, frozen=True, omit_defaults=True):
+    """The Python structure around a call's tensors."""
+
+    kind: Literal["tensor", "value", "opaque", "tuple", "list", "dict", "object"]
+    children: tuple["Tree", ...] = ()
+    keys: tuple[str | int, ...] = ()
+    value: Scalar = None
+    type_name: str = ""
+
+    def tensor_paths(self, prefix: str = "") -> Iterator[str]:
+        if self.kind == "tensor":
+            yield prefix
+        for index, child in enumerate(self.children):
+            yield from child.tensor_paths(self.child_path(prefix, index))
+
+    def child_path(self, prefix: str, index: int) -> str:
+        return f"{prefix}.{self.keys[index]}".lstrip(".") if self.keys else f"{prefix}[{index}]"
+
+
+class Graph(Struct, frozen=True, omit_defaults=True):
+    name: str
+    buffers: tuple[Buffer, ...]
+    nodes: tuple[Node, ...]
+    inputs: tuple[View, ...]
+    outputs: tuple[View, ...]
+    input_tree: Tree = Tree("dict")
+    """The arguments by name."""
+    output_tree: Tree = Tree("tuple")
+    positional: tuple[str, ...] = ()
+    """Names of the arguments that may be passed by position."""
+    workload: Workload = Workload()
+    microbatches: int = 1
+    """Above 1, the graph is that of one microbatch, and a call runs it that many times."""
+    batched_inputs: tuple[int, ...] = ()
+    """With microbatches, the inputs that a call divides along their first axis."""
+    prelude: tuple[Node, ...] = ()
+    """Operators on constants, run once when the program is loaded."""
+    narrowed_to: str | None = None
+    """The 16-bit type that `--dtype` loaded the model in."""
+    notes: tuple[Note, ...] = ()
+
+    @property
+    def call_shapes(self) -> list[Shape]:
+        """Of the inputs of a whole call."""
+        return [
+            (view.shape[0] * self.microbatches, *view.shape[1:]) if index in self.batched_inputs else view.shape
+            for index, view in enumerate(self.inputs)
+        ]
+
+    def noting(self, *notes: Note) -> "Graph":
+        return replace(self, notes=(*self.notes, *notes))
+
+
+def new_view(buffers: list[Buffer], shape: Shape, dtype: str, like: Shape | None = None, **fields: Any) -> View:
+    """Add an activation to `buffers`, and return a dense view of all of it."""
+    buffers.append(Buffer("activation", prod(shape), dtype, **fields))
+    return View(len(buffers) - 1, shape, dense_strides(shape, like), dtype)
+
+
+def flat_view(buffers: Sequence[Buffer], buffer: int) -> View:
+    """All of a buffer, as a vector."""
+    shape = (buffers[buffer].elements,)
+    return View(buffer, shape, dense_strides(shape), buffers[buffer].dtype)
+
+
+def plain_name(op: str) -> str:
+    """As users know it. PyTorch records softmax as _softmax, and layer_norm sometimes as native_layer_norm."""
+    return re.sub(r"(?<=\.)(_|native_)+|_$", "", op)
+
+
+def origin_of(buffers: Sequence[Buffer], buffer: int) -> int | None:
+    return buffer if buffers[buffer].kind == "parameter" else buffers[buffer].origin
+
+
+def inherited(buffers: Sequence[Buffer], buffer: int) -> dict[str, Any]:
+    """The fields that a cast, slice or other form of a buffer takes from it."""
+    source = buffers[buffer]
+    fields = {name: getattr(source, name) for name in ("name", "stored_bits", "stored_as")}
+    return fields | {"origin": origin_of(buffers, buffer)}
+
+
+def mutated_buffers(nodes: Iterable[Node]) -> set[int]:
+    return {view.buffer for node in nodes for name in node.mutates for view in views_in(node[name])}

@@ -1,0 +1,121 @@
+from pathlib import Path
+
+import pytest
+
+from helpers import REFERENCE_MODELS
+from neuronscope.profiler.validation.measurements import read_measurements
+from neuronscope.runtime.hardware.catalog import read_data
+from neuronscope.runtime.hardware.error_band import error_band
+from neuronscope.runtime.options import device_for, parse_options
+from neuronscope.traces.errors import NeuronscopeError
+from neuronscope.traces.settings.workload import Workload
+
+LIMITS = {"encoder": 0.08, "vision": 0.08, "decode": 0.08, "prefill": 0.20, "inf1": 0.20}
+
+
+def test_emulated_time_is_within_its_limits_of_real_silicon(cli):
+    document = cli("validate", "--json").json()
+
+    assert len(document["rows"]) == 82 + 2
+    for family, limit in LIMITS.items():
+        assert document["median_abs_error"][family] <= limit, family
+    assert [abs(point["error"]) <= 0.25 for point in document["single_points"]] == [True] * 3
+
+
+def test_a_users_rows_give_what_run_gives_in_the_files_order(cli):
+    Path("my rows").mkdir()
+    Path("my rows/net.py").write_text(
+        "import torch\nbuild = lambda batch=1: (torch.nn.Linear(512, 512), torch.ones(batch, 512))"
+    )
+    absolute = f"'{REFERENCE_MODELS / 'resnet18'}' --instance trn1.2xlarge"
+    Path("my rows/rows.csv").write_text(f"args,measured_ms,metric\nnet.py:build --batch 9,2,interval\n{absolute},1,\n")
+
+    first, second = cli("validate", "my rows/rows.csv", "--json").json()["rows"]
+
+    assert first["predicted_ms"] == pytest.approx(
+        cli("run", "my rows/net.py:build", "--batch", 9, "--json").json()["summary"]["interval_s"] * 1e3
+    )
+    assert (second["args"], second["measured_ms"], second["metric"]) == (absolute, 1, "latency")
+    assert "Median error" in cli("validate", "my rows/rows.csv").out
+
+
+def test_a_faulty_row_is_named_by_its_line(cli):
+    Path("rows.csv").write_text("args,measured_ms\nbert --batch 1,2\n\nbert --btach 2,3\n")
+
+    assert "rows.csv, line 4: Unrecognized arguments: --btach" in cli("validate", "rows.csv", status=2).err
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"args,measured_ms\na --tp 2,1.5\nb,1234.25\n",
+        b'\xef\xbb\xbfArgs,Measured (ms)\r\n"a --tp 2",1.5 ms\r\nb,"1,234.25"\r\n,\r\n',
+        b"sep=;\nargs;measured_ms\na --tp 2;1,5\nb;1.234,25\n",
+        "Mesures d'été;;\n;;\nnote;args;measured_ms\nrépété;a --tp 2;1,5\nà côté;b;1 234,25\n".encode("cp1252"),
+        "args\tmeasured_ms\r\na --tp 2\t1.5\r\nb\t1234.25\r\n".encode("utf-16"),
+        b",args , measured_ms\r, a --tp 2 , 1.5\r,b,1.23425E+03",
+    ],
+    ids=["plain", "excel", "semicolons", "title", "unicode text", "margins"],
+)
+def test_rows_however_a_spreadsheet_saved_them(content):
+    Path("rows.csv").write_bytes(content)
+
+    assert [(row.args, row.measured_ms) for row in read_measurements(Path("rows.csv"))] == [
+        ("a --tp 2", 1.5),
+        ("b", 1234.25),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"args;measured_ms\na;1,234\n", "line 2: it is not clear whether the comma in 1,234"),
+        (b"args,measured_ms\na,1,5\n", "line 2 has more cells"),
+        (b"args,measured_ms\na,#N/A\n", "line 2: measured_ms is '#N/A'"),
+        (b"args,measured_ms\na,0\n", "line 2: measured_ms is '0'"),
+        (b"args,measured_ms,metric\na,1,p99\n", "the metric is 'p99'"),
+        (b"model,ms\na,1\n", "no header row"),
+        (b"args,measured_ms\n", "no rows"),
+        (b"PK\x03\x04 a workbook", "Save the sheet as CSV"),
+    ],
+)
+def test_rows_that_cannot_be_read_say_why(content, message):
+    Path("rows.csv").write_bytes(content)
+
+    with pytest.raises(NeuronscopeError, match=message):
+        read_measurements(Path("rows.csv"))
+
+
+def band(phase, **changes):
+    options = parse_options(changes)
+    return error_band(device_for(options), Workload(phase), options)
+
+
+def test_a_band_is_that_of_its_generation_and_phase():
+    bands = read_data("calibrated.toml")["bands"]["v2"]
+
+    assert band("forward", dp=2)[0] == bands["forward"]["band"]
+    assert band("decode", instance="trn1.32xlarge", tp=32)[0] == bands["decode"]["band"] < bands["prefill"]["band"]
+
+
+@pytest.mark.parametrize(
+    ("phase", "changes", "reason"),
+    [
+        ("decode", {"instance": "trn1.32xlarge", "tp": 8}, "measured at --tp 24 to 32, and this is --tp 8"),
+        ("forward", {"pp": 2}, "measured at --pp 1"),
+        ("forward", {"instance": "inf1.xlarge"}, "only 1 model"),
+        ("decode", {"instance": "trn2.48xlarge", "tp": 64}, "only 1 model"),
+        ("forward", {"instance": "trn3.gen1-ultraserver"}, "no forward measurements"),
+    ],
+)
+def test_otherwise_there_is_none_and_a_reason(phase, changes, reason):
+    assert band(phase, **changes)[0] is None
+    assert reason in band(phase, **changes)[1]
+
+
+def test_ls_says_which_instances_were_validated(cli):
+    rows = {row["instance"]: row for row in cli("ls", "--json").json()}
+
+    assert [rows[name]["validated"] for name in ("inf1.xlarge", "inf2.xlarge", "trn2.48xlarge")] == [False, True, False]
+    assert rows["trn2.48xlarge"]["usd_per_hour"] is None
+    assert all(name in cli("ls").out for name in rows)

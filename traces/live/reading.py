@@ -1,0 +1,103 @@
+"""One moment of a machine, emulated or real, as `neuron-top` shows it. None is unknown."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+
+from msgspec import Struct
+
+from neuronscope.traces.live.snapshots import OperatorGroup
+
+PERCENTILES = (0, 1, 25, 50, 75, 99, 100)
+# AWS's names.
+OUTCOMES = (
+    "completed",
+    "completed_with_err",
+    "completed_with_num_err",
+    "timed_out",
+    "incorrect_input",
+    "failed_to_queue",
+)
+
+
+class Instance(Struct, frozen=True, kw_only=True):
+    name: str | None = None
+    copy: int = 0
+    chip: str | None = None
+    generation: str | None = None
+    lnc: int | None = None
+    first_core: int = 0
+    """Cores are numbered through all the instances of a reading."""
+    cores: int = 0
+    cores_per_chip: int | None = None
+    core_memory_bytes: int | None = None
+
+
+class CoreUse(Struct, kw_only=True):
+    utilization: float | None = None
+    flops_per_s: float | None = None
+    busy_shares: dict[str, float] | None = None
+    memory_bytes: dict[str, int] | None = None
+
+
+class LoadedModel(Struct, frozen=True, kw_only=True):
+    name: str
+    model_id: int | None
+    is_running: bool
+    memory_bytes: dict[int, dict[str, int]]
+    """By core, then by kind."""
+
+
+class LiveOperator(Struct, frozen=True):
+    model: str
+    group: OperatorGroup
+    load: float
+    """Its share of the process's recent time."""
+
+
+class Process(Struct, frozen=True, kw_only=True):
+    pid: int | None = None
+    tag: str = "unknown"
+    cores: dict[int, CoreUse] = {}
+    models: list[LoadedModel] = []
+    operators: list[LiveOperator] | None = None
+    unmodelled_ops: list[str] = []
+    host_bytes: dict[str, int] | None = None
+    cpu_shares: dict[str, float] | None = None
+    period_s: float | None = None
+    outcomes: dict[str, int] | None = None
+    errors: dict[str, int] | None = None
+    """Both within the period."""
+    totals: dict[str, int] | None = None
+    """Outcomes since the process started, or since a stream first showed it."""
+    executions_per_s: float | None = None
+    latency_s: dict[int, float] | None = None
+    device_latency_s: dict[int, float] | None = None
+    """By percentile."""
+
+
+class Reading(Struct, frozen=True, kw_only=True):
+    origin: str
+    period_s: float | None = None
+    instances: list[Instance] = []
+    processes: list[Process] = []
+    cpu_shares: dict[str, float] | None = None
+    cpu_count: int | None = None
+    host_bytes: dict[str, int] | None = None
+    problem: str | None = None
+    """Why all of it is unknown."""
+
+
+def added(parts: Iterable[Mapping[str, int] | None]) -> dict[str, int] | None:
+    """The sum of what is known, or None if nothing is."""
+    known = [part for part in parts if part is not None]
+    total: Counter[str] = Counter()
+    for part in known:
+        total.update(part)
+    return dict(total) if known else None
+
+
+def core_uses(processes: Iterable[Process]) -> dict[int, tuple[Process, CoreUse]]:
+    """Each core's owner. Real processes list the cores that they leave idle too, so the busiest claim wins."""
+    claims = [(core, process, use) for process in processes for core, use in process.cores.items()]
+    claims.sort(key=lambda claim: (claim[2].utilization or 0, sum((claim[2].memory_bytes or {}).values())))
+    return {core: (process, use) for core, process, use in claims}

@@ -1,0 +1,113 @@
+"""`Run`: a recorded or loaded profile, as the Python API gives it."""
+
+import html
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+
+from neuronscope.profiler.analysis.summary import Summary
+from neuronscope.profiler.analysis.tables import Analysis
+from neuronscope.profiler.measured.open_file import open_trace
+from neuronscope.profiler.recording.session import Session
+from neuronscope.runtime.options import parse_options
+from neuronscope.traces.files import PathLike, write_text
+from neuronscope.traces.schema import Finding, Trace
+from neuronscope.traces.store import save_trace
+from neuronscope.viewer.export.chrome import export_chrome_trace
+from neuronscope.viewer.report.page import render_report
+from neuronscope.viewer.wording import summary as wording
+
+
+@dataclass(frozen=True, slots=True)
+class ProgramSummary:
+    name: str
+    calls: int
+    summary: Summary
+
+
+class Run:
+    """What `profile` yields and `load` returns."""
+
+    def __init__(self, source: Trace | Session) -> None:
+        self._source = source
+        self._latest: Analysis | None = None
+        self._changes = 0
+
+    @property
+    def _analysis(self) -> Analysis:
+        source = self._source
+        if isinstance(source, Trace):
+            self._latest = self._latest or Analysis(source)
+        elif self._latest is None or self._changes != source.changes:
+            self._changes, self._latest = source.changes, Analysis(source.trace())
+        return self._latest
+
+    @property
+    def summary(self) -> Summary:
+        """That of the program with the most time in all."""
+        return self._analysis.main.summary
+
+    @property
+    def ops(self) -> pd.DataFrame:
+        """A row for each operator of each program."""
+        return self._analysis.ops.copy()
+
+    @property
+    def programs(self) -> list[ProgramSummary]:
+        return [ProgramSummary(item.record.name, item.calls, item.summary) for item in self._analysis.programs]
+
+    @property
+    def executions(self) -> pd.DataFrame:
+        """A row for each call."""
+        return self._analysis.executions.copy()
+
+    @property
+    def findings(self) -> list[Finding]:
+        """What to change in the program with the most time, largest gain first."""
+        return list(self._analysis.main.record.findings or ())
+
+    def save(self, path: PathLike) -> None:
+        save_trace(self._analysis.trace, path)
+
+    def export_html(self, path: PathLike) -> None:
+        write_text(path, render_report(self._analysis))
+
+    def export_chrome_trace(self, path: PathLike) -> None:
+        export_chrome_trace(self._analysis, path)
+
+    def _repr_html_(self) -> str | None:
+        """In a notebook, the report shows in a frame of its own, which keeps its style and scripts apart."""
+        if not self._analysis.programs:
+            return None
+        look = 'title="neuronscope report" sandbox="allow-scripts" style="width:100%;height:900px;border:0"'
+        return f'<iframe {look} srcdoc="{html.escape(render_report(self._analysis))}"></iframe>'
+
+    def __repr__(self) -> str:
+        analysis = self._analysis
+        if not analysis.programs:
+            return "<Run: nothing recorded>"
+        return (
+            f"<Run of {analysis.main.record.name} ({analysis.trace.manifest.origin}): {wording.verdict(analysis.main)}>"
+        )
+
+
+@contextmanager
+def profile(*, advice: bool = True, **options: Any) -> Iterator[Run]:
+    """Record each call of a compiled model, and each top-level call of a plain module, on any thread.
+
+    `options` are those of `trace`, and apply to the plain code. A compiled model keeps its own.
+    `advice=False` leaves out the findings.
+    """
+    from neuronscope.profiler.recording.eager_code import recording  # It imports PyTorch, which `load` does without.
+
+    session = Session(advice=advice)
+    with recording(session, parse_options(options)):
+        yield Run(session)
+
+
+def load(path: PathLike, *, instance: PathLike | None = None) -> Run:
+    """Open a `.nstrace`, or a measurement. `instance` gives a measurement its roofline."""
+    return Run(open_trace(path, instance))

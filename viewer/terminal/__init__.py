@@ -1,0 +1,1 @@
+"""Results as they are printed in the terminal."""
