@@ -17,6 +17,7 @@ import typer
 from helpers import ROOT
 from measurements import aws_summary
 from neuronscope.viewer.cli.main import app
+from neuronscope.viewer.top.main import app as top_app
 from zoo import write_config, write_model
 
 PAGES = {page.name: page for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
@@ -81,9 +82,22 @@ def test_links_lead_somewhere(name):
         ]
 
 
-def test_every_example_is_run_by_a_page_and_every_flag_is_documented():
+def test_every_example_is_run_by_a_page():
     text = "".join(page.read_text() for page in PAGES.values())
-    flags = {item.opts[0] for command in typer.main.get_command(app).commands.values() for item in command.params}
 
     assert [path for path in (ROOT / "examples").rglob("*.py") if str(path.relative_to(ROOT)) not in text] == []
-    assert [flag for flag in flags if flag.startswith("--") and flag[2:] not in text] == []
+
+
+def flags_in(text):
+    """Whole flags, so that `--no-fusion` does not count as `--fusion`, nor `--output-file` as `--output`."""
+    return set(re.findall(r"(?<![\w-])--?[a-z][a-z-]*", text))
+
+
+def test_every_flag_is_in_the_reference_under_one_of_its_spellings():
+    commands = [*typer.main.get_command(app).commands.values(), typer.main.get_command(top_app)]
+    documented = flags_in(PAGES["reference.md"].read_text() + PAGES["top.md"].read_text())
+    spellings = [{*item.opts, *item.secondary_opts} for command in commands for item in command.params]
+    flags = [names for names in spellings if min(names).startswith("-")]
+
+    assert len(flags) > 100
+    assert [names for names in flags if names.isdisjoint(documented)] == []
