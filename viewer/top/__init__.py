@@ -1,1 +1,1 @@
-"""`neuron-top`. Nothing here imports PyTorch, and the live view does without pandas too."""
+"""The `neuron-top` command. Nothing here imports PyTorch, and the live view does not import pandas either."""

@@ -1,27 +1,24 @@
-"""A saved trace in the terminal: the report, for someone on SSH."""
+"""The explorer, which shows a saved trace in the terminal. It stands in for the HTML report over SSH."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
-from rich.console import Group, RenderableType
-from rich.text import Text
+from rich.console import RenderableType
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Vertical, VerticalScroll
 from textual.widgets import ContentSwitcher, Static
 
-from neuronscope.profiler.analysis.modules import module_tree
 from neuronscope.profiler.analysis.tables import Analysis, records_of
-from neuronscope.traces.units import format_bytes, format_flops, format_number, format_seconds, format_share
-from neuronscope.viewer.terminal.blocks import MAX_WIDTH, fitted_table, plain, shorten
+from neuronscope.viewer.terminal.blocks import MAX_WIDTH, plain
 from neuronscope.viewer.terminal.summary import summary_of
-from neuronscope.viewer.top import plots
-from neuronscope.viewer.top.panels import bar
-from neuronscope.viewer.top.rows import Cells, Row
-from neuronscope.viewer.top.widgets import Drawing, TopApp, lines
-from neuronscope.viewer.wording import labels
-from neuronscope.viewer.wording import summary as wording
+from neuronscope.viewer.top.base_app import TopApp
+from neuronscope.viewer.top.pages import fill_module_tree, memory_page, operator_detail, operator_row
+from neuronscope.viewer.top.plots.roofline import draw_roofline
+from neuronscope.viewer.top.plots.timeline import draw_timeline
+from neuronscope.viewer.top.text import join_lines
+from neuronscope.viewer.top.widgets import Drawing
 
-_KEYS = {
+_KEYS_BY_PAGE = {
     "summary": "↑/↓ scroll",
     "modules": "↑/↓ move  Enter fold  x fold all",
     "ops": "↑/↓ move  / search  s sort  r reverse",
@@ -33,10 +30,12 @@ _LEAST_WINDOW_NS = 200
 
 
 class Explorer(TopApp):
+    """An app with one page for each part of the report."""
+
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("plus,equals_sign", "zoom(0.5)"),
         Binding("minus", "zoom(2)"),
-        Binding("0", "zoom(1e18)"),
+        Binding("0", "zoom(1e18)"),  # The window never grows past the whole execution.
         Binding("left", "pan(-0.2)"),
         Binding("right", "pan(0.2)"),
         Binding("n", "next_program"),
@@ -58,15 +57,16 @@ Emulated times are estimates, and each operator's is inferred. Esc closes this."
 
     def __init__(self, analysis: Analysis) -> None:
         super().__init__()
-        self._analysis, self._program = analysis, analysis.main
-        self.tab_names = list(_KEYS)
+        self._analysis = analysis
+        self._program = analysis.main
+        self._groups: list[dict[str, Any]] = []
+        self.tab_names = list(_KEYS_BY_PAGE)
         self.window_ns = 0.0, float(self._program.record.device_ns)
-        self._title, self._summary, self._detail, self._keys = (
-            Static(id="title"),
-            Static(),
-            Static(id="detail"),
-            Static(id="keys"),
-        )
+        """The timeline shows the time from this start to this end."""
+        self._title = Static(id="title")
+        self._summary = Static()
+        self._detail = Static(id="detail")
+        self._keys = Static(id="keys")
         self._pages = ContentSwitcher(initial="summary")
 
     def compose(self) -> ComposeResult:
@@ -75,11 +75,8 @@ Emulated times are estimates, and each operator's is inferred. Esc closes this."
             yield VerticalScroll(self._summary, id="summary")
             yield Vertical(self.outline, id="modules")
             yield Vertical(self.operators, self._detail, id="ops")
-            yield Drawing(lambda width, height: lines(plots.roofline(self._program, width, height)), id="roofline")
-            yield Drawing(
-                lambda width, height: lines(plots.timeline(self._program, *self.window_ns, width, height)),
-                id="timeline",
-            )
+            yield Drawing(self._draw_roofline, id="roofline")
+            yield Drawing(self._draw_timeline, id="timeline")
             yield Drawing(self._draw_memory, id="memory")
         yield self.tab_bar
         yield self._keys
@@ -90,122 +87,55 @@ Emulated times are estimates, and each operator's is inferred. Esc closes this."
     def on_resize(self) -> None:
         self.call_after_refresh(self._show_summary)
 
+    def on_operator_table_changed(self) -> None:
+        row = self.operators.current
+        if row is not None and isinstance(row.key, int):
+            self._detail.update(operator_detail(self._program, self._groups[row.key]))
+        else:
+            self._detail.update("")
+
+    def _draw_roofline(self, width: int, height: int) -> RenderableType:
+        return join_lines(draw_roofline(self._program, width, height))
+
+    def _draw_timeline(self, width: int, height: int) -> RenderableType:
+        start_ns, end_ns = self.window_ns
+        return join_lines(draw_timeline(self._program, start_ns, end_ns, width, height))
+
+    def _draw_memory(self, width: int, height: int) -> RenderableType:
+        return memory_page(self._program, width, height)
+
     def _show_summary(self) -> None:
-        self._summary.update(
-            summary_of(self._analysis, self._program, min(self.size.width - 1, MAX_WIDTH), textured=self.no_color)
-        )
+        width = min(self.size.width - 1, MAX_WIDTH)
+        self._summary.update(summary_of(self._analysis, self._program, width, textured=self.no_color))
 
     def _show_program(self) -> None:
         program = self._program
-        self._title.update(
-            lines([plain(f"{program.record.name} on {program.record.hardware.instance} · {program.origin}")])
-        )
+        title = f"{program.record.name} on {program.record.hardware.instance} · {program.origin}"
+        self._title.update(join_lines([plain(title)]))
         self.window_ns = 0.0, float(program.record.device_ns)
         self._show_summary()
-        self._show_modules()
+        fill_module_tree(self.outline, program)
         self._groups = records_of(program.groups)
-        self.operators.show([self._row(number) for number in range(len(self._groups))])
+        self.operators.show([operator_row(index, group) for index, group in enumerate(self._groups)])
         self.show_tab()
 
-    def _show_modules(self) -> None:
-        tree, device_ns = module_tree(self._program.ops), max(self._program.record.device_ns, 1)
-        self.outline.clear()
-        children = {
-            parent: records_of(rows.reset_index())
-            for parent, rows in tree.sort_values("time_ns", ascending=False).groupby("parent")
-        }
-        waiting = [(0, self.outline.root, 0)]
-        for number, parent, depth in waiting:
-            for node in children.get(number, ()):
-                is_leaf, share = node["group"] >= 0, node["time_ns"] / device_ns
-                name = (
-                    labels.short_op(node["label"])
-                    if is_leaf
-                    else node["label"] + f" × {node['copies']}" * (node["copies"] > 1)
-                )
-                label = shorten(plain(name, "" if is_leaf else "bold"), width := max(42 - 2 * depth, 12) + 2 * is_leaf)
-                label.pad_right(width - len(label))
-                label = Text().join(
-                    [
-                        label,
-                        Text(f"{format_seconds(node['time_ns'] / 1e9):>9}{format_share(share):>7} "),
-                        bar(share, 16, labels.CAUSE_COLOURS[node["cause"]]),
-                    ]
-                )
-                waiting.append(
-                    (node["index"], parent.add(label, expand=share > 0.2, allow_expand=not is_leaf), depth + 1)
-                )
-
-    def _row(self, number: int) -> Row:
-        group = self._groups[number]
-        bound = labels.describe_bound(group["bound"], group["limiter"])
-        limiter = labels.describe_limiter(group["limiter"])
-        cells: Cells = {
-            "Time": (group["total_s"], format_seconds(group["total_s"])),
-            "Operator": (group["op"], shorten(plain(labels.counted_op(group["op"], group["count"])), 18)),
-            "Module": (group["module"], plain(group["module"] or "(top level)")),
-            "Bound": (bound, Text(bound, labels.CAUSE_COLOURS.get(bound, "yellow"))),
-            "Intensity": (
-                group["intensity"],
-                labels.describe_intensity(group["intensity"], group["ridge"], group["bound"]),
-            ),
-            "Ridge": (group["ridge"], "-" if group["ridge"] is None else format_number(group["ridge"])),
-            "Limiter": (limiter, Text(limiter, labels.CAUSE_COLOURS[group["cause"]])),
-            "FLOPs": (group["flops"], format_flops(group["flops"])),
-            "HBM bytes": (group["hbm_bytes"], format_bytes(group["hbm_bytes"])),
-        }
-        return Row(number, cells)
-
-    def on_operator_table_changed(self) -> None:
-        row = self.operators.current
-        if row is None or not isinstance(row.key, int):
-            return self._detail.update("")
-        group, ops = self._groups[row.key], self._program.ops
-        fused = ops.loc[(ops["kernel"] == group["kernel"]) & (ops["row"] != group["row"]), "op"]
-        work = (
-            f"{format_flops(group['flops'])} and {format_bytes(group['hbm_bytes'])} of traffic, in "
-            f"{format_seconds(group['time_s'])}"
-        )
-        facts = {
-            "Each": work,
-            "Shapes": group["shapes"],
-            "Fused with": ", ".join(dict.fromkeys(map(labels.short_op, fused))),
-            "Source": group["source"],
-        }
-        return self._detail.update(
-            Group(
-                Text.assemble(plain(group["op"], "bold"), plain(f"  {group['module']}")),
-                Text(
-                    wording.explain_bound(
-                        group, is_fused=not fused.empty, is_measured=self._program.origin == "measured"
-                    )
-                ),
-                *(Text().join([Text(f"{name}: ", "dim"), plain(value)]) for name, value in facts.items() if value),
-            )
-        )
-
-    def _draw_memory(self, width: int, height: int) -> RenderableType:
-        program, each = self._program, max(height // 3, 5)
-        if program.record.measured:
-            return Text("Unknown: the file does not record memory.")
-        curves = [line for space in ("hbm", "sbuf") for line in plots.memory(program, space, width, each)]
-        rows = [
-            {
-                "At the peak": format_bytes(row["size_bytes"]),
-                "Kind": Text(row["kind"]),
-                "Owner": plain(row["owner"] or row["name"]),
-            }
-            for row in records_of(program.peak_groups.head(max(height - len(curves) - 2, 1)))
-        ]
-        return Group(lines(curves), fitted_table(rows, width, shrink="Owner"))
-
     def show_tab(self) -> None:
-        page = self._pages.current = self.tab_names[self.tab]
-        more = "n next program" if len(self._analysis.programs) > 1 else ""
-        self._keys.update("  ".join(filter(None, ("q quit  ? help  a/d page", _KEYS[page], more))))
+        page = self.tab_names[self.tab]
+        self._pages.current = page
+        self._keys.update(self._key_hints(page))
         widget = self._pages.get_child_by_id(page)
         widget.refresh()
-        self.set_focus({"summary": widget, "modules": self.outline, "ops": self.operators.table}.get(page))
+        # On a plot's page nothing has the focus, so that the arrow keys reach the app.
+        focus_by_page = {"summary": widget, "modules": self.outline, "ops": self.operators.table}
+        self.set_focus(focus_by_page.get(page))
+
+    def _key_hints(self, page: str) -> str:
+        hints = ["q quit  ? help  a/d page"]
+        if _KEYS_BY_PAGE[page]:
+            hints.append(_KEYS_BY_PAGE[page])
+        if len(self._analysis.programs) > 1:
+            hints.append("n next program")
+        return "  ".join(hints)
 
     def action_search(self) -> None:
         self.action_pick_tab(self.tab_names.index("ops"))
@@ -217,6 +147,7 @@ Emulated times are estimates, and each operator's is inferred. Esc closes this."
         self._show_program()
 
     def _move_window(self, middle_ns: float, length_ns: float) -> None:
+        """Centre the timeline's window on a time, as nearly as the ends of the execution allow."""
         device_ns = self._program.record.device_ns
         length_ns = min(max(length_ns, _LEAST_WINDOW_NS), device_ns)
         start_ns = min(max(middle_ns - length_ns / 2, 0), device_ns - length_ns)

@@ -1,52 +1,44 @@
-"""The live view."""
+"""The live view, which shows the newest reading of the cores."""
 
-from collections import defaultdict, deque
-from collections.abc import Callable, Iterator
-from typing import Any, ClassVar
+from collections import deque
+from collections.abc import Callable
+from typing import ClassVar
 
 from rich.text import Text
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Container, Vertical, VerticalScroll
 from textual.widgets import Static
+from textual.widgets.tree import TreeNode
 
 from neuronscope.traces.live.reading import Process, Reading
 from neuronscope.traces.units import format_bytes
-from neuronscope.viewer.terminal.blocks import plain, shorten
-from neuronscope.viewer.top import panels
-from neuronscope.viewer.top.widgets import TopApp, lines
+from neuronscope.viewer.terminal.blocks import plain
+from neuronscope.viewer.top.base_app import TopApp
+from neuronscope.viewer.top.cores_panel import CoreKey, cores_panel, utilizations
+from neuronscope.viewer.top.figures_panel import figures_panel
+from neuronscope.viewer.top.memory_tree import MemoryNode, TreePath, memory_tree
+from neuronscope.viewer.top.operators_panel import operator_rows
+from neuronscope.viewer.top.panels import NOTHING_RUNNING
+from neuronscope.viewer.top.text import fit_to_width, join_lines
+from neuronscope.viewer.top.widgets import descendants
 
 HISTORY_READINGS = 120
-_Branch = tuple[tuple[Any, ...], str, int | None]
-"""A node of the memory tree: its path, its name and its bytes."""
+_OPEN_LEVELS = 2
+"""The memory tree starts with its devices and cores open, and its models folded."""
 
 
-def memory_tree(reading: Reading, processes: list[Process]) -> Iterator[_Branch]:
-    """Device, core, model and kind, each parent before its children."""
-    for instance in reading.instances:
-        prefix = f"{panels.instance_name(instance)} " if len(reading.instances) > 1 else ""
-        devices: dict[int, dict[int, list[tuple[Process, int]]]] = defaultdict(lambda: defaultdict(list))
-        for process in processes:
-            for core, use in process.cores.items():
-                if 0 <= (own := core - instance.first_core) < instance.cores and any((use.memory_bytes or {}).values()):
-                    devices[own // (instance.cores_per_chip or instance.cores)][own].append(
-                        (process, sum((use.memory_bytes or {}).values()))
-                    )
-        for device, cores in sorted(devices.items()):
-            path: tuple[Any, ...] = ((instance.name, instance.copy, device),)
-            yield path, f"{prefix}ND {device}", sum(size for users in cores.values() for _, size in users)
-            for core, users in sorted(cores.items()):
-                yield (*path, core), f"NC {core}", sum(size for _, size in users)
-                for process, model in ((user, model) for user, _ in users for model in user.models):
-                    if (kinds := model.memory_bytes.get(instance.first_core + core)) is not None:
-                        place = (*path, core, (process.pid, model.model_id))
-                        yield place, f"{model.name} {model.model_id or ''}", sum(kinds.values()) if kinds else None
-                        yield from (
-                            ((*place, kind), kind.replace("_", " "), size) for kind, size in kinds.items() if size
-                        )
+def _memory_label(node: MemoryNode, *, has_children: bool) -> Text:
+    # The sizes line up, although each level is indented by two columns and only a parent has a fold mark.
+    name_width = 42 - 2 * len(node.path)
+    if not has_children:
+        name_width += 2
+    return fit_to_width(plain(node.name), name_width) + f"{format_bytes(node.size_bytes):>10}"
 
 
 class LiveApp(TopApp):
+    """An app whose tab 0 shows all processes, and whose other tabs show one each."""
+
     HORIZONTAL_BREAKPOINTS = [(0, "-narrow"), (150, "-wide")]  # noqa: RUF012  (Textual declares it so.)
     BINDINGS: ClassVar[list[BindingType]] = [Binding("f", "switch_unit"), Binding("p", "pause")]
     HELP = """\
@@ -71,18 +63,19 @@ The columns
 
 A stream from neuron-monitor is measured, on the real clock. Esc closes this."""
 
-    def __init__(
-        self, read: Callable[[], Reading | None], period_s: float, when_empty: str = panels.NOTHING_RUNNING
-    ) -> None:
-        """`read` gives None when it has nothing new."""
+    def __init__(self, read: Callable[[], Reading | None], period_s: float, when_empty: str = NOTHING_RUNNING) -> None:
+        """`read` is called once in each period, and returns None when it has nothing new."""
         super().__init__()
-        self._read, self._period_s, self._when_empty = read, period_s, when_empty
+        self._read = read
+        self._period_s = period_s
+        self._when_empty = when_empty
         self._reading = Reading(origin="measured", problem="Waiting for the first report.")
-        self._history: dict[tuple[str | None, int, int], deque[float | None]] = {}
-        self._branches: list[_Branch] = []
-        self._as_flops = self._is_paused = False
+        self._history: dict[CoreKey, deque[float | None]] = {}
+        self._as_flops = False
+        self._is_paused = False
         self._texts = {name: Static(id=name) for name in ("title", "core-lines", "figures", "empty", "no-operators")}
-        self._drawn: dict[str, Text] = {}
+        self._drawn_texts: dict[str, Text] = {}
+        self._drawn_memory: list[MemoryNode] = []
         self._body = Vertical(id="body")
 
     def compose(self) -> ComposeResult:
@@ -113,77 +106,102 @@ A stream from neuron-monitor is measured, on the real clock. Esc closes this."""
     def update_reading(self) -> None:
         reading = self._read()
         if reading is not None and not self._is_paused:
-            pids = [None, *(process.pid for process in self._reading.processes)]
-            chosen, self._reading = pids[self.tab], reading
-            self.tab = next(
-                (number for number, process in enumerate(reading.processes, 1) if self.tab and process.pid == chosen), 0
-            )
-            shares = panels.utilizations(reading)
-            self._history = {key: self._history.get(key, deque(maxlen=HISTORY_READINGS)) for key in shares}
-            for key, share in shares.items():
-                self._history[key].append(share)
+            self.tab = self._tab_in(reading)
+            self._reading = reading
+            self._extend_history(reading)
         self.show_tab()
 
-    def _set(self, name: str, text: Text) -> None:
-        earlier = self._drawn.get(name)
-        if earlier != text:
-            self._drawn[name] = text
-            # Laying the screen out again is most of what a refresh would cost.
-            self._texts[name].update(text, layout=not earlier or earlier.plain.count("\n") != text.plain.count("\n"))
-            self._texts[name].display = bool(text)
+    def _tab_in(self, reading: Reading) -> int:
+        """Return the tab that the chosen process has in a new reading, or 0 if the process has ended."""
+        if self.tab == 0:
+            return 0
+        chosen_pid = self._reading.processes[self.tab - 1].pid
+        for tab, process in enumerate(reading.processes, 1):
+            if process.pid == chosen_pid:
+                return tab
+        return 0
+
+    def _extend_history(self, reading: Reading) -> None:
+        """Add each core's utilization to its history, and forget the cores that are gone."""
+        history = {}
+        for key, share in utilizations(reading).items():
+            history[key] = self._history.get(key, deque(maxlen=HISTORY_READINGS))
+            history[key].append(share)
+        self._history = history
 
     def show_tab(self) -> None:
         reading = self._reading
-        processes = reading.processes[self.tab - 1 : self.tab] if self.tab else reading.processes
-        names = ["all", *(process.tag for process in reading.processes)]
+        self._show_tab_names()
+        self._show_title()
+        is_running = bool(reading.instances or reading.problem)
+        self._body.display = is_running
+        self._set_text("empty", Text("" if is_running else self._when_empty))
+        if not is_running:
+            return
+        processes = reading.processes if self.tab == 0 else [reading.processes[self.tab - 1]]
+        core_lines = cores_panel(reading, processes, self._history, self.size.width - 1, as_flops=self._as_flops)
+        self._set_text("core-lines", join_lines(core_lines))
+        self._set_text("figures", join_lines(figures_panel(reading, processes)))
+        self._show_operators(processes)
+        self._show_memory(list(memory_tree(reading, processes)))
+
+    def _set_text(self, name: str, text: Text) -> None:
+        """Update one of the texts if it has changed. An empty text is hidden."""
+        earlier = self._drawn_texts.get(name)
+        if earlier == text:
+            return
+        self._drawn_texts[name] = text
+        # Laying the screen out again is most of what a refresh would cost, so only a new height causes it.
+        height_changed = not earlier or earlier.plain.count("\n") != text.plain.count("\n")
+        self._texts[name].update(text, layout=height_changed)
+        self._texts[name].display = bool(text)
+
+    def _show_tab_names(self) -> None:
+        names = ["all", *(process.tag for process in self._reading.processes)]
         if names != self.tab_names:
             self.tab_names = names
             self.tab_bar.refresh()
-        clock = (
-            "emulated cores, on the emulated clock" if reading.origin == "emulated" else "measured by neuron-monitor"
-        )
-        self._set("title", Text(f"neuron-top · {clock}" + " · PAUSED" * self._is_paused))
-        self._body.display = is_running = bool(reading.instances or reading.problem)
-        self._set("empty", Text("" if is_running else self._when_empty))
-        if not is_running:
-            return
-        self._set(
-            "core-lines",
-            lines(panels.cores_panel(reading, processes, self._history, self.size.width - 1, as_flops=self._as_flops)),
-        )
-        self._set("figures", lines(panels.figures_panel(reading, processes)))
-        rows = panels.operator_rows(processes)
-        is_unknown = reading.origin != "emulated" or any(process.operators is None for process in processes)
-        self._set(
-            "no-operators",
-            Text(
-                ""
-                if rows
-                else "Unknown: a monitor's stream has no operators."
-                if is_unknown
-                else "Nothing ran in the last two seconds."
-            ),
-        )
-        self.operators.show(rows)
-        self._show_tree(list(memory_tree(reading, processes)))
 
-    def _show_tree(self, branches: list[_Branch]) -> None:
-        if branches == self._branches:
+    def _show_title(self) -> None:
+        if self._reading.origin == "emulated":
+            title = "neuron-top · emulated cores, on the emulated clock"
+        else:
+            title = "neuron-top · measured by neuron-monitor"
+        if self._is_paused:
+            title += " · PAUSED"
+        self._set_text("title", Text(title))
+
+    def _show_operators(self, processes: list[Process]) -> None:
+        rows = operator_rows(processes)
+        if rows:
+            why_empty = ""
+        elif self._reading.origin != "emulated" or any(process.operators is None for process in processes):
+            why_empty = "Unknown: a monitor's stream has no operators."
+        else:
+            why_empty = "Nothing ran in the last two seconds."
+        self._set_text("no-operators", Text(why_empty))
+        self.operators.show(rows)
+
+    def _show_memory(self, nodes: list[MemoryNode]) -> None:
+        """Build the tree again if it has changed, keeping the cursor and what the user has folded."""
+        if nodes == self._drawn_memory:
             return
-        self._branches, tree = branches, self.outline
-        earlier, cursor = list(tree.root.children), tree.cursor_line
-        for node in earlier:
-            earlier.extend(node.children)
-        was_open = {node.data: node.is_expanded for node in earlier}
+        self._drawn_memory = nodes
+        tree = self.outline
+        cursor_line = tree.cursor_line
+        was_open = {tree_node.data: tree_node.is_expanded for tree_node in descendants(tree.root)}
+        parent_paths = {node.path[:-1] for node in nodes}
         tree.clear()
-        nodes, parents = {(): tree.root}, {path[:-1] for path, _, _ in branches}
-        for path, name, size_bytes in branches:
-            label = shorten(plain(name), width := 42 - 2 * len(path) + 2 * (path not in parents))
-            label.pad_right(width - len(label))
-            label.append(f"{format_bytes(size_bytes):>10}")
-            is_open = was_open.get(path, len(path) < 3)
-            nodes[path] = nodes[path[:-1]].add(label, path, expand=is_open, allow_expand=path in parents)
-        tree.cursor_line = cursor
+        tree_nodes: dict[TreePath, TreeNode[TreePath]] = {(): tree.root}
+        for node in nodes:
+            has_children = node.path in parent_paths
+            tree_nodes[node.path] = tree_nodes[node.path[:-1]].add(
+                _memory_label(node, has_children=has_children),
+                data=node.path,
+                expand=was_open.get(node.path, len(node.path) <= _OPEN_LEVELS),
+                allow_expand=has_children,
+            )
+        tree.cursor_line = cursor_line
 
     def action_switch_unit(self) -> None:
         self._as_flops = not self._as_flops

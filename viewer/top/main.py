@@ -7,7 +7,8 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import nullcontext
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -27,61 +28,11 @@ from neuronscope.viewer.top.prometheus import Exporter
 
 SCREEN_PERIOD_S = 1.0
 STREAM_PERIOD_S = 5.0
-"""That of neuron-monitor."""
-DEMO_START_S = 60
-
-
-def parse_period(text: str) -> float:
-    period_s = parse_seconds("--period", text, bare_unit="s")
-    if period_s < 0.01:
-        raise InputError(f"--period takes a time from 10ms to a day, such as 2s or 500ms; not '{text}'.")
-    return period_s
-
-
-def _live_readings(*, wait_for_demo: bool) -> Iterator[Reading]:
-    from neuronscope.profiler.live.reader import LiveReader
-    from neuronscope.traces.live.snapshots import live_folder, read_snapshots
-
-    folder, deadline_s = live_folder(), time.monotonic() + DEMO_START_S * wait_for_demo
-    reader = LiveReader(folder)
-    while time.monotonic() < deadline_s and not set(WORKLOADS) <= {item.tag for item in read_snapshots(folder)}:
-        time.sleep(0.2)
-    return iter(reader.read, None)
-
-
-def _paced(readings: Iterator[Reading], period_s: float) -> Iterator[Reading]:
-    time.sleep(min(period_s, 0.1))  # The machine's CPU use is a difference.
-    for reading in readings:
-        yield reading
-        time.sleep(period_s)
-
-
-def _in_background(readings: Iterator[Reading]) -> Callable[[], Reading | None]:
-    """The newest reading that has not been given yet."""
-    newest: deque[Reading] = deque(maxlen=1)
-    threading.Thread(target=newest.extend, args=(readings,), daemon=True).start()
-    return lambda: newest.pop() if newest else None
-
-
-def _take_keys_from_the_terminal() -> None:
-    """Standard input carries the stream, so the keyboard takes its place."""
-    try:
-        os.dup2(os.open("/dev/tty", os.O_RDONLY), 0)
-    except OSError as error:
-        raise InputError(f"Cannot read keys from the terminal: {error.strerror}. Use --once or --json.") from error
-
-
-def _open_trace(path: str, instance: str | None, *, as_json: bool, on_screen: bool) -> None:
-    from neuronscope.profiler.analysis.tables import Analysis
-    from neuronscope.profiler.measured.open_file import open_trace
-    from neuronscope.viewer.export.formats import print_view
-    from neuronscope.viewer.top.explorer import Explorer
-
-    analysis = Analysis(open_trace(path, instance))
-    if on_screen:
-        Explorer(analysis).run()
-    else:
-        print_view(analysis, "json" if as_json else "summary-text", sys.stdout)
+"""The JSON stream has the same default period as neuron-monitor."""
+PIPE_POLL_PERIOD_S = 0.25
+"""The screen looks this often for a new report from a pipe."""
+DEMO_START_TIMEOUT_S = 60
+STANDARD_INPUT = "-"
 
 
 def top(
@@ -113,55 +64,160 @@ def top(
 
     This is neuronscope's command, not AWS's tool of the same name.
     """
-    period_s = parse_period(period) if period else STREAM_PERIOD_S if as_json else SCREEN_PERIOD_S
+    period_s = _choose_period_s(period, as_json=as_json)
     on_screen = sys.stdout.isatty() and not (as_json or once)
     if on_screen and not sys.stderr.isatty():
         os.dup2(1, 2)  # Textual draws on standard error.
-    if (file and demo) or (file not in (None, "-") and prometheus):
-        raise InputError(
-            f"{'--demo' if demo else '--prometheus'} is for live processes. Leave it out, or leave out {file}."
-        )
-    if file is not None and file != "-":
-        return _open_trace(file, instance, as_json=as_json, on_screen=on_screen)
-    if file and sys.stdin.isatty():
-        raise InputError("Nothing is piped in. Run `neuron-monitor | neuron-top -`.")
+    _check_source(file, demo=demo, prometheus=prometheus)
+    if file is not None and file != STANDARD_INPUT:
+        _show_trace(file, instance, as_json=as_json, on_screen=on_screen)
+        return
+
+    is_piped = file == STANDARD_INPUT
+    # Without a screen, a stream or a server to keep up to date, one report is enough.
     once = once or not (on_screen or as_json or prometheus)
     exporter = Exporter()
     if prometheus:
         say(f"Serving {exporter.serve(prometheus)}")
-
-    def exported(reading: Reading) -> Reading:
+    with demo_running() if demo else nullcontext():
+        readings = _piped_readings() if is_piped else _live_readings(wait_for_demo=demo and once)
         if prometheus:
-            exporter.update(reading)
-        return reading
-
-    with ExitStack() as stack:
-        if demo:
-            stack.enter_context(demo_running())
-        source = read_stream(os.fdopen(os.dup(0), "rb")) if file else _live_readings(wait_for_demo=demo and once)
-        readings = map(exported, source)
+            readings = _exported(readings, exporter)
         if on_screen:
-            from neuronscope.viewer.top.live_app import LiveApp
+            _show_live(readings, period_s, is_piped=is_piped, demo=demo)
+        elif is_piped:
+            _print_reports(readings, as_json=as_json, once=once)
+        else:
+            _print_reports(_paced(readings, period_s), as_json=as_json, once=once)
 
-            if file:
-                _take_keys_from_the_terminal()
-                return LiveApp(_in_background(readings), 0.25).run()
-            return LiveApp(
-                readings.__next__, period_s, "Starting the demo's workloads…" if demo else NOTHING_RUNNING
-            ).run()
-        return _print_reports(readings if file else _paced(readings, period_s), as_json=as_json, once=once)
+
+def _choose_period_s(text: str | None, *, as_json: bool) -> float:
+    if not text:
+        return STREAM_PERIOD_S if as_json else SCREEN_PERIOD_S
+    period_s = parse_seconds("--period", text, bare_unit="s")
+    if period_s < 0.01:
+        raise InputError(f"--period takes a time from 10ms to a day, such as 2s or 500ms; not '{text}'.")
+    return period_s
+
+
+def _check_source(file: str | None, *, demo: bool, prometheus: str | None) -> None:
+    is_saved_file = file is not None and file != STANDARD_INPUT
+    if (file and demo) or (is_saved_file and prometheus):
+        flag = "--demo" if demo else "--prometheus"
+        raise InputError(f"{flag} is for live processes. Leave it out, or leave out {file}.")
+    if file == STANDARD_INPUT and sys.stdin.isatty():
+        raise InputError("Nothing is piped in. Run `neuron-monitor | neuron-top -`.")
+
+
+def _show_trace(path: str, instance: str | None, *, as_json: bool, on_screen: bool) -> None:
+    from neuronscope.profiler.analysis.tables import Analysis
+    from neuronscope.profiler.measured.open_file import open_trace
+    from neuronscope.viewer.export.formats import print_view
+    from neuronscope.viewer.top.explorer import Explorer
+
+    analysis = Analysis(open_trace(path, instance))
+    if on_screen:
+        Explorer(analysis).run()
+    else:
+        print_view(analysis, "json" if as_json else "summary-text", sys.stdout)
+
+
+def _piped_readings() -> Iterator[Reading]:
+    # The pipe is read through a copy of its descriptor, since the keyboard may replace standard input.
+    return read_stream(os.fdopen(os.dup(0), "rb"))
+
+
+def _live_readings(*, wait_for_demo: bool) -> Iterator[Reading]:
+    """Return an endless iterator, each step of which reads the emulated cores at that moment."""
+    from neuronscope.profiler.live.reader import LiveReader
+    from neuronscope.traces.live.snapshots import live_folder
+
+    folder = live_folder()
+    reader = LiveReader(folder)
+    if wait_for_demo:
+        _wait_for_demo(folder)
+    return iter(reader.read, None)
+
+
+def _wait_for_demo(folder: Path) -> None:
+    """Wait until every workload of the demo has published a snapshot, or the time is up."""
+    from neuronscope.traces.live.snapshots import read_snapshots
+
+    deadline_s = time.monotonic() + DEMO_START_TIMEOUT_S
+    while time.monotonic() < deadline_s:
+        running_tags = {snapshot.tag for snapshot in read_snapshots(folder)}
+        if running_tags.issuperset(WORKLOADS):
+            return
+        time.sleep(0.2)
+
+
+def _exported(readings: Iterator[Reading], exporter: Exporter) -> Iterator[Reading]:
+    for reading in readings:
+        exporter.update(reading)
+        yield reading
+
+
+def _paced(readings: Iterator[Reading], period_s: float) -> Iterator[Reading]:
+    # The machine's CPU use is a difference between two moments, so some time must pass before the first reading.
+    time.sleep(min(period_s, 0.1))
+    for reading in readings:
+        yield reading
+        time.sleep(period_s)
+
+
+def _show_live(readings: Iterator[Reading], period_s: float, *, is_piped: bool, demo: bool) -> None:
+    from neuronscope.viewer.top.live_app import LiveApp
+
+    if is_piped:
+        _take_keys_from_the_terminal()
+        LiveApp(_read_in_background(readings), PIPE_POLL_PERIOD_S).run()
+    else:
+        when_empty = "Starting the demo's workloads…" if demo else NOTHING_RUNNING
+        LiveApp(lambda: next(readings), period_s, when_empty).run()
+
+
+def _read_in_background(readings: Iterator[Reading]) -> Callable[[], Reading | None]:
+    """Start a thread that reads, and return a function that takes the newest reading, if one has arrived."""
+    newest: deque[Reading] = deque(maxlen=1)
+
+    def take_newest() -> Reading | None:
+        return newest.pop() if newest else None
+
+    threading.Thread(target=newest.extend, args=(readings,), daemon=True).start()
+    return take_newest
+
+
+def _take_keys_from_the_terminal() -> None:
+    """Standard input carries the stream, so the keyboard takes its place."""
+    try:
+        os.dup2(os.open("/dev/tty", os.O_RDONLY), 0)
+    except OSError as error:
+        raise InputError(f"Cannot read keys from the terminal: {error.strerror}. Use --once or --json.") from error
 
 
 def _print_reports(readings: Iterator[Reading], *, as_json: bool, once: bool) -> None:
-    if once:
-        nothing = Reading(origin="measured", problem="The stream held no whole report.")
-        readings = iter([next((reading for reading in readings if not reading.problem), nothing)])
+    if not once:
+        # With --prometheus alone nothing is printed, but the readings must still flow to the exporter.
+        for reading in readings:
+            if as_json:
+                _print_json(reading)
+    elif as_json:
+        _print_json(_first_whole_reading(readings))
+    else:
+        reading = _first_whole_reading(readings)
+        console = make_console()
+        console.print(plain_report(reading, console.width))
+
+
+def _first_whole_reading(readings: Iterator[Reading]) -> Reading:
     for reading in readings:
-        if as_json:
-            print(json.dumps(monitor_report(reading)), flush=True)
-        elif once:
-            console = make_console()
-            console.print(plain_report(reading, console.width))
+        if not reading.problem:
+            return reading
+    return Reading(origin="measured", problem="The stream held no whole report.")
+
+
+def _print_json(reading: Reading) -> None:
+    print(json.dumps(monitor_report(reading)), flush=True)
 
 
 app = make_app()

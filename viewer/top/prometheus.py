@@ -1,98 +1,126 @@
-"""Readings under the metric names of AWS's neuron-monitor-prometheus.py, so that its Grafana dashboards work."""
+"""Serve readings under the metric names of AWS's neuron-monitor-prometheus.py, so that its Grafana dashboards work."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from neuronscope.traces.errors import InputError
 from neuronscope.traces.live.monitor_writer import device_memory, monitor_report
-from neuronscope.traces.live.reading import Reading, added
+from neuronscope.traces.live.reading import Process, Reading, added
 
 LOOPBACK = "127.0.0.1"
-_Sample = tuple[str, Mapping[str, object], float | None]
-_COUNTERS = ("execution_status_total", "execution_errors_total")
+_COUNTER_METRICS = ("execution_status_total", "execution_errors_total")
+_HARDWARE_LABELS = ("neuron_device_count", "neuron_device_memory_size", "neuroncore_per_device_count")
+
+
+class _Sample(NamedTuple):
+    metric: str
+    labels: Mapping[str, object]
+    value: float | None
+    """An unknown value is None, and is not served."""
+
+    def with_labels(self, labels: Mapping[str, object]) -> "_Sample":
+        return self._replace(labels={**labels, **self.labels})
+
+
+def _instance_labels(reading: Reading) -> dict[str, str]:
+    """Return the labels that every sample has. Those that only EC2 could fill are empty."""
+    instance_type = reading.instances[0].name if reading.instances else None
+    return {
+        "instance_name": "",
+        "availability_zone": "",
+        "region": "",
+        "subnet_id": "",
+        "instance_id": reading.origin,
+        "instance_type": instance_type or "",
+    }
+
+
+def _machine_samples(reading: Reading) -> Iterator[_Sample]:
+    hardware = monitor_report(reading)["neuron_hardware_info"]
+    yield _Sample("instance_info", {}, 1)
+    yield _Sample("neuron_hardware_info", {label: hardware[label] or "" for label in _HARDWARE_LABELS}, 1)
+    yield _Sample("system_vcpu_count", {}, reading.cpu_count)
+    for name, size_bytes in (reading.host_bytes or {}).items():
+        if name.isidentifier():  # A stream may hold names that no metric can have.
+            yield _Sample(f"system_{name}", {}, size_bytes)
+    cpu_shares = reading.cpu_shares or {}
+    for mode in ("user", "system"):
+        yield _Sample("system_vcpu_usage_ratio", {"usage_type": mode}, cpu_shares.get(mode))
+
+
+def _process_samples(process: Process, error_totals: Mapping[str, int]) -> Iterator[_Sample]:
+    for core, use in process.cores.items():
+        yield _Sample("neuroncore_utilization_ratio", {"neuroncore": core}, use.utilization)
+        labels = {"neuroncore": core, "memory_location": "None"}
+        for kind, size_bytes in device_memory(use.memory_bytes).items():
+            yield _Sample(f"neuroncore_memory_usage_{kind}", labels, size_bytes)
+
+    yield _memory_sample("host", process.host_bytes)
+    yield _memory_sample("neuron_device", added(use.memory_bytes for use in process.cores.values()))
+
+    for outcome, count in (process.totals or {}).items():
+        yield _Sample("execution_status_total", {"status_type": outcome}, count)
+    for error, count in error_totals.items():
+        yield _Sample("execution_errors_total", {"error_type": error}, count)
+    for percentile, latency_s in (process.latency_s or {}).items():
+        yield _Sample("execution_latency_seconds", {"percentile": f"p{percentile}"}, latency_s)
+    for mode, share in (process.cpu_shares or {}).items():
+        yield _Sample("neuron_runtime_vcpu_usage_ratio", {"usage_type": mode}, share)
+
+
+def _memory_sample(location: str, bytes_by_kind: Mapping[str, int] | None) -> _Sample:
+    total_bytes = None if bytes_by_kind is None else sum(bytes_by_kind.values())
+    return _Sample("neuron_runtime_memory_used_bytes", {"memory_location": location}, total_bytes)
+
+
+def _metric_family(metric: str) -> Any:
+    from prometheus_client.core import Metric
+
+    description = metric.replace("_", " ")
+    if metric in _COUNTER_METRICS:
+        return Metric(metric.removesuffix("_total"), description, "counter")
+    return Metric(metric, description, "gauge")
 
 
 class Exporter:
+    """A Prometheus collector that serves the newest reading that it was given."""
+
     def __init__(self) -> None:
         self._samples: list[_Sample] = []
-        self._errors: dict[int | None, Counter[str]] = {}
+        self._error_totals_by_pid: dict[int | None, dict[str, int]] = {}
 
     def update(self, reading: Reading) -> None:
-        self._errors = {
-            item.pid: Counter(added([self._errors.get(item.pid), item.errors])) for item in reading.processes
+        # A reading has only the errors of its own period, but a Prometheus counter must keep rising.
+        self._error_totals_by_pid = {
+            process.pid: added([self._error_totals_by_pid.get(process.pid), process.errors]) or {}
+            for process in reading.processes
         }
-        instance_type = (reading.instances[0].name if reading.instances else None) or ""
-        shared = dict.fromkeys(("instance_name", "availability_zone", "region", "subnet_id"), "")
-        shared |= {"instance_id": reading.origin, "instance_type": instance_type}
-        self._samples = [(name, {**shared, **labels}, value) for name, labels, value in self._measure(reading)]
+        instance_labels = _instance_labels(reading)
+        self._samples = [sample.with_labels(instance_labels) for sample in self._samples_of(reading)]
 
-    def _measure(self, reading: Reading) -> Iterator[_Sample]:
-        hardware = monitor_report(reading)["neuron_hardware_info"]
-        yield "instance_info", {}, 1
-        yield (
-            "neuron_hardware_info",
-            {
-                key: hardware[key] or ""
-                for key in ("neuron_device_count", "neuron_device_memory_size", "neuroncore_per_device_count")
-            },
-            1,
-        )
-        yield "system_vcpu_count", {}, reading.cpu_count
-        yield from (
-            (f"system_{name}", {}, size) for name, size in (reading.host_bytes or {}).items() if name.isidentifier()
-        )
-        yield from (
-            ("system_vcpu_usage_ratio", {"usage_type": mode}, (reading.cpu_shares or {}).get(mode))
-            for mode in ("user", "system")
-        )
-        tags = Counter(process.tag for process in reading.processes)
+    def _samples_of(self, reading: Reading) -> Iterator[_Sample]:
+        yield from _machine_samples(reading)
+        tag_counts = Counter(process.tag for process in reading.processes)
         for process in reading.processes:
-            tag: dict[str, object] = {
-                "runtime_tag": process.tag if tags[process.tag] == 1 else f"{process.tag}-{process.pid}"
-            }
-            for core, use in process.cores.items():
-                yield "neuroncore_utilization_ratio", tag | {"neuroncore": core}, use.utilization
-                place = tag | {"neuroncore": core, "memory_location": "None"}
-                yield from (
-                    (f"neuroncore_memory_usage_{kind}", place, size)
-                    for kind, size in device_memory(use.memory_bytes).items()
-                )
-            for location, kinds in (
-                ("host", process.host_bytes),
-                ("neuron_device", added(use.memory_bytes for use in process.cores.values())),
-            ):
-                yield (
-                    "neuron_runtime_memory_used_bytes",
-                    tag | {"memory_location": location},
-                    None if kinds is None else sum(kinds.values()),
-                )
-            for name, label, values in (
-                ("execution_status_total", "status_type", process.totals),
-                ("execution_errors_total", "error_type", self._errors[process.pid]),
-                (
-                    "execution_latency_seconds",
-                    "percentile",
-                    {f"p{key}": value for key, value in (process.latency_s or {}).items()},
-                ),
-                ("neuron_runtime_vcpu_usage_ratio", "usage_type", process.cpu_shares),
-            ):
-                yield from ((name, tag | {label: key}, value) for key, value in (values or {}).items())
+            unique_tag = process.tag if tag_counts[process.tag] == 1 else f"{process.tag}-{process.pid}"
+            for sample in _process_samples(process, self._error_totals_by_pid[process.pid]):
+                yield sample.with_labels({"runtime_tag": unique_tag})
 
     def collect(self) -> Iterator[Any]:
-        """What is unknown has no sample."""
-        from prometheus_client.core import Metric
-
-        families: dict[str, Metric] = {}
-        for name, labels, value in self._samples:
-            if value is not None:
-                kind = ("counter", name.removesuffix("_total")) if name in _COUNTERS else ("gauge", name)
-                family = families.setdefault(name, Metric(kind[1], name.replace("_", " "), kind[0]))
-                family.add_sample(name, {key: str(label) for key, label in labels.items()}, value)
+        """Yield the families of metrics. The Prometheus client calls this for each request."""
+        families = {}
+        for sample in self._samples:
+            if sample.value is None:
+                continue
+            if sample.metric not in families:
+                families[sample.metric] = _metric_family(sample.metric)
+            labels = {name: str(value) for name, value in sample.labels.items()}
+            families[sample.metric].add_sample(sample.metric, labels, sample.value)
         yield from families.values()
 
     def serve(self, address: str) -> str:
-        """Gives the address that it listens on."""
+        """Start a server in the background, and return the URL of its metrics."""
         host, _, port = address.rpartition(":")
         if not (port.isdecimal() and int(port) < 2**16):
             raise InputError(

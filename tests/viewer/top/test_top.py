@@ -1,4 +1,4 @@
-"""`neuron-top`. Set UPDATE_SCREENS=1 to write the screens in screens/ again, then read their diff."""
+"""Tests of `neuron-top`. Set UPDATE_SCREENS=1 to write the screens in screens/ again, then read their diff."""
 
 import io
 import json
@@ -83,6 +83,7 @@ BUSY = Reading(
 
 
 def live(*readings):
+    """Return a live view that takes the next of these readings only when the test calls `update_reading`."""
     waiting = list(readings)
     return LiveApp(lambda: waiting.pop(0) if waiting else None, 3600)
 
@@ -92,7 +93,8 @@ def live(*readings):
     [("busy", BUSY, (80, 24)), ("wide", BUSY, (160, 30)), ("nothing", Reading(origin="emulated"), (80, 24))],
 )
 def test_screens(name, reading, size):
-    (screen,), path = drive(live(reading), size=size), Path(__file__).with_name("screens") / f"{name}.txt"
+    (screen,) = drive(live(reading), size=size)
+    path = Path(__file__).with_name("screens") / f"{name}.txt"
     if os.environ.get("UPDATE_SCREENS"):
         path.write_text(screen, encoding="utf-8")
 
@@ -118,10 +120,13 @@ def test_the_keys_of_aws():
 
 
 def test_sorting_and_searching_operators():
-    app, orders = live(BUSY), []
+    app = live(BUSY)
+    orders = []
 
     def look():
-        orders.append([row.cells["Module"][0].split(".")[0] + row.cells["Bound"][0][0] for row in app.operators.shown])
+        """Record each row as its process and the first letter of its bound."""
+        rows = app.operators.shown
+        orders.append([row.cells["Module"].value.split(".")[0] + row.cells["Bound"].value[0] for row in rows])
 
     drive(app, look, "r", look, "s", look, "slash b e r t space m e m enter", look, "escape", "slash q escape", look)
 
@@ -168,16 +173,24 @@ def test_our_json_has_the_documented_tree_and_reads_back():
     assert (parse_report(report).origin, parse_report(report).instances[0].cores) == ("emulated", 64)
 
 
-def paths_in(value, path=()):
-    yield path
-    for key, item in value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ():
-        yield from paths_in(item, (*path, key))
+def paths_in(value, parent=()):
+    """Yield the path of keys and indices to every part of a JSON value."""
+    if isinstance(value, dict):
+        children = value.items()
+    elif isinstance(value, list):
+        children = enumerate(value)
+    else:
+        return
+    for key, child in children:
+        path = (*parent, key)
+        yield path
+        yield from paths_in(child, path)
 
 
 @pytest.mark.parametrize("damage", [None, "text", [1], {"a": {}}, -1, float("nan")], ids=repr)
 def test_any_part_of_a_report_may_be_missing_or_wrong(damage):
     text = json.dumps(monitor_report(replace(BUSY, processes=BUSY.processes[1:])))
-    for *parents, last in filter(None, paths_in(json.loads(text))):
+    for *parents, last in paths_in(json.loads(text)):
         report = part = json.loads(text)
         for key in parents:
             part = part[key]
@@ -242,7 +255,9 @@ def test_prometheus_serves_the_names_of_aws_on_loopback():
     with subprocess.Popen(
         [TOP, "-", "--json", "--prometheus", "0"],
         text=True,
-        **dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE),
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
     ) as child:
         address = child.stderr.readline().split()[-1]
         for _ in range(2):
@@ -271,7 +286,8 @@ def test_prometheus_serves_the_names_of_aws_on_loopback():
 def test_exploring_a_trace():
     recorded(awkwardly_named(), torch.randn(4, 512)).save("run.nstrace")
     app = Explorer(Analysis(load_trace("run.nstrace")))
-    device_ns, windows = app.window_ns[1], []
+    device_ns = app.window_ns[1]
+    windows = []
 
     summary, modules, ops, roofline, timeline, *_, memory, _ = drive(
         app,

@@ -1,0 +1,36 @@
+"""The rows of the live view's table of operators."""
+
+from collections.abc import Sequence
+
+from neuronscope.traces.live.reading import LiveOperator, Process
+from neuronscope.traces.units import UNKNOWN, format_seconds, format_share
+from neuronscope.viewer.terminal.blocks import plain, shorten
+from neuronscope.viewer.top.rows import Cell, Row, bound_cell, operator_cell, ridge_cell
+from neuronscope.viewer.wording.labels import describe_intensity
+
+
+def operator_rows(processes: Sequence[Process]) -> list[Row]:
+    """Return a row for each recent operator of these processes, with the highest load first."""
+    rows = [_row(process, operator) for process in processes for operator in process.operators or ()]
+    return sorted(rows, key=lambda row: -row.cells["Load"].value)
+
+
+def _row(process: Process, operator: LiveOperator) -> Row:
+    group = operator.group
+    if group.bound:
+        bound = group.bound
+    elif group.op.startswith("("):  # A name in parentheses stands for time outside the model's operators.
+        bound = "overhead"
+    else:
+        bound = UNKNOWN
+    cells = {
+        "Load": Cell(operator.load, format_share(operator.load)),
+        "A call": Cell(group.time_s, format_seconds(group.time_s)),
+        "Operator": operator_cell(group.op, group.count),
+        "Module": Cell(group.module, plain(group.module or operator.model)),
+        "Bound": bound_cell(bound),
+        "Intensity": Cell(group.intensity, describe_intensity(group.intensity, group.ridge, group.bound)),
+        "Ridge": ridge_cell(group.ridge),
+        "Process": Cell(process.tag, shorten(plain(process.tag), 14)),
+    }
+    return Row(key=(process.pid, operator.model, group.op, group.module), cells=cells)

@@ -1,0 +1,62 @@
+"""The timeline: how busy each lane is, within a window of time."""
+
+import numpy as np
+from numpy.typing import NDArray
+from rich.text import Text
+
+from neuronscope.profiler.analysis.tables import ProgramTables, records_of
+from neuronscope.profiler.analysis.utilization import busy_until_ns
+from neuronscope.traces.schema import LANES
+from neuronscope.traces.units import format_share
+from neuronscope.viewer.terminal.blocks import plain
+from neuronscope.viewer.top.plots.canvas import MARGIN, margin, time_axis
+from neuronscope.viewer.top.text import LEVELS
+from neuronscope.viewer.wording.labels import CAUSE_COLOURS, LANE_CAUSES, LANE_NAMES, short_op
+
+_SHARE_WIDTH = 5
+_MAX_LANE_HEIGHT = 3
+_MARKS_BY_EIGHTHS = " " + LEVELS
+
+
+def draw_timeline(program: ProgramTables, start_ns: float, end_ns: float, width: int, height: int) -> list[Text]:
+    if program.intervals.empty:
+        return [Text("The file has no timeline.")]
+    columns = max(width - MARGIN - _SHARE_WIDTH, 10)
+    edges_ns = np.linspace(start_ns, max(end_ns, start_ns + 1), columns + 1)
+    intervals = program.intervals.groupby(["stage", "lane"])
+    stages_and_lanes = sorted(intervals.groups, key=lambda key: (key[0], LANES.index(key[1])))
+    lane_height = max(min((height - 6) // max(len(stages_and_lanes), 1), _MAX_LANE_HEIGHT), 1)
+
+    lines = [_describe_kernel_at(program, (start_ns + end_ns) / 2)]
+    for stage, lane in stages_and_lanes:
+        busy_ns = np.diff(busy_until_ns(intervals.get_group((stage, lane)), edges_ns))
+        name = f"{stage} {LANE_NAMES[lane]}" if program.record.stages > 1 else LANE_NAMES[lane]
+        lines.extend(_lane_lines(name, CAUSE_COLOURS[LANE_CAUSES[lane]], busy_ns / np.diff(edges_ns), lane_height))
+    lines.append(Text(" " * (MARGIN + columns // 2) + "▲", "bold"))
+    lines.append(time_axis(columns, start_ns, end_ns))
+    return lines
+
+
+def _lane_lines(name: str, colour: str, busy_shares: NDArray[np.float64], height: int) -> list[Text]:
+    """Draw a bar for each column. The bottom line also has the lane's name and its mean."""
+    # A character shows eighths of a line. The small allowance keeps a rounding error from adding an eighth.
+    bar_eighths = np.ceil(busy_shares * 8 * height - 1e-6).astype(int)
+    lines = []
+    for row in reversed(range(height)):
+        marks = "".join(_MARKS_BY_EIGHTHS[eighths] for eighths in np.clip(bar_eighths - 8 * row, 0, 8))
+        if row == 0:
+            mean = format_share(busy_shares.mean()).rjust(_SHARE_WIDTH)
+            lines.append(Text.assemble(margin(name), (marks, colour), mean))
+        else:
+            lines.append(Text.assemble(margin(""), (marks, colour)))
+    return lines
+
+
+def _describe_kernel_at(program: ProgramTables, time_ns: float) -> Text:
+    ops = program.ops.iloc[:-1]  # The last row is the overhead, which spans the whole execution.
+    is_running = (ops["start_ns"] <= time_ns) & (time_ns < ops["start_ns"] + ops["duration_ns"])
+    running = records_of(ops[is_running])
+    if not running:
+        return Text("At ▲: no kernel", "dim")
+    names = ", ".join(dict.fromkeys(short_op(op["op"]) for op in running))
+    return plain(f"At ▲: {names}", "bold") + plain(f"  {running[0]['module']}")
