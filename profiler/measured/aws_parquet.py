@@ -1,4 +1,4 @@
-"""The folder of Parquet tables that AWS's Neuron Explorer exports (profile schema 7)."""
+"""Read the folder of Parquet tables that AWS's Neuron Explorer exports (profile schema 7)."""
 
 import re
 from collections.abc import Sequence
@@ -22,20 +22,42 @@ from neuronscope.traces.store import MAX_ROWS, read_parquet
 from neuronscope.traces.units import NS_PER_S
 
 SCHEMA_VERSION = 7
-_ENGINES = {"pe": "tensor", "tensormatrix": "tensor", "act": "scalar", "dve": "vector", "pool": "gpsimd"} | {
-    name: name for name in (*ENGINES, "dma")
+_LANE_BY_ENGINE = {
+    "pe": "tensor",
+    "tensormatrix": "tensor",
+    "act": "scalar",
+    "dve": "vector",
+    "pool": "gpsimd",
+    "dma": "dma",
+    **{engine: engine for engine in ENGINES},
 }
-_SPAN = ("start_ts", "end_ts")
-_COUNTS = ("raw_flops", "adjusted_flops", "flops_transpose", "hbm_read_bytes", "hbm_write_bytes")
+_TIME_COLUMNS = ["start_ts", "end_ts"]
+_COUNT_COLUMNS = ["raw_flops", "adjusted_flops", "flops_transpose", "hbm_read_bytes", "hbm_write_bytes"]
 _NO_LAYER = "(no layer)"
 
 
 def table_files(folder: Path, table: str) -> list[Path]:
+    """Return the files of a table, which may be split as in `Instruction_0.parquet`."""
     return sorted(path for path in folder.glob(f"{table}*.parquet") if re.fullmatch(rf"{table}(_\d+)?", path.stem))
 
 
-def _read(folder: Path, table: str, columns: Sequence[str] | None = None) -> pd.DataFrame:
-    """A table without data is absent, and so is an optional column."""
+def read_aws_parquet(folder: Path, device: Device | None) -> Trace:
+    """Return a trace with a row for each layer on each engine, or with one row if the export has no timeline."""
+    metrics = _read_metrics(folder)
+    _check_schema_version(folder, metrics)
+    work = _read_work(folder)
+    spanned_ns = 0 if work.empty else int(work["end_ts"].max() - work["start_ts"].min())
+    metrics["total_time"] = max(number_in(metrics, "total_time") or 0, spanned_ns / NS_PER_S)
+    record, whole_graph_row = aws_record(metrics, folder.resolve().name, device)
+    if work.empty:
+        return measured_trace(record, [whole_graph_row], None)
+    rows, spans = _rows_and_spans(work)
+    note = Note("A row is one layer on one engine. Shared time goes to Tensor first, and to DMA and links last.")
+    return measured_trace(replace(record, notes=(*record.notes, note)), rows, spans, LANES[:-1])
+
+
+def _read_table(folder: Path, table: str, columns: Sequence[str] | None = None) -> pd.DataFrame:
+    """Read a table. The export leaves out a table without data, and optional columns, so those come back empty."""
     paths = table_files(folder, table)
     if sum(pq.read_metadata(path).num_rows for path in paths) > MAX_ROWS:
         raise FileError(
@@ -46,108 +68,142 @@ def _read(folder: Path, table: str, columns: Sequence[str] | None = None) -> pd.
     return whole.reindex(columns=list(columns)) if columns else whole
 
 
-def _lanes(engines: pd.Series) -> pd.Series:
-    return engines.map(
-        {name: _ENGINES.get(str(name).lower().removesuffix("engine").strip(" _")) for name in engines.unique()}
-    )
+def _read_metrics(folder: Path) -> dict[str, Any]:
+    metrics = {}
+    for table in ("Metadata", "Summary"):
+        first_rows = records_of(_read_table(folder, table).head(1))
+        if first_rows:
+            metrics.update({name: value for name, value in first_rows[0].items() if value is not None})
+    return metrics
 
 
-def _work(folder: Path) -> pd.DataFrame:
-    """Spans with their `layer` and `lane`, from the finest table that the export has."""
-    layers = _read(folder, "FrameworkInstruction", (*_SPAN, "raw_framework_id", "framework_name", *_COUNTS))
-    work = _read(folder, "Instruction", (*_SPAN, "engine", "layer", "raw_framework_id", *_COUNTS))
-    active = _read(folder, "ActiveTime", (*_SPAN, "engine")).assign(lane=lambda table: _lanes(table["engine"]))
-    if len(work):
-        names = (
-            layers.dropna(subset="raw_framework_id")
-            .drop_duplicates("raw_framework_id")
-            .set_index("raw_framework_id")["framework_name"]
-        )
-        layer = work["raw_framework_id"].map(names.to_dict()).astype(object).fillna(work["layer"].astype(object))
-        work = work.assign(lane=_lanes(work["engine"]), layer=layer)
-    elif len(layers):
-        work = layers.assign(lane="kernels", layer=layers["framework_name"])
-    else:
-        work = active[active["lane"] != "dma"]
-    transfers = _read(folder, "DmaPacketAggregated", _SPAN)
-    transfers = (transfers if len(transfers) else active[active["lane"] == "dma"]).assign(lane="dma", layer="(DMA)")
-    collectives = (
-        _read(folder, "CcOp", (*_SPAN, "operation")).rename(columns={"operation": "layer"}).assign(lane="link")
-    )
-    spans = pd.concat([part for part in (work, transfers, collectives) if len(part)] or [work], ignore_index=True)
-    spans = spans.reindex(columns=[*_SPAN, "lane", "layer", *_COUNTS]).dropna(subset=["lane", *_SPAN])
-    return spans.assign(layer=spans["layer"].astype(object).fillna("").replace("", _NO_LAYER))
-
-
-def _merged(spans: pd.DataFrame) -> pd.DataFrame:
-    """A layer's instructions on one engine overlap, or follow one another."""
-    spans = spans.sort_values(["row", "start_ns"], kind="stable")
-    reached_ns = spans.groupby("row")["end_ns"].cummax().groupby(spans["row"]).shift()
-    runs = spans.groupby((~(spans["start_ns"] <= reached_ns)).cumsum())
-    return runs.agg({"row": "first", "lane": "first", "start_ns": "min", "end_ns": "max"}).reset_index(drop=True)
-
-
-def _row(layer: str, lane: str, kernel: int, counts: dict[str, Any]) -> Row:
-    """A layer is named as in `Layer[1]/function[2]/aten.add`."""
-    *path, op = re.sub(r"\[(\d+)\]", r".\1", layer).split("/")
-    if path and not op.startswith(("aten", "xla")):
-        path, op = [*path, op], "(layer)"
-    known = {name: int(value) for name, value in counts.items() if value is not None}
-    flops = known["raw_flops"] - known.get("flops_transpose", 0) if "raw_flops" in known else None
-    moved = [known[name] for name in ("hbm_read_bytes", "hbm_write_bytes") if name in known]
-    is_movement = lane in ("dma", "link")
-    return {
-        "op": re.sub(r"^aten(::|__|\.)(\w+).*", r"aten.\2", op),
-        "module": ".".join(path),
-        "kernel": kernel,
-        "limiter": None if lane == "kernels" else lane,
-        "flops": flops,
-        "tensor_flops": flops if lane == "tensor" else None,
-        # The adjusted count is in BF16 equivalents, which one roof fits whatever the type.
-        "engine_flops": 0 if is_movement else known.get("adjusted_flops", flops) if lane == "tensor" else None,
-        "hbm_bytes": sum(moved) if moved else None,
-        **(
-            {}
-            if is_movement
-            else {"engine": "tensor", "engine_dtype": "bf16"}
-            if lane == "tensor"
-            else {"engine": lane}
-        ),
-    }
-
-
-def read_aws_parquet(folder: Path, device: Device | None) -> Trace:
-    metrics: dict[str, Any] = {}
-    for table in "Metadata", "Summary":
-        metrics |= {
-            name: value
-            for row in records_of(_read(folder, table).head(1))
-            for name, value in row.items()
-            if value is not None
-        }
+def _check_schema_version(folder: Path, metrics: dict[str, Any]) -> None:
     version = str(metrics.get("profile_schema_version", SCHEMA_VERSION))
-    if int(version.lstrip("v").partition(".")[0]) > SCHEMA_VERSION:
+    major_version = int(version.lstrip("v").partition(".")[0])
+    if major_version > SCHEMA_VERSION:
         raise FileError(
             f"{folder} has profile schema {version}, and this reads up to {SCHEMA_VERSION}. Export summary-json "
-            f"instead."
+            "instead."
         )
-    work = _work(folder)
-    work[list(_SPAN)] = work[list(_SPAN)].astype(np.int64)
-    work = work[work["end_ts"] >= work["start_ts"]]
-    spanned_ns = int(work["end_ts"].max() - work["start_ts"].min()) if len(work) else 0
-    total_s = max(number_in(metrics, "total_time") or 0, spanned_ns / NS_PER_S)
-    record, whole = aws_record(metrics | {"total_time": total_s}, folder.resolve().name, device)
-    if work.empty:
-        return measured_trace(record, [whole], None)
+
+
+def _read_work(folder: Path) -> pd.DataFrame:
+    """Return every span of the engines, of DMA and of collectives, each with its `layer`, `lane` and counts."""
+    active = _read_table(folder, "ActiveTime", [*_TIME_COLUMNS, "engine"])
+    active = active.assign(lane=_lanes_of(active["engine"]))
+    engine_work = _read_engine_work(folder, active)
+    parts = [part for part in (engine_work, _read_transfers(folder, active), _read_collectives(folder)) if len(part)]
+    work = pd.concat(parts or [engine_work], ignore_index=True)
+    work = work.reindex(columns=[*_TIME_COLUMNS, "lane", "layer", *_COUNT_COLUMNS])
+    work = work.dropna(subset=["lane", *_TIME_COLUMNS])
+    work = work.assign(layer=work["layer"].astype(object).fillna("").replace("", _NO_LAYER))
+    work[_TIME_COLUMNS] = work[_TIME_COLUMNS].astype(np.int64)
+    return work[work["end_ts"] >= work["start_ts"]]
+
+
+def _read_engine_work(folder: Path, active: pd.DataFrame) -> pd.DataFrame:
+    """Return the engines' spans from the finest table that the export has: instructions, layers or active times."""
+    layers = _read_table(
+        folder, "FrameworkInstruction", [*_TIME_COLUMNS, "raw_framework_id", "framework_name", *_COUNT_COLUMNS]
+    )
+    instructions = _read_table(
+        folder, "Instruction", [*_TIME_COLUMNS, "engine", "layer", "raw_framework_id", *_COUNT_COLUMNS]
+    )
+    if len(instructions):
+        return instructions.assign(lane=_lanes_of(instructions["engine"]), layer=_layer_names(instructions, layers))
+    if len(layers):
+        return layers.assign(lane="kernels", layer=layers["framework_name"])
+    return active[active["lane"] != "dma"]
+
+
+def _layer_names(instructions: pd.DataFrame, layers: pd.DataFrame) -> pd.Series:
+    """Return the framework's name for each instruction's layer, or the instruction's own where there is none."""
+    distinct_layers = layers.dropna(subset="raw_framework_id").drop_duplicates("raw_framework_id")
+    names_by_id = distinct_layers.set_index("raw_framework_id")["framework_name"].to_dict()
+    framework_names = instructions["raw_framework_id"].map(names_by_id).astype(object)
+    return framework_names.fillna(instructions["layer"].astype(object))
+
+
+def _read_transfers(folder: Path, active: pd.DataFrame) -> pd.DataFrame:
+    transfers = _read_table(folder, "DmaPacketAggregated", _TIME_COLUMNS)
+    if transfers.empty:
+        transfers = active[active["lane"] == "dma"]
+    return transfers.assign(lane="dma", layer="(DMA)")
+
+
+def _read_collectives(folder: Path) -> pd.DataFrame:
+    collectives = _read_table(folder, "CcOp", [*_TIME_COLUMNS, "operation"])
+    return collectives.rename(columns={"operation": "layer"}).assign(lane="link")
+
+
+def _lanes_of(engines: pd.Series) -> pd.Series:
+    lanes = {}
+    for engine in engines.unique():
+        bare_name = str(engine).lower().removesuffix("engine").strip(" _")
+        lanes[engine] = _LANE_BY_ENGINE.get(bare_name)
+    return engines.map(lanes)
+
+
+def _rows_and_spans(work: pd.DataFrame) -> tuple[list[Row], pd.DataFrame]:
+    """Return a row for each layer on each lane, and their spans. Each layer is a kernel, numbered in order of start."""
     work = work.sort_values("start_ts", kind="stable")
-    work = work.assign(kernel=work.groupby("layer", sort=False).ngroup()).sort_values("kernel", kind="stable")
-    groups = work.astype(dict.fromkeys(_COUNTS, float)).groupby(["layer", "lane", "kernel"], sort=False)
-    totals = groups[list(_COUNTS)].sum(min_count=1)
+    work = work.assign(kernel=work.groupby("layer", sort=False).ngroup())
+    work = work.sort_values("kernel", kind="stable")
+    groups = work.astype(dict.fromkeys(_COUNT_COLUMNS, float)).groupby(["layer", "lane", "kernel"], sort=False)
+    totals = groups[_COUNT_COLUMNS].sum(min_count=1)
     rows = [
         _row(str(layer), lane, int(kernel), counts)
         for (layer, lane, kernel), counts in zip(totals.index, records_of(totals), strict=True)
     ]
-    edges = {f"{edge}_ns": work[f"{edge}_ts"] - work["start_ts"].min() for edge in ("start", "end")}
-    spans = _merged(pd.DataFrame({"row": groups.ngroup(), "lane": work["lane"], **edges}))
-    note = Note("A row is one layer on one engine. Shared time goes to Tensor first, and to DMA and links last.")
-    return measured_trace(replace(record, notes=(*record.notes, note)), rows, spans, LANES[:-1])
+    first_ns = work["start_ts"].min()
+    spans = pd.DataFrame(
+        {
+            "row": groups.ngroup(),
+            "lane": work["lane"],
+            "start_ns": work["start_ts"] - first_ns,
+            "end_ns": work["end_ts"] - first_ns,
+        }
+    )
+    return rows, _merge_touching_spans(spans)
+
+
+def _merge_touching_spans(spans: pd.DataFrame) -> pd.DataFrame:
+    """Join the spans of a row that overlap or follow one another, as a layer's instructions on one engine do."""
+    spans = spans.sort_values(["row", "start_ns"], kind="stable")
+    # A row's first span has no earlier end, so it never continues another.
+    earlier_end_ns = spans.groupby("row")["end_ns"].cummax().groupby(spans["row"]).shift()
+    continues_earlier = spans["start_ns"] <= earlier_end_ns
+    runs = spans.groupby((~continues_earlier).cumsum())
+    return runs.agg({"row": "first", "lane": "first", "start_ns": "min", "end_ns": "max"}).reset_index(drop=True)
+
+
+def _row(layer: str, lane: str, kernel: int, counts: dict[str, Any]) -> Row:
+    module, op = _module_and_op(layer)
+    known = {name: int(value) for name, value in counts.items() if value is not None}
+    flops = known["raw_flops"] - known.get("flops_transpose", 0) if "raw_flops" in known else None
+    traffic_bytes = [known[name] for name in ("hbm_read_bytes", "hbm_write_bytes") if name in known]
+    row: Row = {
+        "op": op,
+        "module": module,
+        "kernel": kernel,
+        "limiter": None if lane == "kernels" else lane,
+        "flops": flops,
+        "hbm_bytes": sum(traffic_bytes) if traffic_bytes else None,
+    }
+    if lane == "tensor":
+        # The adjusted count is in BF16 equivalents, so the BF16 roof fits it whatever the dtype.
+        engine_flops = known.get("adjusted_flops", flops)
+        row.update(engine="tensor", engine_dtype="bf16", tensor_flops=flops, engine_flops=engine_flops)
+    elif lane in ("dma", "link"):
+        row.update(tensor_flops=None, engine_flops=0)
+    else:
+        row.update(engine=lane, tensor_flops=None, engine_flops=None)
+    return row
+
+
+def _module_and_op(layer: str) -> tuple[str, str]:
+    """Split a layer's name, such as `Layer[1]/function[2]/aten.add`, into `Layer.1.function.2` and `aten.add`."""
+    *path, last = re.sub(r"\[(\d+)\]", r".\1", layer).split("/")
+    if path and not last.startswith(("aten", "xla")):
+        return ".".join([*path, last]), "(layer)"
+    return ".".join(path), re.sub(r"^aten(::|__|\.)(\w+).*", r"aten.\2", last)

@@ -13,11 +13,12 @@ from neuronscope.traces.units import GIB, MIB, plural
 
 MATMUL_SIDES = (256, 512, 1024, 2048, 4096)
 STREAM_BYTES = 512 * MIB
-"""Of each array: past the caches of most CPUs."""
+"""Each array has this size, which is more than the caches of most CPUs hold."""
 TIME_FOR_EACH_S = 0.3
 
 
 def _best_s(work: Callable[[], object]) -> float:
+    """Repeat the work at least twice, and return its shortest time."""
     times_s: list[float] = []
     while len(times_s) < 2 or sum(times_s) < TIME_FOR_EACH_S:
         started_s = time.perf_counter()
@@ -27,25 +28,33 @@ def _best_s(work: Callable[[], object]) -> float:
 
 
 def _matmul_flops_per_s(dtype: torch.dtype) -> float:
-    best = 0.0
+    best_flops_per_s = 0.0
     for side in MATMUL_SIDES:
         left, right, result = (torch.rand(side, side).to(dtype) for _ in range(3))
         time_s = _best_s(partial(torch.mm, left, right.t(), out=result))
-        best = max(best, 2 * side**3 / time_s)
+        best_flops_per_s = max(best_flops_per_s, 2 * side**3 / time_s)
         if 8 * time_s > TIME_FOR_EACH_S:  # The next size would take eight times as long.
             break
-    return best
+    return best_flops_per_s
 
 
 def _bandwidth_bytes_per_s() -> float:
-    """The best of reading, copying and updating in place. Like `min_bytes`, it counts each read and each write once."""
-    source = torch.ones(min(STREAM_BYTES, psutil.virtual_memory().available // 8) // 4)
+    """Return the best rate of reading, copying and updating in place.
+
+    Like `min_bytes`, this counts each read and each write once.
+    """
+    array_bytes = min(STREAM_BYTES, psutil.virtual_memory().available // 8)
+    source = torch.ones(array_bytes // 4)  # An FP32 element has four bytes.
     target = torch.ones_like(source)
-    passes = (1, source.sum), (2, partial(target.copy_, source)), (3, partial(target.add_, source))
-    return max(arrays * source.nbytes / _best_s(work) for arrays, work in passes)
+    return max(
+        source.nbytes / _best_s(source.sum),
+        2 * source.nbytes / _best_s(partial(target.copy_, source)),
+        3 * source.nbytes / _best_s(partial(target.add_, source)),
+    )
 
 
 def host_device_file() -> str:
+    """Measure the CPU, and return the text of a device file for it."""
     peaks = {name: _matmul_flops_per_s(TORCH_DTYPES[name]) for name in ("fp64", "fp32", "bf16", "fp16")}
     lines = [
         f"# Measured by `neuron-profile ls --measure-host`, with PyTorch {torch.__version__}.",

@@ -1,4 +1,4 @@
-"""Open a trace, or a measurement that another tool wrote, by its content."""
+"""Open a trace, or a measurement that another tool wrote. A file's content decides how it is read."""
 
 import gzip
 import json
@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import pyarrow as pa
@@ -26,16 +27,111 @@ from neuronscope.traces.units import GIB, MIB
 
 MAX_UNPACKED_BYTES = GIB
 _KINDS = "a .nstrace file, a PyTorch profiler trace, or the summary-json or Parquet export of AWS's profiler"
+_MAX_SUMMARY_BYTES = 16 * MIB
+_MAIN_AWS_TABLES = ("Summary", "Instruction", "FrameworkInstruction", "ActiveTime")
+
+# A file of each of these formats starts with these bytes.
+_ZIP_MAGIC = b"PK"
+_PARQUET_MAGIC = b"PAR1"
+_GZIP_MAGIC = b"\x1f\x8b"
+
+_DAMAGED_FILE_ERRORS = (
+    msgspec.MsgspecError,
+    pa.ArrowException,
+    zlib.error,
+    OSError,
+    EOFError,
+    ValueError,
+    TypeError,
+    OverflowError,
+    RecursionError,
+)
 
 
-def _unpacked(path: Path, head: bytes) -> bytes:
-    """The size is checked before anything is kept."""
-    size_bytes, is_gzip = path.stat().st_size, head.startswith(b"\x1f\x8b")
+def open_trace(file: PathLike, instance: PathLike | None = None) -> Trace:
+    """Open a file or folder as a trace. `instance` gives a measurement its roofline; a `.nstrace` keeps its own."""
+    path = Path(file)
+    device = None if instance is None else device_for(parse_options({"instance": instance}))
+    _check_not_aws_binary(path)
+    try:
+        return _read_by_content(path, device)
+    except NeuronscopeError:
+        raise
+    except (FileNotFoundError, NotADirectoryError, PermissionError) as error:
+        raise FileError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    except _DAMAGED_FILE_ERRORS as error:
+        raise FileError(f"{path} is cut off or damaged ({describe(error)}). Copy or create it again.") from error
+
+
+def _check_not_aws_binary(path: Path) -> None:
+    suffix = path.suffix.lower()
+    if suffix not in (".neff", ".ntff"):
+        return
+    neff = shlex.quote(str(path)) if suffix == ".neff" else "model.neff"
+    ntff = shlex.quote(str(path)) if suffix == ".ntff" else "profile.ntff"
+    raise FileError(
+        f"{path} is in a format that only AWS's tools read. Convert it with `neuron-explorer view -n {neff} "
+        f"-s {ntff} --output-format parquet --output-file profile`, and open that folder. Before Neuron "
+        "2.29, use AWS's `neuron-profile view` with --output-format summary-json."
+    )
+
+
+def _read_by_content(path: Path, device: Device | None) -> Trace:
+    if path.is_dir():
+        return _read_folder(path, device)
+    with path.open("rb") as file:
+        magic = file.read(4)
+    if magic.startswith(_ZIP_MAGIC):
+        return load_trace(path)
+    if magic == _PARQUET_MAGIC:  # One table of an export stands for its folder.
+        return _read_folder(path.parent, device)
+    build_trace = _parse_json(path, device, is_gzip=magic.startswith(_GZIP_MAGIC))
+    return build_trace()
+
+
+def _read_folder(folder: Path, device: Device | None) -> Trace:
+    if not any(table_files(folder, table) for table in _MAIN_AWS_TABLES):
+        raise FileError(f"{folder} holds no tables of AWS's profiler, such as Summary.parquet. Name {_KINDS}.")
+    return read_aws_parquet(folder, device)
+
+
+def _parse_json(path: Path, device: Device | None, *, is_gzip: bool) -> Callable[[], Trace]:
+    """Return a function that builds the trace, so that the file's bytes can leave memory first."""
+    data = _as_utf8(_read_unpacked(path, is_gzip=is_gzip))
+    first_character = data[:4096].lstrip()[:1]
+    if first_character == b"[":
+        events = msgspec.json.decode(data, type=list[Event], strict=False)
+        return read_pytorch_trace(TraceFile(events), path.name, device)
+    if first_character == b"{":
+        file = msgspec.json.decode(data, type=TraceFile, strict=False)
+        if file.trace_events is not None:
+            return read_pytorch_trace(file, path.name, device)
+        if len(data) < _MAX_SUMMARY_BYTES:
+            document = msgspec.json.decode(data)
+            if _is_aws_summary(document):
+                return partial(read_aws_summary, document, path.name, device)
+    raise FileError(f"{path} is not {_KINDS}. Name one of those.")
+
+
+def _is_aws_summary(document: dict[str, Any]) -> bool:
+    """A summary holds its metrics directly, or under "n_…" for a device profile and "s_…" for a system profile."""
+    if "total_time" in document:
+        return True
+    return any(re.fullmatch(r"[ns]_\w+", key) and isinstance(value, dict) for key, value in document.items())
+
+
+def _as_utf8(data: bytes) -> bytes:
+    """A shell's redirection may add a byte-order mark or write UTF-16, and a kernel's name need not be UTF-8."""
+    if data.isascii() and b"\0" not in data[:4]:
+        return data
+    return data.decode(json.detect_encoding(data), "replace").encode()
+
+
+def _read_unpacked(path: Path, *, is_gzip: bool) -> bytes:
+    """Return the file's content. Its unpacked size is checked before any of it is kept in memory."""
+    size_bytes = path.stat().st_size
     if is_gzip and size_bytes <= MAX_UNPACKED_BYTES:
-        with gzip.open(path) as file:
-            size_bytes = 0
-            while size_bytes <= MAX_UNPACKED_BYTES and (part := file.read(MIB)):
-                size_bytes += len(part)
+        size_bytes = _unpacked_size_bytes(path)
     if size_bytes > MAX_UNPACKED_BYTES:
         raise FileError(
             f"{path} unpacks to more than the limit of {MAX_UNPACKED_BYTES // GIB} GiB. Record fewer steps."
@@ -44,71 +140,10 @@ def _unpacked(path: Path, head: bytes) -> bytes:
         return file.read(size_bytes)
 
 
-def _from_json(path: Path, head: bytes, device: Device | None) -> Callable[[], Trace]:
-    data = _unpacked(path, head)
-    # A shell's redirection may add a byte-order mark or write UTF-16, and a kernel's name need not be UTF-8.
-    data = (
-        data
-        if data.isascii() and b"\0" not in data[:4]
-        else data.decode(json.detect_encoding(data), "replace").encode()
-    )
-    opening = data[:4096].lstrip()[:1]
-    if opening == b"[":
-        return read_pytorch_trace(
-            TraceFile(msgspec.json.decode(data, type=list[Event], strict=False)), path.name, device
-        )
-    if opening == b"{":
-        file = msgspec.json.decode(data, type=TraceFile, strict=False)
-        if file.trace_events is not None:
-            return read_pytorch_trace(file, path.name, device)
-        document = msgspec.json.decode(data) if len(data) < 16 * MIB else {}
-        if "total_time" in document or any(
-            re.fullmatch(r"[ns]_\w+", key) and isinstance(document[key], dict) for key in document
-        ):
-            return partial(read_aws_summary, document, path.name, device)
-    raise FileError(f"{path} is not {_KINDS}. Name one of those.")
-
-
-def _from_folder(folder: Path, device: Device | None) -> Trace:
-    if not any(
-        table_files(folder, table) for table in ("Summary", "Instruction", "FrameworkInstruction", "ActiveTime")
-    ):
-        raise FileError(f"{folder} holds no tables of AWS's profiler, such as Summary.parquet. Name {_KINDS}.")
-    return read_aws_parquet(folder, device)
-
-
-def open_trace(file: PathLike, instance: PathLike | None = None) -> Trace:
-    """`instance` gives a measurement its roofline. A `.nstrace` keeps its own."""
-    path, device = Path(file), None if instance is None else device_for(parse_options({"instance": instance}))
-    if path.suffix.lower() in (".neff", ".ntff"):
-        pair = {".neff": "model.neff", ".ntff": "profile.ntff"} | {path.suffix.lower(): shlex.quote(str(path))}
-        raise FileError(
-            f"{path} is in a format that only AWS's tools read. Convert it with `neuron-explorer view -n "
-            f"{pair['.neff']} "
-            f"-s {pair['.ntff']} --output-format parquet --output-file profile`, and open that folder. Before Neuron "
-            "2.29, use AWS's `neuron-profile view` with --output-format summary-json."
-        )
-    try:
-        if path.is_dir():
-            return _from_folder(path, device)
-        with path.open("rb") as opened:
-            head = opened.read(4)
-        if head.startswith(b"PK"):
-            return load_trace(path)
-        return _from_folder(path.parent, device) if head == b"PAR1" else _from_json(path, head, device)()
-    except NeuronscopeError:
-        raise
-    except (FileNotFoundError, NotADirectoryError, PermissionError) as error:
-        raise FileError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-    except (
-        msgspec.MsgspecError,
-        pa.ArrowException,
-        zlib.error,
-        OSError,
-        EOFError,
-        ValueError,
-        TypeError,
-        OverflowError,
-        RecursionError,
-    ) as error:
-        raise FileError(f"{path} is cut off or damaged ({describe(error)}). Copy or create it again.") from error
+def _unpacked_size_bytes(path: Path) -> int:
+    """Count the bytes in a gzip file, stopping once they are past the limit."""
+    size_bytes = 0
+    with gzip.open(path) as file:
+        while size_bytes <= MAX_UNPACKED_BYTES and (chunk := file.read(MIB)):
+            size_bytes += len(chunk)
+    return size_bytes

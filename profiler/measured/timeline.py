@@ -1,4 +1,4 @@
-"""From operators and the spans in which they ran, to a trace's tables."""
+"""Build a trace's tables from measured operators and the spans in which they ran."""
 
 from collections.abc import Sequence
 
@@ -14,45 +14,32 @@ from neuronscope.runtime.hardware.device import Device
 from neuronscope.traces.schema import OVERHEAD_ROW, TABLES, Hardware, Manifest, ProgramRecord, Trace, make_table
 from neuronscope.traces.settings.dtypes import SIZE_BYTES
 
-
-def _exclusive_ns(spans: pd.DataFrame, priority: Sequence[str]) -> pd.Series:
-    """Each instant goes to the first lane in `priority` that is busy, and there to the span that started first."""
-    parts = []
-    for rank, lane in enumerate(priority):
-        own = spans[spans["lane"] == lane].sort_values("start_ns", kind="stable")
-        ends = np.maximum.accumulate(own["end_ns"].to_numpy())
-        starts = np.maximum(own["start_ns"].to_numpy(), np.concatenate(([0], ends))[:-1])
-        above = spans[spans["lane"].isin(priority[:rank])]
-        hidden = (busy_until_ns(above, ends) - busy_until_ns(above, starts)).round().astype(np.int64)
-        parts.append(pd.Series(ends - starts - hidden, index=own["row"], dtype=np.int64))
-    return pd.concat(parts).groupby(level=0).sum()
+_ROW_DEFAULTS = {"program": 0, "stage": 0, "ranks": 1, "module": "", "modelled": True}
+_ACTIVITY_BY_LANE = {"dma": "copy", "link": "transfer"}
 
 
 def measured_trace(
     record: ProgramRecord, rows: list[Row], spans: pd.DataFrame | None, priority: Sequence[str] = ()
 ) -> Trace:
-    """`spans` has a `row`, `lane`, `start_ns` and `end_ns`. Without them, the one row has all the time."""
-    intervals = make_table("intervals", [])
-    times = {"time_ns": [record.device_ns], "start_ns": [0], "duration_ns": [record.device_ns]}
-    if spans is not None:
-        groups = spans.groupby("row")
-        starts_ns, ends_ns = groups["start_ns"].min(), groups["end_ns"].max()
-        own = {"time_ns": _exclusive_ns(spans, priority), "start_ns": starts_ns, "duration_ns": ends_ns - starts_ns}
-        times = {name: column.reindex(range(len(rows)), fill_value=0).tolist() for name, column in own.items()}
-        gaps_ns = record.device_ns - sum(times["time_ns"])
-        for name, value in ("time_ns", gaps_ns), ("start_ns", 0), ("duration_ns", record.device_ns):
-            times[name].append(value)
-        rows = [*rows, {"op": OVERHEAD_ROW, "limiter": "overhead", "kernel": max(row["kernel"] for row in rows) + 1}]
-        busy = spans[spans["end_ns"] > spans["start_ns"]]
-        activity = busy["lane"].map({"dma": "copy", "link": "transfer"}).fillna("compute")
-        busy = busy.assign(program=0, stage=0, microbatch=0, activity=activity, size_bytes=None)
-        intervals = pa.Table.from_pandas(busy, TABLES["intervals"], preserve_index=False).replace_schema_metadata()
-    shared = {"program": 0, "stage": 0, "ranks": 1, "module": "", "modelled": True}
-    ops = make_table(
-        "ops", [shared | row | {"row": at} | {name: times[name][at] for name in times} for at, row in enumerate(rows)]
-    )
+    """Return the trace of one measured execution.
+
+    `spans` has the columns `row`, `lane`, `start_ns` and `end_ns`. Without it, `rows` holds one row, which gets all
+    the time. Where spans overlap, the time goes to the lane that comes first in `priority`.
+    """
+    if spans is None:
+        times = [_times(record.device_ns, start_ns=0, duration_ns=record.device_ns)]
+        intervals = make_table("intervals", [])
+    else:
+        times = _times_of_rows(spans, len(rows), priority)
+        # A last row takes the gaps, in which no lane was busy.
+        gaps_ns = record.device_ns - sum(row_times["time_ns"] for row_times in times)
+        times.append(_times(gaps_ns, start_ns=0, duration_ns=record.device_ns))
+        next_kernel = max(row["kernel"] for row in rows) + 1
+        rows = [*rows, {"op": OVERHEAD_ROW, "limiter": "overhead", "kernel": next_kernel}]
+        intervals = _intervals_table(spans)
+    ops = [_ROW_DEFAULTS | row | {"row": index} | times[index] for index, row in enumerate(rows)]
     tables = {
-        "ops": ops,
+        "ops": make_table("ops", ops),
         "intervals": intervals,
         "buffers": make_table("buffers", []),
         "executions": make_table("executions", [{"program": 0}]),
@@ -60,7 +47,54 @@ def measured_trace(
     return Trace(Manifest(origin="measured", programs=(record,)), tables)
 
 
+def _times(time_ns: int, *, start_ns: int, duration_ns: int) -> Row:
+    return {"time_ns": time_ns, "start_ns": start_ns, "duration_ns": duration_ns}
+
+
+def _times_of_rows(spans: pd.DataFrame, row_count: int, priority: Sequence[str]) -> list[Row]:
+    """Return each row's own time, its start, and its duration up to its last end. A row with no span gets zeros."""
+    spans_by_row = spans.groupby("row")
+    starts_ns = spans_by_row["start_ns"].min()
+    ends_ns = spans_by_row["end_ns"].max()
+    columns = [
+        column.reindex(range(row_count), fill_value=0).tolist()
+        for column in (_exclusive_ns(spans, priority), starts_ns, ends_ns - starts_ns)
+    ]
+    return [
+        _times(time_ns, start_ns=start_ns, duration_ns=duration_ns)
+        for time_ns, start_ns, duration_ns in zip(*columns, strict=True)
+    ]
+
+
+def _exclusive_ns(spans: pd.DataFrame, priority: Sequence[str]) -> pd.Series:
+    """Return each row's own time, so that no instant is counted twice.
+
+    Each instant goes to the first lane in `priority` that is busy, and there to the span that started first.
+    """
+    parts = []
+    for position, lane in enumerate(priority):
+        lane_spans = spans[spans["lane"] == lane].sort_values("start_ns", kind="stable")
+        # Each span is trimmed to the part that no earlier span of its lane covers.
+        ends_ns = np.maximum.accumulate(lane_spans["end_ns"].to_numpy())
+        previous_ends_ns = np.concatenate(([0], ends_ns))[:-1]
+        starts_ns = np.maximum(lane_spans["start_ns"].to_numpy(), previous_ends_ns)
+
+        preferred_spans = spans[spans["lane"].isin(priority[:position])]
+        hidden_ns = busy_until_ns(preferred_spans, ends_ns) - busy_until_ns(preferred_spans, starts_ns)
+        own_ns = ends_ns - starts_ns - hidden_ns.round().astype(np.int64)
+        parts.append(pd.Series(own_ns, index=lane_spans["row"], dtype=np.int64))
+    return pd.concat(parts).groupby(level=0).sum()
+
+
+def _intervals_table(spans: pd.DataFrame) -> pa.Table:
+    busy = spans[spans["end_ns"] > spans["start_ns"]]
+    activity = busy["lane"].map(_ACTIVITY_BY_LANE).fillna("compute")
+    busy = busy.assign(program=0, stage=0, microbatch=0, activity=activity, size_bytes=None)
+    return pa.Table.from_pandas(busy, TABLES["intervals"], preserve_index=False).replace_schema_metadata()
+
+
 def measured_hardware(device: Device | None, name: str) -> Hardware:
+    """Describe the device's peaks, if they are known, without the price and constants that only an estimate uses."""
     if device is None:
         return Hardware(instance=name)
     return replace(

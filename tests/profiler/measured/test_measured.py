@@ -11,8 +11,7 @@ import neuronscope
 from helpers import AWKWARD_NAME, ROOT, drive, mlp, profiled, recorded
 from measurements import METRICS, aws_parquet, aws_summary, event, gpu_trace, shapes
 from neuronscope.profiler.analysis.tables import Analysis
-from neuronscope.profiler.measured import host
-from neuronscope.profiler.measured import open_file as opening
+from neuronscope.profiler.measured import host, open_file
 from neuronscope.viewer.top.explorer import Explorer
 
 SAMPLES = ROOT.parent / "shared/samples"
@@ -32,57 +31,54 @@ def without_shapes():
 
 def test_kernels_are_tied_to_operators_and_put_on_the_roofline():
     run = neuronscope.load(gpu_trace())
-    product, relu, odd = (run.ops.set_index("op").loc[name] for name in ("aten.mm", "aten.relu", "mine.odd"))
+    matmul, relu, odd = (run.ops.set_index("op").loc[name] for name in ("aten.mm", "aten.relu", "mine.odd"))
 
-    assert (product["model_flops"], product["dtype"], product["module"]) == (
+    assert (matmul["model_flops"], matmul["dtype"], matmul["module"]) == (
         2 * 1024 * 2048 * 512,
         "tf32",
         AWKWARD_NAME,
     )
-    assert product["intensity"] == 2 * 1024 * 2048 * 512 / (4 * (1024 * 2048 + 2048 * 512 + 1024 * 512))
-    assert (product["ridge"], product["bound"], relu["bound"]) == (pytest.approx(156e12 / 1555e9), "compute", "memory")
+    assert matmul["intensity"] == 2 * 1024 * 2048 * 512 / (4 * (1024 * 2048 + 2048 * 512 + 1024 * 512))
+    assert (matmul["ridge"], matmul["bound"], relu["bound"]) == (pytest.approx(156e12 / 1555e9), "compute", "memory")
     assert odd[["flops", "min_bytes", "bound", "hbm_bytes"]].isna().all()
     # The all-reduce has the 50 us in which no other kernel runs, and the host the 100 us before the first.
     times_us = {"compute": 30, "memory": 10, "communication": 50, "overhead": 100, "unclassified": 10}
     assert run.summary.time_by_cause_s == pytest.approx({cause: us / 1e6 for cause, us in times_us.items()})
-    assert (run.summary.hbm_bytes, run.summary.mbu, run.summary.peak_memory_bytes, run.summary.parameters) == (
-        None,
-    ) * 4
+    assert run.summary.hbm_bytes is None
+    assert run.summary.mbu is None
+    assert run.summary.peak_memory_bytes is None
+    assert run.summary.parameters is None
 
 
 def test_an_unknown_gpu_has_no_bounds_until_it_is_named(cli):
     path = gpu_trace("NVIDIA H100 PCIe")
-    unknown, named = (
-        cli("view", path, "--output-format", "json", *more).json() for more in ([], ["--instance", "H100"])
-    )
+    unknown = cli("view", path, "--output-format", "json").json()
+    named = cli("view", path, "--output-format", "json", "--instance", "H100").json()
 
-    assert (
-        unknown["ops"][0]["bound"],
-        unknown["summary"]["mfu"],
-        unknown["summary"]["time_by_cause_s"]["compute"],
-    ) == (None,) * 3
+    assert unknown["ops"][0]["bound"] is None
+    assert unknown["summary"]["mfu"] is None
+    assert unknown["summary"]["time_by_cause_s"]["compute"] is None
     assert named["ops"][0]["ridge"] == pytest.approx(494.5e12 / 3350e9)
 
 
 @pytest.mark.parametrize("trains", [False, True])
 def test_a_transformer_recorded_here_has_the_flops_of_its_emulation(trains):
-    model, x = (
-        nn.TransformerEncoderLayer(64, 4, 128, dropout=0, batch_first=True).train(trains),
-        torch.randn(2, 16, 64, requires_grad=trains),
-    )
+    model = nn.TransformerEncoderLayer(64, 4, 128, dropout=0, batch_first=True).train(trains)
+    x = torch.randn(2, 16, 64, requires_grad=trains)
     with torch.set_grad_enabled(trains):
         path = recorded_on_cpu(lambda: model(x).sum().backward() if trains else model(x), with_stack=True)
     run = neuronscope.load(path, instance=CPU)
-    products = run.ops.query("model_flops > 0")
+    matmuls = run.ops.query("model_flops > 0")
 
     assert run.summary.model_flops == profiled(model, x).summary.model_flops * (3 if trains else 1)
     assert run.ops["time_s"].sum() == pytest.approx(run.summary.device_time_s)
-    assert products["bound"].notna().all()
-    assert products["module"].str.startswith("TransformerEncoderLayer.0").all()
+    assert matmuls["bound"].notna().all()
+    assert matmuls["module"].str.startswith("TransformerEncoderLayer.0").all()
 
 
 def test_a_convolution_and_its_gradients_recorded_here():
-    layer, x = nn.Conv2d(8, 8, 3, padding=1, groups=8), torch.randn(1, 8, 8, 8, requires_grad=True)
+    layer = nn.Conv2d(8, 8, 3, padding=1, groups=8)
+    x = torch.randn(1, 8, 8, 8, requires_grad=True)
 
     assert neuronscope.load(recorded_on_cpu(lambda: layer(x).sum().backward())).summary.model_flops == 27_648
 
@@ -93,7 +89,8 @@ def test_an_operator_that_calls_small_ones_keeps_its_own_time():
         event("cpu_op", "aten::copy_", 10, 5, **shapes([9], [9])),
     ]
     Path("sort.json").write_text(json.dumps({"traceEvents": events}))
-    layer, x = nn.LSTM(10, 20), torch.randn(5, 3, 10)
+    layer = nn.LSTM(10, 20)
+    x = torch.randn(5, 3, 10)
 
     assert neuronscope.load("sort.json").summary.time_by_cause_s["unclassified"] == 95e-6
     assert neuronscope.load(recorded_on_cpu(lambda: layer(x))).summary.model_flops == 72_000
@@ -116,7 +113,8 @@ def test_a_trace_without_shapes_gives_time_and_says_what_to_do(cli):
 
 def test_an_aws_summary(cli):
     document = cli("view", aws_summary(), "--output-format", "json").json()
-    summary, (row,) = document["summary"], document["ops"]
+    summary = document["summary"]
+    (row,) = document["ops"]
 
     assert (summary["device_time_s"], summary["hbm_bytes"], summary["mbu"]) == (
         0.001,
@@ -152,7 +150,7 @@ SOURCES = [gpu_trace, aws_summary, aws_parquet, without_shapes]
 
 @pytest.mark.parametrize("source", SOURCES)
 def test_the_explorer_opens_it(source):
-    assert all("measured" in screen for screen in drive(Explorer(Analysis(opening.open_trace(source()))), *"23456"))
+    assert all("measured" in screen for screen in drive(Explorer(Analysis(open_file.open_trace(source()))), *"23456"))
 
 
 @pytest.mark.parametrize("source", SOURCES)
@@ -163,7 +161,8 @@ def test_every_view_opens_it_and_says_measured(cli, browser, source):
     for output_format in "summary-text", "summary-json", "json", "chrome", "html":
         cli("view", path, "--output-format", output_format, "--output-file", "view.html")
         assert "measured" in Path("view.html").read_text()
-    page, errors = browser.new_page(), []
+    page = browser.new_page()
+    errors = []
     page.on("pageerror", errors.append)
     page.goto(Path("view.html").resolve().as_uri())
     page.click("#ops tbody tr")
@@ -200,7 +199,7 @@ def test_a_diff_with_an_aws_summary_compares_the_devices_times(cli):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_what_cannot_be_opened_says_why(cli, monkeypatch, name, content, message):
-    monkeypatch.setattr(opening, "MAX_UNPACKED_BYTES", 2**20)
+    monkeypatch.setattr(open_file, "MAX_UNPACKED_BYTES", 2**20)
     Path(name).write_bytes(content)
 
     assert message in cli("view", name, status=2).err
@@ -216,9 +215,13 @@ def test_a_file_is_told_by_its_content(save):
 
 
 def test_the_host_is_measured_into_a_device_file(cli, monkeypatch):
+    def takes_a_millisecond(work):
+        work()
+        return 1e-3
+
     monkeypatch.setattr(host, "MATMUL_SIDES", (64,))
     monkeypatch.setattr(host, "STREAM_BYTES", 2**20)
-    monkeypatch.setattr(host, "_best_s", lambda work: (work(), 1e-3)[1])
+    monkeypatch.setattr(host, "_best_s", takes_a_millisecond)
     (row,) = cli("ls", "--measure-host", "--json").json()
 
     assert row["peak_flops_per_s"]["fp32"] == pytest.approx(2 * 64**3 / 1e-3, rel=1e-3)
