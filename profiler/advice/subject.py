@@ -1,4 +1,4 @@
-"""What a diagnosis looks at, and what it gives."""
+"""The program that a diagnosis looks at, and the result that it gives."""
 
 from dataclasses import dataclass
 from math import ceil
@@ -10,16 +10,24 @@ from neuronscope.profiler.analysis.tables import ProgramTables
 from neuronscope.traces.settings.options import Options
 from neuronscope.traces.settings.workload import Workload
 
+NOTABLE_SHARE = 0.1
+"""A problem that takes a smaller share of the latency than this is not worth a reader's attention."""
+_USABLE_MEMORY_SHARE = 0.9
+_KINDS_THAT_DO_NOT_GROW = ("weights", "gradients", "optimizer state")
+
 Change = dict[str, Any]
+"""A change maps the names of options, or "batch", to their new values."""
 
 
 @dataclass(frozen=True, slots=True)
 class Diagnosis:
+    """A problem, its evidence, and a change that might help but has not been tried yet."""
+
     title: str
     evidence: str
     change: Change | None = None
     costs_accuracy: bool = False
-    stands_alone: bool = False
+    reported_without_gain: bool = False
     """The problem is worth telling even if the change turns out not to help."""
     must_raise_throughput: bool = False
     """Doing less in a call always lowers latency, so that alone is no gain."""
@@ -27,6 +35,8 @@ class Diagnosis:
 
 @dataclass(frozen=True, slots=True)
 class Subject:
+    """An emulated program that is being diagnosed."""
+
     tables: ProgramTables
     options: Options
     workload: Workload
@@ -39,23 +49,43 @@ class Subject:
     def is_training(self) -> bool:
         return self.workload.phase == "train"
 
-    def share(self, rows: pd.DataFrame, weights: Any = 1) -> float:
-        return float((rows["time_s"] * weights).sum() / self.tables.whole_s)
+    def time_share(self, rows: pd.DataFrame) -> float:
+        """Return the share of the latency that these operators take."""
+        return float(rows["time_s"].sum() / self.tables.whole_s)
 
-    def waiting_for(self, column: str) -> float:
-        """The share of the latency that is DMA time, by the bytes of one kind."""
-        waits = self.tables.ops.query("limiter == 'dma'")
-        kernels = waits.groupby("kernel")
-        return self.share(waits, kernels[column].transform("sum") / kernels["hbm_bytes"].transform("sum"))
+    def dma_share(self, bytes_column: str) -> float:
+        """Return the share of the latency that is spent waiting for one kind of traffic, such as "weight_bytes".
+
+        The time of a kernel that DMA limits is divided among the kinds in proportion to their bytes.
+        """
+        rows = self.tables.ops.query("limiter == 'dma'")
+        kernels = rows.groupby("kernel")
+        traffic_shares = kernels[bytes_column].transform("sum") / kernels["hbm_bytes"].transform("sum")
+        return float((rows["time_s"] * traffic_shares).sum() / self.tables.whole_s)
 
     def fitting_batch(self, wanted: int) -> int:
-        """`wanted`, or the largest power of two times this batch for which memory seems to suffice."""
-        peak, step = self.tables.peak, self.options.microbatches
-        weight_bytes = sum(peak.bytes_by_kind.get(kind, 0) for kind in ("weights", "gradients", "optimizer state"))
-        growth = (
-            0.9
-            * ((self.tables.summary.memory_capacity_bytes or 0) - weight_bytes)
-            / max(peak.size_bytes - weight_bytes, 1)
-        )
-        wanted = ceil(wanted / step) * step
-        return wanted if wanted <= self.batch * growth else self.batch * 2 ** (max(int(growth), 1).bit_length() - 1)
+        """Return `wanted` in whole microbatches if it seems to fit in memory.
+
+        Otherwise, return the largest power of two times the present batch that does.
+        """
+        peak = self.tables.peak
+        fixed_bytes = sum(peak.bytes_by_kind.get(kind, 0) for kind in _KINDS_THAT_DO_NOT_GROW)
+        growing_bytes = max(peak.size_bytes - fixed_bytes, 1)
+        available_bytes = (self.tables.summary.memory_capacity_bytes or 0) - fixed_bytes
+        most_growth = _USABLE_MEMORY_SHARE * available_bytes / growing_bytes
+
+        microbatches = self.options.microbatches
+        wanted = ceil(wanted / microbatches) * microbatches
+        if wanted <= self.batch * most_growth:
+            return wanted
+        return self.batch * power_of_two_at_most(int(most_growth))
+
+
+def layer_name(row: Any) -> str:
+    """Return the module of an operator's row, or the operator itself at the top level."""
+    return str(row.module or row.op)
+
+
+def power_of_two_at_most(number: int) -> int:
+    """Return the largest power of two that is at most `number`, or 1 if there is none."""
+    return 1 << (max(number, 1).bit_length() - 1)

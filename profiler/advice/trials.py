@@ -18,22 +18,29 @@ from neuronscope.traces.settings.declaration import as_flags
 from neuronscope.traces.units import NS_PER_S
 
 LEAST_GAIN = 1.02
+"""A change must improve latency or throughput by this factor to count as a gain."""
 
 
 class _Trials:
+    """A program that can be compiled and emulated again with a change."""
+
     def __init__(self, graph: Graph, program: Program, recapture: Recapture | None) -> None:
-        self._graph, self._program = graph, program
+        self._graph = graph
+        self._program = program
         self._recapture = cache(recapture) if recapture else None
 
     def can_try(self, change: Change) -> bool:
-        return self._recapture is not None or change.keys().isdisjoint(("batch", "microbatches"))
+        """A change to the batch or its microbatches can only be tried if the model can be captured again."""
+        changes_shapes = "batch" in change or "microbatches" in change
+        return self._recapture is not None or not changes_shapes
 
-    def run(self, change: Change) -> ProgramRecord:
-        options = parse_options(
-            {name: value for name, value in change.items() if name != "batch"}, self._program.options
-        )
-        graph, batch = self._graph, change.get("batch", self._graph.workload.batch)
-        if self._recapture and (batch, options.microbatches) != (graph.workload.batch, graph.microbatches):
+    def emulate(self, change: Change) -> ProgramRecord:
+        """Return the record of the changed program. Raise `DoesNotFitError` if it is too large for the device."""
+        changed_options = {name: value for name, value in change.items() if name != "batch"}
+        options = parse_options(changed_options, self._program.options)
+        graph = self._graph
+        batch = change.get("batch", graph.workload.batch)
+        if self._recapture and (batch != graph.workload.batch or options.microbatches != graph.microbatches):
             graph = self._recapture(batch, options.microbatches)
         if change.keys() == {"dp"} and graph.workload.phase != "train":  # Replicas run the same program.
             program = replace(self._program, options=options)
@@ -44,50 +51,72 @@ class _Trials:
         return record_of(program)
 
 
-def _finding(diagnosis: Diagnosis, base: ProgramRecord, trials: _Trials) -> Finding | None:
+def _try_diagnosis(diagnosis: Diagnosis, baseline: ProgramRecord, trials: _Trials) -> Finding | None:
+    """Return the finding with what its change gives, or None if the diagnosis turns out not to be worth telling."""
     untried = Finding(title=diagnosis.title, evidence=diagnosis.evidence)
     if diagnosis.change is None or not trials.can_try(diagnosis.change):
         return untried
-    change = as_flags(diagnosis.change)
+    flags = as_flags(diagnosis.change)
     try:
-        tried = trials.run(diagnosis.change)
+        tried = trials.emulate(diagnosis.change)
     except DoesNotFitError:
-        return replace(untried, caveat=f"{change} was tried, and does not fit in memory.")
+        return replace(untried, caveat=f"{flags} was tried, and does not fit in memory.")
     except NeuronscopeError:
         return untried
-    speed_up, more = base.latency_ns / tried.latency_ns, (tried.throughput_per_s or 0) / (base.throughput_per_s or 1)
-    if (more if diagnosis.must_raise_throughput else max(speed_up, more)) < LEAST_GAIN:
-        return replace(untried, caveat=f"{change} was tried, and gains nothing.") if diagnosis.stands_alone else None
-    caveats = [
-        speed_up < 1 / LEAST_GAIN and "It trades latency for throughput.",
-        more < 1 / LEAST_GAIN and "It trades throughput for latency.",
-        diagnosis.costs_accuracy and "It may cost accuracy.",
-    ]
+
+    latency_gain = baseline.latency_ns / tried.latency_ns
+    throughput_gain = (tried.throughput_per_s or 0) / (baseline.throughput_per_s or 1)
+    best_gain = max(latency_gain, throughput_gain)
+    deciding_gain = throughput_gain if diagnosis.must_raise_throughput else best_gain
+    if deciding_gain < LEAST_GAIN:
+        if diagnosis.reported_without_gain:
+            return replace(untried, caveat=f"{flags} was tried, and gains nothing.")
+        return None
     return replace(
         untried,
-        change=change,
+        change=flags,
         latency_s=tried.latency_ns / NS_PER_S,
         throughput_per_s=tried.throughput_per_s,
-        gain=max(speed_up, more),
-        caveat=" ".join(caveat for caveat in caveats if isinstance(caveat, str)) or None,
+        gain=best_gain,
+        caveat=_caveat(diagnosis, latency_gain, throughput_gain),
     )
 
 
+def _caveat(diagnosis: Diagnosis, latency_gain: float, throughput_gain: float) -> str | None:
+    sentences = []
+    if latency_gain < 1 / LEAST_GAIN:
+        sentences.append("It trades latency for throughput.")
+    if throughput_gain < 1 / LEAST_GAIN:
+        sentences.append("It trades throughput for latency.")
+    if diagnosis.costs_accuracy:
+        sentences.append("It may cost accuracy.")
+    return " ".join(sentences) or None
+
+
 def with_findings(graph: Graph, program: Program, trace: Trace, recapture: Recapture | None = None) -> Trace:
-    """Findings are ranked by gain. Those without a change that helps come last."""
+    """Return the trace with its findings, ranked by gain. Those without a change that helps come last."""
     tables = ProgramTables(trace, 0, 1)
-    subject, trials = Subject(tables, program.options, graph.workload), _Trials(graph, program, recapture)
-    diagnoses = [diagnosis for diagnose in DIAGNOSES if tables.record.latency_ns for diagnosis in diagnose(subject)]
-    findings = [finding for diagnosis in diagnoses if (finding := _finding(diagnosis, tables.record, trials))]
-    ranked = tuple(sorted(findings, key=lambda finding: -(finding.gain or 0)))
-    return trace.with_program(findings=ranked)
+    if not tables.record.latency_ns:
+        return trace.with_program(findings=())
+    subject = Subject(tables, program.options, graph.workload)
+    diagnoses = [diagnosis for diagnose in DIAGNOSES for diagnosis in diagnose(subject)]
+    trials = _Trials(graph, program, recapture)
+    findings = []
+    for diagnosis in diagnoses:
+        finding = _try_diagnosis(diagnosis, tables.record, trials)
+        if finding is not None:
+            findings.append(finding)
+    findings.sort(key=lambda finding: -(finding.gain or 0))
+    return trace.with_program(findings=tuple(findings))
 
 
 class Advised:
     """An emulated program whose findings are worked out when first asked for."""
 
     def __init__(self, graph: Graph, program: Program, trace: Trace) -> None:
-        self.graph, self.program, self.trace = graph, program, trace
+        self.graph = graph
+        self.program = program
+        self.trace = trace
 
     @property
     def record(self) -> ProgramRecord:

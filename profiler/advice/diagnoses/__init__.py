@@ -1,0 +1,26 @@
+"""One function for each kind of problem. Each yields its evidence, with the changes that might help."""
+
+from collections.abc import Callable, Iterator
+
+from neuronscope.profiler.advice.diagnoses import host, kernels, memory, parallelism, precision
+from neuronscope.profiler.advice.subject import Diagnosis, Subject
+
+DIAGNOSES: tuple[Callable[[Subject], Iterator[Diagnosis]], ...] = (
+    host.host_fallback,
+    precision.fp32_matmuls,
+    memory.weight_streaming,
+    memory.cache_streaming,
+    precision.bf16_matmuls,
+    parallelism.idle_cores,
+    memory.spills,
+    kernels.materialized_attention,
+    kernels.tile_padding,
+    parallelism.collectives,
+    parallelism.weight_updates,
+    parallelism.unbalanced_stages,
+    parallelism.pipeline_bubbles,
+    host.launch_overhead,
+    host.host_copies,
+    kernels.disabled_optimizations,
+)
+"""Findings with the same gain are listed in this order."""

@@ -1,0 +1,133 @@
+"""Diagnoses of time lost to HBM traffic: weights, the KV cache, and activations that spill."""
+
+from collections.abc import Iterator
+from math import ceil
+from typing import Any
+
+from neuronscope.profiler.advice.subject import NOTABLE_SHARE, Diagnosis, Subject, layer_name
+from neuronscope.profiler.analysis.tables import ProgramTables
+from neuronscope.traces.units import format_bytes, format_number, format_share
+
+_HEAVY_SPILL_SHARE = 0.3
+"""AWS's performance guide calls spills worth fixing from 30% of the traffic."""
+_NOTABLE_MBU = 0.3
+
+
+def weight_streaming(subject: Subject) -> Iterator[Diagnosis]:
+    """Suggest smaller weights or a larger batch, where reading the weights sets the pace."""
+    ops = subject.tables.ops
+    waiting_share = subject.dma_share("weight_bytes")
+    under_ridge_share = subject.time_share(ops.query("model_flops > 0 and weight_bytes > 0 and bound == 'memory'"))
+    if max(waiting_share, under_ridge_share) < NOTABLE_SHARE:
+        return
+    streamed_bytes = ops["weight_bytes"].sum() / subject.options.pp
+    evidence = f"Each core streams {format_bytes(streamed_bytes)} of weights in a call"
+    if waiting_share >= NOTABLE_SHARE:
+        evidence += f", and waits for them for {format_share(waiting_share)} of the time."
+    else:
+        evidence += f", and layers under their ridge take {format_share(under_ridge_share)} of the time."
+    if waiting_share >= NOTABLE_SHARE and subject.options.quantize == "none" and not subject.is_training:
+        yield Diagnosis(
+            "Quantize the weights, to stream fewer bytes", evidence, change={"quantize": "int8"}, costs_accuracy=True
+        )
+    yield _larger_batch(subject, evidence)
+
+
+def _larger_batch(subject: Subject, evidence: str) -> Diagnosis:
+    """Suggest the batch at which the slowest memory-bound layer reaches its ridge, or else four times this one."""
+    layer = _slowest_memory_bound_layer(subject.tables)
+    ridge_batch = None if layer is None else _batch_at_ridge(layer, subject.batch)
+    batch = subject.fitting_batch(ridge_batch or 4 * subject.batch)
+    if ridge_batch is not None:
+        evidence += (
+            f" {layer_name(layer)} has {format_number(layer.intensity)} FLOP/byte, and crosses the ridge of "
+            f"{format_number(layer.ridge)} at batch {ridge_batch}."
+        )
+        if batch < ridge_batch:
+            evidence += " Memory runs out before that."
+    return Diagnosis(
+        "Use a larger batch, to share each weight that is streamed",
+        evidence,
+        change={"batch": batch} if batch > subject.batch else None,
+    )
+
+
+def _slowest_memory_bound_layer(tables: ProgramTables) -> Any:
+    """Return the layer's row in the table of groups, or None if there is no such layer."""
+    layers = tables.groups.query("model_flops > 0 and weight_bytes > 0 and bound == 'memory' and engine == 'tensor'")
+    return next(layers.query("op != 'aten._grouped_mm'").head(1).itertuples(), None)
+
+
+def _batch_at_ridge(layer: Any, batch: int) -> int | None:
+    """Return the batch at which a layer reaches its ridge, or None if it never does.
+
+    The layer's FLOPs and activations grow with the batch, and its weights do not. So a batch k times as large is at
+    the ridge when k * flops = ridge * (weight_bytes + k * activation_bytes).
+    """
+    activation_bytes = max(layer.min_bytes - layer.weight_bytes, 0)
+    surplus_flops = layer.tensor_flops - layer.ridge * activation_bytes
+    if surplus_flops > 0:
+        ridge_batch: int = ceil(batch * layer.ridge * layer.weight_bytes / surplus_flops)
+        return max(ridge_batch, batch + 1)
+    return None
+
+
+def cache_streaming(subject: Subject) -> Iterator[Diagnosis]:
+    """Suggest a narrower KV cache, where decoding waits for it."""
+    tables = subject.tables
+    share = subject.time_share(tables.ops.query("limiter == 'dma' and model_flops > 0 and weight_bytes == 0"))
+    if subject.workload.phase == "decode" and share >= NOTABLE_SHARE and not subject.options.kv_dtype:
+        yield Diagnosis(
+            "Store the cache in FP8, to stream fewer bytes",
+            f"Attention waits for {format_bytes(tables.peak.bytes_by_kind.get('cache'))} of cache on each core, for "
+            f"{format_share(share)} of the time.",
+            change={"kv_dtype": "fp8"},
+            costs_accuracy=True,
+        )
+
+
+def spills(subject: Subject) -> Iterator[Diagnosis]:
+    """Suggest narrower activations or a smaller batch, where activations do not fit in SBUF."""
+    tables = subject.tables
+    if tables.record.hardware.sbuf_bytes is None:
+        return
+    spill_bytes = tables.ops["spill_bytes"].sum()
+    traffic_share = spill_bytes / max(tables.ops["hbm_bytes"].sum(), 1)
+    is_slow = subject.dma_share("spill_bytes") >= NOTABLE_SHARE
+    is_heavy = traffic_share > _HEAVY_SPILL_SHARE and (tables.summary.mbu or 0) > _NOTABLE_MBU
+    if not (is_slow or is_heavy):
+        return
+
+    evidence = _describe_spills(tables, spill_bytes, traffic_share)
+    has_fp32_result = tables.ops["shapes"].str.contains("→ fp32", na=False)
+    fp32_spill_bytes = tables.ops.loc[has_fp32_result, "spill_bytes"].sum()
+    if subject.options.auto_cast != "all" and fp32_spill_bytes > spill_bytes / 2:
+        yield Diagnosis(
+            "Keep activations in 16 bits, so that fewer spill",
+            evidence,
+            change={"auto_cast": "all"},
+            costs_accuracy=True,
+            reported_without_gain=True,
+        )
+    else:
+        microbatches = subject.options.microbatches
+        half_batch = subject.batch // 2 // microbatches * microbatches
+        yield Diagnosis(
+            "Large activations spill; smaller inputs would stay on chip",
+            evidence,
+            change={"batch": half_batch} if half_batch else None,
+            reported_without_gain=True,
+            must_raise_throughput=True,
+        )
+
+
+def _describe_spills(tables: ProgramTables, spill_bytes: int, traffic_share: float) -> str:
+    evidence = (
+        f"Activations that do not fit in the {format_bytes(tables.record.hardware.sbuf_bytes)} of SBUF spill to HBM: "
+        f"{format_bytes(spill_bytes)}, or {format_share(traffic_share)} of all traffic."
+    )
+    spilled = tables.buffers.query("space == 'hbm' and kind in ('activations', 'saved activations')")
+    largest_owner = None if spilled.empty else spilled.sort_values("size_bytes")["owner"].iloc[-1]
+    if largest_owner:
+        evidence += f" The largest comes from {largest_owner}."
+    return evidence
