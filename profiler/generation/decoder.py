@@ -1,6 +1,6 @@
 """A causal model as a set of compiled programs, one for each number of tokens and length of cache."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
@@ -20,73 +20,127 @@ LEAST_BUCKET = 128
 
 
 def bucket_for(length: int, longest: int) -> int:
-    """Powers of two from 128, as in AWS's libraries, up to the longest that this request needs, in whole tiles."""
+    """Return the padded length that holds `length` tokens.
+
+    Buckets are powers of two from 128, as in AWS's libraries. The last is cut down to the whole tiles that hold the
+    longest sequence of this request.
+    """
+    power_of_two = max(LEAST_BUCKET, 1 << (length - 1).bit_length())
     whole_tiles = ceil_div(max(length, longest), LEAST_BUCKET) * LEAST_BUCKET
-    return min(max(LEAST_BUCKET, 1 << (length - 1).bit_length()), whole_tiles)
+    return min(power_of_two, whole_tiles)
+
+
+class StepShape(NamedTuple):
+    """The shape of one pass through the model. Each shape has its own program."""
+
+    width: int
+    """The pass reads this many tokens of each sample."""
+    context: int
+    """The cache has room for this many positions."""
+    is_prefill: bool = False
+
+    def describe(self) -> str:
+        if self.is_prefill:
+            return f"prefill of {self.width}"
+        if self.width > 1:
+            return f"check of {self.width}, cache of {self.context}"
+        return f"decode, cache of {self.context}"
+
+    def workload(self, batch: int) -> Workload:
+        if self.is_prefill:
+            return Workload("prefill", batch, self.width, self.context)
+        return Workload("decode", batch, self.width if self.width > 1 else None, self.context)
 
 
 class Decoder:
+    """A model with its cache, which compiles a program for each new shape and adds up the emulated time."""
+
     def __init__(self, name: str, model: Any, batch: int, options: Options, longest: int, session: Session) -> None:
-        self.name, self.stepper, self._options = name, Stepper(model, batch), options
-        self._longest, self._session = longest, session
-        self.paths: dict[tuple[int, int, bool], CompiledPath] = {}
-        self.length = self.passes = self.prefill_ns = self.decode_ns = self._context = 0
-        """`length` counts the cache's positions that are settled. Later ones are written over."""
+        self.name = name
+        self.stepper = Stepper(model, batch)
+        self.paths: dict[StepShape, CompiledPath] = {}
+        self.settled_length = 0
+        """This many positions of the cache are settled. Later ones hold guesses, and are written over."""
+        self.passes = 0
+        self.prefill_ns = 0
+        self.decode_ns = 0
+        self._options = options
+        self._longest = longest
+        self._session = session
+        self._context = 0
+
+    def clamp_token(self, token: int) -> int:
+        """Bring a token into this model's vocabulary, which may be padded to a smaller size than another model's."""
+        vocab_size: int = self.stepper.config.vocab_size
+        return min(token, vocab_size - 1)
 
     def prefill(self, prompt: list[int]) -> int:
-        limit = position_limit(self.stepper.config) or self._longest + LEAST_BUCKET
-        width = min(bucket_for(len(prompt), self._longest), limit) if self.stepper.can_go_back else len(prompt)
-        padded = prompt + prompt[-1:] * (width - len(prompt))
-        (token,), self.prefill_ns = self._run(padded, width, last=len(prompt) - 1)
-        self.length = len(prompt)
+        """Read the prompt into the cache, and return the first new token."""
+        if self.stepper.can_go_back:
+            limit = position_limit(self.stepper.config) or self._longest + LEAST_BUCKET
+            width = min(bucket_for(len(prompt), self._longest), limit)
+        else:
+            width = len(prompt)  # A recurrent state would take in the padding too.
+        padding = prompt[-1:] * (width - len(prompt))
+        shape = StepShape(width, context=width, is_prefill=True)
+        (token,) = self._run_pass(shape, prompt + padding, last=len(prompt) - 1)
+        self.prefill_ns = self.paths[shape].record.latency_ns
+        self.settled_length = len(prompt)
         return token
 
-    def look(self, tokens: list[int], parents: list[int] | None = None) -> list[int]:
-        """The model's choice after each token. The caller moves `length` past those that it keeps."""
-        context = max(self._context, bucket_for(self.length + len(tokens), self._longest))
-        chosen, latency_ns = self._run(tokens, context, parents=parents)
-        self.decode_ns += latency_ns
+    def predict(self, tokens: list[int], parents: list[int] | None = None) -> list[int]:
+        """Run one pass, and return the model's choice after each token.
+
+        With `parents`, the tokens form a tree. The caller moves `settled_length` past the tokens that it keeps.
+        """
+        context = max(self._context, bucket_for(self.settled_length + len(tokens), self._longest))
+        shape = StepShape(len(tokens), context)
+        chosen = self._run_pass(shape, tokens, parents=parents)
+        self.decode_ns += self.paths[shape].record.latency_ns
         return chosen
 
-    def for_timing(self, width: int, position: int) -> CompiledPath:
-        """The program that would take `width` tokens at this position."""
-        context = bucket_for(position + width, self._longest)
-        if (width, context, False) not in self.paths:
-            inputs = self.stepper.inputs([0] * width, context, position)
-            self.paths[width, context, False] = self._compile(inputs, context, shape_only=True)
-        return self.paths[width, context, False]
+    def path_for_timing(self, width: int, position: int) -> CompiledPath:
+        """Return the program that would take `width` tokens at this position, without running it."""
+        shape = StepShape(width, bucket_for(position + width, self._longest))
+        if shape not in self.paths:
+            inputs = self.stepper.inputs([0] * width, shape.context, position)
+            self.paths[shape] = self._compile(shape, inputs, shape_only=True)
+        return self.paths[shape]
 
-    def _run(self, tokens: list[int], context: int, **more: Any) -> tuple[list[int], int]:
-        stepper, live, key = self.stepper, publisher(), (len(tokens), context, "last" in more)
-        chosen = [0] * (1 if "last" in more else len(tokens))
+    def _run_pass(
+        self, shape: StepShape, tokens: list[int], *, last: int | None = None, parents: list[int] | None = None
+    ) -> list[int]:
+        """Publish and record one pass, and return the tokens that it chose. A shape-only model chooses token 0."""
+        stepper = self.stepper
+        live = publisher()
+        chosen = [0] if shape.is_prefill else [0] * shape.width
         with live.ledger:
-            if key not in self.paths or not stepper.is_shape_only:
-                inputs = stepper.inputs(tokens, context, self.length, **more)
-                if key not in self.paths:
-                    self.paths[key] = self._compile(inputs, context, shape_only=stepper.is_shape_only)
+            needs_compiling = shape not in self.paths
+            if needs_compiling or not stepper.is_shape_only:
+                inputs = stepper.inputs(tokens, shape.context, self.settled_length, last=last, parents=parents)
+                if needs_compiling:
+                    self.paths[shape] = self._compile(shape, inputs, shape_only=stepper.is_shape_only)
                 if not stepper.is_shape_only:
-                    chosen, stepper.cache = self._compute(self.paths[key], inputs), inputs["cache"]
-            live.note(path := self.paths[key], self, "completed")
-        self._context, self.passes = context, self.passes + 1
+                    chosen = self._execute(self.paths[shape], inputs)
+                    stepper.cache = inputs["cache"]
+            path = self.paths[shape]
+            live.note(path, self, "completed")
+        self._context = shape.context
+        self.passes += 1
         self._session.record(path, lambda: path)
-        return chosen, path.record.latency_ns
+        return chosen
 
-    def _compute(self, path: CompiledPath, inputs: dict[str, Any]) -> list[int]:
+    def _execute(self, path: CompiledPath, inputs: dict[str, Any]) -> list[int]:
+        """Compute the pass, and return the tokens of the first sample. All samples are the same."""
         try:
-            return path.run(trees.flatten(inputs, {})[0])[0][0].tolist()
+            flat_inputs = trees.flatten(inputs, {})[0]
+            tokens_by_sample = path.run(flat_inputs)[0]
         except GuardError as error:
             raise InputError(f"{self.name} cannot decode with fixed programs. {error} Use --shape-only.") from error
+        return tokens_by_sample[0].tolist()
 
-    def _compile(self, inputs: dict[str, Any], context: int, *, shape_only: bool) -> CompiledPath:
+    def _compile(self, shape: StepShape, inputs: dict[str, Any], *, shape_only: bool) -> CompiledPath:
         captured = capture(self.stepper.step, (), inputs, shape_only=shape_only)
-        (batch, width), is_prefill = inputs["input_ids"].shape, "last" in inputs
-        workload = Workload(
-            "prefill" if is_prefill else "decode", batch, width if is_prefill or width > 1 else None, context
-        )
-        job = (
-            f"prefill of {width}"
-            if is_prefill
-            else f"{f'check of {width}' if width > 1 else 'decode'}, cache of {context}"
-        )
-        graph = replace(captured.graph, name=f"{self.name}: {job}", workload=workload)
-        return CompiledPath(replace(captured, graph=graph, example=[]), self._options, by_rows=not is_prefill)
+        name = f"{self.name}: {shape.describe()}"
+        graph = replace(captured.graph, name=name, workload=shape.workload(self.stepper.batch))
+        return CompiledPath(replace(captured, graph=graph, example=[]), self._options, by_rows=not shape.is_prefill)

@@ -42,7 +42,7 @@ def test_every_way_gives_the_tokens_of_eager_greedy_decoding(generate, tmp_path,
     flags = {"draft": ["--draft", "draft"], "lookahead": ["--lookahead"], "tp": ["--tp", 2, "--lookahead"]}
 
     assert len(set(expected)) > 3
-    for more in [], *map(flags.get, ways):
+    for more in [[], *(flags[way] for way in ways)]:
         assert generate(folder, "--seq", seq, "--max-new-tokens", 20, *more)["token_ids"] == expected, more
 
 
@@ -74,10 +74,8 @@ def test_the_figures_are_those_of_the_trace(cli, tmp_path):
 
 
 def test_an_assumed_acceptance_gives_the_expected_passes_and_moves_matmuls_toward_the_ridge(generate, tmp_path):
-    target, draft = (
-        write_config(tmp_path / "a", "llama", hidden_size=4096, intermediate_size=8192),
-        write_config(tmp_path / "b", "llama"),
-    )
+    target = write_config(tmp_path / "a", "llama", hidden_size=4096, intermediate_size=8192)
+    draft = write_config(tmp_path / "b", "llama")
     result = generate(
         target, "--draft", draft, "--speculation-length", 2, "--acceptance", "50%", "--seq", 8, "--max-new-tokens", 71
     )
@@ -101,7 +99,8 @@ def test_buckets():
 
 def test_refusals(cli, tmp_path):
     llama, gpt2, mamba, bert = (write_config(tmp_path / name, name) for name in ("llama", "gpt2", "mamba", "bert"))
-    other, assumed = write_config(tmp_path / "other", "llama", vocab_size=90), ["--acceptance", "0.5"]
+    other = write_config(tmp_path / "other", "llama", vocab_size=90)
+    assumed = ["--acceptance", "0.5"]
     for arguments, cause in [
         ([llama, "--draft", other, *assumed], "another vocabulary"),
         ([gpt2, "--seq", 60, "--max-new-tokens", 5], "more than the 64 positions"),
@@ -121,7 +120,8 @@ def test_refusals(cli, tmp_path):
     ("name", "draft"), [("openai-community/gpt2", "distilbert/distilgpt2"), ("HuggingFaceTB/SmolLM2-135M",) * 2]
 )
 def test_real_models(generate, name, draft):
-    prompt, count = "one two three, one two three, one two", 10
+    prompt = "one two three, one two three, one two"
+    count = 10
     ids = transformers.AutoTokenizer.from_pretrained(name)(prompt, return_tensors="pt")["input_ids"]
     expected = eager_tokens(transformers.AutoModelForCausalLM.from_pretrained(name), ids, count)
     for more in ["--draft", draft], ["--lookahead", "--lookahead-window", 2, "--lookahead-guesses", 2]:
