@@ -1,16 +1,17 @@
-"""FLOPs and bytes of an operator in a PyTorch profiler trace."""
+"""Count the FLOPs and bytes of an operator in a PyTorch profiler trace."""
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from itertools import count, zip_longest
 from typing import Any
 
 from msgspec import Struct, field
 
-from neuronscope.profiler.measured.signatures import signature_of
+from neuronscope.profiler.measured.signatures import applied_op, signature_of
 from neuronscope.runtime.emulator.operator_rows import Row
 from neuronscope.runtime.ir.graph import Argument, Buffer, Node, View, dense_strides, views_in
 from neuronscope.runtime.ops import min_bytes, work_of
+from neuronscope.runtime.ops.signature import Signature
 from neuronscope.runtime.ops.work import Matmul, computed_share
 
 _DTYPES = {
@@ -29,10 +30,14 @@ _DTYPES = {
     **dict.fromkeys(("long", "long int", "long long", "__int64"), "int64"),
 }
 MAX_COUNT = 2**56
+"""A larger count can only come from a damaged file, and sums of such counts would overflow a 64-bit column."""
+MAX_SHAPES_SHOWN = 6
+MAX_RESULTS = 3
+"""The backward operator of attention has the most results."""
 
 
 class Recorded(Struct):
-    """What `record_shapes=True` adds. Releases before 2.1 have no values, and those before 2.4 no strides."""
+    """The fields that `record_shapes=True` adds. PyTorch has recorded values since 2.1, and strides since 2.4."""
 
     shapes: list[Any] | None = field(name="Input Dims", default=None)
     types: list[str] = field(name="Input type", default=[])
@@ -40,71 +45,93 @@ class Recorded(Struct):
     values: list[str] = field(name="Concrete Inputs", default=[])
 
 
-def _view(buffer: int, shape: list[int], strides: Any, dtype: str) -> View:
-    steps = strides if strides and len(strides) == len(shape) else dense_strides(tuple(shape))
-    return View(
-        buffer, tuple(shape), tuple(step * (length > 1) for length, step in zip(shape, steps, strict=True)), dtype
-    )
-
-
-def _arguments(recorded: Recorded, list_dtype: str) -> Iterator[Argument]:
-    buffers = count()
-    for shape, kind, strides, text in zip_longest(
-        recorded.shapes or (), recorded.types, recorded.strides, recorded.values
-    ):
-        if kind in _DTYPES:
-            yield _view(next(buffers), shape, strides, _DTYPES[kind])
-        elif kind == "TensorList":
-            yield tuple(_view(next(buffers), item, None, list_dtype) for item in shape) or None
-        else:
-            try:
-                value = json.loads((text or "null").lower())
-            except ValueError:
-                value = None
-            yield tuple(value) if isinstance(value, list) else value
-
-
-def _nodes(op: str, arguments: list[Argument]) -> Iterator[Node]:
-    names, build = signature_of(op) or ([], None)
-    assert build is not None
-    calls: Iterable[Sequence[Any]] = [arguments]
-    if "._foreach_" in op:
-        calls = zip(*(item for item in arguments if isinstance(item, tuple) and views_in(item)), strict=True)
-    for given in calls:
-        named = {name: value for name, value in zip(names, given, strict=False) if name != "_" and value is not None}
-        yield build(op.replace("._foreach_", "."), named)
-
-
 def counted(op: str, recorded: Recorded, list_dtype: str) -> Row:
-    """The columns of its row that can be known. The profiler gives no type for a list of tensors."""
+    """Return those columns of an operator's row that can be known.
+
+    The profiler gives no type for a list of tensors, so `list_dtype` is assumed.
+    """
     if recorded.shapes is None:
         return {}
     try:
         arguments = list(_arguments(recorded, list_dtype))
         views = [view for argument in arguments for view in views_in(argument)]
-        row: Row = {"shapes": ", ".join(map(str, views[:6])) + ", …" * (len(views) > 6) or None}
+        row: Row = {"shapes": _describe_shapes(views)}
     except (TypeError, ValueError):
         return {}
-    if signature_of(op) is None:
+    signature = signature_of(op)
+    if signature is None:
         return row
-    # Each tensor is a buffer of its own, and the results come last.
-    buffers = [Buffer("activation", view.elements, view.dtype) for view in (*views, *views[:1] * 3)]
+    # Each tensor is a buffer of its own. The results have negative numbers, so their buffers come last.
+    buffers = [Buffer("activation", view.elements, view.dtype) for view in views]
+    buffers += buffers[:1] * MAX_RESULTS
     try:
-        works = [(node, work_of(node)) for node in _nodes(op, arguments)]
-        steps = [step for _, work in works for step in work.steps]
-        products = [step for step in steps if isinstance(step, Matmul)]
-        flops, dtype = sum(step.flops for step in steps), products[0].dtype if products else works[0][0].output.dtype
-        tensor_flops = round(sum(step.flops for step in products) * computed_share(works[0][1].causal))
-        counts = {
-            "model_flops": sum(work.model_flops for _, work in works),
-            "flops": flops,
-            "tensor_flops": tensor_flops,
-            "engine_flops": tensor_flops if products else flops,
-            "min_bytes": sum(min_bytes(node, work, buffers) for node, work in works),
-        }
+        return row | _work_columns(_nodes(op, signature, arguments), buffers)
     except (LookupError, TypeError, ValueError, AttributeError, StopIteration, RuntimeError, ZeroDivisionError):
         return row  # An argument that the rule needs was not recorded.
+
+
+def _arguments(recorded: Recorded, list_dtype: str) -> Iterator[Argument]:
+    buffers = count()
+    columns = zip_longest(recorded.shapes or (), recorded.types, recorded.strides, recorded.values)
+    for shape, kind, strides, text in columns:
+        if kind in _DTYPES:
+            yield _view(next(buffers), shape, strides, _DTYPES[kind])
+        elif kind == "TensorList":
+            views = tuple(_view(next(buffers), item, None, list_dtype) for item in shape)
+            yield views or None
+        else:
+            yield _parse_value(text)
+
+
+def _view(buffer: int, shape: list[int], strides: Any, dtype: str) -> View:
+    if not strides or len(strides) != len(shape):
+        strides = dense_strides(tuple(shape))
+    # In a graph, an axis of length 1 has stride 0.
+    strides = tuple(stride if length > 1 else 0 for length, stride in zip(shape, strides, strict=True))
+    return View(buffer, tuple(shape), strides, dtype)
+
+
+def _parse_value(text: str | None) -> Any:
+    """Parse a number, a boolean or a list of them. Anything else becomes None."""
+    try:
+        value = json.loads((text or "null").lower())
+    except ValueError:
+        return None
+    return tuple(value) if isinstance(value, list) else value
+
+
+def _describe_shapes(views: list[View]) -> str | None:
+    shown = [str(view) for view in views[:MAX_SHAPES_SHOWN]]
+    if len(views) > MAX_SHAPES_SHOWN:
+        shown.append("…")
+    return ", ".join(shown) or None
+
+
+def _nodes(op: str, signature: Signature, arguments: list[Argument]) -> list[Node]:
+    """Rebuild a call as one node or, for a `_foreach_` operator, as one node for each position in its lists."""
+    each_op = applied_op(op)
+    if each_op == op:
+        return [signature.rebuild(op, arguments)]
+    tensor_lists = [argument for argument in arguments if isinstance(argument, tuple) and views_in(argument)]
+    return [signature.rebuild(each_op, tensors) for tensors in zip(*tensor_lists, strict=True)]
+
+
+def _work_columns(nodes: list[Node], buffers: list[Buffer]) -> Row:
+    """Return the columns that describe the nodes' work together, or none if a count is not believable."""
+    works = [work_of(node) for node in nodes]
+    matmuls = [step for work in works for step in work.steps if isinstance(step, Matmul)]
+    flops = sum(work.flops for work in works)
+    tensor_flops = round(sum(matmul.flops for matmul in matmuls) * computed_share(works[0].causal))
+    counts = {
+        "model_flops": sum(work.model_flops for work in works),
+        "flops": flops,
+        "tensor_flops": tensor_flops,
+        "engine_flops": tensor_flops if matmuls else flops,
+        "min_bytes": sum(min_bytes(node, work, buffers) for node, work in zip(nodes, works, strict=True)),
+    }
     if not all(isinstance(value, int) and 0 <= value < MAX_COUNT for value in counts.values()):
-        return row
-    engine = "tensor" if products else "vector" if flops else None
-    return row | counts | {"dtype": dtype, "engine": engine, "engine_dtype": engine and dtype}
+        return {}
+    dtype = matmuls[0].dtype if matmuls else nodes[0].output.dtype
+    if not matmuls and not flops:
+        return {**counts, "dtype": dtype, "engine": None, "engine_dtype": None}
+    return {**counts, "dtype": dtype, "engine": "tensor" if matmuls else "vector", "engine_dtype": dtype}

@@ -3,14 +3,18 @@
 from msgspec.structs import replace
 
 from neuronscope.runtime.ir.graph import Buffer, Graph, Node, View, new_view
-from neuronscope.runtime.ops.attention import ATTENTION_OPS
+from neuronscope.runtime.ops import operator_of
 
 
 def materialize_attention(graph: Graph) -> Graph:
     buffers = list(graph.buffers)
     nodes: list[Node] = []
     for node in graph.nodes:
-        nodes += _materialized(node, buffers) if node.op in ATTENTION_OPS and "random" not in node.traits else [node]
+        nodes += (
+            _materialized(node, buffers)
+            if operator_of(node).family == "attention" and "random" not in node.traits
+            else [node]
+        )
     return replace(graph, buffers=tuple(buffers), nodes=tuple(nodes))
 
 

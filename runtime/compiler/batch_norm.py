@@ -5,7 +5,7 @@ from collections import Counter
 from msgspec.structs import replace
 
 from neuronscope.runtime.ir.graph import FIXED_KINDS, Buffer, Graph, Node, mutated_buffers, new_view, origin_of
-from neuronscope.runtime.ops.normalization import BATCH_NORM_OPS
+from neuronscope.runtime.ops import operator_of
 
 
 def fold_batch_norms(graph: Graph) -> Graph:
@@ -16,7 +16,7 @@ def fold_batch_norms(graph: Graph) -> Graph:
     producers: dict[int, int] = {}
     groups: list[list[Node]] = []
     for node in graph.nodes:
-        if node.op in BATCH_NORM_OPS and (source := node["input"].buffer) in producers:
+        if operator_of(node).is_foldable_norm and (source := node["input"].buffer) in producers:
             layer = groups[producers[source]][0]
             is_private = readers[source] == 1 and source not in mutated
             if (
@@ -26,7 +26,7 @@ def fold_batch_norms(graph: Graph) -> Graph:
             ):
                 groups[producers[source]] = _folded(layer, node, buffers)
                 continue
-        if node.op in ("aten.convolution", "aten.linear"):
+        if operator_of(node).absorbs_norm:
             producers[node.output.buffer] = len(groups)
         groups.append([node])
     return replace(graph, buffers=tuple(buffers), nodes=tuple(node for group in groups for node in group))
@@ -34,7 +34,8 @@ def fold_batch_norms(graph: Graph) -> Graph:
 
 def _can_fold(layer: Node, norm: Node, buffers: list[Buffer]) -> bool:
     weights = [view for node in (layer, norm) for view in node.operands if view != node["input"]]
-    channels_match = len(layer.output.shape) == 2 if layer.op == "aten.linear" else not layer["transposed"]
+    absorbs_norm = operator_of(layer).absorbs_norm
+    channels_match = absorbs_norm is not None and absorbs_norm(layer)
     return (
         channels_match
         and not norm.get("training")

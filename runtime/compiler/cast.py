@@ -17,21 +17,8 @@ from neuronscope.runtime.ir.graph import (
     views_in,
 )
 from neuronscope.runtime.ir.patterns import matcher
-from neuronscope.runtime.ops.attention import ATTENTION_OPS
-from neuronscope.runtime.ops.matmul import FACTORS
-from neuronscope.runtime.ops.recurrent import RECURRENT_OPS
+from neuronscope.runtime.ops import operator_of
 from neuronscope.traces.settings.dtypes import LARGEST, NARROW_FLOATS
-
-MULTIPLIED: dict[str, tuple[str, ...]] = {
-    **FACTORS,
-    **dict.fromkeys(ATTENTION_OPS, ("query", "key", "value")),
-    **dict.fromkeys(RECURRENT_OPS, ("input", "data", "params")),
-    "aten.convolution": ("input", "weight"),
-    "aten._convolution": ("input", "weight"),
-    "aten.bilinear": ("input1", "input2", "weight"),
-    "aten.mkldnn_rnn_layer": ("input", "weight0", "weight1"),
-}
-"""For each operator that runs on the Tensor engine, the arguments that pass through it."""
 
 
 def cast(graph: Graph, mode: str, dtype: str, fp8_largest: float | None, keep: str | None = None) -> Graph:
@@ -97,7 +84,7 @@ class _Caster:
     def matmuls(self, sources: tuple[str, ...]) -> Graph:
         """Operands are rounded; sums stay in FP32, and results keep their type."""
         for node in self._graph.nodes:
-            names = () if self._is_kept(node.module) else MULTIPLIED.get(node.op.removesuffix("_"), ())
+            names = () if self._is_kept(node.module) else operator_of(node).multiplied
             chosen = {view for name in names for view in views_in(node.get(name)) if view.dtype in sources}
             self._add(self._with_casts(node, chosen - set(node.written)))
         return self._finish(self._graph.outputs)

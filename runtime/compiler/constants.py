@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from neuronscope.runtime.ir.graph import FIXED_KINDS, Buffer, Graph, Node, mutated_buffers
-from neuronscope.runtime.ops import work_of
+from neuronscope.runtime.ops import operator_of, work_of
 from neuronscope.traces.units import MIB
 
 MAX_GROWTH_BYTES = 8 * MIB
@@ -20,7 +20,7 @@ def fold_constants(graph: Graph) -> Graph:
         if (
             all(buffers[view.buffer].kind in FIXED_KINDS for view in node.operands)
             and all(buffers[view.buffer].kind == "activation" and view.buffer not in mutated for view in node.written)
-            and (node.op == "neuronscope.take" or not any(buffers[view.buffer].is_trainable for view in node.operands))
+            and (operator_of(node).takes_slice or not any(buffers[view.buffer].is_trainable for view in node.operands))
             and _is_worth_folding(node, buffers, learned)
         ):
             prelude.append(node)
@@ -36,7 +36,7 @@ def fold_constants(graph: Graph) -> Graph:
 
 
 def _is_worth_folding(node: Node, buffers: list[Buffer], learned: set[int]) -> bool:
-    if node.op.startswith("neuronscope."):
+    if operator_of(node).is_own:
         return True
     # A layer applied to fixed data, such as a recurrent cell's first state, is still the model's work.
     is_layer = len({view.buffer in learned for view in node.operands}) == 2 and work_of(node).model_flops > 0

@@ -16,10 +16,10 @@ from neuronscope.runtime.compiler.quantize import narrow_caches, quantize_activa
 from neuronscope.runtime.compiler.shard.rewrite import shard
 from neuronscope.runtime.compiler.target import Target
 from neuronscope.runtime.compiler.training.backward import differentiate
-from neuronscope.runtime.compiler.training.update import UPDATE_OPS, with_update
+from neuronscope.runtime.compiler.training.update import with_update
 from neuronscope.runtime.compiler.weights import stored_parameters
 from neuronscope.runtime.ir.graph import Graph
-from neuronscope.runtime.ops import model_flops
+from neuronscope.runtime.ops import model_flops, operator_of
 from neuronscope.traces.errors import InputError
 from neuronscope.traces.notes import Note
 from neuronscope.traces.settings.options import Options
@@ -105,7 +105,7 @@ def _stages(graph: Graph, kernels: list[Kernel], options: Options, core: Target)
         return Stage(part, plan_memory(graph, part, device.sbuf_bytes, leaving=leaving, pin_weights=pin_weights))
 
     if options.pp == 1:
-        once = (index for index, kernel in enumerate(kernels) if kernel[0].node.op in UPDATE_OPS)
+        once = (index for index, kernel in enumerate(kernels) if operator_of(kernel[0].node).is_update)
         return (replace(planned(kernels, pin_weights=False), looped_kernels=next(once, len(kernels))),)
     parts = partition(graph, planned(kernels, pin_weights=False), options, core)
     return tuple(planned(part, pin_weights=pins) for part in parts)

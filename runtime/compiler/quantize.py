@@ -5,16 +5,14 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from neuronscope.runtime.compiler.shard.axes import PRODUCTS, weight_axes
 from neuronscope.runtime.hardware.device import Device
 from neuronscope.runtime.ir.graph import Buffer, Graph, Node, View, new_view, origin_of
 from neuronscope.runtime.ir.patterns import matcher
 from neuronscope.runtime.ir.storage import ACTIVATION_FORMATS, FORMATS
-from neuronscope.runtime.ops.matmul import FACTORS
+from neuronscope.runtime.ops import operator_of
+from neuronscope.runtime.ops.entry import Quantization
 from neuronscope.traces.notes import Note
 from neuronscope.traces.settings.dtypes import FLOATS, SIZE_BYTES
-
-_CACHE_WRITES = frozenset(f"aten.{name}" for name in ("index_copy_", "index_put_", "copy_", "scatter_", "cat"))
 
 
 def _rounding(view: View, axes: tuple[int, ...], to: str, device: Device, buffers: list[Buffer], **fields: Any) -> Node:
@@ -25,13 +23,9 @@ def _rounding(view: View, axes: tuple[int, ...], to: str, device: Device, buffer
     return Node("neuronscope.quantize", arguments, (result,))
 
 
-def _weight_argument(node: Node) -> tuple[str, tuple[int, ...]] | None:
-    """Its name, and the axes that one scale covers."""
-    if node.op in PRODUCTS and len(node[name := FACTORS[node.op][1]].shape) > 1:
-        return name, (len(node[name].shape) + weight_axes(node)[0],)
-    if node.op == "aten.convolution":
-        return "weight", tuple(axis for axis in range(len(node["weight"].shape)) if axis != int(node["transposed"]))
-    return None
+def _quantization_of(node: Node) -> Quantization:
+    rule = operator_of(node).quantization
+    return (rule(node) if rule else None) or Quantization("", (), "", ())
 
 
 def quantize_weights(graph: Graph, weight_format: str, keep: str | None, device: Device) -> Graph:
@@ -41,7 +35,7 @@ def quantize_weights(graph: Graph, weight_format: str, keep: str | None, device:
     stored: dict[tuple[View, tuple[int, ...]], View] = {}
     is_kept = matcher(keep)
     for node in graph.nodes:
-        name, axes = _weight_argument(node) or ("", ())
+        name, axes, _, _ = _quantization_of(node)
         weight = node.get(name)
         origin = origin_of(buffers, weight.buffer) if weight and weight.dtype in FLOATS and weight.elements else None
         if origin is not None and not is_kept(node.module):
@@ -67,11 +61,10 @@ def quantize_activations(graph: Graph, weight_format: str, device: Device) -> Gr
     buffers, nodes = list(graph.buffers), []
     made: dict[int, dict[tuple[View, tuple[int, ...]], View]] = {}
     for node in graph.nodes:
-        weight = node.get((_weight_argument(node) or ("", ()))[0])
-        name = FACTORS.get(node.op, ("input",))[0]
+        weight_name, _, name, axes = _quantization_of(node)
+        weight = node.get(weight_name)
         if weight and buffers[weight.buffer].stored_as == weight_format and buffers[weight.buffer].origin is not None:
             source = node[name]
-            axes = tuple(range(1, len(source.shape))) if node.op == "aten.convolution" else (len(source.shape) - 1,)
             forms = made.setdefault(source.buffer, {})
             if source.elements and (source, axes) not in forms:
                 rounding = _rounding(source, axes, ACTIVATION_FORMATS[dtype], device, buffers)
@@ -90,7 +83,7 @@ def narrow_caches(graph: Graph, cache_format: str, device: Device) -> Graph:
     buffers, nodes = list(graph.buffers), []
     is_found = False
     for node in graph.nodes:
-        if node.op in _CACHE_WRITES and not node.is_executor_only and _is_key_value_cache(node.output, buffers):
+        if operator_of(node).writes_cache and not node.is_executor_only and _is_key_value_cache(node.output, buffers):
             is_found, cache = True, node.output
             bits = FORMATS[cache_format].bits(cache.shape[-1])
             if bits < 8 * SIZE_BYTES[cache.dtype]:

@@ -3,13 +3,16 @@
 from math import prod
 
 from neuronscope.runtime.ir.graph import Node
-from neuronscope.runtime.ops.normalization import softmax_sweeps
-from neuronscope.runtime.ops.work import ElementPass, Matmul, Pairing, Step, Work, cost_rule
+from neuronscope.runtime.ops.axes import Axes, elementwise_axes
+from neuronscope.runtime.ops.entry import Operator, StepsAndSamples
+from neuronscope.runtime.ops.normalization import softmax_passes
+from neuronscope.runtime.ops.registry import declare, declare_measured, names_where
+from neuronscope.runtime.ops.signature import Arguments, Signature, backward_node, node_with_result
+from neuronscope.runtime.ops.work import ElementPass, Matmul, Pairing, Step, Work
 
-ATTENTION_OPS = ("aten.scaled_dot_product_attention", "aten._scaled_dot_product_flash_attention_for_cpu")
+_OPERANDS = ("query", "key", "value")
 
 
-@cost_rule(" ".join(ATTENTION_OPS))
 def attention_work(node: Node) -> Work:
     query, key, value = node["query"], node["key"], node["value"]
     queries, depth = query.shape[-2:]
@@ -17,15 +20,18 @@ def attention_work(node: Node) -> Work:
     heads = prod(node.output.shape[:-2])
     kv_heads = max(prod(key.shape[:-2]), 1)
     rows = queries * (heads // kv_heads)  # Query heads that share a key head are more rows against it.
-    scores, dtype = heads * queries * keys, query.dtype
+    scores = heads * queries * keys
+    dtype = query.dtype
+
     steps: list[Step] = [Matmul(rows, depth, keys, dtype, kv_heads)]
     if node.get("attn_mask"):
         steps.append(ElementPass("add", scores, dtype, row=keys))
-    # The last sweep of the softmax divides by the sum, which flash attention does to the result instead.
-    steps += softmax_sweeps(scores, keys, dtype)[:-1]
+    # The last pass of the softmax divides by the sum, which flash attention does to the result instead.
+    steps += softmax_passes(scores, keys, dtype)[:-1]
     if node.get("dropout_p"):
-        steps.append(ElementPass("scale", scores, dtype, 2, row=keys))
-    steps += [Matmul(rows, keys, value_depth, dtype, kv_heads), ElementPass("scale", node.output.elements, dtype)]
+        steps.append(ElementPass("scale", scores, dtype, flops_each=2, row=keys))
+    steps.append(Matmul(rows, keys, value_depth, dtype, kv_heads))
+    steps.append(ElementPass("scale", node.output.elements, dtype))
     return Work(
         tuple(steps),
         "anchor",
@@ -34,10 +40,69 @@ def attention_work(node: Node) -> Work:
     )
 
 
-@cost_rule("neuronscope.attention_weights")
+def _batch_and_head_axes(node: Node, axis: int) -> Axes | None:
+    return elementwise_axes(node, axis) if axis < -2 else None
+
+
+def _steps_and_samples(node: Node) -> StepsAndSamples | None:
+    shape = node["query"].shape
+    return StepsAndSamples(steps=shape[2], samples=shape[0]) if len(shape) == 4 else None
+
+
+def _rebuild(op: str, named: Arguments) -> Node:
+    """Every kernel for attention is counted as the same operator."""
+    shape = (*named["query"].shape[:-1], named["value"].shape[-1])
+    return node_with_result("aten.scaled_dot_product_attention", named, shape)
+
+
+def _rebuild_backward(op: str, named: Arguments) -> Node:
+    grad = named.pop("grad")
+    return backward_node(op, _rebuild(op, named), grad, wanted=_OPERANDS, saved=_OPERANDS)
+
+
+_ATTENTION = Operator(
+    family="attention",
+    work=attention_work,
+    axes=_batch_and_head_axes,
+    multiplied=_OPERANDS,
+    steps_and_samples=_steps_and_samples,
+)
+_FLASH_SIGNATURE = Signature("query key value dropout_p is_causal", _rebuild)
+
+declare("scaled_dot_product_attention", _ATTENTION, is_kept_whole=True, grouped_heads_flag="enable_gqa")
+declare("_scaled_dot_product_flash_attention_for_cpu", _ATTENTION, signature=_FLASH_SIGNATURE)
+declare_measured("_scaled_dot_product_flash_attention", _FLASH_SIGNATURE)
+declare_measured(
+    "_scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention",
+    Signature("query key value attn_mask _ dropout_p is_causal", _rebuild),
+)
+declare_measured(
+    "_scaled_dot_product_flash_attention_for_cpu_backward",
+    Signature("grad query key value _ _ dropout_p is_causal", _rebuild_backward),
+)
+declare_measured(
+    "_scaled_dot_product_flash_attention_backward",
+    Signature("grad query key value _ _ _ _ _ _ dropout_p is_causal", _rebuild_backward),
+)
+declare_measured(
+    "_scaled_dot_product_efficient_attention_backward _scaled_dot_product_cudnn_attention_backward",
+    Signature("grad query key value", _rebuild_backward),
+)
+
+
 def attention_weights_work(node: Node) -> Work:
-    """The mask and softmax between the two products of materialized attention."""
+    """Count the mask and the softmax between the two matmuls of materialized attention."""
     scores = node["self"]
-    is_masked = node.get("attn_mask") or node.get("is_causal")
-    mask = [ElementPass("add", scores.elements, scores.dtype, row=scores.shape[-1])] if is_masked else []
-    return Work((*mask, *softmax_sweeps(scores.elements, scores.shape[-1], scores.dtype)), reduced=scores.shape[-1])
+    keys = scores.shape[-1]
+    steps: list[Step] = []
+    if node.get("attn_mask") or node.get("is_causal"):
+        steps.append(ElementPass("add", scores.elements, scores.dtype, row=keys))
+    steps += softmax_passes(scores.elements, keys, scores.dtype)
+    return Work(tuple(steps), reduced=keys)
+
+
+declare(
+    "neuronscope.attention_weights", Operator(family="softmax", work=attention_weights_work, gives_probabilities=True)
+)
+
+ATTENTION_OPS = names_where(lambda entry: entry.family == "attention")

@@ -1,126 +1,220 @@
-"""Matrix products in all their forms."""
+"""Matrix multiplication in all its forms."""
 
 from math import prod
+from typing import Any
+
+from msgspec.structs import replace
 
 from neuronscope.runtime.ir.graph import Node, View
-from neuronscope.runtime.ops.work import ElementPass, Matmul, Pairing, Step, Work, cost_rule
-
-FACTORS = {
-    "aten.linear": ("input", "weight"),
-    "aten.matmul": ("self", "other"),
-    "aten.mm": ("self", "mat2"),
-    "aten.bmm": ("self", "mat2"),
-    "aten._int_mm": ("self", "mat2"),
-    "aten._scaled_mm": ("self", "mat2"),
-    "aten._grouped_mm": ("self", "mat2"),
-    "aten.mv": ("self", "vec"),
-    "aten.dot": ("self", "tensor"),
-    "aten.vdot": ("self", "other"),
-    "aten.addmm": ("mat1", "mat2"),
-    "aten._addmm_activation": ("mat1", "mat2"),
-    "aten.addmv": ("mat", "vec"),
-    "aten.baddbmm": ("batch1", "batch2"),
-    "aten.addbmm": ("batch1", "batch2"),
-}
-"""The names of each product's left and right arguments."""
-
-
-def factors(node: Node) -> tuple[View, View]:
-    """The left as [..., rows, inner] and the right as [..., inner, columns], or either as a vector."""
-    left, right = (node[name] for name in FACTORS[node.op.removesuffix("_")])
-    return left, right.permuted((1, 0)) if node.op == "aten.linear" and len(right.shape) == 2 else right
+from neuronscope.runtime.ops.axes import Axes
+from neuronscope.runtime.ops.entry import Operator, Quantization, WeightAxes
+from neuronscope.runtime.ops.registry import declare, names_where, operator_named, operator_of
+from neuronscope.runtime.ops.signature import Arguments, Signature, node_with_result
+from neuronscope.runtime.ops.work import ElementPass, Matmul, Pairing, Step, Work, even_matmuls
 
 
 def addend_name(node: Node) -> str | None:
-    name = "bias" if "self" in FACTORS[node.op.removesuffix("_")] or node.op == "aten.linear" else "self"
+    """Return the name of the argument that a matmul adds to its result, or None if it adds nothing."""
+    name = operator_of(node).addend
     return name if node.get(name) is not None and node.get("beta", 1) != 0 else None
+
+
+def _factors(node: Node) -> tuple[View, View]:
+    """Return the left factor as [..., rows, inner] and the right as [..., inner, columns]. Either may be a vector."""
+    entry = operator_of(node)
+    left_name, right_name = entry.factors
+    left, right = node[left_name], node[right_name]
+    if entry.weight_axes.inner == -1 and len(right.shape) == 2:
+        right = right.permuted((1, 0))
+    return left, right
 
 
 def _distinct_matrices(view: View) -> int:
     return prod(length for length, stride in zip(view.shape[:-2], view.strides[:-2], strict=True) if stride)
 
 
-@cost_rule(" ".join(op for op in FACTORS if op != "aten._grouped_mm"))
-def matmul_work(node: Node) -> Work:
-    left, right = factors(node)
-    names = FACTORS[node.op.removesuffix("_")]
-    rows, inner = (1, *left.shape)[-2:]
+def matmul_work(node: Node, summed_batches: int = 1) -> Work:
+    left, right = _factors(node)
+    names = operator_of(node).factors
+    rows, inner = (1, *left.shape)[-2:]  # A vector is a single row.
     columns = right.shape[-1] if len(right.shape) > 1 else 1
-    results = node.output.elements * (left.shape[0] if node.op.startswith("aten.addbmm") else 1)
-    count = results // max(rows * columns, 1)
-    # Without a batch on one side, the batch on the other is only more rows or columns of one product.
+    count = node.output.elements * summed_batches // max(rows * columns, 1)
+    # Without a batch on one side, the batch on the other is only more rows or more columns of one matmul.
     if len(right.shape) <= 2 or (_distinct_matrices(right) == 1 and len(left.shape) == 3):
-        rows, count = rows * count, 1
+        rows *= count
+        count = 1
     elif len(left.shape) <= 2:
-        columns, count = columns * count, 1
-    repeats = {
-        name: count // max(_distinct_matrices(view), 1)
-        for name, view in zip(names, (left, right), strict=True)
-        if count > 1
-    }
+        columns *= count
+        count = 1
+    repeats = {}
+    if count > 1:
+        for name, view in zip(names, (left, right), strict=True):
+            repeats[name] = count // max(_distinct_matrices(view), 1)
+
     steps: list[Step] = [Matmul(rows, inner, columns, left.dtype, count)]
+    reads = {}
     if addend := addend_name(node):
         is_full = node[addend].distinct_elements > columns
         steps.append(ElementPass("add" if is_full else "bias", node.output.elements, node.output.dtype))
-    if node.op == "aten._addmm_activation":
-        steps.append(ElementPass("function", results, node.output.dtype))
-    ignored = {"self": 0} if "self" not in names and not addend else {}
+    elif "self" not in names:  # With a beta of zero, `self` is given but not read.
+        reads["self"] = 0
     pairing = Pairing(names[:1], names[1:], count, rows * columns)
-    return Work(tuple(steps), "anchor", reads=ignored, repeats=repeats, pairing=pairing)
+    return Work(tuple(steps), "anchor", reads=reads, repeats=repeats, pairing=pairing)
 
 
-@cost_rule("_grouped_mm")
+def summed_matmul_work(node: Node) -> Work:
+    """Count a batch of matmuls whose results are added into one matrix."""
+    left, _ = _factors(node)
+    return matmul_work(node, summed_batches=left.shape[0])
+
+
+def activated_matmul_work(node: Node) -> Work:
+    work = matmul_work(node)
+    activation = ElementPass("function", node.output.elements, node.output.dtype)
+    return replace(work, steps=(*work.steps, activation))
+
+
 def experts_work(node: Node) -> Work:
     """Rows spread evenly over as many experts as they can reach, and only those experts' weights are read."""
-    left, right = factors(node)
+    left, right = _factors(node)
     inner, columns = right.shape[-2:]
-    if (len(left.shape), len(right.shape)) != (2, 3):
-        product = Matmul(left.shape[-2], inner, columns, left.dtype, left.shape[0] if len(right.shape) == 3 else 1)
-        return Work((product,), "anchor")
+    if len(left.shape) != 2 or len(right.shape) != 3:
+        count = left.shape[0] if len(right.shape) == 3 else 1
+        return Work((Matmul(left.shape[-2], inner, columns, left.dtype, count),), "anchor")
     rows = left.shape[0]
-    active = max(min(right.shape[0], rows), 1)
-    share, fuller = divmod(rows, active)
-    loads = ((share + 1, fuller), (share, active - fuller))
+    active_experts = max(min(right.shape[0], rows), 1)
     return Work(
-        tuple(Matmul(load, inner, columns, left.dtype, count) for load, count in loads if count),
+        tuple(even_matmuls(rows, active_experts, inner, columns, left.dtype)),
         "anchor",
-        reads={"mat2": active * inner * columns},
+        reads={"mat2": active_experts * inner * columns},
         gathered={"mat2": inner * columns},
-        pairing=Pairing(("self",), ("mat2",), active, share * columns),
+        pairing=Pairing(("self",), ("mat2",), active_experts, rows // active_experts * columns),
     )
 
 
-@cost_rule("addr")
+def _matmul_axes(node: Node, axis: int) -> Axes | None:
+    """Columns come from the right factor, rows from the left, and a batch from both."""
+    entry = operator_of(node)
+    left, right = entry.factors
+    if len(node[right].shape) < 2:
+        return None
+    addend = addend_name(node)
+    axes = {addend: axis} if addend else {}
+    if axis == -1:
+        return axes | {right: entry.weight_axes.columns}
+    if entry.routes_to_experts or len(node[left].shape) < 2:
+        return None
+    if axis == -2:
+        return axes | {left: axis}
+    return axes | {left: axis, right: axis}
+
+
+def _quantization(node: Node) -> Quantization | None:
+    """On both sides, one scale covers the inner axis."""
+    entry = operator_of(node)
+    left, right = entry.factors
+    weight_rank = len(node[right].shape)
+    if weight_rank < 2:
+        return None
+    return Quantization(right, (weight_rank + entry.weight_axes.inner,), left, (len(node[left].shape) - 1,))
+
+
+def _absorbs_norm(node: Node) -> bool:
+    """A batch norm scales the second axis, which holds a linear layer's features only if it is also the last."""
+    return len(node.output.shape) == 2
+
+
+def _rebuild(op: str, named: Arguments) -> Node:
+    left, right = (named[name].shape for name in operator_named(op).factors)
+    columns = right[-1:] if len(right) > 1 else ()
+    return node_with_result(op, named, (*left[:-1], *columns))
+
+
+def _declare(names: str, defaults: Operator, factors: str, *, measured_as: str | None = None, **facts: Any) -> None:
+    """Declare matmuls by the names of their two factors, and of the arguments that a measured trace records."""
+    pair = tuple(factors.split())
+    signature = Signature(measured_as, _rebuild) if measured_as else None
+    declare(names, defaults, factors=pair, multiplied=pair, signature=signature, **facts)
+
+
+_MATMUL = Operator(family="matmul", work=matmul_work)
+_LAYER = replace(_MATMUL, takes_weight=True, axes=_matmul_axes, quantization=_quantization)
+_NOT_A_LAYER = {"takes_weight": False, "quantization": None, "multiplies_batches": False}
+"""A matmul that accumulates in place has no result of its own for a pass to replace."""
+
+_declare(
+    "linear",
+    _LAYER,
+    "input weight",
+    weight_axes=WeightAxes(inner=-1, columns=-2),
+    absorbs_norm=_absorbs_norm,
+    is_kept_whole=True,
+)
+_declare("matmul", _LAYER, "self other", multiplies_batches=True, is_kept_whole=True)
+_declare("mm", _LAYER, "self mat2", measured_as="self mat2")
+_declare("bmm", _LAYER, "self mat2", measured_as="self mat2", multiplies_batches=True)
+_declare("addmm", _LAYER, "mat1 mat2", measured_as="self mat1 mat2", addend="self", in_place=_NOT_A_LAYER)
+_declare(
+    "baddbmm",
+    _LAYER,
+    "batch1 batch2",
+    measured_as="self batch1 batch2",
+    addend="self",
+    multiplies_batches=True,
+    in_place=_NOT_A_LAYER,
+)
+_declare("_grouped_mm", _LAYER, "self mat2", work=experts_work, routes_to_experts=True)
+_declare("_int_mm _scaled_mm", _MATMUL, "self mat2", measured_as="self mat2")
+_declare("mv", _MATMUL, "self vec", measured_as="self vec")
+_declare("dot", _MATMUL, "self tensor", measured_as="self tensor")
+_declare("vdot", _MATMUL, "self other")
+_declare("addmv", _MATMUL, "mat vec", measured_as="self mat vec", addend="self")
+_declare("addbmm", _MATMUL, "batch1 batch2", addend="self", work=summed_matmul_work)
+_declare(
+    "_addmm_activation", _MATMUL, "mat1 mat2", measured_as="self mat1 mat2", addend="self", work=activated_matmul_work
+)
+
+
 def outer_product_work(node: Node) -> Work:
-    (rows, columns), dtype = node.output.shape, node.output.dtype
+    rows, columns = node.output.shape
+    dtype = node.output.dtype
     return Work((Matmul(rows, 1, columns, dtype), ElementPass("add", rows * columns, dtype)), "anchor")
 
 
-@cost_rule("bilinear")
 def bilinear_work(node: Node) -> Work:
-    features, first, second = node["weight"].shape
-    rows, dtype = node.output.elements // max(features, 1), node["weight"].dtype
-    steps: list[Step] = [Matmul(rows, first, features * second, dtype), Matmul(1, second, features, dtype, rows)]
+    """Count the first input times the weight, and then, for each row, that result times the second input."""
+    features, first_width, second_width = node["weight"].shape
+    rows = node.output.elements // max(features, 1)
+    dtype = node["weight"].dtype
+    steps: list[Step] = [
+        Matmul(rows, first_width, features * second_width, dtype),
+        Matmul(1, second_width, features, dtype, count=rows),
+    ]
     if node.get("bias"):
         steps.append(ElementPass("bias", node.output.elements, node.output.dtype))
     return Work(tuple(steps), "anchor")
 
 
-@cost_rule("linalg_solve_triangular")
 def substitution_work(node: Node) -> Work:
-    """Each result needs a multiply-add for half of a row, on average."""
-    return Work((ElementPass("combine", node.output.elements, node.output.dtype, node["self"].shape[-1]),), "alone")
+    """In a triangular solve, each result needs a multiply-add for half of a row, on average."""
+    row = node["self"].shape[-1]
+    return Work((ElementPass("combine", node.output.elements, node.output.dtype, flops_each=row),), "alone")
 
 
-@cost_rule("_euclidean_dist")
 def distance_work(node: Node) -> Work:
+    """Count Euclidean distances as a matmul, the addition of both squared norms, and a square root."""
     left, output = node["x1"], node.output
-    product = Matmul(output.shape[-2], left.shape[-1], output.shape[-1], left.dtype, prod(output.shape[:-2]))
-    return Work(
-        (
-            product,
-            ElementPass("scale", output.elements, output.dtype, 2),
-            ElementPass("function", output.elements, output.dtype),
-        ),
-        "anchor",
+    steps = (
+        Matmul(output.shape[-2], left.shape[-1], output.shape[-1], left.dtype, count=prod(output.shape[:-2])),
+        ElementPass("scale", output.elements, output.dtype, flops_each=2),
+        ElementPass("function", output.elements, output.dtype),
     )
+    return Work(steps, "anchor")
+
+
+declare("addr", _MATMUL, work=outer_product_work)
+declare("bilinear", _MATMUL, work=bilinear_work, multiplied=("input1", "input2", "weight"), is_kept_whole=True)
+declare("linalg_solve_triangular", _MATMUL, work=substitution_work)
+declare("_euclidean_dist", _MATMUL, work=distance_work)
+
+FACTORS = {op: operator_named(op).factors for op in names_where(lambda entry: entry.family == "matmul")}

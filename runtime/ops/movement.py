@@ -1,72 +1,132 @@
 """Copies, gathers and scatters. A lookup is charged for the rows that it touches, taking its ids to be distinct."""
 
+from functools import partial
 from math import prod
 
+from msgspec.structs import replace
+
 from neuronscope.runtime.ir.graph import Node, View
-from neuronscope.runtime.ops.work import ElementPass, Work, cost_rule
+from neuronscope.runtime.ops.axes import Axes, axes_except_dim, elementwise_axes
+from neuronscope.runtime.ops.entry import Operator
+from neuronscope.runtime.ops.registry import declare
+from neuronscope.runtime.ops.signature import Arguments, Signature, node_with_result, rebuild_like_self
+from neuronscope.runtime.ops.work import ElementPass, Work
+
+_MOVEMENT = Operator(family="movement")
+_LINEAR = replace(_MOVEMENT, saves="indices")
+_WRITES_CACHE = {"writes_cache": True}
 
 
-@cost_rule("clone _to_copy copy lift_fresh_copy neuronscope.cast")
 def copy_work(node: Node) -> Work:
-    source, output = node.get("src") or node["self"], node.output
+    source = node.get("src") or node["self"]
+    output = node.output
     is_transposed = source.shape == output.shape and source.innermost_axis not in (None, output.innermost_axis)
     step = ElementPass("transpose" if is_transposed else "copy", output.elements, source.dtype)
     return Work((step,), reads={"self": 0} if node.get("src") else {})
 
 
-@cost_rule(
-    "cat stack repeat flip roll constant_pad_nd pixel_shuffle pixel_unshuffle channel_shuffle im2col diag_embed "
-    "block_diag "
-    "slice_scatter select_scatter max_unpool2d max_unpool3d _pack_padded_sequence "
-    + " ".join(f"reflection_pad{axes}d replication_pad{axes}d" for axes in (1, 2, 3))
-)
+_COPY = replace(_LINEAR, work=copy_work, axes=elementwise_axes)
+
+declare("clone", _COPY, is_clone=True, passes_gradient_on=True)
+declare("_to_copy", _COPY, is_linear_in_self=True)
+declare("copy", _COPY, in_place={"writes_cache": True, "signature": Signature("self src", rebuild_like_self)})
+declare("lift_fresh_copy", _MOVEMENT, work=copy_work)
+
+
 def rearrangement_work(node: Node) -> Work:
     return Work((ElementPass("copy", node.output.elements, node.output.dtype),))
 
 
-@cost_rule("neuronscope.take")
-def take_work(node: Node) -> Work:
-    return Work((ElementPass("copy", node.output.elements, node.output.dtype),), reads={"self": node.output.elements})
+def _stack_axes(node: Node, axis: int) -> Axes | None:
+    rank = len(node.output.shape)
+    added_axis = node.get("dim", 0) % rank - rank
+    if axis == added_axis:
+        return None
+    # The operands lack the added axis, so the axes before it lie one closer to their end.
+    return {"tensors": axis + 1 if axis < added_axis else axis}
 
 
-@cost_rule("col2im")
-def fold_work(node: Node) -> Work:
+def _rebuild_cat(op: str, named: Arguments) -> Node:
+    return node_with_result(op, named, [sum(view.elements for view in named["tensors"])])
+
+
+declare(
+    "cat",
+    _LINEAR,
+    work=rearrangement_work,
+    axes=partial(axes_except_dim, default_dim=0),
+    writes_cache=True,
+    sums_operands=True,
+    signature=Signature("tensors", _rebuild_cat),
+)
+declare("stack", _LINEAR, work=rearrangement_work, axes=_stack_axes)
+declare("roll", _LINEAR, work=rearrangement_work, axes=axes_except_dim)
+declare("repeat flip constant_pad_nd pixel_shuffle im2col", _LINEAR, work=rearrangement_work)
+declare(
+    "pixel_unshuffle channel_shuffle diag_embed block_diag slice_scatter select_scatter max_unpool2d max_unpool3d "
+    "reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d replication_pad3d "
+    "_pack_padded_sequence",
+    _MOVEMENT,
+    work=rearrangement_work,
+)
+
+
+def rank_slice_work(node: Node) -> Work:
+    elements = node.output.elements
+    return Work((ElementPass("copy", elements, node.output.dtype),), reads={"self": elements})
+
+
+def column_sum_work(node: Node) -> Work:
+    """Count adding overlapping patches back into an image."""
     return Work((ElementPass("add", node["self"].elements, node.output.dtype),))
 
 
-@cost_rule("repeat_interleave")
 def repeated_indices_work(node: Node) -> Work:
     return Work((ElementPass("index", node.output.elements, node.output.dtype),))
 
 
-def _indexed_axes(node: Node) -> list[int]:
-    """The axes of `self` that a list of index tensors addresses. A mask addresses as many as it has."""
-    axes: list[int] = []
+declare("neuronscope.take", _LINEAR, work=rank_slice_work, needs_rank=True, takes_slice=True)
+declare("col2im", _LINEAR, work=column_sum_work)
+declare("repeat_interleave", _MOVEMENT, work=repeated_indices_work)
+
+
+def _run_length(table: View, indexed_axes: list[int]) -> int:
+    """Return how many elements move together for each index."""
+    return max(prod(length for axis, length in enumerate(table.shape) if axis not in indexed_axes), 1)
+
+
+def _run_length_along_dim(node: Node) -> int:
+    table = node["self"]
+    return _run_length(table, [node["dim"] % max(len(table.shape), 1)])
+
+
+def _run_length_of_indices(node: Node) -> int:
+    """An index tensor addresses one axis of `self`, a mask addresses as many as it has, and None skips one."""
+    indexed_axes: list[int] = []
     axis = 0
     for index in node["indices"]:
         width = len(index.shape) if index is not None and index.dtype == "bool" else 1
-        axes += range(axis, axis + width) if index is not None else ()
+        if index is not None:
+            indexed_axes += range(axis, axis + width)
         axis += width
-    return axes
+    return _run_length(node["self"], indexed_axes)
 
 
-def _run(table: View, axes: list[int]) -> int:
-    """Elements that move together for each index."""
-    return max(prod(length for axis, length in enumerate(table.shape) if axis not in axes), 1)
+def _run_length_of_broadcast(index: View) -> int:
+    """An index for each element moves them one by one, unless it is broadcast along some axes."""
+    return max(index.elements // max(index.distinct_elements, 1), 1)
 
 
-def _gather(name: str, elements: int, run: int, *steps: ElementPass) -> Work:
-    return Work(steps, "alone", reads={name: elements}, gathered={name: run})
+def _gather(name: str, elements: int, run_length: int, *steps: ElementPass) -> Work:
+    return Work(steps, "alone", reads={name: elements}, gathered={name: run_length})
 
 
-@cost_rule("embedding neuronscope.embedding_shard")
 def embedding_work(node: Node) -> Work:
     """Ids that are broadcast, such as positions across a batch, are known to repeat."""
     width = node["weight"].shape[1]
     return _gather("weight", node["indices"].distinct_elements * width, width)
 
 
-@cost_rule("embedding_bag _embedding_bag _embedding_bag_forward_only")
 def embedding_bag_work(node: Node) -> Work:
     weight = node["weight"]
     elements = node["indices"].elements * weight.shape[1]
@@ -74,65 +134,103 @@ def embedding_bag_work(node: Node) -> Work:
     return _gather("weight", elements, weight.shape[1], ElementPass("reduce", elements, weight.dtype, flops_each))
 
 
-@cost_rule("index_select")
 def index_select_work(node: Node) -> Work:
-    table = node["self"]
-    return _gather("self", node.output.elements, _run(table, [node["dim"] % max(len(table.shape), 1)]))
+    return _gather("self", node.output.elements, _run_length_along_dim(node))
 
 
-@cost_rule("index _unsafe_index")
 def index_work(node: Node) -> Work:
-    return _gather("self", node.output.elements, _run(node["self"], _indexed_axes(node)))
+    return _gather("self", node.output.elements, _run_length_of_indices(node))
 
 
-@cost_rule("gather take")
 def gather_work(node: Node) -> Work:
-    index = node["index"]
-    return _gather("self", node.output.elements, max(index.elements // max(index.distinct_elements, 1), 1))
+    return _gather("self", node.output.elements, _run_length_of_broadcast(node["index"]))
 
 
-def _scatter(node: Node, elements: int, run: int, *, accumulates: bool) -> Work:
+def _rebuild_embedding(op: str, named: Arguments) -> Node:
+    return node_with_result(op, named, (*named["indices"].shape, named["weight"].shape[1]))
+
+
+def _rebuild_index_select(op: str, named: Arguments) -> Node:
+    shape = list(named["self"].shape)
+    shape[named["dim"]] = named["index"].elements
+    return node_with_result(op, named, shape)
+
+
+def _rebuild_gather(op: str, named: Arguments) -> Node:
+    """As with `index_select`, a call is counted only if its `dim` was recorded."""
+    if "dim" not in named:
+        raise LookupError("dim")
+    return node_with_result(op, named, named["index"].shape)
+
+
+declare(
+    "embedding",
+    _LINEAR,
+    work=embedding_work,
+    is_embedding=True,
+    signature=Signature("weight indices", _rebuild_embedding),
+)
+declare("neuronscope.embedding_shard", _LINEAR, work=embedding_work, needs_rank=True)
+declare("embedding_bag", _MOVEMENT, work=embedding_bag_work, is_kept_whole=True)
+declare("_embedding_bag _embedding_bag_forward_only", _MOVEMENT, work=embedding_bag_work)
+declare(
+    "index_select",
+    _LINEAR,
+    work=index_select_work,
+    is_linear_in_self=True,
+    signature=Signature("self dim index", _rebuild_index_select),
+)
+declare("index", _LINEAR, work=index_work, is_linear_in_self=True)
+declare("_unsafe_index", _MOVEMENT, work=index_work)
+declare("gather", _LINEAR, work=gather_work, signature=Signature("self dim index", _rebuild_gather))
+declare("take", _MOVEMENT, work=gather_work)
+
+
+def _scatter(node: Node, elements: int, run_length: int, *, accumulates: bool) -> Work:
     """In place, only the addressed elements move. Otherwise the whole tensor is copied first."""
     target = node.output
-    elements = min(elements, target.elements) if not accumulates else elements
     steps = (ElementPass("add", elements, target.dtype),) if accumulates else ()
-    touched = min(elements, target.distinct_elements)
     if "self" not in node.mutates:
         return Work((ElementPass("copy", target.elements, target.dtype), *steps))
-    return Work(steps, reads={"self": touched if accumulates else 0}, written=touched, gathered={"": run})
+    touched = min(elements, target.distinct_elements)
+    return Work(steps, reads={"self": touched if accumulates else 0}, written=touched, gathered={"": run_length})
 
 
-@cost_rule("index_copy index_add index_reduce index_fill")
-def index_copy_work(node: Node) -> Work:
-    target = node["self"]
-    run = _run(target, [node["dim"] % max(len(target.shape), 1)])
-    accumulates = node.op.startswith(("aten.index_add", "aten.index_reduce"))
-    return _scatter(node, node["index"].elements * run, run, accumulates=accumulates)
+def index_copy_work(node: Node, *, accumulates: bool = False) -> Work:
+    run_length = _run_length_along_dim(node)
+    return _scatter(node, node["index"].elements * run_length, run_length, accumulates=accumulates)
 
 
-@cost_rule("index_put _index_put_impl")
 def index_put_work(node: Node) -> Work:
-    """How many places a mask selects is a value, so it is taken from the rows given, or else as all of them."""
-    run = _run(node["self"], _indexed_axes(node))
+    """How many places a mask selects depends on values, so it is taken from the rows given, or else as all of them."""
+    run_length = _run_length_of_indices(node)
     indices = [index for index in node["indices"] if index is not None]
     if any(index.dtype == "bool" for index in indices):
-        elements = node["values"].elements if node["values"].elements > run else node["self"].elements
+        elements = node["values"].elements if node["values"].elements > run_length else node["self"].elements
     else:
         rank = max(len(index.shape) for index in indices)
         shapes = [(1,) * (rank - len(index.shape)) + index.shape for index in indices]
-        elements = run * prod(max(lengths) for lengths in zip(*shapes, strict=True))
-    return _scatter(node, elements, run, accumulates=bool(node.get("accumulate")))
+        elements = run_length * prod(max(lengths) for lengths in zip(*shapes, strict=True))
+    return _scatter(node, elements, run_length, accumulates=bool(node.get("accumulate")))
 
 
-@cost_rule("scatter scatter_add scatter_reduce")
-def scatter_work(node: Node) -> Work:
+def scatter_work(node: Node, *, adds: bool = False) -> Work:
     index = node["index"]
-    accumulates = "add" in node.op or node.get("reduce") is not None
-    return _scatter(
-        node, index.elements, max(index.elements // max(index.distinct_elements, 1), 1), accumulates=accumulates
-    )
+    accumulates = adds or node.get("reduce") is not None
+    return _scatter(node, index.elements, _run_length_of_broadcast(index), accumulates=accumulates)
 
 
-@cost_rule("masked_scatter")
 def masked_scatter_work(node: Node) -> Work:
     return Work((ElementPass("combine", node.output.elements, node.output.dtype),))
+
+
+declare("index_copy", _LINEAR, work=index_copy_work, axes=axes_except_dim, in_place=_WRITES_CACHE)
+declare("index_fill", _MOVEMENT, work=index_copy_work)
+declare("index_add", _LINEAR, work=partial(index_copy_work, accumulates=True))
+declare("index_reduce", _MOVEMENT, work=partial(index_copy_work, accumulates=True))
+declare("index_put", _LINEAR, work=index_put_work, in_place=_WRITES_CACHE)
+declare("_index_put_impl", _MOVEMENT, work=index_put_work)
+declare("scatter", _LINEAR, work=scatter_work, in_place=_WRITES_CACHE)
+declare("scatter_add", _LINEAR, work=partial(scatter_work, adds=True))
+declare("scatter_reduce", _MOVEMENT, work=scatter_work)
+declare("masked_scatter", _MOVEMENT, work=masked_scatter_work)

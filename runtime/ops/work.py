@@ -1,15 +1,13 @@
 """What an operator must do on any device, from shapes alone. The emulator turns it into time."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal
 
 from msgspec import Struct
 
-from neuronscope.runtime.ir.graph import Node
-
 
 class Matmul(Struct, frozen=True, gc=False):
-    """`count` matrix products of [rows, inner] by [inner, columns]."""
+    """A batch of `count` multiplications of a [rows, inner] matrix by an [inner, columns] one."""
 
     rows: int
     inner: int
@@ -17,11 +15,11 @@ class Matmul(Struct, frozen=True, gc=False):
     dtype: str
     count: int = 1
     taps: int = 1
-    """A convolution adds up one such product for each position in its window."""
+    """A convolution adds up one such matmul for each position in its window."""
     groups: int = 1
-    """Independent products over the same rows, as in a grouped convolution."""
+    """A grouped convolution has this many independent matmuls over the same rows."""
     is_repeated: bool = False
-    """It computes again what was not stored, and so is no part of the model's FLOPs."""
+    """The matmul computes again what was not stored, and so is no part of the model's FLOPs."""
 
     @property
     def flops(self) -> int:
@@ -31,7 +29,7 @@ class Matmul(Struct, frozen=True, gc=False):
 
 PassKind = Literal[
     "function",  # exp, gelu, sqrt and so on, of one tensor
-    "bias",  # a constant added to a product
+    "bias",  # a constant added to a matmul's result
     "scale",  # a tensor with a scalar, or with one scalar for each row
     "add",  # two tensors added, subtracted or multiplied
     "combine",  # any other function of several tensors
@@ -53,9 +51,9 @@ class ElementPass(Struct, frozen=True, gc=False):
     dtype: str
     flops_each: int = 1
     row: int | None = None
-    """Length of the runs that must be handled together, as in a softmax."""
+    """Runs of this length must be handled together, as the rows of a softmax are."""
     rounds: int = 1
-    """Parts that must follow one another, as a recurrent layer's time steps do."""
+    """The pass has this many parts that must follow one another, as a recurrent layer's time steps do."""
 
     @property
     def flops(self) -> int:
@@ -76,6 +74,7 @@ Step = Matmul | ElementPass | Routine
 
 
 def is_multiplication(step: Step) -> bool:
+    """Whether a step runs on the Tensor engine."""
     return isinstance(step, Matmul) or (isinstance(step, Routine) and step.engine == "tensor")
 
 
@@ -89,39 +88,42 @@ class Pairing(Struct, frozen=True, gc=False):
     right: tuple[str, ...]
     count: int = 1
     results: int | None = None
-    """Elements of one problem's result, where it can be built block by block."""
+    """One problem's result has this many elements. It is given where the result can be built block by block."""
 
 
 Role = Literal["anchor", "light", "alone", "collective", "host"]
-"""For fusion: an anchor starts a kernel, light operators may join one, and the rest never share theirs."""
+"""In fusion, an anchor starts a kernel, light operators may join one, and the rest never share theirs."""
 
 
 class Work(Struct, frozen=True):
+    """The steps that one node takes, and how they use its arguments."""
+
     steps: tuple[Step, ...] = ()
     role: Role = "light"
     reads: Mapping[str, int] = {}
-    """Distinct elements read, for the arguments that are not read whole."""
+    """This gives the distinct elements read from each argument that is not read whole."""
     written: int | None = None
-    """Distinct elements written, where that is not the whole result."""
+    """This gives the distinct elements written, where that is not the whole result."""
     gathered: Mapping[str, int] = {}
-    """For arguments reached through indices, the elements in each contiguous run. The result's name is empty."""
+    """This gives the elements in each contiguous run of an argument reached through indices. The result is named ''."""
     repeats: Mapping[str, int] = {}
-    """For arguments that are broadcast across separate products, how many of them each part takes part in."""
+    """For an argument that is broadcast across separate matmuls, this gives how many of them use each part of it."""
     revisits: Mapping[str, int] = {}
-    """For arguments needed again at each time step, the number of steps."""
+    """For an argument that is needed again at each time step, this gives the number of steps."""
     pairing: Pairing | None = None
     causal: tuple[int, int] | None = None
-    """Queries and keys under a causal mask, whose fully masked tiles need not be computed."""
+    """These are the numbers of queries and keys under a causal mask. Fully masked tiles need not be computed."""
     reduced: int = 1
-    """Elements that must all be seen before any result is ready."""
+    """This many elements must all be seen before any result is ready."""
     size_bytes: int | None = None
-    """All that it reads and writes, where that was declared."""
+    """The size covers all that the operator reads and writes. It is given only where the user declared it."""
     in_hbm: bool = False
-    """Its operands and results cannot stay on chip."""
+    """The operator's operands and results cannot stay on chip."""
     modelled: bool = True
 
     @property
     def model_flops(self) -> int:
+        """The model's FLOPs are those of the matmuls, apart from any that repeat earlier work."""
         return sum(
             step.flops for step in self.steps if is_multiplication(step) and not getattr(step, "is_repeated", False)
         )
@@ -131,22 +133,7 @@ class Work(Struct, frozen=True):
         return sum(step.flops for step in self.steps)
 
 
-Rule = Callable[[Node], Work]
-RULES: dict[str, Rule] = {}
-
-
-def cost_rule(names: str) -> Callable[[Rule], Rule]:
-    """Register a rule for operators named with spaces between. A bare name is ATen's, and covers its in-place form."""
-
-    def register(rule: Rule) -> Rule:
-        for name in names.split():
-            op = name if "." in name else f"aten.{name}"
-            if op in RULES:
-                raise ValueError(f"{op} already has a cost rule")
-            RULES[op] = rule
-        return rule
-
-    return register
+UNMODELLED = Work(role="alone", modelled=False)
 
 
 def ceil_div(dividend: int, divisor: int) -> int:
@@ -154,14 +141,27 @@ def ceil_div(dividend: int, divisor: int) -> int:
 
 
 def split(total: int, weights: Sequence[int]) -> list[int]:
-    """Whole parts in proportion to `weights`, which add up to `total` exactly."""
-    weights = weights if any(weights) else [1] * len(weights)
-    parts, seen, given, whole = [], 0, 0, sum(weights)
+    """Divide `total` into whole parts that are in proportion to `weights` and add up to it exactly."""
+    if not any(weights):
+        weights = [1] * len(weights)
+    total_weight = sum(weights)
+    parts = []
+    weight_so_far = 0
+    given_so_far = 0
     for weight in weights:
-        seen += weight
-        parts.append(total * seen // whole - given)
-        given += parts[-1]
+        weight_so_far += weight
+        part = total * weight_so_far // total_weight - given_so_far
+        parts.append(part)
+        given_so_far += part
     return parts
+
+
+def even_matmuls(rows: int, count: int, inner: int, columns: int, dtype: str) -> list[Matmul]:
+    """Share `rows` as evenly as possible among `count` matmuls, of which some may have one row more than the rest."""
+    rows_each, fuller = divmod(rows, count)
+    matmuls = [Matmul(rows_each + 1, inner, columns, dtype, fuller)] if fuller else []
+    matmuls.append(Matmul(rows_each, inner, columns, dtype, count - fuller))
+    return matmuls
 
 
 ATTENTION_TILE = 128
@@ -169,9 +169,11 @@ ATTENTION_TILE = 128
 
 
 def computed_share(causal: tuple[int, int] | None) -> float:
-    """The share of score tiles that a causal mask does not hide entirely."""
+    """Return the share of score tiles that a causal mask does not hide entirely."""
     if causal is None or 0 in causal:
         return 1.0
     query_tiles, key_tiles = (ceil_div(length, ATTENTION_TILE) for length in causal)
     diagonal = min(query_tiles, key_tiles)
-    return (diagonal * (diagonal + 1) / 2 + (query_tiles - diagonal) * key_tiles) / (query_tiles * key_tiles)
+    triangle_tiles = diagonal * (diagonal + 1) / 2
+    tiles_below = (query_tiles - diagonal) * key_tiles
+    return (triangle_tiles + tiles_below) / (query_tiles * key_tiles)

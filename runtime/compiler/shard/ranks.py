@@ -1,19 +1,20 @@
-"""Which values of a sharded graph differ from rank to rank."""
+"""Find which values of a sharded graph differ from rank to rank."""
 
 from neuronscope.runtime.ir.graph import Graph, Node
-
-_RANKED_OPS = ("neuronscope.take", "neuronscope.embedding_shard")
-_JOINING_OPS = ("neuronscope.all_reduce", "neuronscope.all_gather")
+from neuronscope.runtime.ops import forward_operator_of, operator_of
 
 
 def needs_rank(node: Node) -> bool:
-    return (node.gradient.forward if node.gradient else node).op in _RANKED_OPS
+    """Whether a node must be told which rank it runs on."""
+    return forward_operator_of(node).needs_rank
 
 
 def varying_buffers(graph: Graph) -> set[int]:
-    """The others are the same on every rank."""
+    """Return the buffers that differ between ranks. Every other buffer is the same on all of them."""
     varying: set[int] = set()
     for node in (*graph.prelude, *graph.nodes):
-        if needs_rank(node) or (node.op not in _JOINING_OPS and any(view.buffer in varying for view in node.operands)):
+        if operator_of(node).among == "ranks":  # A collective gives every rank the same result.
+            continue
+        if needs_rank(node) or any(view.buffer in varying for view in node.operands):
             varying.update(view.buffer for view in node.written)
     return varying

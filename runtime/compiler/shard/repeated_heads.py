@@ -3,11 +3,13 @@
 from msgspec.structs import replace
 
 from neuronscope.runtime.ir.graph import Graph, Node, View, dense_strides, mutated_buffers
-from neuronscope.runtime.ops.attention import ATTENTION_OPS
+from neuronscope.runtime.ops import operator_of
 
 
 def share_repeated_heads(graph: Graph) -> Graph:
-    made_by = {node.output.buffer: (index, node) for index, node in enumerate(graph.nodes) if node.op == "aten.clone"}
+    made_by = {
+        node.output.buffer: (index, node) for index, node in enumerate(graph.nodes) if operator_of(node).is_clone
+    }
     last_write = {view.buffer: index for index, node in enumerate(graph.nodes) for view in node.written}
     mutated = mutated_buffers(graph.nodes)
 
@@ -34,7 +36,10 @@ def share_repeated_heads(graph: Graph) -> Graph:
         key, value = original(node["key"]), original(node["value"])
         if key is None or value is None or key.shape[1] != value.shape[1]:
             return node
-        grouped = {"enable_gqa": True} if node.op == ATTENTION_OPS[0] else {}
+        flag = operator_of(node).grouped_heads_flag
+        grouped = {flag: True} if flag else {}
         return replace(node, arguments=node.arguments | {"key": key, "value": value} | grouped)
 
-    return replace(graph, nodes=tuple(shared(node) if node.op in ATTENTION_OPS else node for node in graph.nodes))
+    return replace(
+        graph, nodes=tuple(shared(node) if operator_of(node).family == "attention" else node for node in graph.nodes)
+    )

@@ -5,22 +5,18 @@ from statistics import median
 from msgspec.structs import replace
 
 from neuronscope.runtime.compiler.dead_code import drop_dead_code
-from neuronscope.runtime.compiler.shard.axes import weight_axes
 from neuronscope.runtime.compiler.shard.cut import Cut, even_cut, grouped_cut, resized
 from neuronscope.runtime.compiler.shard.repeated_heads import share_repeated_heads
 from neuronscope.runtime.compiler.shard.slicer import Flow, RecutError, Slicer
 from neuronscope.runtime.ir.graph import FIXED_KINDS, Argument, Graph, Node, View, new_view
-from neuronscope.runtime.ops import work_of
-from neuronscope.runtime.ops.matmul import FACTORS, addend_name
+from neuronscope.runtime.ops import operator_of, work_of
+from neuronscope.runtime.ops.matmul import addend_name
 from neuronscope.traces.notes import Note
 from neuronscope.traces.settings.dtypes import FLOATS
 from neuronscope.traces.units import format_share
 
 MIN_GATHERED_SHARE = 0.2
 """A weight this much smaller than the model's usual one, such as a router, is not worth a collective."""
-
-# Each is linear in `self`, so ranks can apply it to their partial sums and add those up afterwards.
-_LINEAR_IN_SELF = frozenset(f"aten.{name}" for name in ("index", "index_select", "mul", "sum", "_to_copy"))
 
 
 def shard(graph: Graph, ranks: int) -> Graph:
@@ -46,7 +42,7 @@ class _Sharder:
             if index not in self._replaced and weight.elements >= least:
                 self._split_columns(index)
         for index, node in enumerate(flow.nodes):
-            if node.op == "aten.embedding" and flow.buffers[node["weight"].buffer].kind in FIXED_KINDS:
+            if operator_of(node).is_embedding and flow.buffers[node["weight"].buffer].kind in FIXED_KINDS:
                 # A table of positions, which is narrower than the vocabulary, is as cheap to copy as a small layer.
                 rows = node["weight"].shape[0]
                 if node["weight"].elements >= least and rows >= max(node["weight"].shape[1], self._ranks):
@@ -59,7 +55,7 @@ class _Sharder:
 
     def _split_rows(self, index: int) -> None:
         flow, node = self._flow, self._flow.nodes[index]
-        left_name, right_name = FACTORS[node.op]
+        left_name, right_name = operator_of(node).factors
         left, weight = node[left_name], node[right_name]
         if node.get("alpha", 1) != 1 or node.get("beta", 1) != 1 or len(flow.readers[left.buffer]) > 1:
             return
@@ -88,7 +84,9 @@ class _Sharder:
         if not slicer.split_weights:
             return
 
-        rows, _ = flow.take(weight, len(weight.shape) + weight_axes(node)[0], cut, node, zero_padding=True)
+        rows, _ = flow.take(
+            weight, len(weight.shape) + operator_of(node).weight_axes.inner, cut, node, zero_padding=True
+        )
         partial = self._like(node.output)
         addend = addend_name(node)
         arguments = {name: value for name, value in node.arguments.items() if name not in (addend, "alpha", "beta")}
@@ -140,19 +138,24 @@ class _Sharder:
         node = flow.nodes[position]
         uses = [operand for operand in node.operands if operand.buffer == view.buffer]
         is_linear = (
-            node.op in _LINEAR_IN_SELF and uses == [node["self"]] and not node.mutates and node.output.dtype in FLOATS
+            operator_of(node).is_linear_in_self
+            and uses == [node["self"]]
+            and not node.mutates
+            and node.output.dtype in FLOATS
         )
         return position if is_linear and position not in self._replaced else None
 
     def _split_columns(self, index: int) -> None:
         flow, node = self._flow, self._flow.nodes[index]
-        output, name, addend = node.output, FACTORS[node.op][1], addend_name(node)
+        output, name, addend = node.output, operator_of(node).factors[1], addend_name(node)
         if output.shape[-1] < self._ranks:
             return
         axis, cut = len(output.shape) - 1, even_cut(output.shape[-1], self._ranks)
         arguments = dict(node.arguments)
         nodes: list[Node] = []
-        arguments[name], _ = flow.take(node[name], len(node[name].shape) + weight_axes(node)[1], cut, node)
+        arguments[name], _ = flow.take(
+            node[name], len(node[name].shape) + operator_of(node).weight_axes.columns, cut, node
+        )
         if addend and node[addend].shape[-1:] == output.shape[-1:]:
             arguments[addend], nodes = flow.take(node[addend], len(node[addend].shape) - 1, cut, node)
         piece = new_view(flow.buffers, resized(output, axis, cut.size).shape, output.dtype)

@@ -5,7 +5,7 @@ from math import gcd
 
 from msgspec.structs import replace
 
-from neuronscope.runtime.compiler.shard.axes import PRODUCTS, argument_axes
+from neuronscope.runtime.compiler.shard.axes import argument_axes
 from neuronscope.runtime.compiler.shard.cut import Cut, Window, locate, rebased, resized
 from neuronscope.runtime.ir.graph import (
     FIXED_KINDS,
@@ -18,8 +18,7 @@ from neuronscope.runtime.ir.graph import (
     inherited,
     new_view,
 )
-from neuronscope.runtime.ops.attention import ATTENTION_OPS
-from neuronscope.runtime.ops.matmul import FACTORS
+from neuronscope.runtime.ops import operator_of
 
 MAX_DEPTH = 80
 """Operators to follow back. A transformer block needs under 30; an unrolled scan would exhaust Python's stack."""
@@ -54,7 +53,7 @@ class Flow:
 
     def weight_of(self, node: Node) -> View | None:
         """The right argument of a product, if it is a matrix known before the call."""
-        weight: View | None = node[FACTORS[node.op][1]] if node.op in PRODUCTS else None
+        weight: View | None = node[operator_of(node).factors[1]] if operator_of(node).takes_weight else None
         is_fixed = weight is not None and self.buffers[weight.buffer].kind in FIXED_KINDS
         return weight if weight is not None and is_fixed and len(weight.shape) > 1 else None
 
@@ -158,7 +157,7 @@ class Slicer:
             if len(view.shape) < -axis or view.shape[axis] == 1:
                 return view
             axis += len(view.shape)
-            if node.op in ATTENTION_OPS and view.shape[axis] != whole_length:
+            if operator_of(node).family == "attention" and view.shape[axis] != whole_length:
                 if cut.groups is None or (cut.units, cut.groups.units) != (whole_length, view.shape[axis]):
                     raise RecutError(whole_length, view.shape[axis])
                 return self.slice(view, axis, cut.groups, index)

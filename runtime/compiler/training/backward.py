@@ -7,25 +7,9 @@ from msgspec.structs import replace
 from neuronscope.runtime.compiler.shard.ranks import varying_buffers
 from neuronscope.runtime.compiler.training.gradient_buffers import GradientBuffers
 from neuronscope.runtime.ir.graph import Argument, Gradient, Graph, Node, View, compact, new_view
-from neuronscope.runtime.ops import work_of
-from neuronscope.runtime.ops.attention import ATTENTION_OPS
+from neuronscope.runtime.ops import operator_of, work_of
 from neuronscope.traces.errors import InputError
 from neuronscope.traces.settings.dtypes import FLOATS
-
-
-def _aten(names: str) -> frozenset[str]:
-    return frozenset(name if "." in name else f"aten.{name}" for name in names.split())
-
-
-# What each backward operator needs of the forward pass, as in PyTorch. Any other needs all its operands.
-_LINEAR = _aten(
-    "add sub rsub neg clone _to_copy copy sum mean cumsum cat stack repeat flip roll constant_pad_nd tril triu where "
-    "masked_fill embedding index index_select gather index_put index_copy index_add scatter scatter_add "
-    "nll_loss_forward nll_loss2d_forward avg_pool2d avg_pool3d _adaptive_avg_pool2d upsample_nearest2d "
-    "upsample_bilinear2d pixel_shuffle im2col col2im neuronscope.cast neuronscope.take neuronscope.embedding_shard"
-)
-_FROM_RESULT = _aten("relu tanh sigmoid exp _softmax _safe_softmax _log_softmax native_dropout")
-_PASSING_ON = _aten("add clone neuronscope.all_reduce")
 
 
 class Differentiated(NamedTuple):
@@ -102,12 +86,12 @@ class _Differentiator:
         return Differentiated(replace(graph, buffers=tuple(self._buffers), nodes=nodes), found)
 
     def _step(self, index: int, node: Node, wanted: list[int], incoming: tuple[View | None, ...]) -> None:
-        op, names, grad = node.op.removesuffix("_"), node.operand_names, incoming[0]
-        if op == "neuronscope.all_gather":
+        entry, names, grad = operator_of(node), node.operand_names, incoming[0]
+        if entry.collective == "all_gather":
             piece = self._gradients.blank(node["self"])
             self._gradients.emit("neuronscope.take", node.arguments | {"self": grad, "zero_padding": True}, piece)
             return self._give(node, 0, piece)
-        if op in _PASSING_ON and grad and node.get("alpha", 1) == 1:
+        if entry.passes_gradient_on and grad and node.get("alpha", 1) == 1:
             for position in [
                 at
                 for at in wanted
@@ -115,19 +99,17 @@ class _Differentiator:
             ]:
                 self._give(node, position, grad)
                 wanted = [at for at in wanted if at != position]
-        pairing = None if op in ATTENTION_OPS else work_of(node).pairing
-        factors = (*pairing.left, *pairing.right) if pairing else ("self", "other") if op == "aten.mul" else ()
-        is_linear = op in _LINEAR or (op == "aten.div" and len(node.operands) == 1)
+        pairing = None if entry.family == "attention" else work_of(node).pairing
+        factors = (*pairing.left, *pairing.right) if pairing else entry.factors if entry.saves == "other factor" else ()
+        is_linear = entry.saves == "indices" or (entry.saves == "operands if several" and len(node.operands) == 1)
         exact = {
-            at
-            for at, view in enumerate(node.operands)
-            if view.dtype not in FLOATS or (names[at] == "weight" and "nll" in op)
+            at for at, view in enumerate(node.operands) if view.dtype not in FLOATS or names[at] in entry.also_saves
         }
         # The input's gradient comes last, so that what follows can fuse with it.
         for group in (
             [[at] for at in sorted(wanted, key=lambda at: (names[at] in factors, -at))] if factors else [wanted]
         ):
-            if op in _FROM_RESULT:
+            if entry.saves == "result":
                 needed = set()
             elif factors:
                 needed = exact | {
@@ -148,7 +130,7 @@ class _Differentiator:
     def _emit(self, index: int, node: Node, gradient: Gradient, incoming: tuple[View | None, ...]) -> None:
         op = node.op.removesuffix("_")
         saved = tuple(self._kept(index, node.operands[at], is_result=False) for at in gradient.saved)
-        result = self._kept(index, node.written[-1], is_result=True) if op in _FROM_RESULT else None
+        result = self._kept(index, node.written[-1], is_result=True) if operator_of(node).saves == "result" else None
         outputs = [self._gradients.blank(node.operands[at]) for at in gradient.wanted]
         arguments: dict[str, Argument] = {"grad": incoming, "saved": saved, "result": result}
         name = f"{op.removesuffix('_forward')}_backward"

@@ -6,11 +6,12 @@ from typing import Any
 from msgspec.structs import replace
 
 from neuronscope.runtime.ir.graph import FIXED_KINDS, Argument, Buffer, Graph, Node, View, flat_view
+from neuronscope.runtime.ops import names_where, operator_named
 from neuronscope.traces.settings.options import Options
 
-STATES = {"adamw": 2, "sgd": 0, "momentum": 1}
-UPDATE_OPS = frozenset(f"neuronscope.{name}" for name in (*STATES, "average_gradients"))
-"""From the first of these on, kernels run once in a step, however many gradients are accumulated."""
+STATES = {name: operator_named(f"neuronscope.{name}").optimizer_states or 0 for name in ("adamw", "sgd", "momentum")}
+"""This gives the number of tensors that each value of `--optimizer` keeps for each weight."""
+UPDATE_OPS = names_where(lambda entry: entry.is_update)
 
 
 def with_update(graph: Graph, gradients: dict[int, int], options: Options) -> Graph:

@@ -11,7 +11,6 @@ from helpers import Calls, graph_of, meta, only_row, op_names, profiled, tables_
 from neuronscope.runtime.frontends.models.loader import capture_source, find_source
 from neuronscope.runtime.frontends.models.request import Request
 from neuronscope.runtime.ops import reads_of, work_of
-from neuronscope.runtime.ops.work import cost_rule
 from zoo import write_config
 
 attention = functional.scaled_dot_product_attention
@@ -267,11 +266,6 @@ def test_an_operator_without_a_rule_pays_for_its_bytes_and_is_listed():
     assert row["hbm_bytes"] == row["min_bytes"] == 2 * 64 * 4
     assert row["time_s"] > 0
     assert row[["flops", "bound", "intensity"]].isna().all()
-
-
-def test_an_operator_cannot_have_two_rules():
-    with pytest.raises(ValueError, match=r"aten\.mm already has"):
-        cost_rule("mm")(work_of)
 
 
 def test_a_product_agrees_with_pytorch_on_a_whole_network():
