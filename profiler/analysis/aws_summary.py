@@ -9,83 +9,112 @@ import hashlib
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
-from neuronscope.profiler.analysis.tables import Analysis, ProgramTables
+from neuronscope.profiler.analysis.program import ProgramTables
+from neuronscope.profiler.analysis.tables import Analysis
 from neuronscope.profiler.analysis.utilization import busy_until_ns
-from neuronscope.traces.schema import ENGINES
+from neuronscope.traces.schema import ENGINES, ProgramRecord
 from neuronscope.traces.units import NS_PER_S
 
-
-def aws_summary(analysis: Analysis) -> dict[str, dict[str, Any]]:
-    """One entry for each program, the one with the most time first."""
-    return {
-        f"n_{hashlib.sha1(program.record.name.encode()).hexdigest()}": dict(
-            sorted((_metrics(program) | {"origin": analysis.trace.manifest.origin}).items())
-        )
-        for program in analysis.by_time
-    }
+Metrics = dict[str, Any]
 
 
-def _metrics(program: ProgramTables) -> dict[str, Any]:
-    record, hardware = program.record, program.record.hardware
-    if record.measured:
-        known = {
-            "instance_type": hardware.instance,
-            "total_time": record.device_ns / NS_PER_S,
-            "model_flops": record.model_flops,
-        }
-        return record.measured.metrics or {name: value for name, value in known.items() if value is not None}
+def aws_summary(analysis: Analysis) -> dict[str, Metrics]:
+    """Return an entry for each program. The program with the most time comes first."""
+    entries = {}
+    for program in analysis.by_time:
+        record = program.record
+        metrics = _measured_metrics(record) if record.measured else _emulated_metrics(program)
+        metrics["origin"] = program.origin
+        digest = hashlib.sha1(record.name.encode()).hexdigest()
+        entries[f"n_{digest}"] = dict(sorted(metrics.items()))
+    return entries
+
+
+def _measured_metrics(record: ProgramRecord) -> Metrics:
+    """Return AWS's own summary as it was read, or else the few metrics that any measurement gives."""
+    if record.measured and record.measured.metrics:
+        return dict(record.measured.metrics)
+    metrics: Metrics = {"instance_type": record.hardware.instance, "total_time": record.device_ns / NS_PER_S}
+    if record.model_flops is not None:
+        metrics["model_flops"] = record.model_flops
+    return metrics
+
+
+def _emulated_metrics(program: ProgramTables) -> Metrics:
+    """Return the metrics of one core of the slowest stage."""
+    record = program.record
     stage = int(program.ops.groupby("stage")["time_ns"].sum().idxmax())
-    ops, intervals = (table[table["stage"] == stage] for table in (program.ops, program.intervals))
-    total_s = record.device_ns / NS_PER_S
-    peaks = hardware.peak_flops_per_s["tensor"]
-    peak = peaks.get("bf16", max(peaks.values()))
-    stack_bytes_per_s = (hardware.chip_bandwidth_bytes_per_s or 0) / hardware.memory_stacks
-    model_flops, hardware_flops, traffic_bytes = (
-        int(ops[name].sum()) for name in ("model_flops", "tensor_flops", "hbm_bytes")
-    )
+    ops = program.ops[program.ops["stage"] == stage]
+    intervals = program.intervals[program.intervals["stage"] == stage]
+    buffers = program.buffers[program.buffers["stage"] == stage]
+
+    metrics: Metrics = {"instance_type": record.hardware.instance, "total_time": record.device_ns / NS_PER_S}
+    metrics |= _memory_metrics(ops, intervals, buffers)
+    metrics |= _roofline_metrics(record, ops)
+    if record.device_ns:
+        metrics |= _activity_metrics(record, intervals)
+    if program.summary.unmodelled_ops:
+        metrics["unmodelled_ops"] = program.summary.unmodelled_ops
+    return metrics
+
+
+def _memory_metrics(ops: pd.DataFrame, intervals: pd.DataFrame, buffers: pd.DataFrame) -> Metrics:
+    def moved_bytes(activity: str) -> int:
+        return int(intervals.loc[intervals["activity"] == activity, "size_bytes"].sum())
+
     written_bytes = int(ops["written_bytes"].sum())
-    ratio = peak / hardware.lnc / stack_bytes_per_s
-
-    def moved_bytes(*activities: str) -> int:
-        return int(intervals.loc[intervals["activity"].isin(activities), "size_bytes"].sum())
-
-    metrics: dict[str, Any] = {
-        "instance_type": hardware.instance,
-        "total_time": total_s,
-        "model_flops": model_flops,
-        "hbm_read_bytes": traffic_bytes - written_bytes,
+    weights = buffers[(buffers["space"] == "hbm") & (buffers["kind"] == "weights")]
+    return {
+        "hbm_read_bytes": int(ops["hbm_bytes"].sum()) - written_bytes,
         "hbm_write_bytes": written_bytes,
         "spill_save_bytes": moved_bytes("store activations"),
         "spill_reload_bytes": moved_bytes("load activations"),
         "weight_queue_bytes": int(ops["weight_bytes"].sum()),
-        "weight_size_bytes": int(
-            program.buffers.query("stage == @stage and space == 'hbm' and kind == 'weights'")["size_bytes"].sum()
-        ),
-        "peak_flops_bandwidth_ratio": ratio,
+        "weight_size_bytes": int(weights["size_bytes"].sum()),
+    }
+
+
+def _roofline_metrics(record: ProgramRecord, ops: pd.DataFrame) -> Metrics:
+    hardware = record.hardware
+    peaks = hardware.peak_flops_per_s["tensor"]
+    peak_flops_per_s = peaks.get("bf16", max(peaks.values()))
+    stack_bytes_per_s = (hardware.chip_bandwidth_bytes_per_s or 0) / hardware.memory_stacks
+    model_flops = int(ops["model_flops"].sum())
+    hardware_flops = int(ops["tensor_flops"].sum())
+    traffic_bytes = int(ops["hbm_bytes"].sum())
+    total_s = record.device_ns / NS_PER_S
+
+    metrics: Metrics = {
+        "model_flops": model_flops,
+        "peak_flops_bandwidth_ratio": peak_flops_per_s / hardware.lnc / stack_bytes_per_s,
     }
     if traffic_bytes:
+        ridge = peak_flops_per_s / stack_bytes_per_s
         metrics["mm_arithmetic_intensity"] = hardware_flops / traffic_bytes
-        metrics["mfu_max_achievable_estimated_percent"] = min(
-            model_flops / traffic_bytes / (peak / stack_bytes_per_s), 1.0
-        )
+        metrics["mfu_max_achievable_estimated_percent"] = min(model_flops / traffic_bytes / ridge, 1.0)
     if total_s:
-        metrics["mfu_estimated_percent"] = model_flops / (peak * total_s)
-        metrics["mfu_inst_estimated_percent"] = hardware_flops / (peak * total_s)
+        metrics["mfu_estimated_percent"] = model_flops / (peak_flops_per_s * total_s)
+        metrics["mfu_inst_estimated_percent"] = hardware_flops / (peak_flops_per_s * total_s)
         metrics["mbu_estimated_percent"] = traffic_bytes / (stack_bytes_per_s * total_s)
-        lanes = {f"{engine}_engine": [engine] for engine in ENGINES} | {
-            "dma": ["dma"],
-            "total": [*ENGINES, "dma", "link"],
-        }
-        if record.ranks * record.stages > 1:
-            lanes["cc_op"] = ["link"]
-            metrics["cc_op_count"] = int((intervals["lane"] == "link").sum())
-        for name, members in lanes.items():
-            busy_s = (
-                float(busy_until_ns(intervals[intervals["lane"].isin(members)], np.array([record.device_ns]))[0])
-                / NS_PER_S
-            )
-            metrics |= {f"{name}_active_time": busy_s, f"{name}_active_time_percent": busy_s / total_s}
-    if program.summary.unmodelled_ops:
-        metrics["unmodelled_ops"] = program.summary.unmodelled_ops
+    return metrics
+
+
+def _activity_metrics(record: ProgramRecord, intervals: pd.DataFrame) -> Metrics:
+    """Return how long each engine, DMA and the collectives were active. The device must have taken some time."""
+    metrics: Metrics = {}
+    lanes_by_name = {f"{engine}_engine": [engine] for engine in ENGINES}
+    lanes_by_name["dma"] = ["dma"]
+    lanes_by_name["total"] = [*ENGINES, "dma", "link"]
+    if record.ranks * record.stages > 1:
+        lanes_by_name["cc_op"] = ["link"]
+        metrics["cc_op_count"] = int((intervals["lane"] == "link").sum())
+
+    total_s = record.device_ns / NS_PER_S
+    for name, lanes in lanes_by_name.items():
+        (busy_ns,) = busy_until_ns(intervals[intervals["lane"].isin(lanes)], np.array([record.device_ns]))
+        busy_s = float(busy_ns) / NS_PER_S
+        metrics[f"{name}_active_time"] = busy_s
+        metrics[f"{name}_active_time_percent"] = busy_s / total_s
     return metrics

@@ -1,4 +1,4 @@
-"""Compare two programs, matching operators by module."""
+"""The comparison of two programs, with their operators matched by module."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -6,58 +6,118 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
+from neuronscope.profiler.analysis.comparisons import Comparison, compare
 from neuronscope.profiler.analysis.modules import fold_modules
-from neuronscope.profiler.analysis.tables import ProgramTables
+from neuronscope.profiler.analysis.operators import CAUSES, UNCLASSIFIED
+from neuronscope.profiler.analysis.program import ProgramTables
 from neuronscope.runtime.ir.graph import plain_name
-from neuronscope.traces.schema import WHOLE_GRAPH_ROW
+from neuronscope.traces.schema import LANES
 
-# The same layer appears under several names, depending on how it was recorded or split.
-_MATMUL = "matmul"
 ALL_MODULES = "(all)"
-
-
-def _by_module(program: ProgramTables, *, by_type: bool) -> pd.DataFrame:
-    ops = program.ops.sort_values("time_ns", ascending=False, kind="stable")
-    is_matmul = ops["op"].str.contains(r"linear|(?:\b|_|add|b)mm\b|matmul|dot") & ~ops["op"].str.contains("upsample")
-    kinds = ops["op"].mask(is_matmul, _MATMUL)
-    if by_type:
-        kinds = kinds.map({kind: plain_name(kind) for kind in kinds.unique()})
-        kinds = kinds.mask(kinds.str.contains("scaled_dot_product"), "attention")
-        ops = ops.assign(module=ALL_MODULES, op=kinds, shapes=None)
-    groups = ops.assign(kind=kinds).groupby(["module", "kind"])
-    columns = {"op": "first", "shapes": "first", "bound": "first", "model_flops": "sum", "time_s": "sum"}
-    return groups.agg(columns)
+# The same layer appears under several names, depending on how it was recorded or split.
+_MATMUL_NAMES = r"linear|(?:\b|_|add|b)mm\b|matmul|dot"
+_COLUMNS = [
+    "module",
+    "op",
+    "count",
+    "status",
+    "before_s",
+    "after_s",
+    "change_s",
+    "bound_before",
+    "bound_after",
+    "bound_changed",
+]
 
 
 @dataclass(frozen=True)
 class Diff:
+    """Two programs side by side. Each may be emulated or measured."""
+
     before: ProgramTables
     after: ProgramTables
 
     @property
     def is_by_type(self) -> bool:
-        """Each tool names modules in its own way, so across tools only kinds of operator can be matched."""
-        return len({side.record.measured and side.record.measured.tool for side in (self.before, self.after)}) > 1
+        """Each tool names modules in its own way, so across tools only types of operator can be matched."""
+        return _tool_of(self.before) != _tool_of(self.after)
 
     @property
     def has_operators(self) -> bool:
-        return all((side.ops["op"] != WHOLE_GRAPH_ROW).all() for side in (self.before, self.after))
+        return self.before.has_operators and self.after.has_operators
+
+    @property
+    def has_measurement(self) -> bool:
+        return self.before.record.measured is not None or self.after.record.measured is not None
 
     @property
     def knows_host(self) -> bool:
         return self.before.record.knows_host and self.after.record.knows_host
 
     @property
-    def times_ns(self) -> list[int]:
-        """The latencies, or the device's times if either latency is unknown."""
-        return [
-            side.record.latency_ns if self.knows_host else side.record.device_ns for side in (self.before, self.after)
-        ]
+    def times_ns(self) -> tuple[int, int]:
+        """These are the two latencies, or the device's times if either latency is unknown."""
+        before, after = self.before.record, self.after.record
+        if self.knows_host:
+            return before.latency_ns, after.latency_ns
+        return before.device_ns, after.device_ns
 
     @property
     def latency_change(self) -> float:
+        """The time grew by this fraction. It is negative if the time fell."""
         before_ns, after_ns = self.times_ns
         return (after_ns - before_ns) / max(before_ns, 1)
+
+    @property
+    def steps(self) -> tuple[int, int]:
+        """Each side holds this many steps. Only a measurement can hold more than one."""
+        return _steps_of(self.before), _steps_of(self.after)
+
+    @property
+    def main_cause(self) -> str | None:
+        """This cause moved furthest in the way that the latency did. It is None if any time has no known cause."""
+        before_s = self.before.summary.time_by_cause_s
+        after_s = self.after.summary.time_by_cause_s
+        if not self.knows_host or UNCLASSIFIED in before_s or UNCLASSIFIED in after_s:
+            return None
+        changes_s = {cause: (after_s[cause] or 0) - (before_s[cause] or 0) for cause in CAUSES}
+        pick = min if self.latency_change < 0 else max
+        return pick(changes_s, key=lambda cause: changes_s[cause])
+
+    @property
+    def unit(self) -> str | None:
+        """Both sides count throughput in this unit. It is None if they differ."""
+        return self.after.record.unit if self.after.record.unit == self.before.record.unit else None
+
+    @property
+    def figures(self) -> dict[str, Comparison]:
+        """These are the headline figures that both kinds of side can have, by their names in `Summary`."""
+        before, after = self.before.summary, self.after.summary
+        figures = {"latency_s": compare(before.latency_s, after.latency_s, prefer="lower")}
+        if self.has_measurement:
+            figures["device_time_s"] = compare(before.device_time_s, after.device_time_s, prefer="lower")
+            figures["model_flops"] = compare(before.model_flops, after.model_flops, prefer=None)
+            figures["hbm_bytes"] = compare(before.hbm_bytes, after.hbm_bytes, prefer="lower")
+        elif self.unit:
+            figures["throughput_per_s"] = compare(before.throughput_per_s, after.throughput_per_s, prefer="higher")
+            figures["usd_per_million"] = compare(before.usd_per_million, after.usd_per_million, prefer="lower")
+        else:  # Figures in different units have no ratio.
+            figures["throughput_per_s"] = Comparison(before.throughput_per_s, after.throughput_per_s)
+            figures["usd_per_million"] = Comparison(before.usd_per_million, after.usd_per_million)
+        figures["mfu"] = compare(before.mfu, after.mfu, prefer=None)
+        figures["mbu"] = compare(before.mbu, after.mbu, prefer=None)
+        if not self.has_measurement:
+            figures["peak_memory_bytes"] = compare(before.peak_memory_bytes, after.peak_memory_bytes, prefer="lower")
+        return figures
+
+    @property
+    def busy_times_s(self) -> dict[str, Comparison]:
+        """These are the busy times of the lanes that both sides have."""
+        return {
+            lane: compare(_busy_s(self.before, lane), _busy_s(self.after, lane), prefer="lower")
+            for lane in LANES
+            if lane in self.before.busy_shares and lane in self.after.busy_shares
+        }
 
     @property
     def unmodelled_ops(self) -> list[str]:
@@ -65,58 +125,72 @@ class Diff:
 
     @property
     def unmodelled_origin(self) -> str:
-        """An estimate that lacks a rule is too low, which matters more than a measurement that does."""
-        return min(
-            (side.origin for side in (self.before, self.after) if side.summary.unmodelled_ops), default="emulated"
-        )
+        """An estimate that lacks a cost rule is too low, which matters more than a measurement that lacks one."""
+        origins = {side.origin for side in (self.before, self.after) if side.summary.unmodelled_ops}
+        return "measured" if origins == {"measured"} else "emulated"
 
     @cached_property
     def ops(self) -> pd.DataFrame:
-        """What changed, largest first. Repeated layers that changed alike are one row."""
-        both = (
-            _by_module(self.before, by_type=self.is_by_type)
-            .merge(
-                _by_module(self.after, by_type=self.is_by_type),
-                how="outer",
-                left_index=True,
-                right_index=True,
-                suffixes=("_before", "_after"),
-            )
-            .reset_index()
+        """The table lists what changed, largest first. Repeated layers that changed alike are one row."""
+        matched = _match(
+            _by_module(self.before, by_type=self.is_by_type), _by_module(self.after, by_type=self.is_by_type)
         )
-        before_s, after_s = both["time_s_before"], both["time_s_after"]
-        both["change_s"] = (after_s.fillna(0) - before_s.fillna(0)).round(9)
-        conditions = [before_s.isna(), after_s.isna(), both["change_s"] > 0, both["change_s"] < 0]
-        both["status"] = np.select(conditions, ["added", "removed", "slower", "faster"], "same")
-        both["bound_changed"] = (both["bound_before"] != both["bound_after"]) & both[
-            ["bound_before", "bound_after"]
-        ].notna().all(axis=1)
-        both["op"] = both["op_after"].fillna(both["op_before"])
-        both["shapes"] = both["shapes_before"].fillna("") + both["shapes_after"].fillna("")
-        both["folded"] = fold_modules(
-            both.assign(model_flops=both["model_flops_after"].fillna(both["model_flops_before"]))
-        )
-        groups = both[((both["status"] != "same") | both["bound_changed"]) & self.has_operators].groupby(
-            ["folded", "op", "status", "bound_before", "bound_after", "bound_changed"], dropna=False
-        )
-        rows = (
-            groups[["time_s_before", "time_s_after", "change_s"]]
-            .sum(min_count=1)
-            .assign(count=groups.size(), module=groups["module"].first())
-            .reset_index()
-        )
-        rows["module"] = rows["folded"].where(rows["count"] > 1, rows["module"])
-        rows = rows.rename(columns={"time_s_before": "before_s", "time_s_after": "after_s"})
-        columns = [
-            "module",
-            "op",
-            "count",
-            "status",
-            "before_s",
-            "after_s",
-            "change_s",
-            "bound_before",
-            "bound_after",
-            "bound_changed",
-        ]
-        return rows.sort_values("change_s", key=abs, ascending=False, kind="stable")[columns].reset_index(drop=True)
+        if self.has_operators:
+            changed = matched[(matched["status"] != "same") | matched["bound_changed"]]
+        else:
+            changed = matched.iloc[:0]
+        rows = _fold_like_changes(changed).sort_values("change_s", key=abs, ascending=False, kind="stable")
+        return rows[_COLUMNS].reset_index(drop=True)
+
+
+def _tool_of(program: ProgramTables) -> str | None:
+    return program.record.measured.tool if program.record.measured else None
+
+
+def _steps_of(program: ProgramTables) -> int:
+    measured = program.record.measured
+    return measured.steps if measured and measured.steps else 1
+
+
+def _busy_s(program: ProgramTables, lane: str) -> float:
+    return program.busy_shares[lane] * program.summary.device_time_s
+
+
+def _by_module(program: ProgramTables, *, by_type: bool) -> pd.DataFrame:
+    """Total a program's operators by module and kind. With `by_type`, all modules count as one."""
+    # With the slowest operator first, each total takes its name, shapes and bound from that one.
+    ops = program.ops.sort_values("time_ns", ascending=False, kind="stable")
+    is_matmul = ops["op"].str.contains(_MATMUL_NAMES) & ~ops["op"].str.contains("upsample")
+    kinds = ops["op"].mask(is_matmul, "matmul")
+    if by_type:
+        kinds = kinds.map({kind: plain_name(kind) for kind in kinds.unique()})
+        kinds = kinds.mask(kinds.str.contains("scaled_dot_product"), "attention")
+        ops = ops.assign(module=ALL_MODULES, op=kinds, shapes=None)
+    columns = {"op": "first", "shapes": "first", "bound": "first", "model_flops": "sum", "time_s": "sum"}
+    return ops.assign(kind=kinds).groupby(["module", "kind"]).agg(columns)
+
+
+def _match(before: pd.DataFrame, after: pd.DataFrame) -> pd.DataFrame:
+    """Join the totals of the two sides, and work out how each changed."""
+    both = before.merge(after, how="outer", left_index=True, right_index=True, suffixes=("_before", "_after"))
+    both = both.reset_index().rename(columns={"time_s_before": "before_s", "time_s_after": "after_s"})
+
+    both["change_s"] = (both["after_s"].fillna(0) - both["before_s"].fillna(0)).round(9)
+    conditions = [both["before_s"].isna(), both["after_s"].isna(), both["change_s"] > 0, both["change_s"] < 0]
+    both["status"] = np.select(conditions, ["added", "removed", "slower", "faster"], "same")
+    knows_bounds = both["bound_before"].notna() & both["bound_after"].notna()
+    both["bound_changed"] = knows_bounds & (both["bound_before"] != both["bound_after"])
+
+    both["op"] = both["op_after"].fillna(both["op_before"])
+    both["shapes"] = both["shapes_before"].fillna("") + both["shapes_after"].fillna("")
+    both["model_flops"] = both["model_flops_after"].fillna(both["model_flops_before"])
+    both["folded"] = fold_modules(both)
+    return both
+
+
+def _fold_like_changes(changed: pd.DataFrame) -> pd.DataFrame:
+    groups = changed.groupby(["folded", "op", "status", "bound_before", "bound_after", "bound_changed"], dropna=False)
+    rows = groups[["before_s", "after_s", "change_s"]].sum(min_count=1)
+    rows = rows.assign(count=groups.size(), module=groups["module"].first()).reset_index()
+    rows["module"] = rows["folded"].where(rows["count"] > 1, rows["module"])
+    return rows

@@ -7,10 +7,12 @@ import pandas as pd
 
 @dataclass(frozen=True, slots=True)
 class Peak:
+    """The moment at which a stage holds the most memory."""
+
     stage: int
     time_ns: int
     alive: pd.DataFrame
-    """The buffers held at that moment, largest first."""
+    """These buffers are held at that moment. The largest comes first."""
 
     @property
     def size_bytes(self) -> int:
@@ -18,25 +20,48 @@ class Peak:
 
     @property
     def bytes_by_kind(self) -> dict[str, int]:
-        return {str(kind): int(size) for kind, size in self.alive.groupby("kind")["size_bytes"].sum().items()}
+        sizes = self.alive.groupby("kind")["size_bytes"].sum()
+        return {str(kind): int(size_bytes) for kind, size_bytes in sizes.items()}
+
+    def largest_kinds(self, limit: int) -> dict[str, int]:
+        """Return the bytes of the kinds of buffer that hold the most, largest first."""
+        largest_first = sorted(self.bytes_by_kind.items(), key=lambda item: -item[1])
+        return dict(largest_first[:limit])
 
 
 def memory_curve(buffers: pd.DataFrame, space: str, stage: int) -> pd.DataFrame:
-    """Bytes held of each kind, from each instant in the index until the next."""
-    own = buffers[(buffers["space"] == space) & (buffers["stage"] == stage)]
-    changes = pd.concat(
-        pd.DataFrame({"time_ns": own[edge], "kind": own["kind"], "change": sign * own["size_bytes"]})
-        for edge, sign in (("start_ns", 1), ("end_ns", -1))
-    )
-    return changes.groupby(["time_ns", "kind"])["change"].sum().unstack(fill_value=0).cumsum()
+    """Return the bytes held of each kind, from each instant in the index until the next."""
+    held = buffers[(buffers["space"] == space) & (buffers["stage"] == stage)]
+    allocations = pd.DataFrame({"time_ns": held["start_ns"], "kind": held["kind"], "change": held["size_bytes"]})
+    releases = pd.DataFrame({"time_ns": held["end_ns"], "kind": held["kind"], "change": -held["size_bytes"]})
+    changes = pd.concat([allocations, releases]).groupby(["time_ns", "kind"])["change"].sum()
+    return changes.unstack(fill_value=0).cumsum()
 
 
 def peak_memory(buffers: pd.DataFrame, space: str = "hbm") -> Peak:
-    """On the fullest core."""
-    own = buffers[buffers["space"] == space]
-    peaks = [Peak(0, 0, own.iloc[:0])]
-    for stage, held in own.groupby("stage"):
+    """Return the peak of the fullest core. Without any buffers, the peak is empty."""
+    in_space = buffers[buffers["space"] == space]
+    peaks = [Peak(stage=0, time_ns=0, alive=in_space.iloc[:0])]
+    for stage, held in in_space.groupby("stage"):
         time_ns = int(memory_curve(held, space, stage).sum(axis=1).idxmax())
         alive = held[(held["start_ns"] <= time_ns) & (time_ns < held["end_ns"])]
         peaks.append(Peak(int(stage), time_ns, alive.sort_values("size_bytes", ascending=False, kind="stable")))
     return max(peaks, key=lambda peak: peak.size_bytes)
+
+
+def group_by_layer(peak: Peak, ops: pd.DataFrame) -> pd.DataFrame:
+    """List what is alive at a peak, largest first, with the tensors of like layers as one row."""
+    alive = peak.alive
+    folded_by_module = dict(zip(ops["module"], ops["folded"], strict=True))
+    folded = alive["owner"].map(folded_by_module).fillna(alive["owner"]).rename("folded")
+    groups = alive.groupby([alive["kind"], folded], sort=False)
+    rows = groups.agg(
+        size_bytes=("size_bytes", "sum"),
+        tensors=("name", "size"),
+        name=("name", "first"),
+        owner=("owner", "first"),
+        owners=("owner", "nunique"),
+    ).reset_index()
+    rows["owner"] = rows["folded"].where(rows["owners"] > 1, rows["owner"])
+    rows["share"] = rows["size_bytes"] / peak.size_bytes
+    return rows.sort_values("size_bytes", ascending=False)

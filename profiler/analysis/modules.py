@@ -1,36 +1,26 @@
 """Time by module, with repeated layers folded together."""
 
 from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import pandas as pd
 
-Path = tuple[str, ...]
+ModulePath = tuple[str, ...]
+# What a layer holds is a set of its operators, each as its path within the layer, its name and its shapes.
+_Contents = set[tuple[ModulePath, str, str]]
+
+_MAX_LISTED_NUMBERS = 4
+NO_GROUP = -1
 
 
 def fold_modules(ops: pd.DataFrame) -> pd.Series:
-    """Each row's module, with the numbers of like layers replaced: `layer.3.attention` becomes `layer.*.attention`.
+    """Return each row's module with the numbers of like layers replaced: `layer.3.mlp` becomes `layer.*.mlp`.
 
     Numbered siblings are alike if their matmuls have the same shapes, or, where they have none, all their operators
     do. Where siblings repeat in more than one way, each set is named by its numbers, as in `features.{5,7}`.
     """
-    contents: dict[Path, dict[bool, set[tuple[Path, str, str]]]] = defaultdict(lambda: defaultdict(set))
-    kinds = ops[["module", "op"]].assign(shapes=ops["shapes"].fillna(""), multiplies=ops["model_flops"].fillna(0) > 0)
-    for module, op, shapes, multiplies in kinds.drop_duplicates().to_numpy().tolist():
-        path = tuple(module.split("."))
-        for depth, name in enumerate(path):
-            if name.isdecimal():
-                contents[path[: depth + 1]][multiplies].add((path[depth + 1 :], op, shapes))
-    alike: dict[Path, dict[frozenset[object], list[str]]] = defaultdict(lambda: defaultdict(list))
-    for path, held in contents.items():
-        alike[path[:-1]][frozenset(held[True] or held[False])].append(path[-1])
-    labels: dict[Path, str] = {}
-    for parent, sets in alike.items():
-        repeated = [sorted(numbers, key=int) for numbers in sets.values() if len(numbers) > 1]
-        for numbers in repeated:
-            listed = numbers if len(numbers) <= 4 else [*numbers[:2], "…", numbers[-1]]
-            labels |= {
-                (*parent, number): "*" if len(repeated) == 1 else f"{{{','.join(listed)}}}" for number in numbers
-            }
+    labels = _label_repeated_layers(_layer_contents(ops))
 
     def fold(module: str) -> str:
         path = tuple(module.split("."))
@@ -39,36 +29,110 @@ def fold_modules(ops: pd.DataFrame) -> pd.Series:
     return ops["module"].map({module: fold(module) for module in ops["module"].unique()})
 
 
-def _levels(folded: str, module: str) -> list[tuple[str, str]]:
-    """A number belongs to the name before it. Each level as it is shown, and as this row really has it."""
-    levels: list[tuple[str, str]] = []
-    for shown, real in zip(folded.split("."), module.split("."), strict=True) if module else ():
+def _layer_contents(ops: pd.DataFrame) -> dict[ModulePath, _Contents]:
+    """Return what each numbered layer holds: its matmuls, or all its operators where it has no matmul."""
+    distinct = ops[["module", "op"]].assign(shapes=ops["shapes"].fillna(""), is_matmul=ops["model_flops"].fillna(0) > 0)
+    matmuls: dict[ModulePath, _Contents] = defaultdict(set)
+    others: dict[ModulePath, _Contents] = defaultdict(set)
+    for module, op, shapes, is_matmul in distinct.drop_duplicates().to_numpy().tolist():
+        contents = matmuls if is_matmul else others
+        path = tuple(module.split("."))
+        for depth, name in enumerate(path, 1):
+            if name.isdecimal():
+                contents[path[:depth]].add((path[depth:], op, shapes))
+    return others | matmuls
+
+
+def _label_repeated_layers(contents: dict[ModulePath, _Contents]) -> dict[ModulePath, str]:
+    """Return the label that replaces the number of each layer that has a like sibling."""
+    like_siblings: dict[ModulePath, dict[frozenset[object], list[str]]] = defaultdict(lambda: defaultdict(list))
+    for path, held in contents.items():
+        parent, number = path[:-1], path[-1]
+        like_siblings[parent][frozenset(held)].append(number)
+
+    labels = {}
+    for parent, numbers_by_contents in like_siblings.items():
+        repeats = [numbers for numbers in numbers_by_contents.values() if len(numbers) > 1]
+        for numbers in repeats:
+            label = "*" if len(repeats) == 1 else _list_numbers(numbers)
+            for number in numbers:
+                labels[(*parent, number)] = label
+    return labels
+
+
+def _list_numbers(numbers: list[str]) -> str:
+    listed = sorted(numbers, key=int)
+    if len(listed) > _MAX_LISTED_NUMBERS:
+        listed = [*listed[:2], "…", listed[-1]]
+    return "{" + ",".join(listed) + "}"
+
+
+class _Level(NamedTuple):
+    """One level of a module's path in the tree."""
+
+    label: str
+    """The tree shows this, such as `layer.*`."""
+    copy: str
+    """This tells apart the layers that share the label, such as `3`."""
+
+
+def _levels(folded: str, module: str) -> list[_Level]:
+    """Split a module's path into levels. A number belongs to the level of the name before it."""
+    if not module:
+        return []
+    levels: list[_Level] = []
+    for shown, real in zip(folded.split("."), module.split("."), strict=True):
         if real.isdecimal() and levels:
-            levels[-1] = f"{levels[-1][0]}.{shown}", real
+            levels[-1] = _Level(f"{levels[-1].label}.{shown}", real)
         else:
-            levels.append((shown, real))
+            levels.append(_Level(shown, real))
     return levels
 
 
+@dataclass(slots=True)
+class _TreeNode:
+    parent: int
+    label: str
+    group: int = NO_GROUP
+    copies: set[str] = field(default_factory=set)
+    time_by_cause_ns: dict[str, int] = field(default_factory=lambda: defaultdict(int))
+
+    def as_row(self) -> dict[str, object]:
+        times_ns = self.time_by_cause_ns
+        return {
+            "parent": self.parent,
+            "label": self.label,
+            "group": self.group,
+            "copies": max(len(self.copies), 1),
+            "time_ns": sum(times_ns.values()),
+            "cause": max(times_ns, key=lambda cause: times_ns[cause]),
+        }
+
+
 def module_tree(ops: pd.DataFrame) -> pd.DataFrame:
-    """Node 0 is the whole program, and the leaves are groups of like operators. Parents come before children."""
-    numbers: dict[object, int] = {(): 0}
-    nodes = [{"parent": -1, "label": "", "group": -1}]
-    copies: dict[int, set[str]] = defaultdict(set)
-    times_ns: dict[int, dict[str, int]] = defaultdict(lambda: defaultdict(int))
-    sums = ops.groupby(["folded", "module", "op", "group", "cause"], sort=False)["time_ns"].sum()
-    for (folded, module, op, group, cause), time_ns in sums.items():
-        key: tuple[object, ...] = ()
-        times_ns[0][cause] += time_ns
-        for label, real in (*_levels(folded, module), (op, None)):
-            parent, key = numbers[key], (*key, group if real is None else label)
-            if key not in numbers:
-                numbers[key] = len(nodes)
-                nodes.append({"parent": parent, "label": label, "group": group if real is None else -1})
-            copies[numbers[key]].add(real or "")
-            times_ns[numbers[key]][cause] += time_ns
-    return pd.DataFrame(nodes).assign(
-        copies=[max(len(copies[number]), 1) for number in range(len(nodes))],
-        time_ns=[sum(times_ns[number].values()) for number in range(len(nodes))],
-        cause=[max(times_ns[number], key=times_ns[number].__getitem__) for number in range(len(nodes))],
-    )
+    """Return the tree of modules, with a row for each node. Parents come before their children.
+
+    Node 0 is the whole program, and the leaves are groups of like operators. A node's `cause` is the one with most
+    of its time.
+    """
+    nodes = [_TreeNode(parent=-1, label="")]
+    numbers: dict[tuple[int, str | int], int] = {}
+
+    def find_or_add(parent: int, label: str, group: int = NO_GROUP) -> int:
+        key = (parent, label if group == NO_GROUP else group)
+        if key not in numbers:
+            numbers[key] = len(nodes)
+            nodes.append(_TreeNode(parent, label, group))
+        return numbers[key]
+
+    times_ns = ops.groupby(["folded", "module", "op", "group", "cause"], sort=False)["time_ns"].sum()
+    for (folded, module, op, group, cause), time_ns in times_ns.items():
+        number = 0
+        nodes[number].time_by_cause_ns[cause] += time_ns
+        for level in _levels(folded, module):
+            number = find_or_add(number, level.label)
+            nodes[number].copies.add(level.copy)
+            nodes[number].time_by_cause_ns[cause] += time_ns
+        leaf = find_or_add(number, op, group)
+        nodes[leaf].time_by_cause_ns[cause] += time_ns
+    return pd.DataFrame([node.as_row() for node in nodes])

@@ -4,17 +4,34 @@ import numpy as np
 import pandas as pd
 
 from neuronscope.profiler.analysis.modules import fold_modules
-from neuronscope.traces.schema import ENGINES, OVERHEAD_ROW, WHOLE_GRAPH_ROW, ProgramRecord
+from neuronscope.traces.schema import ENGINES, OVERHEAD_ROW, WHOLE_GRAPH_ROW, Hardware, ProgramRecord
 from neuronscope.traces.units import NS_PER_S
 
 PUBLIC_COLUMNS = [
-    *("program", "op", "module", "source", "kernel", "stage", "ranks", "shapes", "dtype"),
-    *("model_flops", "flops", "min_bytes", "hbm_bytes", "intensity", "ridge", "bound", "limiter"),
-    *("start_s", "duration_s", "time_s"),
+    "program",
+    "op",
+    "module",
+    "source",
+    "kernel",
+    "stage",
+    "ranks",
+    "shapes",
+    "dtype",
+    "model_flops",
+    "flops",
+    "min_bytes",
+    "hbm_bytes",
+    "intensity",
+    "ridge",
+    "bound",
+    "limiter",
+    "start_s",
+    "duration_s",
+    "time_s",
 ]
 CAUSES = ("compute", "memory", "communication", "overhead")
 UNCLASSIFIED = "unclassified"
-"""The cause of measured time about which the file says too little."""
+"""Measured time has this cause where the file says too little about it."""
 _CAUSE_OF_LIMITER = dict.fromkeys(ENGINES, "compute") | {
     "dma": "memory",
     "link": "communication",
@@ -23,43 +40,77 @@ _CAUSE_OF_LIMITER = dict.fromkeys(ENGINES, "compute") | {
 }
 
 
+def is_whole_graph(ops: pd.DataFrame) -> bool:
+    """Say whether one row stands for the whole graph, as it does in a summary from AWS's profiler."""
+    return bool((ops["op"] == WHOLE_GRAPH_ROW).any())
+
+
 def operator_table(ops: pd.DataFrame, program: ProgramRecord) -> pd.DataFrame:
-    """One program's stored rows, with what follows from them."""
-    hardware = program.hardware
-    # PyTorch's profiler counts no traffic, so there the least that an operator must move stands in.
-    traffic = ops["min_bytes" if program.measured and program.measured.tool == "pytorch" else "hbm_bytes"]
-    flops, traffic_bytes = (
-        column.astype(float).groupby(ops["kernel"]).transform("sum") for column in (ops["engine_flops"], traffic)
-    )
-    peaks = {
-        f"{engine} {dtype}": peak for engine, own in hardware.peak_flops_per_s.items() for dtype, peak in own.items()
-    }
-    ridge = (ops["engine"] + " " + ops["engine_dtype"]).map(peaks).astype(float) / (
-        hardware.bandwidth_bytes_per_s or np.nan
-    )
-    is_known = ops["engine_flops"].notna() & ops["modelled"] & (ops["op"] != OVERHEAD_ROW)
-    intensity = (flops / traffic_bytes).where((traffic_bytes > 0) & is_known)
-    if program.measured:
-        is_known &= ops["engine"].isna() | (ridge.notna() & intensity.notna())
-    bound = pd.Series(np.where(ridge.isna() | (intensity < ridge), "memory", "compute"), index=ops.index, dtype=object)
-    bound[~is_known | (ops["limiter"] == "host")] = None
-    bound[ops["limiter"] == "link"] = "communication"
-    cause = ops["limiter"].map(_CAUSE_OF_LIMITER).astype(object).fillna(bound.where(ops["op"] != WHOLE_GRAPH_ROW))
+    """Add to one program's stored rows the columns that follow from them."""
+    is_counted = ops["engine_flops"].notna() & ops["modelled"] & (ops["op"] != OVERHEAD_ROW)
+    intensity = _kernel_intensity(ops, program).where(is_counted)
+    ridge = _ridge(ops, program.hardware)
+
+    has_bound = is_counted
+    if program.measured:  # An operator that does arithmetic needs both figures, and a measurement may lack either.
+        has_bound = is_counted & (ops["engine"].isna() | (ridge.notna() & intensity.notna()))
+    bound = _bound(ops, intensity, ridge, has_bound)
+
     ops = ops.assign(
         folded=fold_modules(ops),
         program=program.name,
         intensity=intensity,
         ridge=ridge,
         bound=bound,
-        cause=cause.fillna(UNCLASSIFIED),
-        **{f"{name}_s": ops[f"{name}_ns"].astype(float) / NS_PER_S for name in ("start", "duration", "time")},
+        cause=_cause(ops, bound),
+        start_s=ops["start_ns"].astype(float) / NS_PER_S,
+        duration_s=ops["duration_ns"].astype(float) / NS_PER_S,
+        time_s=ops["time_ns"].astype(float) / NS_PER_S,
     )
-    return ops.assign(group=ops.groupby(["op", "folded", "shapes", "bound"], dropna=False, sort=False).ngroup())
+    like_operators = ops.groupby(["op", "folded", "shapes", "bound"], dropna=False, sort=False)
+    return ops.assign(group=like_operators.ngroup())
+
+
+def _kernel_intensity(ops: pd.DataFrame, program: ProgramRecord) -> pd.Series:
+    """Return the FLOP/byte of each operator's kernel. It is unknown where the kernel moves no bytes."""
+    # PyTorch's profiler counts no traffic, so there the least that an operator must move stands in.
+    is_from_pytorch = program.measured is not None and program.measured.tool == "pytorch"
+    traffic_bytes = ops["min_bytes"] if is_from_pytorch else ops["hbm_bytes"]
+    kernel_bytes = traffic_bytes.astype(float).groupby(ops["kernel"]).transform("sum")
+    kernel_flops = ops["engine_flops"].astype(float).groupby(ops["kernel"]).transform("sum")
+    return (kernel_flops / kernel_bytes).where(kernel_bytes > 0)
+
+
+def _ridge(ops: pd.DataFrame, hardware: Hardware) -> pd.Series:
+    """Return the FLOP/byte at which each operator's engine, in its type, would just keep up with memory."""
+    peaks = {}
+    for engine, peak_by_dtype in hardware.peak_flops_per_s.items():
+        for dtype, peak in peak_by_dtype.items():
+            peaks[f"{engine} {dtype}"] = peak
+    peak_flops_per_s = (ops["engine"] + " " + ops["engine_dtype"]).map(peaks).astype(float)
+    return peak_flops_per_s / (hardware.bandwidth_bytes_per_s or np.nan)
+
+
+def _bound(ops: pd.DataFrame, intensity: pd.Series, ridge: pd.Series, has_bound: pd.Series) -> pd.Series:
+    # An operator without a ridge only moves data.
+    is_memory_bound = ridge.isna() | (intensity < ridge)
+    bound = pd.Series(np.where(is_memory_bound, "memory", "compute"), index=ops.index, dtype=object)
+    bound[~has_bound | (ops["limiter"] == "host")] = None
+    bound[ops["limiter"] == "link"] = "communication"
+    return bound
+
+
+def _cause(ops: pd.DataFrame, bound: pd.Series) -> pd.Series:
+    """Return what each operator's time is put down to: its limiter, or its bound where the limiter is unknown."""
+    by_limiter = ops["limiter"].map(_CAUSE_OF_LIMITER).astype(object)
+    by_bound = bound.where(ops["op"] != WHOLE_GRAPH_ROW)
+    return by_limiter.fillna(by_bound).fillna(UNCLASSIFIED)
 
 
 def operator_groups(ops: pd.DataFrame) -> pd.DataFrame:
-    """Like operators in repeated layers as one row, slowest first, with the figures of its slowest member."""
-    groups = ops.groupby("group")["time_s"]
-    slowest = ops.assign(count=groups.transform("size"), total_s=groups.transform("sum")).loc[groups.idxmax()]
+    """Merge like operators of repeated layers into one row, slowest first, with the figures of its slowest member."""
+    times_s = ops.groupby("group")["time_s"]
+    with_totals = ops.assign(count=times_s.transform("size"), total_s=times_s.transform("sum"))
+    slowest = with_totals.loc[times_s.idxmax()]
     slowest = slowest.assign(module=slowest["folded"].where(slowest["count"] > 1, slowest["module"]))
     return slowest.sort_values("total_s", ascending=False, kind="stable").reset_index(drop=True)

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from neuronscope.profiler.analysis.operators import CAUSES, UNCLASSIFIED
-from neuronscope.traces.schema import WHOLE_GRAPH_ROW, Hardware, ProgramRecord
+from neuronscope.profiler.analysis.operators import CAUSES, UNCLASSIFIED, is_whole_graph
+from neuronscope.traces.schema import Hardware, ProgramRecord
 from neuronscope.traces.units import NS_PER_S
 
 S_PER_HOUR = 3600
@@ -13,7 +13,7 @@ S_PER_HOUR = 3600
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Summary:
-    """For one execution on one replica. docs/reference.md defines each figure."""
+    """The figures of one execution on one replica. docs/reference.md defines each figure."""
 
     latency_s: float | None
     device_time_s: float
@@ -35,41 +35,25 @@ class Summary:
 
 
 def usd_for(hardware: Hardware, seconds: float) -> float | None:
-    return None if hardware.usd_per_hour is None else hardware.usd_per_hour * seconds / S_PER_HOUR
-
-
-def _time_by_cause_s(program: ProgramRecord, ops: pd.DataFrame) -> dict[str, float | None]:
-    """A cause without time is unknown, rather than zero, if the unclassified time may hide it."""
-    times_ns = dict.fromkeys(CAUSES, 0) | ops.groupby("cause")["time_ns"].sum().to_dict()
-    times_ns["overhead"] += program.host_ns
-    hidden = CAUSES if (ops["op"] == WHOLE_GRAPH_ROW).any() else CAUSES[:2] if times_ns.get(UNCLASSIFIED) else ()
-    return {cause: None if cause in hidden and not ns else int(ns) / NS_PER_S for cause, ns in times_ns.items()}
-
-
-def _mfu(program: ProgramRecord, ops: pd.DataFrame, core_seconds: float) -> float | None:
-    """Each product is credited at its own type's peak, without padding, repeated work or tiles that were skipped."""
-    if program.measured and program.measured.tool == "aws":
-        return program.measured.mfu
-    peaks = program.hardware.peak_flops_per_s.get("tensor", {})
-    credited = (ops[["model_flops", "tensor_flops"]].min(axis=1) * ops["ranks"]).groupby(ops["dtype"]).sum()
-    credited = credited[credited > 0]
-    if not (core_seconds and peaks and set(credited.index) <= peaks.keys()) or program.model_flops is None:
+    """Return what it costs to rent the instance for this long, or None if its price is unknown."""
+    if hardware.usd_per_hour is None:
         return None
-    return float(sum(flops / peaks[dtype] for dtype, flops in credited.items()) / core_seconds)
+    return hardware.usd_per_hour * seconds / S_PER_HOUR
 
 
 def summarize(program: ProgramRecord, ops: pd.DataFrame, peak_memory_bytes: int) -> Summary:
-    hardware, device_s, measured = program.hardware, program.device_ns / NS_PER_S, program.measured
-    throughput, bandwidth = program.throughput_per_s, hardware.bandwidth_bytes_per_s
-    hbm_bytes = measured.hbm_bytes if measured else int((ops["hbm_bytes"] * ops["ranks"]).sum())
+    hardware, measured = program.hardware, program.measured
+    device_s = program.device_ns / NS_PER_S
     core_seconds = program.ranks * program.stages * device_s
+    throughput_per_s = program.throughput_per_s
+    hbm_bytes = measured.hbm_bytes if measured else int((ops["hbm_bytes"] * ops["ranks"]).sum())
     return Summary(
         latency_s=program.latency_ns / NS_PER_S if program.knows_host else None,
         device_time_s=device_s,
         interval_s=None if measured else program.interval_ns / NS_PER_S,
-        throughput_per_s=throughput,
+        throughput_per_s=throughput_per_s,
         throughput_unit=program.unit,
-        usd_per_million=usd_for(hardware, 1e6 / throughput) if throughput else None,
+        usd_per_million=usd_for(hardware, 1e6 / throughput_per_s) if throughput_per_s else None,
         error_band=program.error_band,
         time_by_cause_s=_time_by_cause_s(program, ops),
         model_flops=program.model_flops,
@@ -79,6 +63,50 @@ def summarize(program: ProgramRecord, ops: pd.DataFrame, peak_memory_bytes: int)
         peak_memory_bytes=None if measured else peak_memory_bytes,
         memory_capacity_bytes=hardware.memory_bytes,
         mfu=_mfu(program, ops, core_seconds),
-        mbu=hbm_bytes / bandwidth / core_seconds if core_seconds and bandwidth and hbm_bytes is not None else None,
+        mbu=_mbu(hardware, hbm_bytes, core_seconds),
         unmodelled_ops=sorted(set(ops.loc[~ops["modelled"], "op"])),
     )
+
+
+def _time_by_cause_s(program: ProgramRecord, ops: pd.DataFrame) -> dict[str, float | None]:
+    """Total the time by cause. A cause without time is unknown, and not zero, if unclassified time may hide it."""
+    times_ns = dict.fromkeys(CAUSES, 0) | ops.groupby("cause")["time_ns"].sum().to_dict()
+    times_ns["overhead"] += program.host_ns
+
+    may_be_hidden: tuple[str, ...] = ()
+    if is_whole_graph(ops):
+        may_be_hidden = CAUSES
+    elif times_ns.get(UNCLASSIFIED):
+        may_be_hidden = ("compute", "memory")
+
+    times_s: dict[str, float | None] = {}
+    for cause, time_ns in times_ns.items():
+        is_unknown = not time_ns and cause in may_be_hidden
+        times_s[cause] = None if is_unknown else int(time_ns) / NS_PER_S
+    return times_s
+
+
+def _mfu(program: ProgramRecord, ops: pd.DataFrame, core_seconds: float) -> float | None:
+    """Return the model FLOPs utilization.
+
+    Each matmul is credited at its own type's peak, without padding, repeated work or tiles that were skipped.
+    """
+    if program.measured and program.measured.tool == "aws":
+        return program.measured.mfu
+    peaks = program.hardware.peak_flops_per_s.get("tensor", {})
+    if not core_seconds or not peaks or program.model_flops is None:
+        return None
+    credited_flops = ops[["model_flops", "tensor_flops"]].min(axis=1) * ops["ranks"]
+    flops_by_dtype = credited_flops.groupby(ops["dtype"]).sum()
+    flops_by_dtype = flops_by_dtype[flops_by_dtype > 0]
+    if any(dtype not in peaks for dtype in flops_by_dtype.index):
+        return None
+    seconds_at_peak = sum(flops / peaks[dtype] for dtype, flops in flops_by_dtype.items())
+    return float(seconds_at_peak / core_seconds)
+
+
+def _mbu(hardware: Hardware, hbm_bytes: int | None, core_seconds: float) -> float | None:
+    """Return the memory bandwidth utilization."""
+    if not core_seconds or not hardware.bandwidth_bytes_per_s or hbm_bytes is None:
+        return None
+    return hbm_bytes / hardware.bandwidth_bytes_per_s / core_seconds

@@ -23,14 +23,20 @@ class DebugRun(Run):
         super().__init__(trace)
         found = trace.manifest.debugging
         assert found is not None
-        self.passed, self.error, self.keep_trials = found.passed, found.error, list(found.keep_trials)
-        self.cause, self.symptom = found.cause, found.symptom
-        self.first_nan, self.first_inf = found.first_nan, found.first_inf
-        self.drift, self.modules_to_spare = drift_table(found.drift), modules_to_spare(found.drift)
+        self.passed = found.passed
+        self.error = found.error
+        self.keep_trials = list(found.keep_trials)
+        self.cause = found.cause
+        self.symptom = found.symptom
+        self.first_nan = found.first_nan
+        self.first_inf = found.first_inf
+        self.drift = drift_table(found.drift)
+        self.modules_to_spare = modules_to_spare(found.drift)
         support = self._analysis.main.support
-        self.supported_share, self.unsupported_operators = support.share, support.unsupported
+        self.supported_share = support.share
+        self.unsupported_operators = support.unsupported
         self.tensors = tensors
-        """Those that `dump` chose."""
+        """These are the results that `dump` chose to keep."""
         self._verdict = debug_wording.verdict(found)
 
     def __repr__(self) -> str:
@@ -54,4 +60,9 @@ def debug(
     limit = None if tolerance is None else parse_share("tolerance", str(tolerance), math.inf)
     with not_recording():
         job = job_for(model, example_inputs, dtype, parse_options(options))
-        return DebugRun(*investigate(job, lambda _: None, tolerance=limit, dump=dump, advice=True))
+        trace, tensors = investigate(job, _ignore_progress, tolerance=limit, dump=dump, advice=True)
+        return DebugRun(trace, tensors)
+
+
+def _ignore_progress(_message: str) -> None:
+    """The Python API works in silence, where the command line reports each step."""

@@ -18,18 +18,20 @@ from neuronscope.traces.schema import Finding, Trace
 from neuronscope.traces.store import save_trace
 from neuronscope.viewer.export.chrome import export_chrome_trace
 from neuronscope.viewer.report.page import render_report
-from neuronscope.viewer.wording import summary as wording
+from neuronscope.viewer.wording import summary as summary_wording
 
 
 @dataclass(frozen=True, slots=True)
 class ProgramSummary:
+    """One program of a run: how often it was called, and the figures of one call."""
+
     name: str
     calls: int
     summary: Summary
 
 
 class Run:
-    """What `profile` yields and `load` returns."""
+    """A recorded or loaded profile. `profile` yields one, and `load` returns one."""
 
     def __init__(self, source: Trace | Session) -> None:
         self._source = source
@@ -38,21 +40,26 @@ class Run:
 
     @property
     def _analysis(self) -> Analysis:
+        """A session can be read while it records, so it is analysed again whenever it has changed."""
         source = self._source
         if isinstance(source, Trace):
-            self._latest = self._latest or Analysis(source)
+            if self._latest is None:
+                self._latest = Analysis(source)
         elif self._latest is None or self._changes != source.changes:
-            self._changes, self._latest = source.changes, Analysis(source.trace())
+            # The count is read first, so that a call that another thread adds meanwhile is picked up next time.
+            changes = source.changes
+            self._latest = Analysis(source.trace())
+            self._changes = changes
         return self._latest
 
     @property
     def summary(self) -> Summary:
-        """That of the program with the most time in all."""
+        """The summary describes the program with the most time over all its calls."""
         return self._analysis.main.summary
 
     @property
     def ops(self) -> pd.DataFrame:
-        """A row for each operator of each program."""
+        """The table has a row for each operator of each program."""
         return self._analysis.ops.copy()
 
     @property
@@ -61,37 +68,39 @@ class Run:
 
     @property
     def executions(self) -> pd.DataFrame:
-        """A row for each call."""
+        """The table has a row for each call."""
         return self._analysis.executions.copy()
 
     @property
     def findings(self) -> list[Finding]:
-        """What to change in the program with the most time, largest gain first."""
+        """The findings say what to change in the program with the most time, largest gain first."""
         return list(self._analysis.main.record.findings or ())
 
     def save(self, path: PathLike) -> None:
+        """Write the run as a `.nstrace` file, which `load` opens."""
         save_trace(self._analysis.trace, path)
 
     def export_html(self, path: PathLike) -> None:
+        """Write the report, as one file that opens offline."""
         write_text(path, render_report(self._analysis))
 
     def export_chrome_trace(self, path: PathLike) -> None:
+        """Write the timeline in the Chrome trace format, which Perfetto opens."""
         export_chrome_trace(self._analysis, path)
 
     def _repr_html_(self) -> str | None:
         """In a notebook, the report shows in a frame of its own, which keeps its style and scripts apart."""
         if not self._analysis.programs:
             return None
-        look = 'title="neuronscope report" sandbox="allow-scripts" style="width:100%;height:900px;border:0"'
-        return f'<iframe {look} srcdoc="{html.escape(render_report(self._analysis))}"></iframe>'
+        attributes = 'title="neuronscope report" sandbox="allow-scripts" style="width:100%;height:900px;border:0"'
+        return f'<iframe {attributes} srcdoc="{html.escape(render_report(self._analysis))}"></iframe>'
 
     def __repr__(self) -> str:
         analysis = self._analysis
         if not analysis.programs:
             return "<Run: nothing recorded>"
-        return (
-            f"<Run of {analysis.main.record.name} ({analysis.trace.manifest.origin}): {wording.verdict(analysis.main)}>"
-        )
+        main = analysis.main
+        return f"<Run of {main.record.name} ({main.origin}): {summary_wording.verdict(main)}>"
 
 
 @contextmanager
@@ -101,7 +110,8 @@ def profile(*, advice: bool = True, **options: Any) -> Iterator[Run]:
     `options` are those of `trace`, and apply to the plain code. A compiled model keeps its own.
     `advice=False` leaves out the findings.
     """
-    from neuronscope.profiler.recording.eager_code import recording  # It imports PyTorch, which `load` does without.
+    # This module imports PyTorch, which `load` does without.
+    from neuronscope.profiler.recording.eager_code import recording
 
     session = Session(advice=advice)
     with recording(session, parse_options(options)):

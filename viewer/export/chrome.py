@@ -1,127 +1,213 @@
-"""Lay a run out as a Chrome trace: a process for each core, and a track for each engine."""
+"""A run as a Chrome trace, with a process for each core and a track for each engine."""
 
 from collections import defaultdict
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 
 from neuronscope.profiler.analysis.memory import memory_curve
 from neuronscope.profiler.analysis.operators import PUBLIC_COLUMNS
-from neuronscope.profiler.analysis.tables import Analysis, ProgramTables, records_of
+from neuronscope.profiler.analysis.program import ProgramTables
+from neuronscope.profiler.analysis.records import records_of
+from neuronscope.profiler.analysis.tables import Analysis
 from neuronscope.traces.chrome import ChromeTrace, Track
 from neuronscope.traces.files import PathLike
-from neuronscope.traces.schema import LANES
+from neuronscope.traces.schema import LANES, ProgramRecord
 from neuronscope.traces.units import MIB
 from neuronscope.viewer.wording.labels import LANE_NAMES, short_op
-from neuronscope.viewer.wording.summary import core_label
+from neuronscope.viewer.wording.settings import describe_cores
 
 MAX_DETAILED_EVENTS = 500_000
 """Past this, further calls of a program that was already shown get only their host slices. They are all alike."""
 _ARGUMENTS = [name for name in PUBLIC_COLUMNS if name not in ("program", "start_s", "duration_s")]
 
 
+class _Sender(NamedTuple):
+    """Where and when the arrow that carries a microbatch to the next stage begins."""
+
+    track: Track
+    time_ns: int
+
+
+class _KernelSpan(NamedTuple):
+    kernel: int
+    start_ns: int
+    end_ns: int
+    module: str
+
+
 def export_chrome_trace(analysis: Analysis, path: PathLike) -> None:
-    chrome, origin = ChromeTrace(), analysis.trace.manifest.origin
-    host = f"Host ({origin})"
-    shown: set[int] = set()
-    now_ns = abridged = 0
+    """Write every call of a run, one after another."""
+    manifest = analysis.trace.manifest
+    chrome = ChromeTrace()
+    shown_programs: set[int] = set()
+    calls_without_detail = 0
+    now_ns = 0
     for number in analysis.trace.tables["executions"]["program"].to_pylist():
         program = analysis.programs[number]
-        record, start_ns = program.record, now_ns
-        chrome.add_slice(host, "Calls", record.name, now_ns, now_ns + record.latency_ns, cat="call")
-        steps = {
-            "host" if record.measured else "launch": record.launch_ns,
-            "copy inputs": record.input_copy_ns,
-            "wait": record.device_ns,
-            "copy outputs": record.output_copy_ns,
-        }
-        for name, duration_ns in steps.items():
-            if duration_ns:
-                track = chrome.add_slice(host, "Calls", name, now_ns, now_ns + duration_ns, nests=True, cat="overhead")
-                now_ns += duration_ns
-        if number in shown and len(chrome.events) > MAX_DETAILED_EVENTS:
-            abridged += 1
+        record = program.record
+        host_track = _add_host_slices(chrome, f"Host ({manifest.origin})", record, now_ns)
+        if number in shown_programs and len(chrome.events) > MAX_DETAILED_EVENTS:
+            calls_without_detail += 1
         elif record.device_ns:
-            shown.add(number)
-            _add_execution(chrome, program, origin, start_ns + record.launch_ns + record.input_copy_ns, track)
-    about = {"origin": origin, "command": analysis.trace.manifest.command, "unmodelled_ops": analysis.unmodelled_ops}
-    chrome.save(path, about | {"instance": analysis.main.record.hardware.instance, "calls_without_detail": abridged})
+            shown_programs.add(number)
+            device_start_ns = now_ns + record.launch_ns + record.input_copy_ns
+            _ExecutionWriter(chrome, program, device_start_ns).add_stages(host_track)
+        now_ns += record.latency_ns
+    metadata = {
+        "origin": manifest.origin,
+        "command": manifest.command,
+        "unmodelled_ops": analysis.unmodelled_ops,
+        "instance": analysis.main.record.hardware.instance,
+        "calls_without_detail": calls_without_detail,
+    }
+    chrome.save(path, metadata)
 
 
-def _add_execution(chrome: ChromeTrace, program: ProgramTables, origin: str, offset_ns: int, host: Track) -> None:
-    ops = records_of(program.ops[[*_ARGUMENTS, "cause", "modelled"]])
-    arguments = [
-        {name: op[name] for name in _ARGUMENTS} | ({} if op["modelled"] else {"unmodelled": True}) for op in ops
-    ]
-    intervals = program.intervals.assign(kernel=program.intervals["row"].map(program.ops["kernel"]))
-    intervals[["start_ns", "end_ns"]] += offset_ns
-    senders: dict[int, tuple[Track, int]] = {0: (host, offset_ns)}
-    for stage, own in intervals.sort_values("start_ns", kind="stable").groupby("stage"):
-        process = f"{core_label(program.record, stage)} ({origin})"
-        for name in ("Modules", "Operators", *(LANE_NAMES[lane] for lane in LANES if (own["lane"] == lane).any())):
-            chrome.track(process, name)
-        sent = {}
-        for microbatch, part in own[own["activity"] != "prefetch weights"].groupby("microbatch"):
-            spans = part.groupby("kernel").agg(
-                start_ns=("start_ns", "min"), end_ns=("end_ns", "max"), row=("row", "min")
-            )
-            if program.record.measured:  # Its kernels may overlap, and are not in order.
-                spans = spans.sort_values("start_ns", kind="stable")
-            kernels = [(int(start), int(end), ops[row]["module"]) for start, end, row in spans.itertuples(index=False)]
-            _add_modules(chrome, process, kernels, 0)
-            _add_operators(chrome, process, spans, ops, arguments)
-            track = chrome.track(process, "Operators")
+def _add_host_slices(chrome: ChromeTrace, process: str, record: ProgramRecord, start_ns: int) -> Track:
+    """Add a slice for one call, with the host's steps nested in it. Return the track of the last slice."""
+    track = chrome.add_slice(process, "Calls", record.name, start_ns, start_ns + record.latency_ns, cat="call")
+    first_step = "host" if record.measured else "launch"
+    durations_ns = {
+        first_step: record.launch_ns,
+        "copy inputs": record.input_copy_ns,
+        "wait": record.device_ns,
+        "copy outputs": record.output_copy_ns,
+    }
+    now_ns = start_ns
+    for name, duration_ns in durations_ns.items():
+        if duration_ns:
+            track = chrome.add_slice(process, "Calls", name, now_ns, now_ns + duration_ns, nests=True, cat="overhead")
+            now_ns += duration_ns
+    return track
+
+
+class _ExecutionWriter:
+    """The writer of the device's side of one execution, which starts at `offset_ns`."""
+
+    def __init__(self, chrome: ChromeTrace, program: ProgramTables, offset_ns: int) -> None:
+        self._chrome = chrome
+        self._program = program
+        self._offset_ns = offset_ns
+        self._ops = records_of(program.ops[[*_ARGUMENTS, "cause", "modelled"]])
+        self._arguments = [_arguments_of(op) for op in self._ops]
+        self._rows_by_kernel: dict[int, list[int]] = defaultdict(list)
+        for row, op in enumerate(self._ops):
+            self._rows_by_kernel[op["kernel"]].append(row)
+
+    def add_stages(self, host_track: Track) -> None:
+        """Add a process for each stage. An arrow leads from the host to the first."""
+        program = self._program
+        intervals = program.intervals.assign(kernel=program.intervals["row"].map(program.ops["kernel"]))
+        intervals[["start_ns", "end_ns"]] += self._offset_ns
+        senders = {0: _Sender(host_track, self._offset_ns)}
+        for stage, in_stage in intervals.sort_values("start_ns", kind="stable").groupby("stage"):
+            process = f"{describe_cores(program.record, stage)} ({program.origin})"
+            self._add_tracks(process, in_stage)
+            senders = self._add_microbatches(process, stage, in_stage, senders)
+            self._add_lane_slices(process, in_stage)
+            self._add_memory_counters(process, stage)
+            self._add_bandwidth_counter(process, in_stage)
+
+    def _add_tracks(self, process: str, intervals: pd.DataFrame) -> None:
+        """Create a stage's tracks ahead of their slices, so that they are always in the same order."""
+        self._chrome.track(process, "Modules")
+        self._chrome.track(process, "Operators")
+        for lane in LANES:
+            if (intervals["lane"] == lane).any():
+                self._chrome.track(process, LANE_NAMES[lane])
+
+    def _add_microbatches(
+        self, process: str, stage: int, intervals: pd.DataFrame, senders: dict[int, _Sender]
+    ) -> dict[int, _Sender]:
+        """Add the modules and operators of each microbatch of a stage. Return where each microbatch leaves it."""
+        next_senders = {}
+        without_prefetches = intervals[intervals["activity"] != "prefetch weights"]
+        for microbatch, in_microbatch in without_prefetches.groupby("microbatch"):
+            spans = self._kernel_spans(in_microbatch)
+            self._add_modules(process, spans, depth=0)
+            self._add_operators(process, spans)
+            track = self._chrome.track(process, "Operators")
             if microbatch in senders:
-                chrome.add_flow("activations" if stage else "inputs", *senders[microbatch], track, kernels[0][0])
-            sent[microbatch] = track, kernels[-1][1] - 1
-        senders = sent
-        for lane, activity, row, start_ns, end_ns in own[["lane", "activity", "row", "start_ns", "end_ns"]].itertuples(
-            index=False
-        ):
-            name = activity if lane == "dma" or (lane == "host" and activity != "compute") else short_op(ops[row]["op"])
-            owner = {
-                "activity": activity,
-                "op": ops[row]["op"],
-                "module": ops[row]["module"],
-                "bound": ops[row]["bound"],
-            }
-            chrome.add_slice(process, LANE_NAMES[lane], name, start_ns, end_ns, cat=lane, args=owner)
-        _add_counters(chrome, process, program, stage, own[own["lane"] == "dma"].dropna(subset="size_bytes"), offset_ns)
+                sender = senders[microbatch]
+                name = "inputs" if stage == 0 else "activations"
+                self._chrome.add_flow(name, sender.track, sender.time_ns, track, spans[0].start_ns)
+            # An arrow must begin inside a slice, so it leaves just before the last kernel ends.
+            next_senders[microbatch] = _Sender(track, spans[-1].end_ns - 1)
+        return next_senders
 
+    def _kernel_spans(self, intervals: pd.DataFrame) -> list[_KernelSpan]:
+        spans = intervals.groupby("kernel").agg(
+            start_ns=("start_ns", "min"), end_ns=("end_ns", "max"), first_row=("row", "min")
+        )
+        if self._program.record.measured:  # Measured kernels may overlap, and are not in order.
+            spans = spans.sort_values("start_ns", kind="stable")
+        return [
+            _KernelSpan(kernel, int(start_ns), int(end_ns), self._ops[first_row]["module"])
+            for kernel, start_ns, end_ns, first_row in spans.itertuples()
+        ]
 
-def _add_operators(
-    chrome: ChromeTrace, process: str, spans: pd.DataFrame, ops: list[dict[str, Any]], arguments: list[dict[str, Any]]
-) -> None:
-    """Operators that are fused share their kernel's span, and are stacked under the first."""
-    members: dict[int, list[int]] = defaultdict(list)
-    for row, op in enumerate(ops):
-        members[op["kernel"]].append(row)
-    for kernel, start_ns, end_ns in spans[["start_ns", "end_ns"]].itertuples():
-        for row in members[kernel]:
-            fields = {"cat": ops[row]["cause"], "args": arguments[row]}
-            chrome.add_slice(process, "Operators", ops[row]["op"], start_ns, end_ns, nests=True, **fields)
-
-
-def _add_modules(chrome: ChromeTrace, process: str, kernels: list[tuple[int, int, str]], depth: int) -> None:
-    for path, run in groupby(kernels, key=lambda kernel: kernel[2].split(".")[: depth + 1]):
-        if len(path) > depth and path[depth]:
+    def _add_modules(self, process: str, spans: list[_KernelSpan], depth: int) -> None:
+        """Add a slice for each run of kernels that share a module at this depth, and the deeper modules inside it."""
+        for path, run in groupby(spans, key=lambda span: span.module.split(".")[: depth + 1]):
+            if len(path) <= depth or not path[depth]:
+                continue
             inside = list(run)
+            # A numbered layer keeps its parent's name, as in `layer.3`.
             name = ".".join(path[-2:]) if path[depth].isdigit() else path[depth]
-            fields: dict[str, Any] = {"cat": "module", "args": {"module": ".".join(path)}}
-            chrome.add_slice(process, "Modules", name, inside[0][0], inside[-1][1], nests=True, **fields)
-            _add_modules(chrome, process, inside, depth + 1)
+            start_ns, end_ns = inside[0].start_ns, inside[-1].end_ns
+            arguments = {"module": ".".join(path)}
+            self._chrome.add_slice(process, "Modules", name, start_ns, end_ns, nests=True, cat="module", args=arguments)
+            self._add_modules(process, inside, depth + 1)
+
+    def _add_operators(self, process: str, spans: list[_KernelSpan]) -> None:
+        """Add a slice for each operator. Fused operators share their kernel's span, and are stacked under the first."""
+        for span in spans:
+            for row in self._rows_by_kernel[span.kernel]:
+                op = self._ops[row]
+                self._chrome.add_slice(
+                    process,
+                    "Operators",
+                    op["op"],
+                    span.start_ns,
+                    span.end_ns,
+                    nests=True,
+                    cat=op["cause"],
+                    args=self._arguments[row],
+                )
+
+    def _add_lane_slices(self, process: str, intervals: pd.DataFrame) -> None:
+        """Add a slice for each interval. Transfers and launches are named by their activity, the rest by operator."""
+        columns = intervals[["lane", "activity", "row", "start_ns", "end_ns"]]
+        for lane, activity, row, start_ns, end_ns in columns.itertuples(index=False):
+            op = self._ops[row]
+            goes_by_activity = lane == "dma" or (lane == "host" and activity != "compute")
+            name = activity if goes_by_activity else short_op(op["op"])
+            arguments = {"activity": activity, "op": op["op"], "module": op["module"], "bound": op["bound"]}
+            self._chrome.add_slice(process, LANE_NAMES[lane], name, start_ns, end_ns, cat=lane, args=arguments)
+
+    def _add_memory_counters(self, process: str, stage: int) -> None:
+        for space in "hbm", "sbuf":
+            name = f"{space.upper()} in use"
+            in_use_bytes = memory_curve(self._program.buffers, space, stage).sum(axis=1)
+            for time_ns, size_bytes in in_use_bytes.items():
+                self._chrome.add_counter(process, name, self._offset_ns + int(time_ns), {"MiB": size_bytes / MIB})
+
+    def _add_bandwidth_counter(self, process: str, intervals: pd.DataFrame) -> None:
+        transfers = intervals[intervals["lane"] == "dma"].dropna(subset="size_bytes")
+        # A transfer that starts as another ends replaces that one's drop to zero. A byte a nanosecond is 1 GB/s.
+        rates_gb_per_s: dict[int, float] = {}
+        for start_ns, end_ns, size_bytes in transfers[["start_ns", "end_ns", "size_bytes"]].itertuples(index=False):
+            rates_gb_per_s[int(start_ns)] = int(size_bytes) / (end_ns - start_ns)
+            rates_gb_per_s[int(end_ns)] = 0.0
+        for time_ns, rate_gb_per_s in rates_gb_per_s.items():
+            self._chrome.add_counter(process, "HBM bandwidth", time_ns, {"GB/s": round(rate_gb_per_s, 1)})
 
 
-def _add_counters(
-    chrome: ChromeTrace, process: str, program: ProgramTables, stage: int, transfers: pd.DataFrame, offset_ns: int
-) -> None:
-    for space in "hbm", "sbuf":
-        curve = memory_curve(program.buffers, space, stage)
-        for time_ns, size_bytes in curve.sum(axis=1).items():
-            chrome.add_counter(process, f"{space.upper()} in use", offset_ns + int(time_ns), {"MiB": size_bytes / MIB})
-    rates: dict[int, float] = {}
-    for start_ns, end_ns, size_bytes in transfers[["start_ns", "end_ns", "size_bytes"]].itertuples(index=False):
-        rates |= {int(start_ns): int(size_bytes) / (end_ns - start_ns), int(end_ns): 0.0}
-    for time_ns, rate_gb_per_s in rates.items():
-        chrome.add_counter(process, "HBM bandwidth", time_ns, {"GB/s": round(rate_gb_per_s, 1)})
+def _arguments_of(op: dict[str, Any]) -> dict[str, Any]:
+    """Return the figures that a viewer shows for an operator's slice."""
+    arguments = {name: op[name] for name in _ARGUMENTS}
+    if not op["modelled"]:
+        arguments["unmodelled"] = True
+    return arguments

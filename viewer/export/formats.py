@@ -19,15 +19,19 @@ from neuronscope.viewer.terminal.summary import print_summary
 
 
 def print_view(analysis: Analysis, output_format: str, stream: TextIO) -> None:
+    """Print one of the formats that are text: summary-text, csv, json or summary-json."""
     if output_format == "summary-text":
         print_summary(make_console(file=stream), analysis)
     elif output_format == "csv":
         stream.write(to_csv(analysis.ops))
+    elif output_format == "json":
+        print(analysis.to_json(), file=stream)
     else:
-        print(analysis.to_json() if output_format == "json" else json.dumps(aws_summary(analysis)), file=stream)
+        print(json.dumps(aws_summary(analysis)), file=stream)
 
 
 def write_view(analysis: Analysis, output_format: str, path: Path) -> None:
+    """Write any of the formats to a file."""
     if output_format == "html":
         write_text(path, render_report(analysis))
     elif output_format in ("chrome", "perfetto"):

@@ -1,24 +1,32 @@
 """A sweep's rows as JSON and CSV."""
 
 import json
+from typing import Any
 
 import msgspec
 import pandas as pd
 
-from neuronscope.profiler.analysis.tables import JSON_FORMAT
+from neuronscope.profiler.analysis.document import JSON_FORMAT
 from neuronscope.profiler.sweep.rows import Sweep, SweepRow
 from neuronscope.viewer.export.spreadsheet import to_csv
 from neuronscope.viewer.wording import sweep as sweep_wording
 
 
 def as_json(sweep: Sweep) -> str:
-    about = {"format": JSON_FORMAT, "origin": "emulated", "answer": sweep_wording.answer(sweep)}
-    return json.dumps(about | msgspec.to_builtins(sweep))
+    header = {"format": JSON_FORMAT, "origin": "emulated", "answer": sweep_wording.verdict(sweep)}
+    return json.dumps(header | msgspec.to_builtins(sweep))
 
 
 def as_csv(sweep: Sweep) -> str:
-    """`args` starts with a dash, so that a spreadsheet gets it with a leading apostrophe."""
-    names = dict.fromkeys(name for row in sweep.rows for name in row.options)
-    figures = [name for name in SweepRow.__struct_fields__ if name != "options"]
-    rows = [msgspec.structs.asdict(row) | row.options | {"warnings": " ".join(row.warnings)} for row in sweep.rows]
-    return to_csv(pd.DataFrame(rows, columns=[*figures, *names], dtype=object).assign(origin="emulated"))
+    """Write a line for each set-up, with a column for each figure and each option.
+
+    `args` starts with a dash, so it is written with a leading apostrophe.
+    """
+    figure_names = [name for name in SweepRow.__struct_fields__ if name != "options"]
+    option_names = dict.fromkeys(name for row in sweep.rows for name in row.options)
+    table = pd.DataFrame([_cells(row) for row in sweep.rows], columns=[*figure_names, *option_names], dtype=object)
+    return to_csv(table.assign(origin="emulated"))
+
+
+def _cells(row: SweepRow) -> dict[str, Any]:
+    return {**msgspec.structs.asdict(row), **row.options, "warnings": " ".join(row.warnings)}

@@ -1,28 +1,40 @@
-"""Fill the report's templates."""
+"""The pages of a run and of a comparison, filled in from the templates in `assets`."""
 
+from collections.abc import Callable
 from functools import cache
-from itertools import accumulate
 from typing import Any
 
 import jinja2
 from markupsafe import Markup
 
+from neuronscope.profiler.analysis.causes import cause_times, slowest_types
 from neuronscope.profiler.analysis.condensed import MAX_LISTED_ROWS
+from neuronscope.profiler.analysis.debugging import SUPPORT_CAVEAT
 from neuronscope.profiler.analysis.diff import Diff
-from neuronscope.profiler.analysis.tables import Analysis, records_of
+from neuronscope.profiler.analysis.program import ProgramTables
+from neuronscope.profiler.analysis.records import records_of
+from neuronscope.profiler.analysis.tables import Analysis, totals_of
 from neuronscope.traces import units
-from neuronscope.viewer.report.chart_data import chart_data
-from neuronscope.viewer.wording import debugging as debug_wording
+from neuronscope.viewer.report.chart_data import chart_data, drift_chart_data
+from neuronscope.viewer.wording import advice, debugging, generation, labels, precision, settings, summary
 from neuronscope.viewer.wording import diff as diff_wording
-from neuronscope.viewer.wording import generation as generation_wording
-from neuronscope.viewer.wording import labels
-from neuronscope.viewer.wording import summary as wording
 
 MAX_DETAILED_PROGRAMS = 6
-"""A long generation loop has a program for each length. Those with the most time get charts."""
+"""A long generation loop has a program for each length. Only those with the most time get charts."""
 MAX_LISTED_PROGRAMS = 200
 
 _LOADER = jinja2.PackageLoader("neuronscope.viewer.report", "assets")
+_FILTERS: dict[str, Callable[..., str]] = {
+    "bandwidth": units.format_bandwidth,
+    "bytes": units.format_bytes,
+    "flops": units.format_flops,
+    "number": units.format_number,
+    "plural": units.plural,
+    "seconds": units.format_seconds,
+    "share": units.format_share,
+    "usd": units.format_usd,
+    "value": units.format_value,
+}
 
 
 @cache
@@ -31,21 +43,31 @@ def _environment() -> jinja2.Environment:
         loader=_LOADER, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
-    formats: dict[str, Any] = {
-        name.removeprefix("format_"): item for name, item in vars(units).items() if name.startswith("format_")
-    }
-    environment.filters |= formats | {"plural": units.plural}
+    environment.filters |= _FILTERS
     environment.globals |= {
         "labels": labels,
-        "wording": wording,
-        "generation_wording": generation_wording,
+        "advice_wording": advice,
+        "debug_wording": debugging,
         "diff_wording": diff_wording,
-        "debug_wording": debug_wording,
+        "generation_wording": generation,
+        "precision_wording": precision,
+        "settings_wording": settings,
+        "summary_wording": summary,
+        "SUPPORT_CAVEAT": SUPPORT_CAVEAT,
+        "cause_times": cause_times,
+        "slowest_types": slowest_types,
+        "drift_chart_data": drift_chart_data,
         "records_of": records_of,
+        "asset": _asset,
         "plotly": _plotly,
-        "asset": lambda name: Markup(_LOADER.get_source(environment, name)[0]),
     }
     return environment
+
+
+def _asset(name: str) -> Markup:
+    """Return a script or a style sheet as it is, to be placed inside the page."""
+    source, _, _ = _LOADER.get_source(_environment(), name)
+    return Markup(source)
 
 
 def _plotly() -> Markup:
@@ -60,14 +82,13 @@ def render_page(template: str, **values: Any) -> str:
 
 def render_report(analysis: Analysis) -> str:
     programs = analysis.by_time
-    rows = accumulate(min(len(program.ops), MAX_LISTED_ROWS) for program in programs[:MAX_DETAILED_PROGRAMS])
-    detailed = programs[: sum(count <= 2 * MAX_LISTED_ROWS for count in rows)]
+    detailed = _detailed_programs(programs)
     return render_page(
         "report.html",
         manifest=analysis.trace.manifest,
         main=analysis.main,
         programs=programs[:MAX_LISTED_PROGRAMS],
-        unlisted=programs[MAX_LISTED_PROGRAMS:],
+        unlisted=totals_of(programs[MAX_LISTED_PROGRAMS:]),
         is_condensed=any(len(program.ops) > MAX_LISTED_ROWS for program in detailed),
         detailed=detailed,
         unmodelled=analysis.unmodelled_ops,
@@ -75,5 +96,20 @@ def render_report(analysis: Analysis) -> str:
     )
 
 
+def _detailed_programs(programs: list[ProgramTables]) -> list[ProgramTables]:
+    """Choose the first few programs, for as long as they list no more rows than two full listings would."""
+    detailed = []
+    listed_rows = 0
+    for program in programs[:MAX_DETAILED_PROGRAMS]:
+        listed_rows += min(len(program.ops), MAX_LISTED_ROWS)
+        if listed_rows > 2 * MAX_LISTED_ROWS:
+            break
+        detailed.append(program)
+    return detailed
+
+
 def render_diff(diff: Diff, names: tuple[str, str]) -> str:
-    return render_page("diff.html", diff=diff, names=names, rows=records_of(diff.ops))
+    before_name, after_name = names
+    return render_page(
+        "diff.html", diff=diff, before_name=before_name, after_name=after_name, rows=records_of(diff.ops)
+    )

@@ -2,40 +2,59 @@
 
 from typing import Any
 
+from neuronscope.profiler.analysis.sweep import best_row, memory_share, refused_rows
 from neuronscope.profiler.sweep.rows import Sweep, SweepRow
-from neuronscope.traces.units import format_number, format_seconds, format_usd
+from neuronscope.traces.units import format_usd
 from neuronscope.viewer.report.page import render_page
 from neuronscope.viewer.wording import sweep as sweep_wording
-from neuronscope.viewer.wording.sweep import Labels, ranked_groups
+from neuronscope.viewer.wording.sweep import SetupNames
 
 MAX_CURVES = 5
+_MS_PER_S = 1000
 
 
 def render_sweep(sweep: Sweep, command: str) -> str:
-    labels = Labels(sweep.rows)
-
-    def point(row: SweepRow) -> dict[str, Any]:
-        figures = f"{format_seconds(row.latency_s)}, {format_number(row.throughput_per_s)} {row.throughput_unit}/s"
-        return {
-            "name": labels.name(row),
-            "figures": f"{figures}, {format_usd(row.usd_per_million)} per million",
-            "latency_ms": (row.latency_s or 0) * 1000,
-            "usd": row.usd_per_million,
-            "throughput": row.throughput_per_s,
-            "batch": row.options.get("batch"),
-            "bound": row.bound or "unknown",
-            "meets": row.meets_target is not False,
-        }
-
+    names = SetupNames(sweep.rows)
     curves = sweep.batch_curves[:MAX_CURVES]
-    best = [row for row in sweep.eligible[:1] if row.usd_per_million is not None]
-    charts = {
-        "points": [point(row) for row in sweep.rows if row.usd_per_million],
-        "frontier": [*map(point, sweep.frontier)],
-        "best": [*map(point, best)],
-        "curves": [{"name": labels.name(curve[0], "batch"), "points": [*map(point, curve)]} for curve in curves],
-        "target_ms": sweep.max_latency_s and sweep.max_latency_s * 1000,
-        "unit": " or ".join(sorted({row.throughput_unit for row in sweep.rows if row.throughput_unit})),
+    return render_page(
+        "sweep.html",
+        sweep=sweep,
+        command=command,
+        names=names,
+        best=best_row(sweep),
+        refused=refused_rows(sweep),
+        curves=curves,
+        charts=_chart_data(sweep, curves, names),
+        sweep_wording=sweep_wording,
+        memory_share=memory_share,
+    )
+
+
+def _chart_data(sweep: Sweep, curves: list[list[SweepRow]], names: SetupNames) -> dict[str, Any]:
+    def points(rows: list[SweepRow]) -> list[dict[str, Any]]:
+        return [_point(row, names) for row in rows]
+
+    best = best_row(sweep)
+    priced_best = [best] if best is not None and best.usd_per_million is not None else []
+    units = {row.throughput_unit for row in sweep.rows if row.throughput_unit}
+    return {
+        "points": points([row for row in sweep.rows if row.usd_per_million]),
+        "frontier": points(sweep.frontier),
+        "best": points(priced_best),
+        "curves": [{"name": names.name(curve[0], "batch"), "points": points(curve)} for curve in curves],
+        "target_ms": None if sweep.max_latency_s is None else sweep.max_latency_s * _MS_PER_S,
+        "unit": " or ".join(sorted(units)),
     }
-    values = {"names": labels, "says": sweep_wording, "groups": ranked_groups(sweep), "curves": curves}
-    return render_page("sweep.html", sweep=sweep, charts=charts, command=command, **values)
+
+
+def _point(row: SweepRow, names: SetupNames) -> dict[str, Any]:
+    return {
+        "name": names.name(row),
+        "figures": f"{sweep_wording.describe_speed(row)}, {format_usd(row.usd_per_million)} per million",
+        "latency_ms": (row.latency_s or 0) * _MS_PER_S,
+        "usd": row.usd_per_million,
+        "throughput": row.throughput_per_s,
+        "batch": row.options.get("batch"),
+        "bound": row.bound or "unknown",
+        "meets": row.meets_target is not False,
+    }

@@ -10,11 +10,22 @@ from rich.table import Column, Table
 from rich.text import Text
 
 MAX_WIDTH = 110
+INDENT = 2
+DIRECTION_STYLES = {"better": "green", "worse": "red", "neither": "dim"}
+
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f-\x9f]")
+_COLUMN_GAP = 2
+_LEAST_SHRUNK_WIDTH = 8
 
 
 def plain(text: object, style: str = "") -> Text:
-    """Users' text, with no markup and no control characters that a terminal would obey."""
-    return Text(re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda match: ascii(match[0])[1:-1], str(text)), style)
+    """Wrap a user's text, so that it has no markup and no control characters that a terminal would obey."""
+    return Text(_CONTROL_CHARACTER.sub(_escape, str(text)), style)
+
+
+def _escape(match: re.Match[str]) -> str:
+    """Spell a control character as Python does in a string literal."""
+    return match[0].encode("unicode_escape").decode()
 
 
 def make_console(*, stderr: bool = False, **settings: object) -> Console:
@@ -33,16 +44,20 @@ def number_column(header: str) -> Column:
     return Column(header, justify="right", no_wrap=True)
 
 
+def indented(body: RenderableType) -> Padding:
+    return Padding(body, (0, 0, 0, INDENT), expand=False)
+
+
 def section(title: str, *body: RenderableType) -> Group:
-    return Group(Text(), Text(title, "bold"), Padding(Group(*body), (0, 0, 0, 2), expand=False))
+    return Group(Text(), Text(title, "bold"), indented(Group(*body)))
 
 
 def figure_grid(rows: Iterable[tuple[str, str, str]]) -> Padding:
-    """Each is a name, a figure and a remark."""
+    """Lay out rows that each hold a name, a figure and a remark."""
     grid = Table.grid(Column(no_wrap=True), Column(style="bold", no_wrap=True), Column(style="dim"), padding=(0, 2))
     for row in rows:
         grid.add_row(*map(plain, row))
-    return Padding(grid, (0, 0, 0, 2), expand=False)
+    return indented(grid)
 
 
 def bullets(lines: list[Text], marker: str = "•") -> Table:
@@ -53,18 +68,30 @@ def bullets(lines: list[Text], marker: str = "•") -> Table:
 
 
 def shorten(text: Text, width: int) -> Text:
-    """A module's path says most at its end."""
-    return text if len(text) <= width else Text("…", "dim") + text[len(text) - width + 1 :]
+    """Cut the start off a text that is too wide, because a module's path says most at its end."""
+    if len(text) <= width:
+        return text
+    return Text("…", "dim") + text[len(text) - width + 1 :]
 
 
 def fitted_table(rows: Sequence[Mapping[str, object]], width: int, *, shrink: str) -> Table:
-    """One line a row: the column `shrink` gives way. Plain strings are figures, and align right."""
-    headers = list(rows[0]) if rows else []
-    others = [max(len(header), *(len(str(row[header])) for row in rows)) + 2 for header in headers if header != shrink]
-    table = make_table(
-        *(number_column(name) if isinstance(rows[0][name], str) else Column(name, no_wrap=True) for name in headers)
-    )
+    """Make a table with one line for each row. The column `shrink` is shortened so that the table fits `width`.
+
+    Each row holds its cells by their headers. Plain strings are figures, and align right.
+    """
+    if not rows:
+        return make_table()
+    columns = []
+    spare_width = width
+    for header, first_cell in rows[0].items():
+        columns.append(number_column(header) if isinstance(first_cell, str) else Column(header, no_wrap=True))
+        if header != shrink:
+            widest_cell = max(len(str(row[header])) for row in rows)
+            spare_width -= max(len(header), widest_cell) + _COLUMN_GAP
+
+    table = make_table(*columns)
     for row in rows:
-        cells = {name: cell if isinstance(cell, Text) else Text(str(cell)) for name, cell in row.items()}
-        table.add_row(*(cells | {shrink: shorten(cells[shrink], max(width - sum(others), 8))}).values())
+        cells = {header: cell if isinstance(cell, Text) else Text(str(cell)) for header, cell in row.items()}
+        cells[shrink] = shorten(cells[shrink], max(spare_width, _LEAST_SHRUNK_WIDTH))
+        table.add_row(*cells.values())
     return table

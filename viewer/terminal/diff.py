@@ -1,73 +1,91 @@
-"""A comparison in the terminal."""
+"""The comparison of two programs, in the terminal."""
 
 from typing import Any
 
-from rich.console import Console
-from rich.padding import Padding
+import pandas as pd
+from rich.console import Console, Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
 from neuronscope.profiler.analysis.diff import Diff
-from neuronscope.profiler.analysis.tables import records_of
-from neuronscope.traces.units import format_seconds
-from neuronscope.viewer.terminal.blocks import fitted_table, make_table, number_column, plain, section, shorten
+from neuronscope.profiler.analysis.program import ProgramTables
+from neuronscope.profiler.analysis.records import records_of
+from neuronscope.viewer.terminal.blocks import (
+    DIRECTION_STYLES,
+    INDENT,
+    fitted_table,
+    indented,
+    make_table,
+    number_column,
+    plain,
+    section,
+    shorten,
+)
 from neuronscope.viewer.wording import diff as diff_wording
 from neuronscope.viewer.wording import labels
-from neuronscope.viewer.wording import summary as wording
+from neuronscope.viewer.wording.settings import describe_workload
 
 ROWS_IN_A_SECTION = 8
-_TONES = {1: "green", 0: "dim", -1: "red"}
+_OPERATOR_WIDTH = 22
 
 
 def print_diff(console: Console, diff: Diff, names: tuple[str, str]) -> None:
-    for side, name, program in zip("AB", names, (diff.before, diff.after), strict=True):
-        console.print(
-            Text(f"{side}: ", "dim")
-            + plain(name, "bold")
-            + plain(f", {program.record.name} on {program.record.hardware.instance}")
-        )
-        console.print(plain(f"   {wording.describe_workload(program)}", "dim"))
-    console.print(
-        Text.assemble(
-            "\n", (diff_wording.diff_verdict(diff), "bold"), (f"  ({diff_wording.describe_origins(diff)})\n", "dim")
-        )
-    )
-    figures = make_table(Column(), *map(number_column, ("A", "B", "Change")))
-    for name, before, after, change, better in diff_wording.diff_figures(diff):
-        figures.add_row(name, before, after, Text(change, _TONES[better]))
-    console.print(Padding(figures, (0, 0, 0, 2), expand=False))
+    before_name, after_name = names
+    _print_side(console, "A", before_name, diff.before)
+    _print_side(console, "B", after_name, diff.after)
+    origins = f"  ({diff_wording.describe_origins(diff)})\n"
+    console.print(Text.assemble("\n", (diff_wording.verdict(diff), "bold"), (origins, "dim")))
+    console.print(indented(_figure_table(diff)))
+
     ops = diff.ops
-    for title, rows in (
-        ("Slower", ops[ops["change_s"] > 0]),
-        ("Faster", ops[ops["change_s"] < 0]),
-        ("Changed bound", ops[ops["bound_changed"]]),
-    ):
-        if len(rows):
-            more = [Text(f"and {len(rows) - ROWS_IN_A_SECTION} more; --html lists all", "dim")] * (
-                len(rows) > ROWS_IN_A_SECTION
-            )
-            console.print(section(title, _rows(records_of(rows.head(ROWS_IN_A_SECTION)), console.width), *more))
-    if remark := diff_wording.describe_matching(diff):
-        console.print(Text(f"\n{remark}"))
+    ops_by_title = {
+        "Slower": ops[ops["change_s"] > 0],
+        "Faster": ops[ops["change_s"] < 0],
+        "Changed bound": ops[ops["bound_changed"]],
+    }
+    for title, changed in ops_by_title.items():
+        if not changed.empty:
+            console.print(_operators_section(title, changed, console.width))
+
+    matching = diff_wording.explain_matching(diff)
+    if matching:
+        console.print(Text(f"\n{matching}"))
     if diff.unmodelled_ops:
-        console.print(
-            Text("\n") + plain(labels.describe_unmodelled(diff.unmodelled_ops, diff.unmodelled_origin), "yellow")
-        )
+        warning = labels.describe_unmodelled(diff.unmodelled_ops, diff.unmodelled_origin)
+        console.print(Text("\n") + plain(warning, "yellow"))
 
 
-def _rows(rows: list[dict[str, Any]], width: int) -> Table:
-    cells: list[dict[str, str | Text]] = []
-    for row in rows:
-        bounds = dict.fromkeys(filter(None, (row["bound_before"], row["bound_after"])))
-        before, after = ("-" if row[side] is None else format_seconds(row[side]) for side in ("before_s", "after_s"))
-        cells.append(
-            {
-                "Change": diff_wording.signed_seconds(row["change_s"]),
-                "A": before,
-                "B": after,
-                "Operator": shorten(plain(labels.counted_op(row["op"], row["count"])), 22),
-                "Module": plain(row["module"] or "(top level)"),
-                "Bound": Text(" → ").join(Text(bound, labels.CAUSE_COLOURS[bound]) for bound in bounds),
-            }
-        )
-    return fitted_table(cells, width - 2, shrink="Module")
+def _print_side(console: Console, letter: str, name: str, program: ProgramTables) -> None:
+    subject = f", {program.record.name} on {program.record.hardware.instance}"
+    console.print(Text(f"{letter}: ", "dim") + plain(name, "bold") + plain(subject))
+    console.print(plain(f"   {describe_workload(program)}", "dim"))
+
+
+def _figure_table(diff: Diff) -> Table:
+    table = make_table(Column(), number_column("A"), number_column("B"), number_column("Change"))
+    for row in diff_wording.figure_rows(diff):
+        table.add_row(row.name, row.before, row.after, Text(row.change, DIRECTION_STYLES[row.direction]))
+    return table
+
+
+def _operators_section(title: str, ops: pd.DataFrame, width: int) -> Group:
+    rows = [_operator_cells(op) for op in records_of(ops.head(ROWS_IN_A_SECTION))]
+    body: list[RenderableType] = [fitted_table(rows, width - INDENT, shrink="Module")]
+    if len(ops) > ROWS_IN_A_SECTION:
+        body.append(Text(f"and {len(ops) - ROWS_IN_A_SECTION} more; --html lists all", "dim"))
+    return section(title, *body)
+
+
+def _operator_cells(op: dict[str, Any]) -> dict[str, str | Text]:
+    if op["bound_changed"]:
+        bounds = [op["bound_before"], op["bound_after"]]
+    else:
+        bounds = [op["bound_after"] or op["bound_before"]]
+    return {
+        "Change": diff_wording.describe_change(op["change_s"]),
+        "A": diff_wording.describe_time(op["before_s"]),
+        "B": diff_wording.describe_time(op["after_s"]),
+        "Operator": shorten(plain(labels.counted_op(op["op"], op["count"])), _OPERATOR_WIDTH),
+        "Module": plain(labels.describe_module(op["module"])),
+        "Bound": Text(" → ").join(Text(bound, labels.CAUSE_COLOURS[bound]) for bound in bounds if bound),
+    }

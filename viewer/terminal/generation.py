@@ -6,29 +6,34 @@ from rich.text import Text
 
 from neuronscope.traces.schema import Generation, Hardware
 from neuronscope.viewer.terminal.blocks import bullets, figure_grid, make_table, number_column, plain, section
-from neuronscope.viewer.wording.generation import (
-    GUESS_COLUMNS,
-    GUESS_LEGEND,
-    figures,
-    guess_rows,
-    title,
-    verdict,
-)
+from neuronscope.viewer.wording import generation as generation_wording
 
 
-def in_terminal(generation: Generation, hardware: Hardware) -> Group:
-    parts: list[RenderableType] = [Text(title(generation), "bold") + plain(f" on {hardware.instance}")]
+def render_generation(generation: Generation, hardware: Hardware) -> Group:
+    """Render a generation. It ends with a line that introduces the main program's summary."""
+    title = Text(generation_wording.describe_method(generation), "bold") + plain(f" on {hardware.instance}")
+    parts: list[RenderableType] = [title]
     if generation.text is not None:
-        parts += [Text(), *(plain(f"  {line}", "cyan") for line in generation.text.split("\n"))]
-    parts += [
-        Text.assemble("\n", (verdict(generation), "bold"), ("  (emulated estimate)\n", "dim")),
-        figure_grid(figures(generation, hardware)),
-    ]
+        parts.append(Text())
+        parts += [plain(f"  {line}", "cyan") for line in generation.text.split("\n")]
+    verdict = generation_wording.verdict(generation)
+    parts.append(Text.assemble("\n", (verdict, "bold"), ("  (emulated estimate)\n", "dim")))
+    parts.append(figure_grid(generation_wording.figure_rows(generation, hardware)))
     if generation.by_guesses:
-        table = make_table(*map(number_column, GUESS_COLUMNS), Column())
-        for is_chosen, cells in guess_rows(generation):
-            table.add_row(*cells, "← this run" * is_chosen, style="bold" * is_chosen)
-        parts.append(section("Checking several tokens at once", table, Text(GUESS_LEGEND, "dim")))
+        parts.append(_guesses_section(generation))
     if generation.notes:
-        parts += [Text(), bullets([plain(note, "dim") for note in generation.notes])]
-    return Group(*parts, Text("\nThe program with the most time:", "dim"))
+        parts.append(Text())
+        parts.append(bullets([plain(note, "dim") for note in generation.notes]))
+    parts.append(Text("\nThe program with the most time:", "dim"))
+    return Group(*parts)
+
+
+def _guesses_section(generation: Generation) -> Group:
+    columns = [number_column(header) for header in generation_wording.GUESS_COLUMNS]
+    table = make_table(*columns, Column())
+    for row in generation_wording.guess_rows(generation):
+        if row.is_chosen:
+            table.add_row(*row.cells, "← this run", style="bold")
+        else:
+            table.add_row(*row.cells, "")
+    return section("Checking several tokens at once", table, Text(generation_wording.GUESS_LEGEND, "dim"))

@@ -1,7 +1,12 @@
-"""A generation in words, and in the terminal."""
+"""A generation in words."""
 
-from neuronscope.traces.schema import Generation, Hardware
+from typing import NamedTuple
+
+from neuronscope.profiler.analysis.comparisons import Direction
+from neuronscope.profiler.analysis.generation import against_greedy, passes_saved, usd_per_thousand_requests
+from neuronscope.traces.schema import Generation, GuessCount, Hardware
 from neuronscope.traces.units import format_number, format_seconds, format_share, format_usd, plural
+from neuronscope.viewer.wording.figures import Figure
 
 _METHODS = {"greedy": "Greedy", "speculative": "Speculative", "lookahead": "Look-ahead"}
 GUESS_COLUMNS = ("Guesses", "A pass", "Matmul FLOP/byte", "Ridge", "Tokens a pass", "Speed-up")
@@ -11,7 +16,17 @@ GUESS_LEGEND = (
 )
 
 
-def title(generation: Generation) -> str:
+class GuessRow(NamedTuple):
+    cells: list[str]
+    """There is a cell for each of `GUESS_COLUMNS`."""
+    speed_up: float
+    direction: Direction
+    """The direction compares the row with greedy decoding."""
+    is_chosen: bool
+    """The run checked this row's number of guesses."""
+
+
+def describe_method(generation: Generation) -> str:
     tokens = f"{plural(generation.new_tokens, 'token')} after a prompt of {generation.prompt_tokens:,}"
     return f"{_METHODS[generation.method]} decoding of {tokens}"
 
@@ -21,62 +36,59 @@ def verdict(generation: Generation) -> str:
     if generation.tpot_s is None:
         return f"{first}."
     pace = f"{first}, then {format_seconds(generation.tpot_s)} a token"
-    if (ratio := generation.speed_up) is None:
+    speed_up = generation.speed_up
+    if speed_up is None:
         return f"{pace}."
-    return f"{pace}: {ratio:.2f}× greedy decoding's speed" + (", a slow-down." if ratio < 1 else ".")
+    speed = f"{speed_up:.2f}× greedy decoding's speed"
+    if speed_up < 1:
+        return f"{pace}: {speed}, a slow-down."
+    return f"{pace}: {speed}."
 
 
-def figures(generation: Generation, hardware: Hardware) -> list[tuple[str, str, str]]:
-    """Name, figure and remark."""
-    request = f"{format_usd(generation.usd_per_request and generation.usd_per_request * 1000)} for 1,000 such requests"
-    cost = (
-        f"per million new tokens; {request}" if hardware.usd_per_hour is not None else "the instance has no known price"
-    )
+def figure_rows(generation: Generation, hardware: Hardware) -> list[Figure]:
     is_guessing = generation.greedy_tpot_s is not None
+    prefill = "prefill, with the draft's" if generation.draft_passes else "prefill"
+    greedy = f"greedy takes {format_seconds(generation.greedy_tpot_s)}" if is_guessing else ""
     rows = [
-        (
-            "First token",
-            format_seconds(generation.ttft_s),
-            "prefill" + ", with the draft's" * bool(generation.draft_passes),
-        ),
-        (
-            "Each token",
-            format_seconds(generation.tpot_s),
-            f"greedy takes {format_seconds(generation.greedy_tpot_s)}" * is_guessing,
-        ),
-        ("Tokens a second", format_number(generation.tokens_per_s), "while decoding"),
-        ("Cost", format_usd(generation.usd_per_million), cost),
+        Figure("First token", format_seconds(generation.ttft_s), prefill),
+        Figure("Each token", format_seconds(generation.tpot_s), greedy),
+        Figure("Tokens a second", format_number(generation.tokens_per_s), "while decoding"),
+        Figure("Cost", format_usd(generation.usd_per_million), _describe_cost(generation, hardware)),
     ]
     if is_guessing:
-        drafted = f"; the draft made {generation.draft_passes:,}" * bool(generation.draft_passes)
-        rows += [
-            (
-                "Acceptance",
-                format_share(generation.acceptance),
-                "assumed" if generation.is_acceptance_assumed else "measured on this text",
-            ),
-            (
-                "Passes",
-                f"{generation.target_passes:,}",
-                f"{generation.new_tokens - generation.target_passes:,} saved{drafted}",
-            ),
-        ]
+        basis = "assumed" if generation.is_acceptance_assumed else "measured on this text"
+        rows.append(Figure("Acceptance", format_share(generation.acceptance), basis))
+        rows.append(Figure("Passes", f"{generation.target_passes:,}", _describe_passes(generation)))
     return rows
 
 
-def guess_rows(generation: Generation) -> list[tuple[bool, list[str]]]:
-    """Whether it is this run's, and its cells."""
+def _describe_cost(generation: Generation, hardware: Hardware) -> str:
+    if hardware.usd_per_hour is None:
+        return "the instance has no known price"
+    return f"per million new tokens; {format_usd(usd_per_thousand_requests(generation))} for 1,000 such requests"
+
+
+def _describe_passes(generation: Generation) -> str:
+    saved = f"{passes_saved(generation):,} saved"
+    if generation.draft_passes:
+        return f"{saved}; the draft made {generation.draft_passes:,}"
+    return saved
+
+
+def guess_rows(generation: Generation) -> list[GuessRow]:
+    """Return a row for each number of guesses that one pass could check."""
     return [
-        (
-            row.is_chosen,
-            [
-                str(row.guesses or "none"),
-                format_seconds(row.pass_s),
-                format_number(row.intensity),
-                format_number(row.ridge),
-                f"{row.tokens_per_pass:.2f}",
-                f"{row.speed_up:.2f}×",
-            ],
-        )
-        for row in generation.by_guesses
+        GuessRow(_guess_cells(count), count.speed_up, against_greedy(count), count.is_chosen)
+        for count in generation.by_guesses
+    ]
+
+
+def _guess_cells(count: GuessCount) -> list[str]:
+    return [
+        str(count.guesses or "none"),
+        format_seconds(count.pass_s),
+        format_number(count.intensity),
+        format_number(count.ridge),
+        f"{count.tokens_per_pass:.2f}",
+        f"{count.speed_up:.2f}×",
     ]

@@ -1,8 +1,8 @@
-"""The names and colours that every view shares. It imports nothing heavy."""
+"""The names and colours that every view shares. This module imports nothing heavy."""
 
 from neuronscope.traces.units import UNKNOWN, format_number, is_unknown
 
-# From Okabe and Ito's palette for colour-blind readers. Each is legible on white and on black.
+# These come from Okabe and Ito's palette for colour-blind readers. Each is legible on white and on black.
 CAUSE_COLOURS = {
     "compute": "#E69F00",
     "memory": "#2B8FD0",
@@ -10,7 +10,7 @@ CAUSE_COLOURS = {
     "overhead": "#8C8C8C",
     "unclassified": "#A89F7C",
 }
-# From the bottom of a stack up. None is a cause's colour, and neighbours differ in lightness too.
+# These are listed from the bottom of a stack up. None is a cause's colour, and neighbours differ in lightness too.
 MEMORY_COLOURS = {
     "weights": "#5d6b98",
     "optimizer state": "#9fb0e0",
@@ -42,12 +42,20 @@ LANE_CAUSES = dict.fromkeys(LANE_NAMES, "compute") | {
 
 
 def short_op(op: str) -> str:
+    """Return an operator's name without its namespace. Every variant of attention is called "attention"."""
     name = op.removeprefix("aten.").removeprefix("neuronscope.")
-    return "attention" + "_backward" * ("backward" in name) if "scaled_dot_product" in name else name.strip("_")
+    if "scaled_dot_product" in name:
+        return "attention_backward" if "backward" in name else "attention"
+    return name.strip("_")
 
 
 def counted_op(op: str, count: int) -> str:
-    return short_op(op) + (f" ×{count}" if count > 1 else "")
+    """Return an operator's short name with its count, such as "linear ×12"."""
+    return f"{short_op(op)} ×{count}" if count > 1 else short_op(op)
+
+
+def describe_module(module: str | None) -> str:
+    return module or "(top level)"
 
 
 def describe_limiter(limiter: str | None) -> str:
@@ -55,14 +63,25 @@ def describe_limiter(limiter: str | None) -> str:
 
 
 def describe_bound(bound: str | None, limiter: str | None) -> str:
-    """An operator on the host has no place on the device's roofline."""
-    return bound or (limiter if limiter and limiter in ("host", "overhead") else UNKNOWN)
+    """Name an operator's bound. Host time and overhead have no place on the roofline, and go by their limiter."""
+    if bound:
+        return bound
+    if limiter is not None and limiter in ("host", "overhead"):
+        return limiter
+    return UNKNOWN
 
 
 def describe_intensity(intensity: float | None, ridge: float | None, bound: str | None) -> str:
+    """Give an operator's FLOP/byte. It is "on-chip" if no bytes move, and "-" if the operator has no roof."""
     if intensity and not is_unknown(intensity):
         return format_number(intensity)
-    return "-" if bound in (None, UNKNOWN) or is_unknown(ridge) else "on-chip" if is_unknown(intensity) else "0"
+    if bound in (None, UNKNOWN) or is_unknown(ridge):
+        return "-"
+    return "on-chip" if is_unknown(intensity) else "0"
+
+
+def describe_ridge(ridge: float | None) -> str:
+    return "-" if ridge is None else format_number(ridge)
 
 
 def describe_origin(origin: str) -> str:
@@ -70,7 +89,10 @@ def describe_origin(origin: str) -> str:
 
 
 def describe_unmodelled(names: list[str], origin: str = "emulated") -> str:
-    if origin == "measured":
-        more = f", and {len(names) - MAX_NAMES} more" * (len(names) > MAX_NAMES)
-        return f"Operators without a cost rule, whose time is unclassified: {', '.join(names[:MAX_NAMES])}{more}."
-    return f"Unmodelled operators, whose arithmetic is unknown, so the time is too low: {', '.join(names)}."
+    """Warn of the operators that have no cost rule."""
+    if origin != "measured":
+        return f"Unmodelled operators, whose arithmetic is unknown, so the time is too low: {', '.join(names)}."
+    listed = ", ".join(names[:MAX_NAMES])
+    if len(names) > MAX_NAMES:
+        listed += f", and {len(names) - MAX_NAMES} more"
+    return f"Operators without a cost rule, whose time is unclassified: {listed}."

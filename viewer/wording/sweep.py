@@ -1,98 +1,156 @@
-"""The sentences that a sweep's terminal output and report share."""
+"""A sweep in words."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+from neuronscope.profiler.analysis.sweep import (
+    best_row,
+    crossing_of,
+    may_cost_accuracy,
+    may_miss_target,
+    price_sources,
+    quickest_row,
+    slower_rows,
+    unpriced_instances,
+)
 from neuronscope.profiler.sweep.rows import Sweep, SweepRow
+from neuronscope.traces.notes import Note, Severity
 from neuronscope.traces.settings.declaration import as_flags
 from neuronscope.traces.units import format_number, format_seconds, format_usd, plural
 
+# The values of these options, such as "int8" or "decode", are clear without the option's name.
+_SELF_EXPLANATORY = ("quantize", "dtype", "phase", "attention")
+_ABBREVIATIONS = ("tp", "pp", "lnc")
 
-class Labels:
-    """A row is named by its instance, and by the options that differ among the rows."""
+
+class SetupNames:
+    """The names of a sweep's set-ups. Each is named by its instance, and by the options that differ among the rows."""
 
     def __init__(self, rows: Sequence[SweepRow]) -> None:
-        first = rows[0].options if rows else {}
-        self._shared = {
-            name: value for name, value in first.items() if all(row.options.get(name) == value for row in rows)
-        }
-        self.common = as_flags({name: value for name, value in self._shared.items() if name not in ("instance", "dp")})
+        self._shared = _shared_options(rows)
+        flags = {name: value for name, value in self._shared.items() if name not in ("instance", "dp")}
+        self.common = as_flags(flags)
+        """All the set-ups have these flags in common."""
 
     def options(self, row: SweepRow, *without: str) -> str:
+        """List the options that set a row apart, other than those named in `without`."""
         hidden = {*self._shared, "instance", "price", "dp", *without}
-        return ", ".join(
-            _option(name, value) for name, value in row.options.items() if name not in hidden and value != "none"
-        )
+        shown = {name: value for name, value in row.options.items() if name not in hidden and value != "none"}
+        return ", ".join(_describe_option(name, value) for name, value in shown.items())
 
     def name(self, row: SweepRow, *without: str) -> str:
-        return ", ".join(filter(None, (row.options["instance"], self.options(row, *without))))
+        parts = (row.options["instance"], self.options(row, *without))
+        return ", ".join(part for part in parts if part)
 
 
-def _option(name: str, value: Any) -> str:
-    if name in ("quantize", "dtype", "phase", "attention"):
+def _shared_options(rows: Sequence[SweepRow]) -> dict[str, Any]:
+    if not rows:
+        return {}
+    shared = {}
+    for name, value in rows[0].options.items():
+        if all(row.options.get(name) == value for row in rows):
+            shared[name] = value
+    return shared
+
+
+def _describe_option(name: str, value: Any) -> str:
+    if name in _SELF_EXPLANATORY:
         return str(value)
-    return f"{name.upper() if name in ('tp', 'pp', 'lnc') else name.replace('_', '-')} {value}"
+    if name in _ABBREVIATIONS:
+        return f"{name.upper()} {value}"
+    return f"{name.replace('_', '-')} {value}"
 
 
-def answer(sweep: Sweep) -> str:
-    labels, fitting = Labels(sweep.rows), [row for row in sweep.rows if row.fits]
-    within = "" if sweep.max_latency_s is None else f" within {format_seconds(sweep.max_latency_s)}"
-    if not fitting:
+def verdict(sweep: Sweep) -> str:
+    """Name the best set-up, or say why there is none."""
+    quickest = quickest_row(sweep)
+    if quickest is None:
         return "No set-up could be run." if sweep.rows else "No set-up was finished."
-    if not sweep.eligible:
-        row = min(fitting, key=lambda row: row.latency_s or 0)
-        return f"No set-up answers{within}. The quickest is {labels.name(row)}, at {format_seconds(row.latency_s)}."
-    row = sweep.eligible[0]
-    speed = f"{format_seconds(row.latency_s)}, {format_number(row.throughput_per_s)} {row.throughput_unit}/s"
-    if row.usd_per_million is None:
-        return f"No set-up{within} has a known price. The most throughput comes from {labels.name(row)}: {speed}."
-    cost = f"{format_usd(row.usd_per_million)} per million {row.throughput_unit}"
-    return f"The cheapest set-up{within} is {labels.name(row)}: {cost}, {speed}."
+    names = SetupNames(sweep.rows)
+    within = "" if sweep.max_latency_s is None else f" within {format_seconds(sweep.max_latency_s)}"
+    best = best_row(sweep)
+    if best is None:
+        latency = format_seconds(quickest.latency_s)
+        return f"No set-up answers{within}. The quickest is {names.name(quickest)}, at {latency}."
+    speed = describe_speed(best)
+    if best.usd_per_million is None:
+        return f"No set-up{within} has a known price. The most throughput comes from {names.name(best)}: {speed}."
+    cost = f"{format_usd(best.usd_per_million)} per million {best.throughput_unit}"
+    return f"The cheapest set-up{within} is {names.name(best)}: {cost}, {speed}."
 
 
-def caveats(sweep: Sweep) -> list[str]:
-    """What a reader should know before acting on the answer."""
-    notes = (
-        [] if sweep.is_complete else [f"Interrupted: these are the {plural(len(sweep.rows), 'set-up')} that were done."]
-    )
+def describe_speed(row: SweepRow) -> str:
+    return f"{format_seconds(row.latency_s)}, {format_number(row.throughput_per_s)} {row.throughput_unit}/s"
+
+
+def describe_band(row: SweepRow) -> str:
+    return "not validated" if row.error_band is None else f"±{row.error_band:.0%}"
+
+
+class Caveat(NamedTuple):
+    """Something that a reader should know before acting on the verdict.
+
+    It has a `Note`'s severity, but its text is shown as it is, because an interruption is a warning without the label.
+    """
+
+    text: str
+    severity: Severity = "info"
+
+
+def caveats(sweep: Sweep) -> list[Caveat]:
+    found = []
+    if not sweep.is_complete:
+        done = plural(len(sweep.rows), "set-up")
+        found.append(Caveat(f"Interrupted: these are the {done} that were done.", "warning"))
     if sweep.rows and not any(row.fits for row in sweep.rows):
-        notes.append("Try --instance all, which finds the parallel degrees by itself.")
-    for row in sweep.eligible[:1]:
-        if row.error_band is None:
-            notes.append("Its time is not validated against hardware; `run` with these options says why.")
-        elif sweep.max_latency_s and (row.latency_s or 0) * (1 + row.error_band) > sweep.max_latency_s:
-            notes.append(f"It meets the target by less than its error band of ±{row.error_band:.0%}.")
-        if any(row.options.get(name, "none") != "none" for name in ("quantize", "kv_dtype", "auto_cast")):
-            notes.append("It may cost accuracy; `run` with real weights measures that.")
-        notes += [f"Warning: {warning}" for warning in row.warnings]
-    if unpriced := sorted({row.options["instance"] for row in sweep.eligible if row.usd_per_million is None}):
-        notes.append(
-            f"No price is known for {', '.join(unpriced)}, which may be cheaper. Add --price {unpriced[0]}=USD."
-        )
-    return notes
+        found.append(Caveat("Try --instance all, which finds the parallel degrees by itself."))
+    best = best_row(sweep)
+    if best is not None:
+        found += _caveats_of_best(sweep, best)
+    unpriced = unpriced_instances(sweep)
+    if unpriced:
+        remedy = f"Add --price {unpriced[0]}=USD."
+        found.append(Caveat(f"No price is known for {', '.join(unpriced)}, which may be cheaper. {remedy}"))
+    return found
 
 
-def price_basis(sweep: Sweep) -> str:
-    priced = [row for row in sweep.rows if row.usd_per_hour is not None]
-    dates = sorted({row.price_date for row in priced if row.price_date})
-    own = sorted({row.options["instance"] for row in priced if not row.price_date})
-    parts = [f"on-demand rates of {date}" for date in dates] + [f"your own for {', '.join(own)}"] * bool(own)
-    return "Throughput and cost are those of the whole instance." + f" Prices are {' and '.join(parts)}." * bool(parts)
+def _caveats_of_best(sweep: Sweep, best: SweepRow) -> list[Caveat]:
+    found = []
+    if best.error_band is None:
+        found.append(Caveat("Its time is not validated against hardware; `run` with these options says why."))
+    elif may_miss_target(sweep, best):
+        found.append(Caveat(f"It meets the target by less than its error band of {describe_band(best)}."))
+    if may_cost_accuracy(best):
+        found.append(Caveat("It may cost accuracy; `run` with real weights measures that."))
+    for warning in best.warnings:
+        note = Note.warning(warning)
+        found.append(Caveat(str(note), note.severity))
+    return found
+
+
+def describe_prices(sweep: Sweep) -> str:
+    """Say what the costs cover, and where the prices come from."""
+    scope = "Throughput and cost are those of the whole instance."
+    sources = price_sources(sweep)
+    parts = [f"on-demand rates of {date}" for date in sources.dates]
+    if sources.own_instances:
+        parts.append(f"your own for {', '.join(sources.own_instances)}")
+    return f"{scope} Prices are {' and '.join(parts)}." if parts else scope
 
 
 def describe_crossing(curve: Sequence[SweepRow]) -> str:
-    turn = next((index for index, row in enumerate(curve) if row.bound == "compute"), None)
-    batches = [row.options["batch"] for row in curve]
-    if turn is None:
-        return f"It stays memory-bound up to batch {batches[-1]}."
-    if turn == 0:
-        return f"It is compute-bound already at batch {batches[0]}."
-    return f"It turns from memory-bound to compute-bound between batch {batches[turn - 1]} and {batches[turn]}."
+    """Say at which batch a set-up turns compute-bound."""
+    below, above = crossing_of(curve)
+    if above is None:
+        return f"It stays memory-bound up to batch {below}."
+    if below is None:
+        return f"It is compute-bound already at batch {above}."
+    return f"It turns from memory-bound to compute-bound between batch {below} and {above}."
 
 
-def ranked_groups(sweep: Sweep) -> dict[str, list[SweepRow]]:
+def rankings_by_title(sweep: Sweep) -> dict[str, list[SweepRow]]:
+    """Return the set-ups that fit, under the titles of their tables. A table may be empty."""
     if sweep.max_latency_s is None:
         return {"Cheapest first": sweep.eligible}
     target = format_seconds(sweep.max_latency_s)
-    slower = [row for row in sweep.rows if row.fits and not row.meets_target]
-    return {f"Within {target}, cheapest first": sweep.eligible, f"Slower than {target}": slower}
+    return {f"Within {target}, cheapest first": sweep.eligible, f"Slower than {target}": slower_rows(sweep)}

@@ -1,3 +1,5 @@
+"""The formats of `view`, and `diff`."""
+
 import csv
 import io
 from pathlib import Path
@@ -42,7 +44,8 @@ def test_files_go_beside_the_trace_unless_named(cli, run):
 
 def test_summary_json_has_the_keys_and_denominators_of_aws(cli, run):
     ((key, metrics),) = view(cli, "summary-json").json().items()
-    flops, seconds = 2 * 4 * 512 * (512 + 8), run.summary.device_time_s
+    flops = 2 * 4 * 512 * (512 + 8)
+    seconds = run.summary.device_time_s
 
     assert (key[:2], len(key)) == ("n_", 42)
     assert (metrics["total_time"], metrics["model_flops"], metrics["hbm_write_bytes"]) == (seconds, flops, 4 * 8 * 4)
@@ -58,7 +61,12 @@ def test_summary_json_has_the_keys_and_denominators_of_aws(cli, run):
 
 def test_open_starts_a_browser_on_the_report(cli, run, monkeypatch):
     opened = []
-    monkeypatch.setattr("webbrowser.open", lambda address: opened.append(address) or True)
+
+    def open_browser(address):
+        opened.append(address)
+        return True
+
+    monkeypatch.setattr("webbrowser.open", open_browser)
 
     cli("view", "run.nstrace", "--open")
 

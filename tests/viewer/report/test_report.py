@@ -23,20 +23,23 @@ def bert_report(tmp_path_factory):
 
 @pytest.fixture
 def open_page(browser):
-    """Any console message, error, dialog or request fails the test."""
-    trouble, contexts = [], []
+    """Give a function that opens a page. Any console message, error, dialog or request fails the test."""
+    trouble = []
+    contexts = []
 
     def open_it(path, width=1280, **settings):
-        contexts.append(browser.new_context(viewport={"width": width, "height": 900}, **settings))
-        page, address = contexts[-1].new_page(), Path(path).resolve().as_uri()
+        context = browser.new_context(viewport={"width": width, "height": 900}, **settings)
+        contexts.append(context)
+        page = context.new_page()
+        address = Path(path).resolve().as_uri()
+
+        def note_request(request):
+            if request.url != address and not request.url.startswith(("data:", "blob:")):
+                trouble.append(request.url)
+
         for event in "console", "pageerror", "dialog":
             page.on(event, lambda item: trouble.append(str(item)))
-        page.on(
-            "request",
-            lambda request: (
-                request.url == address or request.url.startswith(("data:", "blob:")) or trouble.append(request.url)
-            ),
-        )
+        page.on("request", note_request)
         page.goto(address)
         return page
 
@@ -82,7 +85,7 @@ def selection(page):
 
 
 def click_on(page, locator):
-    """As a mouse does: plotly listens on a layer above its marks."""
+    """Click as a mouse does, because plotly listens on a layer above its marks."""
     locator.scroll_into_view_if_needed()
     box = locator.bounding_box()
     page.mouse.move(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2, steps=2)
@@ -199,7 +202,8 @@ def test_a_long_program_is_aggregated_and_keeps_its_time(browser, monkeypatch):
     monkeypatch.setattr(condensed, "MAX_GROUPS", 3)
     run = recorded(torch.nn.Sequential(*(mlp() for _ in range(8))), torch.randn(4, 64))
     run.export_html("long.html")
-    page, errors = browser.new_page(), []
+    page = browser.new_page()
+    errors = []
     page.on("pageerror", errors.append)
     page.goto(Path("long.html").resolve().as_uri())
     page.click("#ops tbody tr")

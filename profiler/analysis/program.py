@@ -1,0 +1,149 @@
+"""The tables and figures of one program in a trace."""
+
+from functools import cached_property
+from typing import NamedTuple
+
+import pandas as pd
+import pyarrow as pa
+
+from neuronscope.profiler.analysis.debugging import Support, support_of
+from neuronscope.profiler.analysis.memory import Peak, group_by_layer, peak_memory
+from neuronscope.profiler.analysis.operators import is_whole_graph, operator_groups, operator_table
+from neuronscope.profiler.analysis.summary import Summary, summarize
+from neuronscope.profiler.analysis.utilization import utilization
+from neuronscope.traces.schema import Trace
+from neuronscope.traces.units import NS_PER_S
+
+
+class WeightMatmuls(NamedTuple):
+    """Where the matmuls that stream weights lie on the roofline, in FLOP/byte."""
+
+    intensity: float
+    """The intensity is that of all those matmuls taken together."""
+    ridge: float
+    """The ridge is that of the matmul with the most arithmetic."""
+
+
+class ProgramTables:
+    """One program of a trace. Each table and figure is computed on first use."""
+
+    def __init__(self, trace: Trace, number: int, calls: int) -> None:
+        self._trace = trace
+        self._number = number
+        self.record = trace.manifest.programs[number]
+        self.origin = trace.manifest.origin
+        self.calls = calls
+        self.total_ns = calls * self.record.latency_ns
+        self.total_s = self.total_ns / NS_PER_S
+        self.whole_s = self.record.latency_ns / NS_PER_S
+        """Shares are taken of this time. It is the latency, or the device's time where the latency is unknown."""
+
+    def _stored(self, name: str) -> pd.DataFrame:
+        """Return this program's rows of one of the trace's tables."""
+        positions = self._trace.rows_by_program[name][self._number]
+        table = self._trace.tables[name]
+        if len(positions) == 0:
+            return _to_pandas(table.slice(0, 0))
+        # A program's rows are usually adjacent, and then a slice selects them without a copy.
+        first, last = positions[0], positions[-1]
+        table = table.slice(first, last - first + 1)
+        if len(table) != len(positions):
+            table = table.take(positions - first)
+        return _to_pandas(table)
+
+    @cached_property
+    def ops(self) -> pd.DataFrame:
+        """The table has a row for each operator."""
+        return operator_table(self._stored("ops"), self.record)
+
+    @cached_property
+    def groups(self) -> pd.DataFrame:
+        """The table has a row for each group of like operators, slowest first."""
+        return operator_groups(self.ops)
+
+    @cached_property
+    def intervals(self) -> pd.DataFrame:
+        return self._stored("intervals")
+
+    @cached_property
+    def buffers(self) -> pd.DataFrame:
+        return self._stored("buffers")
+
+    @cached_property
+    def has_operators(self) -> bool:
+        """A summary from AWS's profiler lists no operators, only one row for the whole graph."""
+        return not is_whole_graph(self.ops)
+
+    @cached_property
+    def summary(self) -> Summary:
+        return summarize(self.record, self.ops, self.peak.size_bytes)
+
+    @cached_property
+    def support(self) -> Support:
+        return support_of(self.ops)
+
+    @cached_property
+    def peak(self) -> Peak:
+        return peak_memory(self.buffers)
+
+    @cached_property
+    def peak_groups(self) -> pd.DataFrame:
+        """The table lists what is alive at the peak, largest first, with the tensors of like layers as one row."""
+        return group_by_layer(self.peak, self.ops)
+
+    @property
+    def memory_share(self) -> float:
+        """This is the peak memory as a share of a core's capacity. It is 0 for a measurement."""
+        return (self.summary.peak_memory_bytes or 0) / (self.summary.memory_capacity_bytes or 1)
+
+    @property
+    def exceeds_memory(self) -> bool:
+        return self.memory_share > 1
+
+    def share_of_whole(self, time_s: float) -> float:
+        return time_s / self.whole_s
+
+    def share_of_device_time(self, time_s: float) -> float:
+        return time_s / self.summary.device_time_s
+
+    @cached_property
+    def matmul_dtypes(self) -> list[str]:
+        """The matmuls compute in these types. The type with the most arithmetic comes first."""
+        flops = self.ops.groupby("dtype")["model_flops"].sum()
+        return list(flops[flops > 0].sort_values(ascending=False).index)
+
+    @cached_property
+    def memory_bound_share(self) -> float | None:
+        """This is the memory-bound share of the time that is either memory-bound or compute-bound."""
+        memory_s = self.ops.loc[self.ops["bound"] == "memory", "time_s"].sum()
+        compute_s = self.ops.loc[self.ops["bound"] == "compute", "time_s"].sum()
+        total_s = memory_s + compute_s
+        return float(memory_s / total_s) if total_s else None
+
+    @cached_property
+    def weight_products(self) -> WeightMatmuls | None:
+        """This places the matmuls that stream weights on the roofline. It is None if the program has none."""
+        matmuls = self.ops.query("model_flops > 0 and weight_bytes > 0 and engine == 'tensor'")
+        if matmuls.empty:
+            return None
+        traffic_bytes = self.ops.loc[self.ops["kernel"].isin(matmuls["kernel"]), "hbm_bytes"].sum()
+        largest = matmuls["tensor_flops"].idxmax()
+        return WeightMatmuls(
+            intensity=float(matmuls["tensor_flops"].sum() / traffic_bytes),
+            ridge=float(matmuls.loc[largest, "ridge"]),
+        )
+
+    @cached_property
+    def busy_shares(self) -> dict[str, float]:
+        """Each lane is busy for this share of the device's time, averaged over the stages."""
+        if self.record.measured and self.record.measured.busy_shares:
+            return self.record.measured.busy_shares
+        shares = utilization(self.intervals, self.record.device_ns).groupby("lane", sort=False)["utilization"].sum()
+        return {str(lane): float(share) / self.record.stages for lane, share in shares.items()}
+
+
+def _to_pandas(table: pa.Table) -> pd.DataFrame:
+    """Convert a table. A column of integers with an unknown value stays exact, where pandas would make it floats."""
+    nullable = [name for name in table.column_names if table[name].null_count and table[name].type == pa.int64()]
+    exact = table.select(nullable).to_pandas(types_mapper={pa.int64(): pd.Int64Dtype()}.get)
+    return table.to_pandas().assign(**{name: exact[name] for name in nullable})
