@@ -1,1 +1,1 @@
-"""Passes from graph to graph, and `pipeline`, which runs them in order."""
+"""The compiler's passes, each of which turns a graph into a graph. `pipeline` runs them in order."""

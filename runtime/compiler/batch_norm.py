@@ -13,46 +13,52 @@ def fold_batch_norms(graph: Graph) -> Graph:
     readers = Counter(view.buffer for node in graph.nodes for view in node.operands)
     readers.update(view.buffer for view in graph.outputs)
     mutated = mutated_buffers(graph.nodes)
-    producers: dict[int, int] = {}
-    groups: list[list[Node]] = []
+
+    def needs_only_norm_result(norm: Node) -> bool:
+        """Whether nothing else uses the norm's input, and nothing uses the statistics that it returns."""
+        source = norm["input"].buffer
+        if readers[source] != 1 or source in mutated:
+            return False
+        return not any(readers[view.buffer] for view in norm.written[1:])
+
+    groups: list[list[Node]] = []  # Each group is one node, or the nodes that replace a layer and its norm.
+    layer_positions: dict[int, int] = {}  # This maps the buffer of a layer's result to the layer's group.
     for node in graph.nodes:
-        if operator_of(node).is_foldable_norm and (source := node["input"].buffer) in producers:
-            layer = groups[producers[source]][0]
-            is_private = readers[source] == 1 and source not in mutated
-            if (
-                is_private
-                and _can_fold(layer, node, buffers)
-                and not any(readers[view.buffer] for view in node.written[1:])
-            ):
-                groups[producers[source]] = _folded(layer, node, buffers)
+        entry = operator_of(node)
+        if entry.is_foldable_norm and node["input"].buffer in layer_positions:
+            position = layer_positions[node["input"].buffer]
+            layer = groups[position][0]
+            if needs_only_norm_result(node) and _can_fold(layer, node, buffers):
+                groups[position] = _folded(layer, node, buffers)
                 continue
-        if operator_of(node).absorbs_norm:
-            producers[node.output.buffer] = len(groups)
+        if entry.absorbs_norm:
+            layer_positions[node.output.buffer] = len(groups)
         groups.append([node])
     return replace(graph, buffers=tuple(buffers), nodes=tuple(node for group in groups for node in group))
 
 
 def _can_fold(layer: Node, norm: Node, buffers: list[Buffer]) -> bool:
-    weights = [view for node in (layer, norm) for view in node.operands if view != node["input"]]
     absorbs_norm = operator_of(layer).absorbs_norm
-    channels_match = absorbs_norm is not None and absorbs_norm(layer)
-    return (
-        channels_match
-        and not norm.get("training")
-        and norm["input"] == layer.output
-        and all(buffers[view.buffer].kind in FIXED_KINDS and not buffers[view.buffer].is_trainable for view in weights)
-    )
+    if absorbs_norm is None or not absorbs_norm(layer):
+        return False
+    if norm.get("training") or norm["input"] != layer.output:
+        return False
+    weights = [buffers[view.buffer] for node in (layer, norm) for view in node.operands if view != node["input"]]
+    return all(weight.kind in FIXED_KINDS and not weight.is_trainable for weight in weights)
 
 
 def _folded(layer: Node, norm: Node, buffers: list[Buffer]) -> list[Node]:
-    old = layer["weight"]
-    name = buffers[old.buffer].name
-    weight = new_view(buffers, old.shape, old.dtype, name=name, origin=origin_of(buffers, old.buffer))
-    bias = new_view(buffers, old.shape[:1], old.dtype)
+    """Return the nodes that compute a new weight and bias, and the layer that uses them to give the norm's result."""
+    old_weight = layer["weight"]
+    name = buffers[old_weight.buffer].name
+    origin = origin_of(buffers, old_weight.buffer)
+    weight = new_view(buffers, old_weight.shape, old_weight.dtype, name=name, origin=origin)
+    bias = new_view(buffers, old_weight.shape[:1], old_weight.dtype)
     scale = {"running_var": norm["running_var"], "weight": norm.get("weight"), "eps": norm["eps"]}
     shift = {"self": layer.get("bias"), "running_mean": norm["running_mean"], "bias": norm.get("bias")}
+    weight_arguments = {"self": old_weight} | scale
     return [
-        Node("neuronscope.fold_norm_weight", {"self": old} | scale, (weight,), module=norm.module, source=norm.source),
+        Node("neuronscope.fold_norm_weight", weight_arguments, (weight,), module=norm.module, source=norm.source),
         Node("neuronscope.fold_norm_bias", shift | scale, (bias,), module=norm.module, source=norm.source),
         replace(layer, arguments=layer.arguments | {"weight": weight, "bias": bias}, outputs=(norm.output,)),
     ]

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from neuronscope.runtime.ir.graph import (
     FIXED_KINDS,
+    Argument,
     Graph,
     Node,
     Symbol,
@@ -22,33 +23,41 @@ from neuronscope.traces.settings.dtypes import LARGEST, NARROW_FLOATS
 
 
 def cast(graph: Graph, mode: str, dtype: str, fp8_largest: float | None, keep: str | None = None) -> Graph:
+    """Cast the operands of matmuls to `dtype` or, if `mode` is `all`, cast everything. Modules in `keep` are spared."""
     if mode == "none":
         return graph
-    if mode == "all" and dtype != "tf32":  # Only the Tensor engine has TF32 or FP8 arithmetic.
-        graph = _Caster(graph, "bf16" if dtype == "fp8_e4m3" else dtype, None, keep).everything()
-    sources = ("fp32", "bf16", "fp16") if dtype == "fp8_e4m3" else ("fp32",)
-    return _Caster(graph, dtype, fp8_largest if dtype == "fp8_e4m3" else None, keep).matmuls(sources)
+    is_fp8 = dtype == "fp8_e4m3"
+    # Only the Tensor engine has TF32 or FP8 arithmetic. The other operators stay in FP32 or use BF16, respectively.
+    if mode == "all" and dtype != "tf32":
+        graph = _Caster(graph, "bf16" if is_fp8 else dtype, keep).cast_everything()
+    if is_fp8:
+        return _Caster(graph, dtype, keep, largest=fp8_largest).cast_matmuls(("fp32", "bf16", "fp16"))
+    return _Caster(graph, dtype, keep).cast_matmuls(("fp32",))
 
 
-def spare(graph: Graph, keep: str) -> Graph:
-    """In a model that `--dtype` has cast, the modules to keep run and store their results in FP32."""
+def keep_in_fp32(graph: Graph, keep: str) -> Graph:
+    """In a model that `--dtype` has cast, make the modules in `keep` compute and store their results in FP32."""
     assert graph.narrowed_to is not None
-    is_kept, fixed = matcher(keep), mutated_buffers(graph.nodes) | reinterpreted_buffers(graph)
-    kept = [node for node in graph.nodes if is_kept(node.module) and not node.is_executor_only]
-    weights = {view.buffer for node in kept for view in node.operands if graph.buffers[view.buffer].kind in FIXED_KINDS}
-    results = {view.buffer for node in kept for view in node.written if graph.buffers[view.buffer].kind == "activation"}
-    widened = {buffer for buffer in (weights | results) - fixed if graph.buffers[buffer].dtype == graph.narrowed_to}
-    return _Caster(in_fp32(graph, widened, is_kept), graph.narrowed_to, None, keep).boundaries(widened)
+    is_kept = matcher(keep)
+    used: set[int] = set()
+    for node in graph.nodes:
+        if is_kept(node.module) and not node.is_executor_only:
+            used.update(view.buffer for view in node.operands if graph.buffers[view.buffer].kind in FIXED_KINDS)
+            used.update(view.buffer for view in node.written if graph.buffers[view.buffer].kind == "activation")
+    unchangeable = mutated_buffers(graph.nodes) | reinterpreted_buffers(graph)
+    widened = {buffer for buffer in used - unchangeable if graph.buffers[buffer].dtype == graph.narrowed_to}
+    return _Caster(in_fp32(graph, widened, is_kept), graph.narrowed_to, keep).cast_boundaries(widened)
 
 
 def reinterpreted_buffers(graph: Graph) -> set[int]:
-    """Those whose bits are read as another type, which must therefore keep theirs."""
-    views = (view for node in (*graph.prelude, *graph.nodes) for view in node.operands)
-    return {view.buffer for view in (*views, *graph.outputs) if view.dtype != graph.buffers[view.buffer].dtype}
+    """Return the buffers whose bits are read as another type, and which must therefore keep their own type."""
+    views = [view for node in (*graph.prelude, *graph.nodes) for view in node.operands]
+    views += graph.outputs
+    return {view.buffer for view in views if view.dtype != graph.buffers[view.buffer].dtype}
 
 
 def in_fp32(graph: Graph, chosen: set[int], computes_wide: Callable[[str], bool]) -> Graph:
-    """The chosen buffers are stored in FP32, and the operators of some modules compute in it."""
+    """Store the `chosen` buffers in FP32, and compute in it in the modules for which `computes_wide` holds."""
 
     def retype(view: View) -> View:
         return replace(view, dtype="fp32") if view.buffer in chosen else view
@@ -57,13 +66,18 @@ def in_fp32(graph: Graph, chosen: set[int], computes_wide: Callable[[str], bool]
         node = node.with_views(retype)
         if not computes_wide(node.module) or node.is_executor_only:
             return node
-        asked = node.get("dtype")
-        wider = {"dtype": Symbol("dtype", "fp32")} if isinstance(asked, Symbol) and asked.name in NARROW_FLOATS else {}
-        return replace(node, arguments=node.arguments | wider, widen=True)
+        arguments = dict(node.arguments)
+        requested = node.get("dtype")
+        if isinstance(requested, Symbol) and requested.name in NARROW_FLOATS:
+            arguments["dtype"] = Symbol("dtype", "fp32")
+        return replace(node, arguments=arguments, widen=True)
 
+    buffers = list(graph.buffers)
+    for buffer in chosen:
+        buffers[buffer] = replace(buffers[buffer], dtype="fp32")
     return replace(
         graph,
-        buffers=tuple(replace(item, dtype="fp32") if at in chosen else item for at, item in enumerate(graph.buffers)),
+        buffers=tuple(buffers),
         prelude=tuple(map(convert, graph.prelude)),
         nodes=tuple(map(convert, graph.nodes)),
         inputs=tuple(map(retype, graph.inputs)),
@@ -72,34 +86,38 @@ def in_fp32(graph: Graph, chosen: set[int], computes_wide: Callable[[str], bool]
 
 
 class _Caster:
-    def __init__(self, graph: Graph, dtype: str, largest: float | None, keep: str | None) -> None:
-        self._graph, self._dtype, self._largest = graph, dtype, largest
-        self._buffers, self._is_kept = list(graph.buffers), matcher(keep)
-        self._groups: list[list[Node]] = []
-        self._last_writer: dict[int, int] = {}
-        self._made: dict[tuple[View, int | None], View] = {}
-        self._whole = {view.buffer: view for view in graph.inputs}
-        self._whole |= {view.buffer: view for node in graph.nodes for view in node.outputs if view}
+    """Copies a graph node by node, inserting casts to the narrow type `dtype` and back. Use it only once."""
 
-    def matmuls(self, sources: tuple[str, ...]) -> Graph:
-        """Operands are rounded; sums stay in FP32, and results keep their type."""
+    def __init__(self, graph: Graph, dtype: str, keep: str | None, largest: float | None = None) -> None:
+        self._graph = graph
+        self._dtype = dtype
+        self._largest = largest
+        self._is_kept = matcher(keep)
+        self._buffers = list(graph.buffers)
+        self._groups: list[list[Node]] = []
+        """Each group is a node, followed by the casts of what it wrote."""
+        self._last_writer: dict[int, int] = {}
+        """This maps a buffer to the group that wrote it last."""
+        self._casts: dict[tuple[View, int | None], View] = {}
+        """This maps a view and its last writer to the cast that was made of that value."""
+        self._layouts = {view.buffer: view for view in graph.inputs}
+        """This maps a buffer to the view in which it was made."""
+        self._layouts |= {view.buffer: view for node in graph.nodes for view in node.outputs if view}
+
+    def cast_matmuls(self, source_dtypes: tuple[str, ...]) -> Graph:
+        """Round the operands that the Tensor engine multiplies. Sums stay in FP32, and results keep their type."""
         for node in self._graph.nodes:
             names = () if self._is_kept(node.module) else operator_of(node).multiplied
-            chosen = {view for name in names for view in views_in(node.get(name)) if view.dtype in sources}
-            self._add(self._with_casts(node, chosen - set(node.written)))
+            chosen = {view for name in names for view in views_in(node.get(name)) if view.dtype in source_dtypes}
+            self._add(self._with_narrow_operands(node, chosen - set(node.written)))
         return self._finish(self._graph.outputs)
 
-    def everything(self) -> Graph:
-        """Activations are stored narrow. Inputs, outputs and state keep their type, and convert at the edge."""
+    def cast_everything(self) -> Graph:
+        """Store activations narrow. Inputs, outputs and state keep their type, and are converted at the edge."""
         graph = self._graph
         reinterpreted = reinterpreted_buffers(graph)
-        mutated = mutated_buffers(graph.nodes)
-        spared = {view.buffer for node in graph.nodes if self._is_kept(node.module) for view in node.outputs if view}
-        narrowed = {
-            buffer
-            for buffer, entry in enumerate(graph.buffers)
-            if entry.kind == "activation" and entry.dtype == "fp32" and buffer not in reinterpreted
-        } - spared
+        unchangeable = mutated_buffers(graph.nodes) | reinterpreted
+        narrowed = self._wide_activations() - reinterpreted
         for buffer in narrowed:
             self._buffers[buffer] = replace(self._buffers[buffer], dtype=self._dtype)
 
@@ -108,15 +126,17 @@ class _Caster:
 
         for original in graph.nodes:
             node = original.with_views(retype)
+            is_retyped = node != original
             if self._is_kept(node.module):
-                self._add(self._widened(node, narrowed) if node != original else node)
+                self._add(self._with_wide_operands(node, narrowed) if is_retyped else node)
                 continue
-            node = replace(self._with_narrow_limits(node), widen=True) if node != original else node
-            wide = {view for view in node.operands if view.dtype == "fp32" and view.shape}
-            kept = mutated | reinterpreted
-            self._add(
-                self._with_casts(node, {view for view in wide if view.buffer not in kept and not node.is_executor_only})
-            )
+            if is_retyped:
+                node = replace(self._with_narrow_limits(node), widen=True)
+            if not node.is_executor_only:
+                wide = {view for view in node.operands if view.dtype == "fp32" and view.shape}
+                node = self._with_narrow_operands(node, {view for view in wide if view.buffer not in unchangeable})
+            self._add(node)
+
         outputs = []
         for view in graph.outputs:
             if view.buffer in narrowed:
@@ -126,66 +146,82 @@ class _Caster:
                 outputs.append(view)
         return self._finish(tuple(outputs))
 
-    def boundaries(self, widened: set[int]) -> Graph:
-        """Casts where values enter and leave the kept modules."""
+    def cast_boundaries(self, widened: set[int]) -> Graph:
+        """Insert casts where values enter and leave the kept modules, whose `widened` buffers are in FP32."""
         for node in self._graph.nodes:
             if self._is_kept(node.module) and not node.is_executor_only:
-                self._add(self._widened(node, {view.buffer for view in node.operands if view.dtype == self._dtype}))
+                narrow_buffers = {view.buffer for view in node.operands if view.dtype == self._dtype}
+                self._add(self._with_wide_operands(node, narrow_buffers))
             else:
-                narrowed = self._with_casts(node, {view for view in node.operands if view.buffer in widened})
-                self._add(replace(narrowed, widen=node.widen))
-        unnamed = Node("", {})
-        return self._finish(
-            tuple(self._narrow(view, unnamed) if view.buffer in widened else view for view in self._graph.outputs)
-        )
+                wide_views = {view for view in node.operands if view.buffer in widened}
+                self._add(replace(self._with_narrow_operands(node, wide_views), widen=node.widen))
+        no_reader = Node("", {})
+        outputs = [self._narrow(view, no_reader) if view.buffer in widened else view for view in self._graph.outputs]
+        return self._finish(tuple(outputs))
 
-    def _widened(self, node: Node, narrowed: set[int]) -> Node:
-        written = {view.buffer for view in node.written}
+    def _wide_activations(self) -> set[int]:
+        """Return the FP32 activations, apart from the results of kept modules."""
+        graph = self._graph
+        kept = {view.buffer for node in graph.nodes if self._is_kept(node.module) for view in node.outputs if view}
+        return {
+            index
+            for index, buffer in enumerate(graph.buffers)
+            if buffer.kind == "activation" and buffer.dtype == "fp32" and index not in kept
+        }
 
-        def wide(view: View) -> View:
-            is_narrow = view.buffer in narrowed and view.buffer not in written
-            return self._insert_cast(view, "fp32", node) if is_narrow else view
+    def _with_wide_operands(self, node: Node, narrow_buffers: set[int]) -> Node:
+        """Make a node read FP32 casts of `narrow_buffers`, except of those that it writes."""
+        to_widen = {view.buffer for view in node.operands if view.buffer in narrow_buffers}
+        to_widen -= {view.buffer for view in node.written}
 
-        return replace(node.with_views(wide), widen=True)
+        def widen(view: View) -> View:
+            return self._insert_cast(view, "fp32", node) if view.buffer in to_widen else view
+
+        return replace(node.with_views(widen), widen=True)
+
+    def _with_narrow_operands(self, node: Node, chosen: set[View]) -> Node:
+        """Make a node read narrow casts of the `chosen` views."""
+        if not chosen:
+            return node
+
+        def narrow(view: View) -> View:
+            return self._narrow(view, node) if view in chosen else view
+
+        return replace(node.with_views(narrow), widen=True)
 
     def _with_narrow_limits(self, node: Node) -> Node:
-        """Masks are filled with FP32's lowest value, which means the lowest finite one, and must not round to -Inf."""
+        """Replace FP32's limits by the narrow type's, so that a mask of the lowest value does not round to -Inf."""
         limits = {sign * LARGEST["fp32"]: sign * LARGEST[self._dtype] for sign in (-1, 1)}
         scalars = {name: limits.get(value, value) for name, value in node.arguments.items() if isinstance(value, float)}
         return replace(node, arguments=node.arguments | scalars)
 
-    def _with_casts(self, node: Node, chosen: set[View]) -> Node:
-        if not chosen:
-            return node
-        return replace(node.with_views(lambda view: self._narrow(view, node) if view in chosen else view), widen=True)
-
     def _narrow(self, view: View, reader: Node) -> View:
-        """A buffer is cast once for all its readers. A weight is cast whole, even if only part of it is read."""
+        """Return the narrow form of a view.
+
+        Where possible the whole buffer is cast, once for all its readers, even if only a part of it is read.
+        """
         buffer = self._buffers[view.buffer]
-        is_weight = buffer.kind in ("parameter", "constant")
-        whole = flat_view(self._buffers, view.buffer) if is_weight else self._whole.get(view.buffer)
-        if (
-            whole is not None
-            and whole.span == whole.elements == buffer.elements
-            and whole.dtype == view.dtype == buffer.dtype
-        ):
-            return replace(view, buffer=self._cast_once(whole, reader).buffer, dtype=self._dtype)
+        whole = flat_view(self._buffers, view.buffer) if buffer.kind in FIXED_KINDS else self._layouts.get(view.buffer)
+        if whole is not None:
+            is_dense = whole.span == whole.elements == buffer.elements
+            if is_dense and whole.dtype == view.dtype == buffer.dtype:
+                return replace(view, buffer=self._cast_once(whole, reader).buffer, dtype=self._dtype)
         return self._cast_once(view, reader)
 
     def _cast_once(self, view: View, reader: Node) -> View:
         key = view, self._last_writer.get(view.buffer)
-        if key not in self._made:
-            self._made[key] = self._insert_cast(view, self._dtype, reader)
-        return self._made[key]
+        if key not in self._casts:
+            self._casts[key] = self._insert_cast(view, self._dtype, reader)
+        return self._casts[key]
 
     def _insert_cast(self, view: View, dtype: str, reader: Node) -> View:
-        """It goes straight after the operator that wrote the value, where fusion makes it free."""
+        """Insert a cast straight after the node that wrote the value, where fusion makes it free."""
         fields = inherited(self._buffers, view.buffer)
         result = new_view(self._buffers, view.shape, dtype, like=view.strides, **fields)
-        arguments = {"self": view, "to": dtype, "largest": self._largest}
+        arguments: dict[str, Argument] = {"self": view, "to": dtype, "largest": self._largest}
         writer = self._last_writer.get(view.buffer)
         owner = reader if writer is None else self._groups[writer][0]
-        node = Node("neuronscope.cast", arguments, (result,), module=owner.module, source=owner.source)  # type: ignore[arg-type]
+        node = Node("neuronscope.cast", arguments, (result,), module=owner.module, source=owner.source)
         if writer is None:
             self._groups.append([node])
         else:
@@ -193,7 +229,8 @@ class _Caster:
         return result
 
     def _add(self, node: Node) -> None:
-        self._last_writer |= {view.buffer: len(self._groups) for view in node.written}
+        for view in node.written:
+            self._last_writer[view.buffer] = len(self._groups)
         self._groups.append([node])
 
     def _finish(self, outputs: tuple[View, ...]) -> Graph:

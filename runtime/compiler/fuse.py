@@ -13,6 +13,8 @@ MAX_ROW_ELEMENTS = 32 * 1024
 
 
 class CountedNode(Struct, frozen=True):
+    """A node with its work, and with the bytes that it reads and writes."""
+
     node: Node
     work: Work
     reads: list[Access]
@@ -23,42 +25,56 @@ Kernel = list[CountedNode]
 
 
 def count_work(nodes: Sequence[Node], buffers: Sequence[Buffer]) -> list[CountedNode]:
-    """Allocations, and operators on empty tensors, do no work and are left out."""
-    operators = []
+    """Count each node's work and bytes. Allocations, and operators on empty tensors, do none and are left out."""
+    counted_nodes = []
     for node in nodes:
         work = work_of(node)
-        operator = CountedNode(node, work, *accesses_of(node, work, buffers))
-        if node.declared or any(access.size_bytes for access in operator.writes):
-            operators.append(operator)
-    return operators
+        reads, writes = accesses_of(node, work, buffers)
+        if node.declared or any(access.size_bytes for access in writes):
+            counted_nodes.append(CountedNode(node, work, reads, writes))
+    return counted_nodes
 
 
-def fuse(operators: Sequence[CountedNode], *, enabled: bool) -> list[Kernel]:
+def fuse(counted_nodes: Sequence[CountedNode], *, enabled: bool) -> list[Kernel]:
+    """Group nodes into kernels. With fusion disabled, each node is a kernel of its own."""
+    if not enabled:
+        return [[counted] for counted in counted_nodes]
     kernels: list[Kernel] = []
-    read: set[int] = set()
-    written: set[int] = set()
-    unfinished: set[int] = set()
-    for operator in operators:
-        wanted = {access.view.buffer for access in operator.reads}
-        if not (enabled and kernels and _joins(operator, kernels[-1], wanted, read, written, unfinished)):
-            kernels.append([])
-            read, written, unfinished = set(), set(), set()
-        kernels[-1].append(operator)
-        read |= wanted
-        made = {access.view.buffer for access in operator.writes}
-        written |= made
-        if operator.work.reduced > MAX_ROW_ELEMENTS or operator.work.written is not None:
-            unfinished |= made
+    current: _GrowingKernel | None = None
+    for counted in counted_nodes:
+        read = {access.view.buffer for access in counted.reads}
+        if current is None or not current.accepts(counted, read):
+            current = _GrowingKernel()
+            kernels.append(current.nodes)
+        current.add(counted, read)
     return kernels
 
 
-def _joins(
-    operator: CountedNode, kernel: Kernel, wanted: set[int], read: set[int], written: set[int], unfinished: set[int]
-) -> bool:
-    first = kernel[0].work.role
-    if operator.work.role != "light" or first not in ("anchor", "light"):
-        return False
-    if not wanted.isdisjoint(unfinished):
-        return False
-    # It continues the kernel's result, or, in a kernel without an anchor, works on the same input.
-    return not wanted.isdisjoint(written) or (first == "light" and not wanted.isdisjoint(read))
+class _GrowingKernel:
+    """The latest kernel, with the buffers that decide whether the next node may join it."""
+
+    def __init__(self) -> None:
+        self.nodes: Kernel = []
+        self._read: set[int] = set()
+        self._written: set[int] = set()
+        self._unfinished: set[int] = set()
+        """These results are complete only when the kernel ends, so nothing inside it may read them."""
+
+    def accepts(self, counted: CountedNode, read: set[int]) -> bool:
+        """Whether a node, which reads the buffers `read`, may join."""
+        first_role = self.nodes[0].work.role
+        if counted.work.role != "light" or first_role not in ("anchor", "light"):
+            return False
+        if not read.isdisjoint(self._unfinished):
+            return False
+        continues_result = not read.isdisjoint(self._written)
+        # A kernel without an anchor also takes a node that works on the same input.
+        return continues_result or (first_role == "light" and not read.isdisjoint(self._read))
+
+    def add(self, counted: CountedNode, read: set[int]) -> None:
+        written = {access.view.buffer for access in counted.writes}
+        self.nodes.append(counted)
+        self._read |= read
+        self._written |= written
+        if counted.work.reduced > MAX_ROW_ELEMENTS or counted.work.written is not None:
+            self._unfinished |= written

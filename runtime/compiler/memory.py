@@ -10,7 +10,7 @@ from neuronscope.runtime.compiler.fuse import Kernel
 from neuronscope.runtime.ir.graph import FIXED_KINDS, PERSISTENT_KINDS, Graph
 
 # How the compiler divides SBUF is not published. Assumed: half may hold activations from one kernel to the next, and
-# a quarter holds the running kernel's tiles. A product may borrow what activations leave free, and what is still
+# a quarter holds the running kernel's tiles. A matmul may borrow what activations leave free, and what is still
 # free takes prefetched weights.
 ACTIVATION_SHARE = 0.5
 TILE_SHARE = 0.25
@@ -19,25 +19,31 @@ MemoryKind = Literal["weights", "cache", "inputs", "outputs", "activations"]
 
 
 class Placement(Struct, gc=False):
+    """When one buffer is needed, and how much of it is on chip."""
+
     kind: MemoryKind
     size_bytes: int
     first: int
     last: int
-    """The first and last kernel that need it."""
+    """`first` and `last` are the indices of the first and the last kernel that need the buffer."""
     owner: str
-    """The module that makes it or first reads it."""
+    """The owner is the module that makes the buffer or first reads it."""
     on_chip_bytes: int = 0
 
     @property
     def hbm_bytes(self) -> int:
-        return self.size_bytes - (0 if self.kind == "weights" else self.on_chip_bytes)
+        if self.kind == "weights":  # A weight that is pinned on chip keeps its copy in HBM.
+            return self.size_bytes
+        return self.size_bytes - self.on_chip_bytes
 
 
 class MemoryPlan(Struct, frozen=True):
+    """Where the buffers of one stage are kept."""
+
     placements: dict[int, Placement]
-    """By buffer. A result that never leaves its kernel has none."""
+    """The keys are buffers. A result that never leaves its kernel has no placement."""
     on_chip_bytes: list[int]
-    """What SBUF holds during each kernel, apart from tiles and prefetched weights."""
+    """This is what SBUF holds during each kernel, apart from tiles and prefetched weights."""
     sbuf_bytes: int | None
 
     @property
@@ -45,64 +51,83 @@ class MemoryPlan(Struct, frozen=True):
         return int((self.sbuf_bytes or 0) * TILE_SHARE)
 
     def peak_hbm_bytes(self, microbatches: int) -> int:
-        """Each microbatch has its own inputs, outputs and cache. They take turns with the room for activations."""
+        """Return the most that HBM holds at once.
+
+        Each microbatch has its own inputs, outputs and cache. Microbatches take turns with the room for activations.
+        """
         changes = np.zeros(len(self.on_chip_bytes) + 1, dtype=np.int64)
-        for item in self.placements.values():
-            size_bytes = item.hbm_bytes * (1 if item.kind in ("weights", "activations") else microbatches)
-            changes[item.first] += size_bytes
-            changes[item.last + 1] -= size_bytes
+        for placement in self.placements.values():
+            copies = 1 if placement.kind in ("weights", "activations") else microbatches
+            size_bytes = placement.hbm_bytes * copies
+            changes[placement.first] += size_bytes
+            changes[placement.last + 1] -= size_bytes
         return int(changes.cumsum().max())
 
     def room_bytes(self, kernel: int) -> int:
-        """The most that a kernel can hold for reuse."""
-        return max(
-            self.tile_bytes, int((self.sbuf_bytes or 0) * (TILE_SHARE + ACTIVATION_SHARE)) - self.on_chip_bytes[kernel]
-        )
+        """Return the most that a kernel can hold on chip for reuse."""
+        usable_bytes = int((self.sbuf_bytes or 0) * (TILE_SHARE + ACTIVATION_SHARE))
+        return max(self.tile_bytes, usable_bytes - self.on_chip_bytes[kernel])
 
 
 def plan_memory(
     graph: Graph, kernels: Sequence[Kernel], sbuf_bytes: int | None, *, leaving: set[int], pin_weights: bool = False
 ) -> MemoryPlan:
-    """`leaving` are the buffers that must reach HBM because something after these kernels reads them."""
+    """Place every buffer that the kernels use.
+
+    `leaving` are the buffers that must reach HBM because something after these kernels reads them.
+    """
     placements = _lifetimes(graph, kernels, leaving)
-    occupied = np.zeros(len(kernels), dtype=np.int64)
+    occupied_bytes = np.zeros(len(kernels), dtype=np.int64)
     if sbuf_bytes is None:
-        return MemoryPlan(placements, occupied.tolist(), None)
-    tile_bytes = int(sbuf_bytes * TILE_SHARE)
-    pinned_bytes = 0
-    for placement in placements.values() if pin_weights else ():
-        if placement.kind == "weights" and placement.size_bytes <= sbuf_bytes:
-            placement.on_chip_bytes = min(placement.size_bytes, sbuf_bytes - tile_bytes - pinned_bytes)
-            pinned_bytes += placement.on_chip_bytes
-    budget_bytes = min(int(sbuf_bytes * ACTIVATION_SHARE), sbuf_bytes - tile_bytes - pinned_bytes)
-    # Indexed transfers work on HBM only.
-    indexed = {
-        access.view.buffer
-        for kernel in kernels
-        for operator in kernel
-        for access in (*operator.reads, *operator.writes)
-        if access.argument in operator.work.gathered or operator.work.in_hbm
-    }
-    # The host ends one graph and launches the next, and SBUF keeps nothing in between.
-    splits = np.cumsum([kernel[0].work.role == "host" for kernel in kernels])
+        return MemoryPlan(placements, occupied_bytes.tolist(), None)
+    free_bytes = sbuf_bytes - int(sbuf_bytes * TILE_SHARE)
+    pinned_bytes = _pin_weights(placements, sbuf_bytes, free_bytes) if pin_weights else 0
+    budget_bytes = min(int(sbuf_bytes * ACTIVATION_SHARE), free_bytes - pinned_bytes)
+    candidates = _activations_that_may_stay(placements, kernels)
     # Short lives go first: they save as much traffic for each byte, and hold it for less time.
-    activations = [
-        item
-        for buffer, item in placements.items()
-        if item.kind == "activations" and buffer not in indexed and splits[item.first] == splits[item.last]
+    for placement in sorted(candidates, key=lambda candidate: candidate.last - candidate.first):
+        bytes_during_life = occupied_bytes[placement.first : placement.last + 1]
+        placement.on_chip_bytes = min(placement.size_bytes, budget_bytes - int(bytes_during_life.max()))
+        bytes_during_life += placement.on_chip_bytes  # The slice is a view, so this updates `occupied_bytes`.
+    return MemoryPlan(placements, (occupied_bytes + pinned_bytes).tolist(), sbuf_bytes)
+
+
+def _pin_weights(placements: dict[int, Placement], sbuf_bytes: int, free_bytes: int) -> int:
+    """Keep weights on chip, in the order of their first use, until `free_bytes` run out. Return the bytes pinned."""
+    pinned_bytes = 0
+    for placement in placements.values():
+        if placement.kind == "weights" and placement.size_bytes <= sbuf_bytes:
+            placement.on_chip_bytes = min(placement.size_bytes, free_bytes - pinned_bytes)
+            pinned_bytes += placement.on_chip_bytes
+    return pinned_bytes
+
+
+def _activations_that_may_stay(placements: dict[int, Placement], kernels: Sequence[Kernel]) -> list[Placement]:
+    """Return the activations that nothing forces out to HBM."""
+    # Indexed transfers work on HBM only, as do collectives and the host.
+    in_hbm = set()
+    for kernel in kernels:
+        for counted in kernel:
+            for access in (*counted.reads, *counted.writes):
+                if access.argument in counted.work.gathered or counted.work.in_hbm:
+                    in_hbm.add(access.view.buffer)
+    # The host ends one graph and launches the next, and SBUF keeps nothing in between.
+    host_kernels_so_far = np.cumsum([kernel[0].work.role == "host" for kernel in kernels])
+    return [
+        placement
+        for buffer, placement in placements.items()
+        if placement.kind == "activations"
+        and buffer not in in_hbm
+        and host_kernels_so_far[placement.first] == host_kernels_so_far[placement.last]
     ]
-    for placement in sorted(activations, key=lambda item: item.last - item.first):
-        during = occupied[placement.first : placement.last + 1]
-        placement.on_chip_bytes = min(placement.size_bytes, budget_bytes - int(during.max()))
-        during += placement.on_chip_bytes
-    return MemoryPlan(placements, (occupied + pinned_bytes).tolist(), sbuf_bytes)
 
 
 def _lifetimes(graph: Graph, kernels: Sequence[Kernel], leaving: set[int]) -> dict[int, Placement]:
+    """Return a placement, wholly in HBM, for each buffer that outlives a kernel."""
     placements: dict[int, Placement] = {}
     for index, kernel in enumerate(kernels):
-        for operator in kernel:
-            for is_write, accesses in ((False, operator.reads), (True, operator.writes)):
+        for counted in kernel:
+            for is_write, accesses in ((False, counted.reads), (True, counted.writes)):
                 for access in accesses:
                     buffer = access.view.buffer
                     if buffer in placements:
@@ -110,11 +135,16 @@ def _lifetimes(graph: Graph, kernels: Sequence[Kernel], leaving: set[int]) -> di
                     else:
                         kind = _kind(graph, buffer, is_write, leaving)
                         size_bytes = graph.buffers[buffer].size_bytes
-                        placements[buffer] = Placement(kind, size_bytes, index, index, operator.node.module)
+                        placements[buffer] = Placement(kind, size_bytes, index, index, counted.node.module)
     for placement in placements.values():
         if placement.kind != "activations":  # The runtime allocates these before the call starts.
-            placement.first, placement.last = 0, len(kernels) - 1
-    return {buffer: item for buffer, item in placements.items() if item.kind != "activations" or item.first < item.last}
+            placement.first = 0
+            placement.last = len(kernels) - 1
+    return {
+        buffer: placement
+        for buffer, placement in placements.items()
+        if placement.kind != "activations" or placement.first < placement.last
+    }
 
 
 def _kind(graph: Graph, buffer: int, is_first_written: bool, leaving: set[int]) -> MemoryKind:

@@ -10,15 +10,17 @@ from neuronscope.traces.settings.options import Options
 
 
 class Stage(Struct, frozen=True):
-    """What one core runs."""
+    """The kernels that one core runs, with their memory plan."""
 
     kernels: list[Kernel]
     plan: MemoryPlan
     looped_kernels: int | None = None
-    """How many of them `--grad-accum` repeats."""
+    """`--grad-accum` repeats this many of the kernels, from the first on."""
 
 
 class Program(Struct, frozen=True, kw_only=True):
+    """A graph compiled for one device and one set of options, with a stage for each step of the pipeline."""
+
     graph: Graph
     options: Options
     device: Device
@@ -27,11 +29,11 @@ class Program(Struct, frozen=True, kw_only=True):
     parameters: int
     weight_bytes: int
     idle_weight_bytes: int
-    """Parameters that no kernel reads, such as those folded into constants. They are loaded with the rest."""
+    """No kernel reads these parameters, as when they were folded into constants, but they are loaded with the rest."""
 
     @property
     def peak_memory_bytes(self) -> int:
-        """On the fullest core, by the memory plan. It needs no schedule, so set-ups can be searched with it."""
+        """The peak is that of the fullest core's memory plan. It needs no schedule, so a search can use it."""
         peaks = [stage.plan.peak_hbm_bytes(self.options.microbatches) for stage in self.stages]
         return max(peaks[0] + self.idle_weight_bytes, *peaks)
 

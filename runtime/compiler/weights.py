@@ -1,13 +1,19 @@
-"""How many bytes the model's parameters take, as the compiled program stores them."""
+"""Count how many bytes the model's parameters take, as the compiled program stores them."""
+
+from typing import NamedTuple
 
 from neuronscope.runtime.ir.graph import Graph, origin_of
 
 
-def stored_parameters(graph: Graph) -> tuple[dict[int, int], set[int]]:
-    """Bytes of each parameter, and those that the device never reads, whole or in a derived form.
+class StoredParameters(NamedTuple):
+    size_bytes: dict[int, int]
+    """The keys are the parameters' buffers."""
+    idle: set[int]
+    """The device never reads these parameters, either whole or in a derived form."""
 
-    One that is stored in two forms, as a tied embedding and head may be, counts once, at the larger.
-    """
+
+def stored_parameters(graph: Graph) -> StoredParameters:
+    """Size each parameter. One stored in two forms, as a tied embedding and head may be, counts once, at the larger."""
     element_bytes: dict[int, float] = {}
     for buffer in {view.buffer for node in graph.nodes for view in node.operands}:
         origin = origin_of(graph.buffers, buffer)
@@ -18,4 +24,4 @@ def stored_parameters(graph: Graph) -> tuple[dict[int, int], set[int]]:
         index: round(buffer.elements * element_bytes.get(index, buffer.element_bytes))
         for index, buffer in parameters.items()
     }
-    return sizes, parameters.keys() - element_bytes.keys()
+    return StoredParameters(sizes, idle=parameters.keys() - element_bytes.keys())

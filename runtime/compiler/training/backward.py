@@ -5,156 +5,141 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from neuronscope.runtime.compiler.shard.ranks import varying_buffers
+from neuronscope.runtime.compiler.training.dependence import plan_gradients, wanted_operands
 from neuronscope.runtime.compiler.training.gradient_buffers import GradientBuffers
 from neuronscope.runtime.ir.graph import Argument, Gradient, Graph, Node, View, compact, new_view
-from neuronscope.runtime.ops import operator_of, work_of
+from neuronscope.runtime.ops import operator_of
 from neuronscope.traces.errors import InputError
-from neuronscope.traces.settings.dtypes import FLOATS
+
+_ResultGradients = tuple[View | None, ...]
+"""This holds the gradient of each view that a node writes, or None where the loss does not depend on that view."""
 
 
 class Differentiated(NamedTuple):
     graph: Graph
     gradients: dict[int, int]
-    """For each trainable buffer that has one, the buffer of its gradient."""
+    """This maps each trainable buffer that has a gradient to the buffer of that gradient."""
 
 
 def differentiate(graph: Graph) -> Differentiated:
-    """Append the gradient of the sum of the outputs."""
+    """Append the nodes that compute the gradient of the sum of the outputs."""
     return _Differentiator(graph).run()
 
 
 class _Differentiator:
     def __init__(self, graph: Graph) -> None:
-        self._graph, self._buffers, self._varying = graph, list(graph.buffers), varying_buffers(graph)
-        self._last_write = {view.buffer: at for at, node in enumerate(graph.nodes) for view in node.written}
-        self._forward = [
-            [replace(node, seed=at) if "random" in node.traits else node] for at, node in enumerate(graph.nodes)
-        ]
+        self._graph = graph
+        self._buffers = list(graph.buffers)
+        self._varying = varying_buffers(graph)
+        self._last_write = {view.buffer: index for index, node in enumerate(graph.nodes) for view in node.written}
         self._gradients = GradientBuffers(self._buffers)
-
-    def _wanted_operands(self) -> list[list[int]]:
-        """For each operator, the positions of the operands that depend on something trainable."""
-        active, wanted = {at for at, buffer in enumerate(self._buffers) if buffer.is_trainable}, []
-        for node in self._graph.nodes:
-            positions = [at for at, view in enumerate(node.operands) if view.buffer in active and at not in node.frozen]
-            if positions and not node.is_executor_only:
-                work, names = work_of(node), node.operand_names
-                unread = {"out"} | {name for name, count in work.reads.items() if not count and not work.written}
-                positions = [at for at in positions if names[at] not in unread]
-            wanted.append([] if node.is_executor_only else positions)
-            for view in (*(node.operands[at] for at in wanted[-1]), *node.written) if wanted[-1] else ():
-                if view.dtype != self._buffers[view.buffer].dtype or "complex" in view.dtype:
-                    raise InputError(
-                        f"{node.op} at {node.source} works on complex values or on bits, and its gradient is not "
-                        "modelled. Write it with real values, or profile the forward pass."
-                    )
-                active |= {view.buffer} if view.dtype in FLOATS and view not in _statistics(node) else set()
-        return wanted
+        self._forward: list[list[Node]] = []
+        """Each group is a forward node, with any copies that save its values from being overwritten."""
+        for index, node in enumerate(graph.nodes):
+            # A random operator must draw the same numbers when its gradient is computed.
+            self._forward.append([replace(node, seed=index) if "random" in node.traits else node])
 
     def run(self) -> Differentiated:
-        graph, gradients, wanted = self._graph, self._gradients, self._wanted_operands()
-        gradients.place = graph.nodes[-1] if graph.nodes else gradients.place
+        graph, gradients = self._graph, self._gradients
+        wanted_by_node = wanted_operands(graph)
+        if graph.nodes:
+            gradients.owner = graph.nodes[-1]
         for view in graph.outputs:
             gradients.add(view, gradients.filled("aten.ones", view), is_partial=False)
+
         for index in reversed(range(len(graph.nodes))):
-            node = gradients.place = self._forward[index][0]
+            node = self._forward[index][0]
             if node.is_executor_only:
                 continue
-            incoming = [gradients.take(view, is_overwritten=view not in node.outputs) for view in node.written]
-            if wanted[index] and any(incoming):
-                self._step(index, node, wanted[index], tuple(incoming))
-        found = {}
-        for buffer, entry in enumerate(graph.buffers):
-            gradients.place = Node("", {}, module=entry.name.rpartition(".")[0])
-            if entry.is_trainable and (total := gradients.total(buffer)) is not None:
-                found[buffer] = total
-        if not found:
+            gradients.owner = node
+            incoming = tuple(gradients.take(view, is_overwritten=view not in node.outputs) for view in node.written)
+            if wanted_by_node[index] and any(incoming):
+                self._differentiate_node(index, node, wanted_by_node[index], incoming)
+
+        totals = self._trainable_totals()
+        self._mark_saved_activations()
+        forward_nodes = [node for group in self._forward for node in group]
+        nodes = (*forward_nodes, *gradients.nodes)
+        return Differentiated(replace(graph, buffers=tuple(self._buffers), nodes=nodes), totals)
+
+    def _trainable_totals(self) -> dict[int, int]:
+        """Complete the gradient of each trainable buffer, and return the buffers that hold them."""
+        totals = {}
+        for index, buffer in enumerate(self._graph.buffers):
+            if not buffer.is_trainable:
+                continue
+            self._gradients.owner = Node("", {}, module=buffer.name.rpartition(".")[0])
+            total = self._gradients.total(index)
+            if total is not None:
+                totals[index] = total
+        if not totals:
             raise InputError(
-                f"The loss of {graph.name} depends on no trainable weight. Check requires_grad and detach."
+                f"The loss of {self._graph.name} depends on no trainable weight. Check requires_grad and detach."
             )
-        saved = {
-            view.buffer
-            for node in gradients.nodes
-            if node.gradient
-            for view in (*node["saved"], node.get("result"))
-            if view
-        }
-        for buffer in saved:
-            if self._buffers[buffer].kind == "activation":
-                self._buffers[buffer] = replace(self._buffers[buffer], purpose="saved activations")
-        nodes = (*(node for group in self._forward for node in group), *gradients.nodes)
-        return Differentiated(replace(graph, buffers=tuple(self._buffers), nodes=nodes), found)
+        return totals
 
-    def _step(self, index: int, node: Node, wanted: list[int], incoming: tuple[View | None, ...]) -> None:
-        entry, names, grad = operator_of(node), node.operand_names, incoming[0]
-        if entry.collective == "all_gather":
+    def _mark_saved_activations(self) -> None:
+        for node in self._gradients.nodes:
+            if not node.gradient:
+                continue
+            for view in (*node["saved"], node.get("result")):
+                if view and self._buffers[view.buffer].kind == "activation":
+                    self._buffers[view.buffer] = replace(self._buffers[view.buffer], purpose="saved activations")
+
+    def _differentiate_node(self, index: int, node: Node, wanted: list[int], incoming: _ResultGradients) -> None:
+        entry = operator_of(node)
+        result_gradient = incoming[0]
+        if entry.collective == "all_gather":  # The gradient of a rank's piece is its own slice of the whole gradient.
             piece = self._gradients.blank(node["self"])
-            self._gradients.emit("neuronscope.take", node.arguments | {"self": grad, "zero_padding": True}, piece)
-            return self._give(node, 0, piece)
-        if entry.passes_gradient_on and grad and node.get("alpha", 1) == 1:
-            for position in [
-                at
-                for at in wanted
-                if (compact(node.operands[at]).shape, node.operands[at].dtype) == (grad.shape, grad.dtype)
-            ]:
-                self._give(node, position, grad)
-                wanted = [at for at in wanted if at != position]
-        pairing = None if entry.family == "attention" else work_of(node).pairing
-        factors = (*pairing.left, *pairing.right) if pairing else entry.factors if entry.saves == "other factor" else ()
-        is_linear = entry.saves == "indices" or (entry.saves == "operands if several" and len(node.operands) == 1)
-        exact = {
-            at for at, view in enumerate(node.operands) if view.dtype not in FLOATS or names[at] in entry.also_saves
-        }
-        # The input's gradient comes last, so that what follows can fuse with it.
-        for group in (
-            [[at] for at in sorted(wanted, key=lambda at: (names[at] in factors, -at))] if factors else [wanted]
-        ):
-            if entry.saves == "result":
-                needed = set()
-            elif factors:
-                needed = exact | {
-                    at
-                    for at, name in enumerate(names)
-                    if name in factors and names[group[0]] in factors and at not in group
-                }
+            arguments = node.arguments | {"self": result_gradient, "zero_padding": True}
+            self._gradients.emit("neuronscope.take", arguments, piece)
+            self._add_to_operand(node, 0, piece)
+            return
+        if entry.passes_gradient_on and result_gradient and node.get("alpha", 1) == 1:
+            wanted = self._pass_on(node, wanted, result_gradient)
+        for gradient in plan_gradients(node, wanted):
+            self._emit_backward(index, gradient, incoming)
+
+    def _pass_on(self, node: Node, wanted: list[int], result_gradient: View) -> list[int]:
+        """Give the result's gradient to each operand of the same shape and type. Return the other operands."""
+        others = []
+        for position in wanted:
+            operand = node.operands[position]
+            if compact(operand).shape == result_gradient.shape and operand.dtype == result_gradient.dtype:
+                self._add_to_operand(node, position, result_gradient)
             else:
-                needed = (
-                    exact
-                    if is_linear
-                    else {at for at, view in enumerate(node.operands) if view not in _statistics(node)}
-                )
-            if group:
-                self._emit(index, node, Gradient(node, tuple(group), tuple(sorted(needed))), incoming)
-        return None
+                others.append(position)
+        return others
 
-    def _emit(self, index: int, node: Node, gradient: Gradient, incoming: tuple[View | None, ...]) -> None:
-        op = node.op.removesuffix("_")
-        saved = tuple(self._kept(index, node.operands[at], is_result=False) for at in gradient.saved)
-        result = self._kept(index, node.written[-1], is_result=True) if operator_of(node).saves == "result" else None
-        outputs = [self._gradients.blank(node.operands[at]) for at in gradient.wanted]
+    def _emit_backward(self, index: int, gradient: Gradient, incoming: _ResultGradients) -> None:
+        node = gradient.forward
+        saved = tuple(self._saved(index, node.operands[position], is_result=False) for position in gradient.saved)
+        result = None
+        if operator_of(node).saves == "result":
+            result = self._saved(index, node.written[-1], is_result=True)
+        outputs = [self._gradients.blank(node.operands[position]) for position in gradient.wanted]
         arguments: dict[str, Argument] = {"grad": incoming, "saved": saved, "result": result}
-        name = f"{op.removesuffix('_forward')}_backward"
-        self._gradients.emit(name, arguments, *outputs, gradient=gradient, unique_share=node.unique_share)
+        op = node.op.removesuffix("_").removesuffix("_forward") + "_backward"
+        self._gradients.emit(op, arguments, *outputs, gradient=gradient, unique_share=node.unique_share)
         for position, output in zip(gradient.wanted, outputs, strict=True):
-            self._give(node, position, output)
+            self._add_to_operand(node, position, output)
 
-    def _give(self, node: Node, position: int, part: View) -> None:
-        """Where ranks use one value in different ways, each has only a part of its gradient."""
+    def _add_to_operand(self, node: Node, position: int, part: View) -> None:
+        """Add to an operand's gradient. Where ranks use one value in different ways, each has only a partial sum."""
         view = node.operands[position]
         is_partial = node.output.buffer in self._varying and view.buffer not in self._varying
         self._gradients.add(view, part, is_partial=is_partial)
 
-    def _kept(self, index: int, view: View, *, is_result: bool) -> View:
-        """A copy, if an operator will overwrite it before the backward pass."""
-        if self._last_write.get(view.buffer, -1) < index + is_result:
+    def _saved(self, index: int, view: View, *, is_result: bool) -> View:
+        """Return an operand or result of the node at `index`, or a copy if it is overwritten before it is needed."""
+        first_harmful_write = index + 1 if is_result else index
+        if self._last_write.get(view.buffer, -1) < first_harmful_write:
             return view
         group = self._forward[index]
         copy = new_view(self._buffers, view.shape, view.dtype)
         clone = Node("aten.clone", {"self": view}, (copy,), module=group[0].module, source=group[0].source)
-        group.insert(len(group) if is_result else 0, clone)
+        if is_result:
+            group.append(clone)
+        else:
+            group.insert(0, clone)
         return copy
-
-
-def _statistics(node: Node) -> list[View]:
-    """A norm's running mean and variance, which it updates on the side."""
-    return [node[name] for name in node.mutates if name.startswith("running_")]

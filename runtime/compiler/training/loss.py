@@ -1,53 +1,76 @@
-"""Give a model that returns no loss one of the usual cost."""
-
-from typing import Any
+"""Make a graph return its loss. A model that returns none is given a stand-in of the usual cost."""
 
 from msgspec.structs import replace
 
-from neuronscope.runtime.ir.graph import Argument, Graph, Node, Shape, Symbol, Tree, View, dense_strides, new_view
+from neuronscope.runtime.ir.graph import Argument, Buffer, Graph, Node, Symbol, Tree, View, dense_strides, new_view
 from neuronscope.traces.errors import InputError
 from neuronscope.traces.notes import Note
 from neuronscope.traces.settings.dtypes import FLOATS
 
+_MODULE = "(loss)"
+
 
 def with_loss(graph: Graph) -> Graph:
-    """Cross-entropy for logits, and otherwise the mean square. The graph then returns its losses alone."""
-    named = [
-        pair
-        for pair in zip(graph.output_tree.tensor_paths(), graph.outputs, strict=True)
-        if pair[1].dtype in FLOATS and pair[1].elements
-    ]
-    own = [view for path, view in named if path == "loss"] or [view for _, view in named if not view.shape]
-    logits = [
-        view for path, view in named if "logits" in path and view.shape and view.strides == dense_strides(view.shape)
-    ]
-    buffers, nodes, losses = list(graph.buffers), list(graph.nodes), own
+    """Return a graph whose only outputs are losses.
 
-    def add(op: str, arguments: dict[str, Argument], *shapes: Shape, dtype: str, **fields: Any) -> View:
-        outputs = tuple(new_view(buffers, shape, dtype) for shape in shapes)
-        nodes.append(Node(f"aten.{op}", arguments, outputs, module="(loss)", **fields))
-        return outputs[0]
-
-    for view in [] if own else logits or [view for _, view in named]:
-        if logits:
-            shape = view.elements // view.shape[-1], view.shape[-1]
-            rows = replace(view, shape=shape, strides=dense_strides(shape))
-            scores = add("_log_softmax", {"self": rows, "dim": 1, "half_to_float": False}, shape, dtype=view.dtype)
-            target = add("zeros", {"size": shape[:1], "dtype": Symbol("dtype", "int64")}, shape[:1], dtype="int64")
-            settings: dict[str, Argument] = {"weight": None, "reduction": 1, "ignore_index": -100}
-            losses = [
-                *losses,
-                add("nll_loss_forward", {"self": scores, "target": target} | settings, (), (), dtype=view.dtype),
-            ]
-        else:
-            arguments: dict[str, Argument] = {"self": view, "exponent": 2}
-            squares = add(
-                "pow", arguments, view.shape, dtype=view.dtype, overload="Tensor_Scalar", traits=("pointwise",)
-            )
-            losses = [*losses, add("mean", {"self": squares}, (), dtype=view.dtype)]
-    if not losses:
+    They are the model's own if it has any. Otherwise they are the cross-entropy of its logits or, without logits, the
+    mean square of each output.
+    """
+    paths_and_views = zip(graph.output_tree.tensor_paths(), graph.outputs, strict=True)
+    outputs = [(path, view) for path, view in paths_and_views if view.dtype in FLOATS and view.elements]
+    if not outputs:
         raise InputError(f"{graph.name} returns no floating-point tensor, so it has no loss. Have it return one.")
-    tree = Tree("tuple", (Tree("tensor"),) * len(losses))
-    graph = replace(graph, buffers=tuple(buffers), nodes=tuple(nodes), outputs=tuple(losses), output_tree=tree)
-    kind = "cross-entropy on its logits" if logits else "the mean square of its outputs"
-    return graph if own else graph.noting(Note(f"The model returns no loss, so {kind} stands in for one."))
+    named_losses = [view for path, view in outputs if path == "loss"]
+    scalars = [view for _, view in outputs if not view.shape]
+    if named_losses or scalars:
+        return _returning(graph, named_losses or scalars)
+
+    buffers = list(graph.buffers)
+    logits = [view for path, view in outputs if "logits" in path and view.strides == dense_strides(view.shape)]
+    if logits:
+        stand_ins = [_cross_entropy(view, buffers) for view in logits]
+        kind = "cross-entropy on its logits"
+    else:
+        stand_ins = [_mean_square(view, buffers) for _, view in outputs]
+        kind = "the mean square of its outputs"
+    added = tuple(node for nodes in stand_ins for node in nodes)
+    graph = replace(graph, buffers=tuple(buffers), nodes=graph.nodes + added)
+    graph = _returning(graph, [nodes[-1].output for nodes in stand_ins])
+    return graph.noting(Note(f"The model returns no loss, so {kind} stands in for one."))
+
+
+def _returning(graph: Graph, losses: list[View]) -> Graph:
+    return replace(graph, outputs=tuple(losses), output_tree=Tree("tuple", (Tree("tensor"),) * len(losses)))
+
+
+def _cross_entropy(logits: View, buffers: list[Buffer]) -> list[Node]:
+    """Return the nodes that compute the mean cross-entropy, taking every target to be class 0."""
+    classes = logits.shape[-1]
+    samples = logits.elements // classes
+    rows = replace(logits, shape=(samples, classes), strides=dense_strides((samples, classes)))
+    scores = new_view(buffers, rows.shape, logits.dtype)
+    targets = new_view(buffers, (samples,), "int64")
+    loss = new_view(buffers, (), logits.dtype)
+    total_weight = new_view(buffers, (), logits.dtype)
+    loss_arguments: dict[str, Argument] = {
+        "self": scores,
+        "target": targets,
+        "weight": None,
+        "reduction": 1,  # This is ATen's code for the mean.
+        "ignore_index": -100,
+    }
+    return [
+        Node("aten._log_softmax", {"self": rows, "dim": 1, "half_to_float": False}, (scores,), module=_MODULE),
+        Node("aten.zeros", {"size": (samples,), "dtype": Symbol("dtype", "int64")}, (targets,), module=_MODULE),
+        Node("aten.nll_loss_forward", loss_arguments, (loss, total_weight), module=_MODULE),
+    ]
+
+
+def _mean_square(output: View, buffers: list[Buffer]) -> list[Node]:
+    squares = new_view(buffers, output.shape, output.dtype)
+    loss = new_view(buffers, (), output.dtype)
+    arguments: dict[str, Argument] = {"self": output, "exponent": 2}
+    return [
+        Node("aten.pow", arguments, (squares,), overload="Tensor_Scalar", module=_MODULE, traits=("pointwise",)),
+        Node("aten.mean", {"self": squares}, (loss,), module=_MODULE),
+    ]

@@ -90,14 +90,15 @@ def test_each_cast_type_has_the_chips_range(dtype, value, expected):
 
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
 def test_a_mask_of_the_lowest_value_stays_finite(dtype):
-    lowest, x = torch.finfo(torch.float32).min, torch.zeros(2)
+    lowest = torch.finfo(torch.float32).min
+    x = torch.zeros(2)
 
     def masked(x):
         return x.masked_fill(x == 0, lowest).softmax(-1), (x + torch.full((2,), lowest)).softmax(-1)
 
-    assert [part.tolist() for part in neuronscope.trace(masked, x, auto_cast="all", auto_cast_type=dtype)(x)] == [
-        [0.5, 0.5]
-    ] * 2
+    results = neuronscope.trace(masked, x, auto_cast="all", auto_cast_type=dtype)(x)
+
+    assert [result.tolist() for result in results] == [[0.5, 0.5], [0.5, 0.5]]
 
 
 def test_a_value_is_cast_again_after_it_changes():
@@ -121,7 +122,7 @@ def test_fusion_keeps_intermediates_out_of_memory():
     assert unfused.summary.hbm_bytes > 2.5 * fused.summary.hbm_bytes
 
 
-def test_a_kernel_has_one_product_and_its_epilogue():
+def test_a_kernel_has_one_matmul_and_its_epilogue():
     assert list(profiled(mlp(), torch.randn(3, 64)).ops["kernel"])[:3] == [0, 0, 1]
 
 

@@ -68,9 +68,11 @@ def built(names):
 @settings(max_examples=60, deadline=None, derandomize=True, database=None)
 @given(MODULES, st.sampled_from([2, 3, 4]))
 def test_every_pass_keeps_the_outputs(names, ranks):
-    (model, x), device = built(names), device_for(Options())
-    captured, other = capture(model, (x,), {}), torch.randn_like(x)
-    # With the relative error that each allows from then on: FP16 has 11 bits, and int8 has 7.
+    model, x = built(names)
+    device = device_for(Options())
+    captured = capture(model, (x,), {})
+    other = torch.randn_like(x)
+    # Each pass comes with the relative error that is allowed from then on. FP16 has 11 bits, and int8 has 7.
     passes = [
         (drop_dead_code, 1e-5),
         (fold_constants, 1e-5),
@@ -82,7 +84,8 @@ def test_every_pass_keeps_the_outputs(names, ranks):
         (lambda graph: cast(fold_constants(graph), "all", "fp16", None), 2**-7),
         (lambda _: quantize_weights(fold_constants(captured.graph), "int8", None, device), 2**-4),
     ]
-    graph, expected = captured.graph, model(other).detach()
+    graph = captured.graph
+    expected = model(other).detach()
     for number, (compiler_pass, limit) in enumerate(passes):
         graph = compiler_pass(graph)
         (output,) = Interpreter(graph, captured.values, ranks).run([other.clone()])

@@ -159,7 +159,6 @@ def test_a_real_run_reports_both_sides(cli, tmp_path):
 
 
 def test_without_weights_the_error_is_unknown(cli, tmp_path):
-    assert (
-        cli("run", write_config(tmp_path / "m", "llama"), "--quantize", "int4", "--json").json()["precision"]["error"]
-        is None
-    )
+    result = cli("run", write_config(tmp_path / "m", "llama"), "--quantize", "int4", "--json").json()
+
+    assert result["precision"]["error"] is None

@@ -21,12 +21,9 @@ DECODERS = ["gpt2", "llama", "mixtral", "mistral", "qwen3", "phi3", "gpt_neox", 
 
 
 def collectives(tables):
-    return (
-        tables.ops.loc[tables.ops["bound"] == "communication", "op"]
-        .str.removeprefix("neuronscope.")
-        .value_counts()
-        .to_dict()
-    )
+    """Count each kind of collective in a program."""
+    names = tables.ops.loc[tables.ops["bound"] == "communication", "op"]
+    return names.str.removeprefix("neuronscope.").value_counts().to_dict()
 
 
 def shapes_of(folder, **request):
@@ -34,7 +31,7 @@ def shapes_of(folder, **request):
 
 
 def assert_equal_to_unsharded(built, **options):
-    """Caches included, both as results and as arguments that the call updates."""
+    """The comparison includes caches, both as results and as arguments that the call updates."""
     given, expected = copy.deepcopy(built.kwargs), copy.deepcopy(built.kwargs)
     for first, second in zip(trees.flatten(given, {})[0], trees.flatten(expected, {})[0], strict=True):
         if first.is_floating_point():
@@ -72,22 +69,14 @@ def test_prefill_and_decode_update_the_whole_cache(tmp_path, name, phase, option
 
 @pytest.mark.parametrize("name", ["bert", *DECODERS])
 def test_a_layer_needs_two_all_reduces_whatever_its_code_looks_like(tmp_path, name):
-    one, two = (
-        collectives(
-            tables_of(
-                shapes_of(
-                    write_config(tmp_path, name, **{"n_layer" if name == "gpt2" else "num_hidden_layers": layers}),
-                    seq=4,
-                    batch=2,
-                ),
-                instance=INSTANCE,
-                tp=2,
-            )
-        )
-        for layers in (2, 4)
-    )
+    def collectives_with(layers):
+        setting = "n_layer" if name == "gpt2" else "num_hidden_layers"
+        graph = shapes_of(write_config(tmp_path, name, **{setting: layers}), seq=4, batch=2)
+        return collectives(tables_of(graph, instance=INSTANCE, tp=2))
 
-    assert two == one | {"all_reduce": one["all_reduce"] + 2 * 2}
+    two_layers, four_layers = collectives_with(2), collectives_with(4)
+
+    assert four_layers == two_layers | {"all_reduce": two_layers["all_reduce"] + 2 * 2}
 
 
 def _attention_with_copied_heads(self, x):

@@ -34,7 +34,7 @@ def trained(model, *inputs, **options):
 
 
 def executed_gradients(captured, **options):
-    """Of the weights and inputs that no rank has only a part of, by name."""
+    """Return, by name, the gradients of those weights and inputs that every rank holds whole."""
     parsed = parse_options(options, Options(instance="inf2.24xlarge", optimizer="none"))
     graph = compile_program(captured.graph, parsed).graph
     sizes = {item.name: item.elements for item in captured.graph.buffers}
@@ -117,7 +117,8 @@ def test_the_backward_pass_of_a_grouped_convolution():
 
 
 def test_only_needed_gradients_count_and_each_belongs_to_its_module():
-    model, each = mlp(), 2 * 5 * 64 * 128
+    model = mlp()
+    each = 2 * 5 * 64 * 128
     flops = trained(model, torch.randn(5, 64)).ops.groupby("module")["model_flops"].sum()
     model[2].requires_grad_(False)
 
@@ -129,9 +130,9 @@ def test_attention_with_dropout_stays_one_operator_each_way():
     model = Calls(lambda self, x: functional.scaled_dot_product_attention(x, x, x, dropout_p=0.1))
     tables = trained(model, torch.randn(1, 3, 32, 16, requires_grad=True))
     backward = only_row(tables, "aten.scaled_dot_product_attention_backward")
-    product = 2 * 3 * 32 * 32 * 16
+    matmul_flops = 2 * 3 * 32 * 32 * 16
 
-    assert (backward.model_flops, backward.tensor_flops) == (4 * product, 5 * product)
+    assert (backward.model_flops, backward.tensor_flops) == (4 * matmul_flops, 5 * matmul_flops)
 
 
 @pytest.mark.parametrize(("optimizer", "states"), [("adamw", 2), ("momentum", 1), ("sgd", 0)])
@@ -184,7 +185,8 @@ def loop(model, criterion, optimizer, batches, accumulate=1):
 @pytest.mark.parametrize("accumulate", [1, 3])
 def test_a_training_loop_is_one_program_and_trains_as_it_would_unwatched(accumulate):
     model = nn.TransformerEncoderLayer(32, 4, 64, batch_first=True)
-    twin, batches = copy.deepcopy(model), [(torch.randn(2, 8, 32), torch.tensor([3, 1])) for _ in range(6)]
+    twin = copy.deepcopy(model)
+    batches = [(torch.randn(2, 8, 32), torch.tensor([3, 1])) for _ in range(6)]
     torch.manual_seed(1)
     loop(twin, nn.CrossEntropyLoss(), torch.optim.Adam(twin.parameters()), batches, accumulate)
     torch.manual_seed(1)
@@ -227,7 +229,11 @@ def test_the_command_line(cli):
 @pytest.mark.parametrize("with_second", [False, True])
 def test_each_optimizer_updates_only_its_own_weights(with_second):
     model = mlp()
-    optimizers = [torch.optim.Adam(model[2].parameters()), *[torch.optim.SGD(model[0].parameters())] * with_second]
+    optimizers = [torch.optim.Adam(model[2].parameters())]
+    expected = {("2", "neuronscope.adamw")}
+    if with_second:
+        optimizers.append(torch.optim.SGD(model[0].parameters()))
+        expected.add(("0", "neuronscope.sgd"))
     with neuronscope.profile(advice=False, tp=2) as run:
         for _ in range(2):
             model(torch.randn(4, 64)).sum().backward()
@@ -235,10 +241,7 @@ def test_each_optimizer_updates_only_its_own_weights(with_second):
                 optimizer.step()
     updates = run.ops[run.ops["op"].isin(("neuronscope.adamw", "neuronscope.sgd"))]
 
-    assert set(zip(updates["module"], updates["op"], strict=True)) == {
-        ("2", "neuronscope.adamw"),
-        *[("0", "neuronscope.sgd")] * with_second,
-    }
+    assert set(zip(updates["module"], updates["op"], strict=True)) == expected
     assert [item.calls for item in run.programs] == [2]
 
 

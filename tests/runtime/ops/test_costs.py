@@ -133,7 +133,7 @@ def test_recurrent_layers_compiled_and_under_autograd(layer, per_token):
         (nn.GRUCell(10, 20), [(3, 10)], 2 * 3 * 60 * (10 + 20)),
     ],
 )
-def test_products(function, shapes, expected):
+def test_matmuls(function, shapes, expected):
     assert flops(function, *shapes) == expected
 
 
@@ -252,7 +252,7 @@ def test_each_distinct_element_counts_once(function, read, written):
         (lambda x: functional.adaptive_avg_pool2d(x[None], (3, 5)), 60 + 15),
     ],
 )
-def test_arithmetic_outside_products_is_not_model_flops(function, expected):
+def test_arithmetic_outside_matmuls_is_not_model_flops(function, expected):
     (row, _) = profiled(function, torch.randn(6, 10)).ops.itertuples()
 
     assert (row.flops, row.model_flops) == (expected, 0)
@@ -268,7 +268,7 @@ def test_an_operator_without_a_rule_pays_for_its_bytes_and_is_listed():
     assert row[["flops", "bound", "intensity"]].isna().all()
 
 
-def test_a_product_agrees_with_pytorch_on_a_whole_network():
+def test_matmul_flops_agree_with_pytorch_on_a_whole_network():
     model, images = nn.Sequential(nn.Conv2d(3, 8, 3), nn.Flatten(), nn.Linear(8 * 36, 5)), torch.randn(2, 3, 8, 8)
     with FlopCounterMode(display=False) as second_opinion:
         model(images)

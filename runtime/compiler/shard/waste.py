@@ -1,0 +1,36 @@
+"""Tell the user how much arithmetic a sharded program wastes, and why."""
+
+from collections.abc import Iterable
+
+from neuronscope.runtime.compiler.shard.cut import Cut
+from neuronscope.runtime.ir.graph import Node
+from neuronscope.runtime.ops import work_of
+from neuronscope.traces.notes import Note
+from neuronscope.traces.units import format_share
+
+MIN_WASTED_SHARE = 0.001
+
+
+def waste_notes(nodes: Iterable[Node], head_cuts: Iterable[Cut], ranks: int) -> list[Note]:
+    """Return a note if padding, copied heads or unsplit layers waste a noticeable share of the matmul FLOPs."""
+    causes = []
+    for cut in sorted(head_cuts, key=lambda cut: (cut.units, cut.size)):
+        if cut.unique_share < 1:
+            causes.append(f"{cut.units} query heads are padded to {cut.size * ranks}")
+        if cut.groups and cut.groups.unique_share < 1:
+            causes.append(f"{cut.groups.units} KV heads are replicated to {cut.groups.size * ranks}")
+    flops_and_shares = [(work_of(node).model_flops, node.unique_share) for node in nodes]
+    if any(flops and share <= 1 / ranks for flops, share in flops_and_shares):
+        causes.append("layers that cannot be split run on every core")
+
+    total_flops = sum(flops for flops, _ in flops_and_shares)
+    unique_flops = sum(flops * share for flops, share in flops_and_shares)
+    wasted_share = 1 - unique_flops / max(total_flops, 1)
+    if not causes or wasted_share < MIN_WASTED_SHARE:
+        return []
+    return [
+        Note(
+            f"With --tp {ranks}, {' and '.join(causes)}, which wastes {format_share(wasted_share)} of the matmul "
+            "arithmetic."
+        )
+    ]
