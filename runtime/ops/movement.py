@@ -157,9 +157,10 @@ def _rebuild_index_select(op: str, named: Arguments) -> Node:
 
 
 def _rebuild_gather(op: str, named: Arguments) -> Node:
-    """As with `index_select`, a call is counted only if its `dim` was recorded."""
-    if "dim" not in named:
-        raise LookupError("dim")
+    """As with `index_select`, a call is counted only if a valid `dim` was recorded."""
+    rank = len(named["self"].shape)
+    if named["dim"] not in range(-rank, rank):
+        raise IndexError(f"{op} has no such axis")
     return node_with_result(op, named, named["index"].shape)
 
 
