@@ -19,6 +19,7 @@ from neuronscope.runtime.compiler.dead_code import drop_dead_code
 from neuronscope.runtime.compiler.fallback import place_on_host
 from neuronscope.runtime.compiler.quantize import quantize_weights
 from neuronscope.runtime.compiler.shard.rewrite import shard
+from neuronscope.runtime.emulator.cores.kinds import core_of
 from neuronscope.runtime.executor.interpreter import Interpreter
 from neuronscope.runtime.frontends.pytorch.call import capture
 from neuronscope.runtime.options import device_for
@@ -80,7 +81,7 @@ def test_every_pass_keeps_the_outputs(names, ranks):
         (fold_constants, 1e-5),
         (lambda graph: shard(graph, ranks), 1e-5),
         (materialize_attention, 1e-5),
-        (lambda graph: place_on_host(graph, device), 1e-5),
+        (lambda graph: place_on_host(graph, core_of(device)), 1e-5),
         (lambda graph: cast(fold_constants(graph), "all", "fp16", None), 2**-7),
         (lambda _: quantize_weights(fold_constants(captured.graph), "int8", None, device), 2**-4),
     ]
