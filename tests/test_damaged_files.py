@@ -34,11 +34,20 @@ def damaged_bytes(data, rng):
     return rng.choice([data[:at], data[:at] + rng.randbytes(3) + data[at + 3 :], data[:at] + data[at + 40 :]])
 
 
+def keys_of(value):
+    if isinstance(value, dict):
+        return list(value)
+    if isinstance(value, list):
+        return range(len(value))
+    return ()
+
+
 def damaged_json(data, rng):
-    document, places = json.loads(data), []
+    document = json.loads(data)
+    places = []
     waiting = [document]
     for value in waiting:
-        for key in value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ():
+        for key in keys_of(value):
             places.append((value, key))
             waiting.append(value[key])
     holder, key = rng.choice(places)
@@ -51,18 +60,17 @@ def damaged_json(data, rng):
 
 def damaged_table(data, rng):
     table = pd.read_parquet(io.BytesIO(data), dtype_backend="numpy_nullable")
-    column, row = rng.choice(list(table)), rng.randrange(max(len(table), 1))
+    column = rng.choice(list(table))
+    row = rng.randrange(max(len(table), 1))
     if rng.random() < 0.25 or table.empty:
-        return rng.choice([table.iloc[:0], table.iloc[1:], table.iloc[::-1], table.drop(columns=column)]).to_parquet(
-            index=False
-        )
-    values = (
-        [None, "", "odd"]
-        if table[column].dtype == "string"
-        else [None, False, True]
-        if table[column].dtype == "boolean"
-        else [None, -1, 0, 9, 2**61]
-    )
+        reshaped = rng.choice([table.iloc[:0], table.iloc[1:], table.iloc[::-1], table.drop(columns=column)])
+        return reshaped.to_parquet(index=False)
+    if table[column].dtype == "string":
+        values = [None, "", "odd"]
+    elif table[column].dtype == "boolean":
+        values = [None, False, True]
+    else:
+        values = [None, -1, 0, 9, 2**61]
     table.loc[row if rng.random() < 0.5 else table.index, column] = rng.choice(values)
     return table.to_parquet(index=False)
 
@@ -71,10 +79,10 @@ def damaged_zip(data, rng):
     with zipfile.ZipFile(io.BytesIO(data)) as archive:
         members = {name: archive.read(name) for name in archive.namelist()}
     name = rng.choice([*members, *["manifest.json"] * 3])
-    members[name] = {".json": damaged_json, ".parquet": damaged_table}.get(Path(name).suffix, damaged_bytes)(
-        members[name], rng
-    )
-    with zipfile.ZipFile(result := io.BytesIO(), "w") as archive:
+    damage = {".json": damaged_json, ".parquet": damaged_table}.get(Path(name).suffix, damaged_bytes)
+    members[name] = damage(members[name], rng)
+    result = io.BytesIO()
+    with zipfile.ZipFile(result, "w") as archive:
         for name, content in members.items():
             archive.writestr(name, content)
     return result.getvalue()
@@ -114,7 +122,10 @@ KINDS = {
 def test_a_damaged_file_gives_a_result_or_one_clear_error(kind):
     make, damage, command = KINDS[kind]
     source = Path(make())
-    data, path, failures, refused = source.read_bytes(), Path(source.name) if source.is_absolute() else source, {}, 0
+    data = source.read_bytes()
+    path = Path(source.name) if source.is_absolute() else source
+    failures = {}
+    refused = 0
     for seed in range(ROUNDS):
         rng = random.Random(seed)
         path.write_bytes((damaged_bytes if seed % 6 == 0 else damage)(data, rng))

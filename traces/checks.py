@@ -7,76 +7,102 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from neuronscope.traces.errors import DamageError
 from neuronscope.traces.notes import encode_note
 from neuronscope.traces.schema import COUNT_COLUMNS, ENGINES, LANES, ProgramRecord, Trace
 
 MAX_FIGURE = 2**62
 _MAY_BE_NULL = {*COUNT_COLUMNS, "source", "shapes", "dtype", "limiter", "engine", "engine_dtype", "host_reason"}
 _CHOICES = {"lane": LANES, "limiter": (*LANES, "overhead"), "engine": ENGINES, "space": ("hbm", "sbuf")}
+_UNBOUNDED_FIELDS = ("debugging", "error")
+"""In these fields, a tensor's values and a cosine may be negative, and a type's limit or an error may be huge."""
 
 
-def _require(condition: object, what: str) -> None:
+def check_trace(trace: Trace) -> None:
+    """Raise `DamageError` if a trace holds something that no run or measurement could have written."""
+    manifest = trace.manifest
+    _check_figures(msgspec.to_builtins(manifest, enc_hook=encode_note), "manifest")
+    for name, table in trace.tables.items():
+        _check_table(name, table, len(manifest.programs))
+    _require(manifest.programs, "it has no program")
+
+    ops = trace.tables["ops"].select(["row", "time_ns", "limiter"])
+    op_rows = trace.rows_by_program["ops"]
+    for record, rows in zip(manifest.programs, op_rows, strict=True):
+        is_emulated = record.measured is None
+        _require(is_emulated == (manifest.origin == "emulated"), "its origin contradicts its content")
+        _check_record(record, ops.take(rows))
+
+    intervals = trace.tables["intervals"]
+    op_counts = np.array([len(rows) for rows in op_rows], dtype=int)
+    has_operator = intervals["row"].to_numpy() < op_counts[intervals["program"].to_numpy()]
+    _require(has_operator.all(), "an interval has no operator")
+
+
+def _require(condition: object, problem: str) -> None:
     if not condition:
-        raise ValueError(what)
+        raise DamageError(problem)
 
 
 def _check_figures(value: Any, name: str) -> None:
-    if isinstance(value, dict | list | tuple):
-        for key, item in value.items() if isinstance(value, dict) else ((name, item) for item in value):
-            # A tensor's values and a cosine may be negative, and a type's limit or an error may be huge.
-            if key not in ("debugging", "error"):
+    """Check that every number within a field of the manifest is zero, or positive and of a plausible size."""
+    if isinstance(value, dict):
+        for key, item in value.items():
+            if key not in _UNBOUNDED_FIELDS:
                 _check_figures(item, key)
+    elif isinstance(value, list | tuple):
+        for item in value:
+            _check_figures(item, name)
     elif isinstance(value, int | float):
         _require(value == 0 or 1e-30 < value < 1e30, f"its {name} is {value}")
 
 
+def _check_table(name: str, table: pa.Table, programs: int) -> None:
+    for column, values in zip(table.column_names, table.columns, strict=True):
+        is_optional = column in _MAY_BE_NULL or (name, column) == ("intervals", "size_bytes")
+        _require(is_optional or not values.null_count, f"the column {column} of {name} has gaps")
+        if column in _CHOICES:
+            found = set(values.unique().to_pylist())
+            _require(found <= {*_CHOICES[column], None}, f"it has an unknown {column}")
+        elif values.type == pa.int64() and len(values) > values.null_count:
+            extremes = pc.min_max(values).as_py()
+            limit = programs if column == "program" else MAX_FIGURE
+            _require(extremes["min"] >= 0 and extremes["max"] < limit, f"the column {column} of {name} is out of range")
+    if "end_ns" in table.column_names:
+        starts_first = pc.less(table["start_ns"], table["end_ns"])
+        _require(pc.all(starts_first, min_count=0).as_py(), f"one of its {name} ends before it starts")
+
+
 def _check_record(record: ProgramRecord, ops: pa.Table) -> None:
-    _require(len(ops) and np.array_equal(ops["row"], np.arange(len(ops))), "its operators are not numbered in order")
+    is_numbered = len(ops) > 0 and np.array_equal(ops["row"], np.arange(len(ops)))
+    _require(is_numbered, "its operators are not numbered in order")
     _require(pc.sum(ops["time_ns"]).as_py() == record.device_ns, "its operators' times do not add up")
-    _require(
-        min(record.ranks, record.stages, record.replicas) > 0 and record.latency_ns < MAX_FIGURE,
-        "a count is out of range",
-    )
+    has_cores = min(record.ranks, record.stages, record.replicas) > 0
+    _require(has_cores and record.latency_ns < MAX_FIGURE, "a count is out of range")
     if record.measured is None:
-        hardware = record.hardware
-        _require(record.options is not None and record.workload is not None, "its settings are missing")
-        rates = hardware.bandwidth_bytes_per_s, hardware.chip_bandwidth_bytes_per_s, hardware.memory_bytes
-        _require(
-            all((*rates, hardware.memory_stacks, hardware.lnc, hardware.peak_flops_per_s["tensor"])),
-            "its hardware is incomplete",
-        )
-        _require(not ops["limiter"].null_count, "an operator has no limiter")
-        _require(
-            not record.workload or record.workload.phase != "decode" or record.workload.context,
-            "its context is missing",
-        )
-    _require(all(item.latency_s for item in record.findings or () if item.change), "a finding has no latency")
-    _require(all(all(peaks.values()) for peaks in record.hardware.peak_flops_per_s.values()), "a peak is 0")
+        _check_emulated_record(record, ops)
+    for finding in record.findings or ():
+        if finding.change:
+            _require(finding.latency_s, "a finding has no latency")
+    for peaks in record.hardware.peak_flops_per_s.values():
+        _require(all(peaks.values()), "a peak is 0")
 
 
-def check_trace(trace: Trace) -> None:
-    manifest = trace.manifest
-    _check_figures(msgspec.to_builtins(manifest, enc_hook=encode_note), "manifest")
-    for name, table in trace.tables.items():
-        for column, values in zip(table.column_names, table.columns, strict=True):
-            is_optional = column in _MAY_BE_NULL or (name, column) == ("intervals", "size_bytes")
-            _require(is_optional or not values.null_count, f"the column {column} of {name} has gaps")
-            if column in _CHOICES:
-                _require(set(values.unique().to_pylist()) <= {*_CHOICES[column], None}, f"it has an unknown {column}")
-            elif values.type == pa.int64():
-                low, high = (edge.as_py() or 0 for edge in pc.min_max(values).values())
-                limit = len(manifest.programs) if column == "program" and len(values) else MAX_FIGURE
-                _require(low >= 0 and high < limit, f"the column {column} of {name} is out of range")
-        if "end_ns" in table.column_names:
-            _require(
-                pc.all(pc.less(table["start_ns"], table["end_ns"]), min_count=0).as_py(),
-                f"one of its {name} ends before it starts",
-            )
-    ops, intervals = trace.tables["ops"].select(["row", "time_ns", "limiter"]), trace.tables["intervals"]
-    for record, rows in zip(manifest.programs, trace.rows_by_program["ops"], strict=True):
-        _require((record.measured is None) == (manifest.origin == "emulated"), "its origin contradicts its content")
-        _check_record(record, ops.take(rows))
-    counts = np.array([len(rows) for rows in trace.rows_by_program["ops"]], dtype=int)
-    _require(
-        (intervals["row"].to_numpy() < counts[intervals["program"].to_numpy()]).all(), "an interval has no operator"
+def _check_emulated_record(record: ProgramRecord, ops: pa.Table) -> None:
+    """Check the figures that a measurement may leave unknown, but the emulator always gives."""
+    hardware = record.hardware
+    workload = record.workload
+    if record.options is None or workload is None:
+        raise DamageError("its settings are missing")
+    figures = (
+        hardware.bandwidth_bytes_per_s,
+        hardware.chip_bandwidth_bytes_per_s,
+        hardware.memory_bytes,
+        hardware.memory_stacks,
+        hardware.lnc,
+        hardware.peak_flops_per_s.get("tensor"),
     )
+    _require(all(figures), "its hardware is incomplete")
+    _require(not ops["limiter"].null_count, "an operator has no limiter")
+    if workload.phase == "decode":
+        _require(workload.context, "its context is missing")

@@ -3,9 +3,11 @@
 import difflib
 from collections.abc import Iterable
 
+_MAX_NAMES_LISTED = 40
+
 
 class NeuronscopeError(Exception):
-    """Base of every failure that a user can mend."""
+    """The base class of every failure that a user can mend."""
 
     exit_status = 2
 
@@ -32,17 +34,28 @@ class DoesNotFitError(NeuronscopeError):
     exit_status = 3
 
 
+class DamageError(Exception):
+    """A stored file is malformed or contradicts itself.
+
+    The code that reads or checks a file's content raises this without knowing the file's name. It never reaches the
+    user, since `files.open_container` turns it into a `FileError`.
+    """
+
+
 def unknown_name(what: str, name: str, known: Iterable[str]) -> InputError:
-    """An error that offers the nearest known names, or all of them where they are few or none is near."""
+    """Make an error that offers the nearest known names, and lists them all if they are few or none is near."""
     names = list(known)
     nearest = difflib.get_close_matches(name.lower(), names, n=3, cutoff=0.5)
     hint = f" Did you mean {' or '.join(nearest)}?" if nearest else ""
     if len(names) <= 8 or not nearest:
-        hint += f" Choose from: {', '.join(names[:40])}{', …' * (len(names) > 40)}."
+        listed = ", ".join(names[:_MAX_NAMES_LISTED])
+        if len(names) > _MAX_NAMES_LISTED:
+            listed += ", …"
+        hint += f" Choose from: {listed}."
     return InputError(f"Unknown {what} '{name}'.{hint}")
 
 
 def describe(error: BaseException) -> str:
-    """Another library's exception, short enough to quote in a message."""
+    """Describe another library's exception briefly enough to quote it in a message."""
     text = " ".join(str(error).split())
     return f"{type(error).__name__}: {text[:400]}".rstrip(" .:")

@@ -2,8 +2,10 @@
 
 import os
 import secrets
+import struct
 import tempfile
 import zipfile
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,9 +13,14 @@ from typing import BinaryIO, TypeVar
 
 import msgspec
 
-from neuronscope.traces.errors import FileError, NeuronscopeError, describe
+from neuronscope.traces.errors import DamageError, FileError, NeuronscopeError, describe
 from neuronscope.traces.notes import decode_note
 from neuronscope.traces.units import MIB, format_bytes
+
+try:
+    from lzma import LZMAError
+except ImportError:  # Python can be built without LZMA, and then `zipfile` raises RuntimeError for such a member.
+    LZMAError = RuntimeError  # type: ignore[assignment, misc]
 
 PathLike = str | os.PathLike[str]
 MANIFEST = "manifest.json"
@@ -23,9 +30,22 @@ MAX_GROWTH = 20
 """Weights and tables are stored as they are. Even if a user zips them again, they cannot shrink by this much."""
 T = TypeVar("T")
 
+_ZIP_ERRORS = (
+    zipfile.BadZipFile,
+    zlib.error,
+    LZMAError,
+    struct.error,
+    EOFError,
+    OSError,  # An offset lies before the start of the file, or bzip2 data is broken.
+    OverflowError,  # An offset is too large to seek to.
+    RuntimeError,  # A header asks for a password, or for an unknown version or compression.
+    ValueError,  # A member's name is not UTF-8, or an offset is out of range.
+)
+_JSON_ERRORS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+
 
 def _is_stream(path: Path) -> bool:
-    """Devices and pipes, such as /dev/null, are written in place: a rename would replace them."""
+    """Say whether a path is a device or a pipe. Those are written in place, since a rename would replace them."""
     return path.exists() and not path.is_file() and not path.is_dir()
 
 
@@ -73,7 +93,7 @@ def write_text(path: PathLike, text: str) -> None:
 
 
 def member(name: str, *, compress: bool = False) -> zipfile.ZipInfo:
-    """A zip entry with a fixed date, so that the same content gives the same file."""
+    """Make a zip entry with a fixed date, so that the same content gives the same file."""
     info = zipfile.ZipInfo(name)
     info.compress_type = zipfile.ZIP_DEFLATED if compress else zipfile.ZIP_STORED
     info.external_attr = 0o644 << 16
@@ -81,6 +101,8 @@ def member(name: str, *, compress: bool = False) -> zipfile.ZipInfo:
 
 
 class _Header(msgspec.Struct):
+    """The fields that the manifest of every kind and format has."""
+
     kind: str = ""
     format: int = 0
 
@@ -92,44 +114,87 @@ _REMEDIES = {
 
 
 @contextmanager
+def as_damage(*errors: type[Exception]) -> Iterator[None]:
+    """Treat these exceptions as damage. Put it around a library's reading of a file, and around nothing else."""
+    try:
+        yield
+    except errors as error:
+        raise DamageError(describe(error)) from error
+
+
+def read_member(archive: zipfile.ZipFile, name: str) -> bytes:
+    """Read one file of a container. Raise `DamageError` if it is missing or cannot be unpacked."""
+    with as_damage(KeyError, *_ZIP_ERRORS):
+        return archive.read(name)
+
+
+@contextmanager
 def open_container(
     path: PathLike, kind: str, newest_format: int, manifest_type: type[T]
 ) -> Iterator[tuple[T, zipfile.ZipFile]]:
-    """Open a `.nstrace` or `.nsprog`. Damage found while the caller reads it becomes a `FileError` too."""
-    foreign = FileError(f"{path} is not a .{kind} file. {_REMEDIES[kind]}")
+    """Open a `.nstrace` or `.nsprog`, and give its manifest and its archive.
+
+    If the caller's block raises a `DamageError` or another of the project's errors, that becomes a `FileError` which
+    names the file. Any other exception is a bug, and passes through as it is.
+    """
     try:
-        with Path(path).open("rb") as file:
-            if file.read(2) != b"PK":
-                raise foreign
-            with zipfile.ZipFile(file) as archive:
-                if MANIFEST not in archive.namelist():
-                    raise foreign
-                limit_bytes = max(MAX_MANIFEST_BYTES, MAX_GROWTH * os.fstat(file.fileno()).st_size)
-                if (
-                    sum(info.file_size for info in archive.infolist()) > limit_bytes
-                    or archive.getinfo(MANIFEST).file_size > MAX_MANIFEST_BYTES
-                ):
-                    raise FileError(
-                        f"{path} unpacks past the limit of {format_bytes(MAX_MANIFEST_BYTES)}, so it is no real "
-                        f".{kind} file. {_REMEDIES[kind]}"
-                    )
-                manifest = archive.read(MANIFEST)
-                header = msgspec.json.decode(manifest, type=_Header)
-                if header.format > newest_format and header.kind == kind:
-                    raise FileError(
-                        f"{path} has format {header.format}, and this version of neuronscope reads up to format "
-                        f"{newest_format}. Upgrade neuronscope to open this newer file."
-                    )
-                if header.kind in _REMEDIES and header.kind != kind:
-                    raise FileError(f"{path} is a .{header.kind} file, not a .{kind} file. {_REMEDIES[kind]}")
-                if header.kind != kind:
-                    raise foreign
-                yield msgspec.json.decode(manifest, type=manifest_type, dec_hook=decode_note), archive
-    except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
-        raise FileError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+        with _open_for_reading(path) as file, _open_archive(file, path, kind) as archive:
+            _check_unpacked_size(archive, os.fstat(file.fileno()).st_size, path, kind)
+            stored = read_member(archive, MANIFEST)
+            _check_header(_decode(stored, _Header), path, kind, newest_format)
+            yield _decode(stored, manifest_type), archive
+    except DamageError as error:
+        # The message quotes the library's exception, or else what one of our own checks found.
+        cause = error.__cause__ or ValueError(error)
+        raise FileError(f"{path} is cut off or damaged ({describe(cause)}). Copy or create it again.") from error
+    except FileError:
+        raise
     except NeuronscopeError as error:
-        if isinstance(error, FileError):
-            raise
         raise FileError(f"{path} cannot be used. {error}") from error
-    except Exception as error:
-        raise FileError(f"{path} is cut off or damaged ({describe(error)}). Copy or create it again.") from error
+
+
+def _foreign_file_error(path: PathLike, kind: str) -> FileError:
+    return FileError(f"{path} is not a .{kind} file. {_REMEDIES[kind]}")
+
+
+def _open_for_reading(path: PathLike) -> BinaryIO:
+    try:
+        return Path(path).open("rb")
+    except OSError as error:
+        raise FileError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+
+
+def _open_archive(file: BinaryIO, path: PathLike, kind: str) -> zipfile.ZipFile:
+    """Open a zip that has a manifest. Closing `file` releases all that the archive holds."""
+    with as_damage(*_ZIP_ERRORS):
+        archive = zipfile.ZipFile(file) if file.read(2) == b"PK" else None
+    if archive is None or MANIFEST not in archive.namelist():
+        raise _foreign_file_error(path, kind)
+    return archive
+
+
+def _check_unpacked_size(archive: zipfile.ZipFile, packed_bytes: int, path: PathLike, kind: str) -> None:
+    limit_bytes = max(MAX_MANIFEST_BYTES, MAX_GROWTH * packed_bytes)
+    unpacked_bytes = sum(info.file_size for info in archive.infolist())
+    if unpacked_bytes > limit_bytes or archive.getinfo(MANIFEST).file_size > MAX_MANIFEST_BYTES:
+        raise FileError(
+            f"{path} unpacks past the limit of {format_bytes(MAX_MANIFEST_BYTES)}, so it is no real "
+            f".{kind} file. {_REMEDIES[kind]}"
+        )
+
+
+def _decode(stored: bytes, record_type: type[T]) -> T:
+    with as_damage(*_JSON_ERRORS):
+        return msgspec.json.decode(stored, type=record_type, dec_hook=decode_note)
+
+
+def _check_header(header: _Header, path: PathLike, kind: str, newest_format: int) -> None:
+    if header.kind not in _REMEDIES:
+        raise _foreign_file_error(path, kind)
+    if header.kind != kind:
+        raise FileError(f"{path} is a .{header.kind} file, not a .{kind} file. {_REMEDIES[kind]}")
+    if header.format > newest_format:
+        raise FileError(
+            f"{path} has format {header.format}, and this version of neuronscope reads up to format "
+            f"{newest_format}. Upgrade neuronscope to open this newer file."
+        )

@@ -11,13 +11,17 @@ from msgspec.structs import replace
 
 from neuronscope.traces.checks import check_trace
 from neuronscope.traces.errors import FileError
-from neuronscope.traces.files import MANIFEST, PathLike, member, open_container, replace_file
+from neuronscope.traces.files import MANIFEST, PathLike, as_damage, member, open_container, read_member, replace_file
 from neuronscope.traces.notes import encode_note
 from neuronscope.traces.schema import FORMAT, TABLES, Manifest, Trace
 from neuronscope.traces.units import GIB
 
 MAX_ROWS = 50_000_000
 MAX_TABLE_BYTES = 4 * GIB
+
+# Besides its own errors, PyArrow raises OSError for broken metadata or pages, KeyError for a column that is missing or
+# repeated, and UnicodeDecodeError for a column's name.
+_PARQUET_ERRORS = (pa.ArrowException, OSError, KeyError, UnicodeDecodeError)
 
 
 def parquet_bytes(table: pa.Table) -> bytes:
@@ -27,7 +31,7 @@ def parquet_bytes(table: pa.Table) -> bytes:
 
 
 def _stored_manifest(manifest: Manifest) -> bytes:
-    """Format 1 holds the unknown options and workload of a measurement as empty objects."""
+    """Encode a manifest. Format 1 holds the unknown options and workload of a measurement as empty objects."""
     document = msgspec.to_builtins(manifest, enc_hook=encode_note)
     for program in document["programs"]:
         program["options"] = program["options"] or {}
@@ -36,7 +40,7 @@ def _stored_manifest(manifest: Manifest) -> bytes:
 
 
 def _loaded_manifest(stored: Manifest) -> Manifest:
-    """Those empty objects are decoded as the defaults, which say nothing true of a measurement."""
+    """Make a measurement's options and workload unknown again, since empty objects are decoded as the defaults."""
     if stored.origin == "emulated":
         return stored
     programs = tuple(replace(program, options=None, workload=None) for program in stored.programs)
@@ -51,26 +55,38 @@ def save_trace(trace: Trace, path: PathLike) -> None:
 
 
 def read_parquet(source: Any, name: str, columns: Sequence[str] | None = None) -> pa.Table:
-    """A few bytes of Parquet can stand for any number of rows, so the size is checked first."""
+    """Read a table, or those of `columns` that it has.
+
+    A few bytes of Parquet can stand for any number of rows, so the size is checked first.
+    """
     file = pq.ParquetFile(source)
     groups = [file.metadata.row_group(number) for number in range(file.num_row_groups)]
-    if (
-        max(file.metadata.num_rows, sum(group.num_rows for group in groups)) > MAX_ROWS
-        or sum(group.total_byte_size for group in groups) > MAX_TABLE_BYTES
-    ):
+    rows = max(file.metadata.num_rows, sum(group.num_rows for group in groups))
+    size_bytes = sum(group.total_byte_size for group in groups)
+    if rows > MAX_ROWS or size_bytes > MAX_TABLE_BYTES:
         raise FileError(
             f"The table {name} is past the limit of {MAX_ROWS:,} rows or {MAX_TABLE_BYTES // GIB} GiB. Record a "
             f"shorter run."
         )
-    return file.read(columns and [column for column in columns if column in file.schema_arrow.names])
+    if columns is not None:
+        columns = [column for column in columns if column in file.schema_arrow.names]
+    return file.read(columns)
+
+
+def _read_table(archive: zipfile.ZipFile, name: str, path: PathLike) -> pa.Table:
+    schema = TABLES[name]
+    stored = read_member(archive, f"{name}.parquet")
+    with as_damage(*_PARQUET_ERRORS):
+        table = read_parquet(pa.BufferReader(stored), f"{name} of {path}", schema.names)
+        table = table.select(schema.names).cast(schema)
+        table.validate(full=True)  # Reading alone does not check that text is UTF-8.
+    return table
 
 
 def load_trace(path: PathLike) -> Trace:
+    """Read a `.nstrace` file, and check that its content is consistent."""
     with open_container(path, "nstrace", FORMAT, Manifest) as (manifest, archive):
-        tables = {}
-        for name, schema in TABLES.items():
-            table = read_parquet(pa.BufferReader(archive.read(f"{name}.parquet")), f"{name} of {path}", schema.names)
-            tables[name] = table.select(schema.names).cast(schema)
+        tables = {name: _read_table(archive, name, path) for name in TABLES}
         trace = Trace(_loaded_manifest(manifest), tables)
         check_trace(trace)
         return trace

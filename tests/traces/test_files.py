@@ -8,10 +8,12 @@ import pytest
 import torch
 
 import neuronscope
-from helpers import mlp, recorded
+from helpers import ROOT, mlp, recorded
 from neuronscope.traces import units
-from neuronscope.traces.errors import FileError
-from neuronscope.traces.files import replace_file
+from neuronscope.traces.errors import DamageError, FileError
+from neuronscope.traces.files import open_container, replace_file
+
+SOUND_TRACE = ROOT / "tests/fixtures/format-1/run.nstrace"
 
 
 @pytest.fixture(params=["nstrace", "nsprog"])
@@ -69,6 +71,19 @@ def test_a_newer_format(stored):
 
     with pytest.raises(FileError, match=r"format 99.*Upgrade"):
         load(path)
+
+
+@pytest.mark.parametrize("bug", [AttributeError, KeyError, ValueError, FileNotFoundError])
+def test_a_bug_in_the_code_that_reads_a_sound_file_surfaces_as_itself(bug):
+    with pytest.raises(bug), open_container(SOUND_TRACE, "nstrace", 1, dict):
+        raise bug("a mistake of ours")
+
+
+def test_damage_that_the_reading_code_finds_is_reported_with_the_name_of_the_file():
+    expected = r"run\.nstrace is cut off or damaged \(.*its times do not add up\)"
+
+    with pytest.raises(FileError, match=expected), open_container(SOUND_TRACE, "nstrace", 1, dict):
+        raise DamageError("its times do not add up")
 
 
 def test_a_program_is_not_a_trace():

@@ -17,7 +17,8 @@ from neuronscope.runtime.frontends.pytorch.call import Captured
 from neuronscope.runtime.frontends.stored.checks import check_operators, check_structure
 from neuronscope.runtime.ir.graph import Graph
 from neuronscope.runtime.options import parse_options
-from neuronscope.traces.files import MANIFEST, PathLike, member, open_container, replace_file
+from neuronscope.traces.errors import DamageError
+from neuronscope.traces.files import MANIFEST, PathLike, as_damage, member, open_container, read_member, replace_file
 from neuronscope.traces.notes import encode_note
 from neuronscope.traces.settings.options import Options
 from neuronscope.traces.units import MIB
@@ -35,11 +36,13 @@ class _Manifest(Struct, kw_only=True):
 
 
 def _stored_buffers(graph: Graph) -> list[int]:
+    """List the buffers whose values the file holds: the weights, constants and state that the graph uses."""
     used = {view.buffer for node in graph.nodes for view in node.operands} | {view.buffer for view in graph.outputs}
     return sorted(buffer for buffer in used if graph.buffers[buffer].kind in ("parameter", "constant", "state"))
 
 
 def _shards(captured: Captured, graph: Graph) -> Iterator[dict[str, torch.Tensor]]:
+    """Yield the example inputs and the stored buffers in groups, so that only one group is copied at a time."""
     if captured.values is None:
         return
     shard = {
@@ -50,9 +53,8 @@ def _shards(captured: Captured, graph: Graph) -> Iterator[dict[str, torch.Tensor
         if sum(tensor.nbytes for tensor in shard.values()) > _SHARD_BYTES:
             yield shard
             shard = {}
-        shard[f"buffer.{buffer}"] = (
-            captured.values[buffer].detach().as_strided((graph.buffers[buffer].elements,), (1,)).clone()
-        )
+        flat = captured.values[buffer].detach().as_strided((graph.buffers[buffer].elements,), (1,))
+        shard[f"buffer.{buffer}"] = flat.clone()
     yield shard
 
 
@@ -67,23 +69,37 @@ def save_program(captured: Captured, options: Options, path: PathLike) -> None:
 
 
 def read_program(path: PathLike, *, shape_only: bool = False) -> tuple[Captured, Options]:
+    """Read and check a `.nsprog` file. With `shape_only`, its weights and example inputs are left unread."""
     with open_container(path, "nsprog", FORMAT, _Manifest) as (manifest, archive):
-        graph, options = manifest.graph, parse_options(msgspec.structs.asdict(manifest.options))
+        graph = manifest.graph
+        options = parse_options(msgspec.structs.asdict(manifest.options))
         check_operators(graph, path)
         check_structure(graph)
         if shape_only or not manifest.has_weights:
             return Captured(graph, None, []), options
-        tensors: dict[str, torch.Tensor] = {}
-        try:
-            for name in archive.namelist():
-                if name.endswith(".safetensors"):
-                    tensors |= safetensors.torch.load(archive.read(name))
-        except safetensors.SafetensorError as error:
-            raise ValueError(error) from error
-        values = {buffer: tensors[f"buffer.{buffer}"] for buffer in _stored_buffers(graph)}
+
+        tensors = _read_tensors(archive)
+        values = {buffer: _require_tensor(tensors, f"buffer.{buffer}") for buffer in _stored_buffers(graph)}
         if any(tensor.shape != (graph.buffers[buffer].elements,) for buffer, tensor in values.items()):
-            raise ValueError("a tensor's size differs from its buffer's")
-        example = [tensors[f"input.{index}"] for index in range(len(graph.inputs))]
+            raise DamageError("a tensor's size differs from its buffer's")
+        example = [_require_tensor(tensors, f"input.{index}") for index in range(len(graph.inputs))]
         if [tensor.shape for tensor in example] != graph.call_shapes:
-            raise ValueError("its example does not fit its inputs")
+            raise DamageError("its example does not fit its inputs")
         return Captured(graph, values, example), options
+
+
+def _read_tensors(archive: zipfile.ZipFile) -> dict[str, torch.Tensor]:
+    tensors: dict[str, torch.Tensor] = {}
+    for name in archive.namelist():
+        if name.endswith(".safetensors"):
+            stored = read_member(archive, name)
+            # The library raises KeyError for a type that its format has and its PyTorch loader lacks.
+            with as_damage(safetensors.SafetensorError, KeyError):
+                tensors |= safetensors.torch.load(stored)
+    return tensors
+
+
+def _require_tensor(tensors: dict[str, torch.Tensor], name: str) -> torch.Tensor:
+    if name not in tensors:
+        raise DamageError(f"the tensor {name} is missing")
+    return tensors[name]
