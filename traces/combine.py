@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 from msgspec.structs import replace
 
-from neuronscope.traces.schema import TABLES, Manifest, Trace
+from neuronscope.traces.schema import TABLES, Manifest, ProgramRecord, Trace
 
 
 @cache
@@ -18,23 +18,32 @@ def _versions() -> dict[str, str]:
 
 
 def combine(traces: Sequence[Trace], executions: Sequence[int], command: str | None = None) -> Trace:
-    """Single-program traces as one, with distinct names."""
+    """Join traces of one program each. `executions` gives the position of the program that each call ran."""
+    tables = {name: _joined_table(name, traces) for name in TABLES}
+    tables["executions"] = pa.table({"program": list(executions)}, schema=TABLES["executions"])
+    origin = traces[0].manifest.origin if traces else "emulated"
+    versions = _versions() if origin == "emulated" else {}
+    manifest = Manifest(origin=origin, programs=_distinctly_named(traces), versions=versions, command=command)
+    return Trace(manifest, tables)
+
+
+def _distinctly_named(traces: Sequence[Trace]) -> tuple[ProgramRecord, ...]:
+    """Return each trace's program. The second of one name becomes `name #2`, and so on."""
     seen: Counter[str] = Counter()
     programs = []
     for trace in traces:
         (program,) = trace.manifest.programs
         seen[program.name] += 1
-        programs.append(
-            program if seen[program.name] == 1 else replace(program, name=f"{program.name} #{seen[program.name]}")
-        )
-    tables = {}
-    for name, schema in TABLES.items():
-        parts = [trace.tables[name] for trace in traces]
-        numbered = [
-            part.set_column(0, "program", pa.array(np.full(len(part), number))) for number, part in enumerate(parts)
-        ]
-        tables[name] = pa.concat_tables([schema.empty_table(), *numbered])
-    tables["executions"] = pa.table({"program": list(executions)}, schema=TABLES["executions"])
-    origin = traces[0].manifest.origin if traces else "emulated"
-    versions = _versions() if origin == "emulated" else {}
-    return Trace(Manifest(origin=origin, programs=tuple(programs), versions=versions, command=command), tables)
+        if seen[program.name] > 1:
+            program = replace(program, name=f"{program.name} #{seen[program.name]}")
+        programs.append(program)
+    return tuple(programs)
+
+
+def _joined_table(name: str, traces: Sequence[Trace]) -> pa.Table:
+    """Join one table of all the traces, with the position of its trace in the `program` column of each row."""
+    parts = [TABLES[name].empty_table()]
+    for number, trace in enumerate(traces):
+        part = trace.tables[name]
+        parts.append(part.set_column(0, "program", pa.array(np.full(len(part), number))))
+    return pa.concat_tables(parts)

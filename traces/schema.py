@@ -1,5 +1,6 @@
 """What a trace holds. Times are whole nanoseconds, from the start of the device's work on one execution."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
@@ -24,7 +25,7 @@ HOST_ACTIVITIES = ("copy to host", "compute", "copy to device", "launch")
 
 
 class Hardware(Struct, frozen=True, kw_only=True):
-    """Rates and sizes are those of one logical core. A measurement may leave any of them unknown."""
+    """The hardware of a run. Rates and sizes are those of one logical core, and a measurement may lack any."""
 
     instance: str
     chip: str | None = None
@@ -32,7 +33,7 @@ class Hardware(Struct, frozen=True, kw_only=True):
     cores: int | None = None
     lnc: int = 1
     peak_flops_per_s: dict[str, dict[str, float]] = {}
-    """By engine, then by dtype."""
+    """The peaks are keyed by engine, and then by dtype."""
     bandwidth_bytes_per_s: float | None = None
     chip_bandwidth_bytes_per_s: float | None = None
     memory_stacks: int = 1
@@ -53,18 +54,20 @@ class Measured(Struct, frozen=True, kw_only=True):
     hbm_bytes: int | None = None
     busy_shares: dict[str, float] | None = None
     metrics: dict[str, float | int | str] = {}
-    """AWS's summary, as it was read."""
+    """The metrics are AWS's summary, as it was read."""
 
 
 class Finding(Struct, frozen=True, kw_only=True):
+    """A piece of advice, with the evidence for it."""
+
     title: str
     evidence: str
     change: str | None = None
-    """Options to add. They were compiled and emulated, and gave the figures below."""
+    """The change is a set of options to add. They were compiled and emulated, and gave the figures below."""
     latency_s: float | None = None
     throughput_per_s: float | None = None
     gain: float | None = None
-    """The larger of the speed-up and the growth in throughput."""
+    """The gain is the larger of the speed-up and the growth in throughput."""
     caveat: str | None = None
 
 
@@ -75,10 +78,12 @@ class Precision(Struct, frozen=True, kw_only=True):
     full_weight_bytes: int
     full_peak_memory_bytes: int
     error: OutputError | None
-    """None where no outputs were computed."""
+    """The error is None where no outputs were computed."""
 
 
 class ProgramRecord(Struct, frozen=True, kw_only=True):
+    """One program of a trace: its settings, its hardware, and the totals of one execution."""
+
     name: str
     hardware: Hardware
     options: Options | None = None
@@ -98,13 +103,13 @@ class ProgramRecord(Struct, frozen=True, kw_only=True):
     output_copy_ns: int = 0
     device_ns: int
     queued_ns: int | None = None
-    """Device time between completions with requests queued. None where each call needs the last one's result."""
+    """With requests queued, the device completes one this often. It is None if each needs the last one's result."""
     error_band: float | None = None
     error_band_basis: str = ""
-    """What the band rests on, or why there is none."""
+    """The basis says what the band rests on, or why there is none."""
     notes: tuple[Note, ...] = ()
     findings: tuple[Finding, ...] | None = None
-    """None where none were looked for."""
+    """The findings are None where none were looked for."""
     precision: Precision | None = None
     measured: Measured | None = None
 
@@ -123,12 +128,14 @@ class ProgramRecord(Struct, frozen=True, kw_only=True):
 
     @property
     def interval_ns(self) -> int:
-        """With requests queued, the host prepares one while the device runs another."""
+        """Return the time between results. With requests queued, the host prepares one while another runs."""
         return self.latency_ns if self.queued_ns is None else max(self.queued_ns, self.host_ns)
 
     @property
     def throughput_per_s(self) -> float | None:
-        return self.replicas * self.items * NS_PER_S / self.interval_ns if self.interval_ns and self.items else None
+        if not self.interval_ns or not self.items:
+            return None
+        return self.replicas * self.items * NS_PER_S / self.interval_ns
 
 
 class GuessCount(Struct, frozen=True, kw_only=True):
@@ -139,13 +146,13 @@ class GuessCount(Struct, frozen=True, kw_only=True):
     pass_s: float
     intensity: float | None
     ridge: float | None
-    """Both of its products with weights."""
+    """The intensity and the ridge are those of the pass's matmuls with weights."""
     tokens_per_pass: float
     speed_up: float
 
 
 class Generation(Struct, frozen=True, kw_only=True):
-    """docs/reference.md defines each figure."""
+    """The result of `generate`. docs/reference.md defines each figure."""
 
     method: str
     prompt_tokens: int
@@ -171,6 +178,8 @@ class Generation(Struct, frozen=True, kw_only=True):
 
 
 class Manifest(Struct, frozen=True, kw_only=True):
+    """All of a trace that is not in its tables."""
+
     kind: str = "nstrace"
     format: int = FORMAT
     origin: Literal["emulated", "measured"] = "emulated"
@@ -181,24 +190,34 @@ class Manifest(Struct, frozen=True, kw_only=True):
     debugging: Debugging | None = None
 
 
-def _columns(*, text: str = "", whole: str = "", flag: str = "") -> pa.Schema:
-    kinds = ((text, pa.string()), (whole, pa.int64()), (flag, pa.bool_()))
-    return pa.schema([("program", pa.int64()), *((name, kind) for names, kind in kinds for name in names.split())])
+def _columns(*, text: Sequence[str] = (), whole: Sequence[str] = (), flag: Sequence[str] = ()) -> pa.Schema:
+    """Make a table's schema. Every table starts with the position of the program that a row belongs to."""
+    fields = [("program", pa.int64())]
+    fields += [(name, pa.string()) for name in text]
+    fields += [(name, pa.int64()) for name in whole]
+    fields += [(name, pa.bool_()) for name in flag]
+    return pa.schema(fields)
 
 
-COUNT_COLUMNS = (
-    *("model_flops", "flops", "engine_flops", "tensor_flops", "padded_flops"),
-    *("min_bytes", "hbm_bytes", "weight_bytes", "spill_bytes", "written_bytes"),
-)
+_FLOP_COLUMNS = ("model_flops", "flops", "engine_flops", "tensor_flops", "padded_flops")
+_BYTE_COLUMNS = ("min_bytes", "hbm_bytes", "weight_bytes", "spill_bytes", "written_bytes")
+COUNT_COLUMNS = _FLOP_COLUMNS + _BYTE_COLUMNS
+
 # docs/formats.md describes each column.
 TABLES: dict[str, pa.Schema] = {
     "ops": _columns(
-        text="op module source shapes dtype limiter engine engine_dtype host_reason",
-        whole=f"row kernel stage ranks {' '.join(COUNT_COLUMNS)} start_ns duration_ns time_ns",
-        flag="modelled",
+        text=["op", "module", "source", "shapes", "dtype", "limiter", "engine", "engine_dtype", "host_reason"],
+        whole=["row", "kernel", "stage", "ranks", *COUNT_COLUMNS, "start_ns", "duration_ns", "time_ns"],
+        flag=["modelled"],
     ),
-    "intervals": _columns(text="lane activity", whole="stage microbatch row start_ns end_ns size_bytes"),
-    "buffers": _columns(text="space kind name owner", whole="stage size_bytes start_ns end_ns"),
+    "intervals": _columns(
+        text=["lane", "activity"],
+        whole=["stage", "microbatch", "row", "start_ns", "end_ns", "size_bytes"],
+    ),
+    "buffers": _columns(
+        text=["space", "kind", "name", "owner"],
+        whole=["stage", "size_bytes", "start_ns", "end_ns"],
+    ),
     "executions": _columns(),
 }
 
@@ -209,12 +228,14 @@ def make_table(name: str, rows: list[dict[str, Any]]) -> pa.Table:
 
 @dataclass(frozen=True)
 class Trace:
+    """The record of an emulated or measured run. It has one table for each of `TABLES`."""
+
     manifest: Manifest
     tables: dict[str, pa.Table]
 
     @cached_property
     def rows_by_program(self) -> dict[str, list[np.ndarray]]:
-        """For each table, the positions of each program's rows."""
+        """Return, for each table, the positions of each program's rows."""
         found = {}
         for name, table in self.tables.items():
             numbers = table["program"].to_numpy()
@@ -223,6 +244,6 @@ class Trace:
         return found
 
     def with_program(self, **changes: Any) -> "Trace":
-        """For a trace of one program: a copy with those fields of its record changed."""
+        """Copy a trace of one program, with these fields of its record changed."""
         (program,) = self.manifest.programs
         return Trace(replace(self.manifest, programs=(replace(program, **changes),)), self.tables)

@@ -6,17 +6,18 @@ from collections.abc import Sequence
 from neuronscope.traces.errors import InputError
 
 NS_PER_S = 1_000_000_000
+NS_PER_US = 1_000
 KIB, MIB, GIB = 2**10, 2**20, 2**30
 UNKNOWN = "unknown"
 
 
 def is_unknown(value: float | None) -> bool:
-    """Tables hold unknown as NaN, and records hold it as None."""
+    """Say whether a figure is unknown. Tables hold that as NaN, and records hold it as None."""
     return value is None or value != value
 
 
 def format_number(value: float | None) -> str:
-    """Three significant digits, and never an exponent for everyday sizes."""
+    """Write a figure with three significant digits, and with no exponent for everyday sizes."""
     if value is None or is_unknown(value):
         return UNKNOWN
     if abs(value) >= 99.95:
@@ -25,18 +26,20 @@ def format_number(value: float | None) -> str:
 
 
 def format_value(value: float | None) -> str:
-    """A tensor's value or an error, which may be of any size."""
+    """Write a tensor's value or an error, which may be of any size."""
     if value is None or is_unknown(value):
         return UNKNOWN
     return f"{value:,.0f}" if 999.5 <= abs(value) < 1e7 else f"{value:.3g}"
 
 
 def _scaled(value: float | None, step: int, units: Sequence[str]) -> str:
+    """Write a figure in the first unit that keeps it under 1,000. Each unit is `step` times the one before."""
     if value is None or is_unknown(value):
         return UNKNOWN
     power = 0
     while abs(value) >= 999.5 and power < len(units) - 1:
-        value, power = value / step, power + 1
+        value /= step
+        power += 1
     number = format_number(value) if power else f"{value:.0f}"
     return f"{number} {units[power]}".rstrip()
 
@@ -74,25 +77,40 @@ def format_usd(usd: float | None) -> str:
 
 
 def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith("ch") else "s")
+    """Write a count with its noun, as in `1 batch` or `1,024 batches`."""
+    if count == 1:
+        return f"{count:,} {noun}"
+    ending = "es" if noun.endswith("ch") else "s"
+    return f"{count:,} {noun}{ending}"
 
 
 _SECONDS_IN = {"us": 1e-6, "µs": 1e-6, "μs": 1e-6, "ms": 1e-3, "msec": 1e-3, "s": 1, "sec": 1, "m": 60, "min": 60}
 
 
 def parse_seconds(flag: str, text: str, *, bare_unit: str = "") -> float:
-    """Such as `30ms`, `30 ms` or `0,5 s`. A comma before three digits could as well part thousands."""
+    """Read a time such as `30ms`, `30 ms` or `0,5 s`. A number alone is in `bare_unit`, if one is given.
+
+    A comma before three digits is refused, since it could just as well separate thousands.
+    """
     found = re.fullmatch(r"([0-9]*(?:\.|,(?![0-9]{3}))?[0-9]+)\s*(\D*)", text.strip().lower())
-    seconds = float(found[1].replace(",", ".")) * _SECONDS_IN.get(found[2] or bare_unit, 0) if found else 0
+    seconds = 0.0
+    if found:
+        number, unit = found.groups()
+        seconds = float(number.replace(",", ".")) * _SECONDS_IN.get(unit or bare_unit, 0)
     if not 0 < seconds <= 86_400:
         raise InputError(f"{flag} takes a time with its unit, such as 30ms or 1.5s, and not '{text}'.")
     return seconds
 
 
 def parse_share(flag: str, text: str, largest: float = 1) -> float:
-    """Such as `0.7` or `70%`."""
+    """Read a share such as `0.7` or `70%`."""
     found = re.fullmatch(r"([0-9]*[.,]?[0-9]+(?:e[+-]?[0-9]{1,2})?)\s*(%?)", text.strip().lower())
-    share = float(found[1].replace(",", ".")) / (100 if found[2] else 1) if found else -1
-    if not 0 <= share <= largest:
+    share = None
+    if found:
+        number, percent_sign = found.groups()
+        share = float(number.replace(",", "."))
+        if percent_sign:
+            share /= 100
+    if share is None or not 0 <= share <= largest:
         raise InputError(f"{flag} takes a share from 0 to {largest:g}, such as 0.05 or 5%, and not '{text}'.")
     return share

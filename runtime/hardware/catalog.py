@@ -6,13 +6,14 @@ from functools import cache
 from importlib.resources import files
 from typing import Any
 
-from neuronscope.runtime.hardware.device import ARRAY_SIZE, Constants, Device
+from neuronscope.runtime.hardware.device import ARRAY_FLOPS_PER_CYCLE, ARRAY_SIZE, Constants, Device
 from neuronscope.traces.errors import InputError, unknown_name
 from neuronscope.traces.units import GIB, MIB
 
 
 @cache
 def read_data(name: str) -> dict[str, Any]:
+    """Read one of the TOML files in this folder."""
     return tomllib.loads(files(__package__).joinpath(name).read_text(encoding="utf-8"))
 
 
@@ -21,52 +22,65 @@ def instance_names() -> list[str]:
 
 
 def gpu_file(name: str) -> str | None:
-    """The text of a built-in device file, such as that of `a100`."""
-    found = (item for item in files(__package__).joinpath("gpus").iterdir() if item.name == f"{name.lower()}.toml")
-    return next((item.read_text(encoding="utf-8") for item in found), None)
+    """Return the text of a built-in device file, such as that of `a100`, or None if there is no such file."""
+    for file in files(__package__).joinpath("gpus").iterdir():
+        if file.name == f"{name.lower()}.toml":
+            return file.read_text(encoding="utf-8")
+    return None
 
 
 def constants_from(fitted: Mapping[str, Mapping[str, float]], generation: str, chip: str) -> Constants:
-    """Other generations start from NeuronCore-v2, which has most of the measurements."""
+    """Combine the published constants with those fitted for a generation of core and for a chip.
+
+    Every generation starts from the values of NeuronCore-v2, which has most of the measurements.
+    """
     published = read_data("chips.toml")["constants"]
     return Constants(**{**published, **fitted["v2"], **fitted.get(generation, {}), **fitted.get(chip, {})})
 
 
+def _checked_lnc(lnc: int | None, chip: Mapping[str, Any], instance: str) -> int:
+    """Return how many physical cores make a logical one. A chip's default is also the most that it allows."""
+    largest: int = chip.get("default_lnc", 1)
+    if lnc and lnc > largest:
+        allowed = "1 or 2" if largest == 2 else "1: only Trn2 and Trn3 pair their cores"
+        raise InputError(f"--lnc {lnc} is not possible on {instance}. It must be {allowed}.")
+    return lnc or largest
+
+
 def find_device(instance: str, lnc: int | None = None) -> Device:
-    name, catalog = instance.lower(), read_data("instances.toml")
+    """Describe a built-in Neuron instance, with `lnc` physical cores in each logical core."""
+    name = instance.lower()
+    catalog = read_data("instances.toml")
     if name not in catalog["instances"]:
         raise unknown_name("instance", instance, instance_names())
+    specifications = read_data("chips.toml")
     entry = catalog["instances"][name]
-    chip = read_data("chips.toml")["chips"][entry["chip"]]
-    core = read_data("chips.toml")["cores"][chip["core"]]
-    largest_lnc = chip.get("default_lnc", 1)
-    lnc = lnc or largest_lnc
-    if lnc > largest_lnc:
-        allowed = "1 or 2" if largest_lnc == 2 else "1: only Trn2 and Trn3 pair their cores"
-        raise InputError(f"--lnc {lnc} is not possible on {name}. It must be {allowed}.")
-    per_chip = chip["cores"] // lnc
-    peak = 2 * ARRAY_SIZE**2 * core["tensor_hz"] * lnc
-    engines = ("vector", "scalar", "gpsimd")
+    chip = specifications["chips"][entry["chip"]]
+    core = specifications["cores"][chip["core"]]
+    lnc = _checked_lnc(lnc, chip, name)
+    cores_per_chip = chip["cores"] // lnc
+    bf16_flops_per_s = ARRAY_FLOPS_PER_CYCLE * core["tensor_hz"] * lnc
+    engines = [engine for engine in ("vector", "scalar", "gpsimd") if core[f"{engine}_hz"]]
     return Device(
         name=name,
         chip=entry["chip"],
         core=core["name"],
         core_kind="neuron",
         generation=chip["core"],
-        cores=entry["chips"] * per_chip,
-        cores_per_chip=per_chip,
+        cores=entry["chips"] * cores_per_chip,
+        cores_per_chip=cores_per_chip,
         lnc=lnc,
-        matmul_flops_per_s={dtype: peak * speed for dtype, speed in core["matmul_speed"].items()},
+        matmul_flops_per_s={dtype: bf16_flops_per_s * speed for dtype, speed in core["matmul_speed"].items()},
         multiplies_bytes_as_floats=False,
         fallback_dtype="bf16",
-        elements_per_s={engine: ARRAY_SIZE * core[f"{engine}_hz"] * lnc for engine in engines if core[f"{engine}_hz"]},
+        elements_per_s={engine: ARRAY_SIZE * core[f"{engine}_hz"] * lnc for engine in engines},
         speed_16_bit=core.get("speed_16_bit", {}),
         cast_speed_8_bit=core.get("cast_speed_8_bit", {}),
         fp8_e4m3_largest=core.get("fp8_e4m3_largest"),
         bandwidth_bytes_per_s=core["dma_gb_per_s"] * 1e9 * lnc,
         chip_bandwidth_bytes_per_s=chip["memory_gb_per_s"] * 1e9,
         memory_stacks=chip["memory_stacks"],
-        memory_bytes=chip["memory_gib"] * GIB // per_chip,
+        memory_bytes=chip["memory_gib"] * GIB // cores_per_chip,
         sbuf_bytes=core["sbuf_mib"] * MIB * lnc,
         pins_pipeline_weights=chip.get("pins_pipeline_weights", False),
         topology=entry.get("topology", "ring"),
@@ -76,6 +90,6 @@ def find_device(instance: str, lnc: int | None = None) -> Device:
         host_memory_bytes=entry["host_gib"] * GIB,
         usd_per_hour=entry.get("usd_per_hour"),
         price_date=catalog["price_date"] if "usd_per_hour" in entry else None,
-        unsupported_ops=tuple(read_data("chips.toml")["unsupported_ops"]),
+        unsupported_ops=tuple(specifications["unsupported_ops"]),
         constants=constants_from(read_data("calibrated.toml")["constants"], chip["core"], entry["chip"]),
     )

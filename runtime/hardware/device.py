@@ -11,35 +11,40 @@ CoreKind = Literal["neuron", "roofline"]
 Topology = Literal["chain", "ring", "torus", "switch"]
 
 ARRAY_SIZE = 128
-"""Rows and columns of the systolic array, and lanes of the other engines, on every NeuronCore that publishes them."""
+"""The systolic array has this many rows and columns, and the other engines this many lanes, wherever AWS says."""
+ARRAY_FLOPS_PER_CYCLE = 2 * ARRAY_SIZE**2
+"""Each cell of the array multiplies and adds once in a cycle."""
+
+_FAST_PASS_KINDS = {"vector": ("scale", "combine"), "scalar": ("bias",)}
+"""An engine's peak for 16-bit values is that of the fastest of these kinds of element pass."""
 
 
 class Constants(Struct, frozen=True, forbid_unknown_fields=True):
-    """What AWS does not publish. The defaults describe an ideal machine."""
+    """The figures that AWS does not publish. The defaults describe an ideal machine."""
 
     launch_us: float = 0.0
-    """Host time to start a call and collect its result."""
+    """The host takes this long to start a call and collect its result."""
     host_copy_gb_per_s: float | None = None
-    """Rate of input and output copies. None where host and device share memory."""
+    """Inputs and outputs are copied at this rate. It is None where host and device share memory."""
     dma_efficiency: float = 1.0
-    """Share of the published DMA rate that compiled programs reach."""
+    """Compiled programs reach this share of the published DMA rate."""
     engine_overlap: float = 1.0
-    """Share of the shorter of two consecutive steps, on different engines, that hides behind the longer."""
+    """Of two consecutive steps on different engines, this share of the shorter hides behind the longer."""
     tile_stall_cycles: float = 0.0
-    """Cycles that each matmul instruction loses to loading its stationary tile and to synchronisation."""
+    """Each matmul instruction loses this many cycles to loading its stationary tile and to synchronisation."""
     kernel_gap_us: float = 0.0
-    """Synchronisation between one kernel and the next."""
+    """Synchronisation between one kernel and the next takes this long."""
     collective_us: float = 0.0
-    """Fixed cost of a collective."""
+    """Every collective has this fixed cost."""
     collective_dma_share: float = 0.0
-    """Share of a collective's time for which it holds the DMA engines, so that no weights are prefetched."""
+    """A collective holds the DMA engines for this share of its time, during which no weights are prefetched."""
     hop_us: float = 0.0
-    """Latency of one step from chip to chip."""
+    """One step from chip to chip has this latency."""
     link_efficiency: float = 1.0
-    """Share of a chip's link bandwidth, as published, that a collective sends."""
+    """A collective sends at this share of a chip's published link bandwidth."""
     host_gflops: float = 50.0
     host_memory_gb_per_s: float = 10.0
-    """For operators that fall back to the host. Assumed, not fitted: about what one server core sustains."""
+    """Operators on the host run at these two rates. They are assumed, as about what one server core sustains."""
 
 
 class Device(Struct, frozen=True, kw_only=True):
@@ -49,21 +54,24 @@ class Device(Struct, frozen=True, kw_only=True):
     chip: str
     core: str
     core_kind: CoreKind = "roofline"
-    """It picks the module in `emulator/cores` that times the kernels."""
+    """The kind picks the module in `emulator/cores` that times the kernels."""
     generation: str | None = None
-    """Such as `v2`. None for a user's own device, which has no tiles, on-chip buffer or instruction costs."""
+    """The generation is such as `v2`. A user's own device has none, and no tiles, SBUF or instruction costs either."""
     cores: int = 1
     cores_per_chip: int = 1
     lnc: int = 1
+    """A logical core is made of this many physical ones."""
     matmul_flops_per_s: dict[str, float]
     multiplies_bytes_as_floats: bool = True
     """Without a peak of their own, 8-bit integers multiply at the 16-bit rate. Otherwise they take the FP32 rate."""
     fallback_dtype: str | None = None
-    """Its compiler casts to this type whatever the device cannot multiply otherwise."""
+    """The device's compiler casts to this type whatever the device cannot multiply otherwise."""
     elements_per_s: dict[str, float]
-    """For each other engine: lanes x clock."""
+    """Each engine other than Tensor handles this many elements a second: its lanes times its clock rate."""
     speed_16_bit: dict[str, float] = {}
+    """These kinds of element pass run this many times faster on values of 16 bits or fewer."""
     cast_speed_8_bit: dict[str, float] = {}
+    """These engines cast 8-bit values this many times faster than their usual rate."""
     fp8_e4m3_largest: float | None = None
     bandwidth_bytes_per_s: float
     chip_bandwidth_bytes_per_s: float
@@ -71,6 +79,7 @@ class Device(Struct, frozen=True, kw_only=True):
     memory_bytes: int
     sbuf_bytes: int | None = None
     pins_pipeline_weights: bool = False
+    """The stages of a pipeline keep their weights in SBUF from one call to the next."""
     topology: Topology = "ring"
     link_bytes_per_s: float | None = None
     server_chips: int | None = None
@@ -79,17 +88,17 @@ class Device(Struct, frozen=True, kw_only=True):
     usd_per_hour: float | None = None
     price_date: str | None = None
     unsupported_ops: tuple[str, ...] = ()
-    """Patterns of the operators that it has no form of."""
+    """The device cannot run the operators that match these patterns."""
     constants: Constants = Constants()
 
     def parallel_degrees(self, cores: int | None = None) -> list[int]:
-        """The powers of two that divide its cores, and all or half of them."""
+        """List the useful ways to divide the cores: by a power of two, or by all or half of their number."""
         cores = cores or self.cores
         divisors = (degree for degree in range(1, cores + 1) if cores % degree == 0)
-        return [degree for degree in divisors if degree & (degree - 1) == 0 or degree >= cores // 2]
+        return [degree for degree in divisors if degree.bit_count() == 1 or degree >= cores // 2]
 
     def matmul_dtype(self, dtype: str) -> str | None:
-        """The type in which the device multiplies `dtype`: itself, or else a wider one that it has."""
+        """Return the type in which the device multiplies `dtype`: that type itself, or else a wider one that it has."""
         candidates = [dtype]
         if SIZE_BYTES[dtype] == 1 and ("int" not in dtype or self.multiplies_bytes_as_floats):
             candidates += ["bf16", "fp16"]
@@ -99,6 +108,7 @@ class Device(Struct, frozen=True, kw_only=True):
         return next((name for name in candidates if name in self.matmul_flops_per_s), None)
 
     def peak_flops_per_s(self, engine: str, dtype: str) -> float:
+        """Return an engine's peak rate for values of one type."""
         if engine == "tensor":
             native = self.matmul_dtype(dtype)
             if native is None:
@@ -107,6 +117,7 @@ class Device(Struct, frozen=True, kw_only=True):
                     "Add one to its device file, or cast the model with --dtype or --auto-cast."
                 )
             return self.matmul_flops_per_s[native]
-        kinds = {"vector": ("scale", "combine"), "scalar": ("bias",)}.get(engine, ())
-        modes = [self.speed_16_bit.get(kind, 1) for kind in kinds if SIZE_BYTES[dtype] <= 2]
-        return self.elements_per_s[engine] * max(modes, default=1)
+        speed = 1.0
+        if SIZE_BYTES[dtype] <= 2:
+            speed = max((self.speed_16_bit.get(kind, 1) for kind in _FAST_PASS_KINDS.get(engine, ())), default=1)
+        return self.elements_per_s[engine] * speed

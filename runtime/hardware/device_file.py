@@ -20,6 +20,8 @@ _NotNegative = Annotated[float, Meta(ge=0, le=1e9)]
 
 
 class _DeviceFile(Struct, kw_only=True):
+    """The keys of a device file. docs/hardware.md describes each."""
+
     name: str | None = None
     peak_tflops: Annotated[dict[str, _Positive], Meta(min_length=1)]
     bandwidth_gb_per_s: _Positive
@@ -51,6 +53,7 @@ def read_device_text(path: Path) -> str:
 
 
 def parse_device(text: str, path: str) -> Device:
+    """Describe the device in the text of a device file. `path` names that file in errors."""
     try:
         fields = tomllib.loads(text)
         _check_keys(fields)
@@ -61,25 +64,26 @@ def parse_device(text: str, path: str) -> Device:
         raise InputError(
             f"The device file {path} cannot be used: {cause}. docs/hardware.md shows the format."
         ) from error
-    bandwidth = entry.bandwidth_gb_per_s * 1e9
+    bandwidth_bytes_per_s = entry.bandwidth_gb_per_s * 1e9
     name = entry.name or Path(path).stem
-    elementwise = (
-        entry.elementwise_tflops * 1e12 if entry.elementwise_tflops else peaks.get("fp32", min(peaks.values()))
-    )
+    if entry.elementwise_tflops:
+        elementwise_flops_per_s = entry.elementwise_tflops * 1e12
+    else:
+        elementwise_flops_per_s = peaks.get("fp32", min(peaks.values()))
     return Device(
         name=name,
         chip=name,
         core=name,
         cores=entry.count,
         matmul_flops_per_s=peaks,
-        elements_per_s={"vector": elementwise},
-        bandwidth_bytes_per_s=bandwidth,
-        chip_bandwidth_bytes_per_s=bandwidth,
+        elements_per_s={"vector": elementwise_flops_per_s},
+        bandwidth_bytes_per_s=bandwidth_bytes_per_s,
+        chip_bandwidth_bytes_per_s=bandwidth_bytes_per_s,
         memory_bytes=round(entry.memory_gib * GIB),
         topology="switch",
-        link_bytes_per_s=entry.link_gb_per_s and entry.link_gb_per_s * 1e9,
+        link_bytes_per_s=entry.link_gb_per_s * 1e9 if entry.link_gb_per_s else None,
         usd_per_hour=entry.usd_per_hour,
-        unsupported_ops=tuple(map(_qualified, entry.unsupported_ops)),
+        unsupported_ops=tuple(map(_qualified_name, entry.unsupported_ops)),
         constants=Constants(
             host_gflops=entry.host_gflops,
             host_memory_gb_per_s=entry.host_memory_gb_per_s,
@@ -91,17 +95,28 @@ def parse_device(text: str, path: str) -> Device:
     )
 
 
-def _qualified(name: str) -> str:
-    """`softmax`, `aten::softmax` and `torch.ops.aten.softmax.int` all mean the same."""
-    parts = re.sub(r"^(torch\.)?(ops\.|(nn\.)?functional\.)?", "", name.strip().lower().replace("::", ".")).split(".")
-    return ".".join(parts[:2] if len(parts) > 1 else ("aten", *parts))
+def _qualified_name(spelling: str) -> str:
+    """Return an operator's name as graphs spell it.
+
+    `softmax`, `aten::softmax` and `torch.ops.aten.softmax.int` all become `aten.softmax`.
+    """
+    dotted = spelling.strip().lower().replace("::", ".")
+    parts = re.sub(r"^(torch\.)?(ops\.|(nn\.)?functional\.)?", "", dotted).split(".")
+    if len(parts) == 1:
+        return f"aten.{parts[0]}"
+    return f"{parts[0]}.{parts[1]}"
 
 
 def _check_keys(fields: dict[str, object]) -> None:
+    """Raise for a misspelled key, or for one that TOML took as part of the table of peaks."""
     known = _DeviceFile.__struct_fields__
-    for key in fields.keys() - known:
-        nearest = difflib.get_close_matches(key.lower(), known, n=1, cutoff=0.5)
-        raise ValueError(f"it has no key '{key}'" + (f"; did you mean {nearest[0]}" if nearest else ""))
+    unknown = [key for key in fields if key not in known]
+    if unknown:
+        nearest = difflib.get_close_matches(unknown[0].lower(), known, n=1, cutoff=0.5)
+        hint = f"; did you mean {nearest[0]}" if nearest else ""
+        raise ValueError(f"it has no key '{unknown[0]}'{hint}")
     peaks = fields.get("peak_tflops")
-    for key in peaks.keys() & known if isinstance(peaks, dict) else ():
-        raise ValueError(f"'{key}' stands under [peak_tflops]; move it above that line")
+    if isinstance(peaks, dict):
+        misplaced = [key for key in peaks if key in known]
+        if misplaced:
+            raise ValueError(f"'{misplaced[0]}' stands under [peak_tflops]; move it above that line")

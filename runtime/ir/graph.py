@@ -35,29 +35,32 @@ class View(Struct, frozen=True, tag="view", omit_defaults=True, gc=False):
 
     @property
     def distinct_elements(self) -> int:
-        """Broadcast axes and overlapping windows visit some elements more than once."""
+        """Count each element once, though broadcast axes and overlapping windows visit some more often."""
         if 0 in self.shape:
             return 0
         count = span = 1
         for stride, length in sorted(zip(self.strides, self.shape, strict=True)):
             span += (length - 1) * stride
-            count = min(count * length, span) if stride else count
+            if stride:
+                count = min(count * length, span)
         return count
 
     @property
     def span(self) -> int:
-        """Elements from its first to its last, gaps included."""
+        """Count the buffer's elements from the view's first to its last, gaps included."""
         if 0 in self.shape:
             return 0
         return 1 + sum((length - 1) * stride for length, stride in zip(self.shape, self.strides, strict=True))
 
     @property
     def innermost_axis(self) -> int | None:
-        """The axis whose neighbours lie closest together in memory."""
-        return min(((stride, axis) for axis, stride in enumerate(self.strides) if stride), default=(0, None))[1]
+        """Return the axis whose neighbours lie closest together in memory, or None if no axis has a stride."""
+        strided_axes = [axis for axis, stride in enumerate(self.strides) if stride]
+        return min(strided_axes, key=self.strides.__getitem__, default=None)
 
     def permuted(self, order: Sequence[int]) -> "View":
-        shape, strides = (tuple(values[axis] for axis in order) for values in (self.shape, self.strides))
+        shape = tuple(self.shape[axis] for axis in order)
+        strides = tuple(self.strides[axis] for axis in order)
         return replace(self, shape=shape, strides=strides)
 
     def __str__(self) -> str:
@@ -65,22 +68,23 @@ class View(Struct, frozen=True, tag="view", omit_defaults=True, gc=False):
 
 
 def dense_strides(shape: Shape, like: Shape | None = None) -> Shape:
-    """Strides without gaps: row-major, or with the axes in the same memory order as the strides `like`."""
+    """Return strides without gaps: row-major, or with the axes in the same memory order as the strides `like`."""
     order = list(range(len(shape)))
     if like is not None:
         order.sort(key=lambda axis: -like[axis])
-    strides, step = [0] * len(shape), 1
+    strides = [0] * len(shape)
+    step = 1
     for axis in reversed(order):
         if shape[axis] != 1:
-            strides[axis], step = step, step * shape[axis]
+            strides[axis] = step
+            step *= shape[axis]
     return tuple(strides)
 
 
 def compact(view: View) -> View:
-    """With each broadcast axis once."""
-    return replace(
-        view, shape=tuple(size if step else min(size, 1) for size, step in zip(view.shape, view.strides, strict=True))
-    )
+    """Return the view with each broadcast axis cut to a length of one."""
+    shape = tuple(length if stride else min(length, 1) for length, stride in zip(view.shape, view.strides, strict=True))
+    return replace(view, shape=shape)
 
 
 class Symbol(Struct, frozen=True, tag="symbol", gc=False):
@@ -96,24 +100,27 @@ BufferKind = Literal["parameter", "constant", "state", "input", "cache", "activa
 Trait = Literal["pointwise", "random", "executor", "dynamic"]
 
 FIXED_KINDS = ("parameter", "constant")
-"""Known before any call."""
+"""Buffers of these kinds are known before any call."""
 PERSISTENT_KINDS = ("state", "cache")
-"""Updated in place, and kept on the device between calls."""
+"""Buffers of these kinds are updated in place, and stay on the device between calls."""
 
 
 class Buffer(Struct, frozen=True, omit_defaults=True, gc=False):
+    """A flat block of memory. Views refer to it by its position in `Graph.buffers`."""
+
     kind: BufferKind
     elements: int
     dtype: str
     name: str = ""
     origin: int | None = None
-    """The parameter of which this is a cast, quantized, folded or sharded form."""
+    """The buffer is a cast, quantized, folded or sharded form of this parameter."""
     stored_bits: float | None = None
-    """Bits per element, scales included, where it is stored quantized."""
+    """A quantized buffer takes this many bits for each element, scales included."""
     stored_as: str | None = None
+    """A quantized buffer has this one of `storage.FORMATS`."""
     is_trainable: bool = False
     optimizer: str | None = None
-    """Where a training loop has its own for this weight, or `none`."""
+    """If a training loop chose an optimizer for this weight, this is its name, or `none`."""
     purpose: Literal["gradients", "optimizer state", "saved activations"] | None = None
 
     @property
@@ -126,9 +133,12 @@ class Buffer(Struct, frozen=True, omit_defaults=True, gc=False):
 
 
 def views_in(argument: Argument) -> tuple[View, ...]:
+    """Return the tensors in an argument, which may be one tensor, a list, or neither."""
     if isinstance(argument, View):
         return (argument,)
-    return tuple(item for item in argument if isinstance(item, View)) if isinstance(argument, tuple) else ()
+    if isinstance(argument, tuple):
+        return tuple(item for item in argument if isinstance(item, View))
+    return ()
 
 
 class Declared(Struct, frozen=True, omit_defaults=True, gc=False):
@@ -138,7 +148,7 @@ class Declared(Struct, frozen=True, omit_defaults=True, gc=False):
     flops: int | None = None
     size_bytes: int | None = None
     processors: int | None = None
-    """Of the GpSimd engine, for an operator written in C++."""
+    """An operator written in C++ runs on this many of the GpSimd engine's processors."""
 
 
 class Gradient(Struct, frozen=True):
@@ -150,39 +160,43 @@ class Gradient(Struct, frozen=True):
 
 
 class Node(Struct, frozen=True, omit_defaults=True, dict=True):
+    """One call of an operator."""
+
     op: str
-    """Such as `aten.add`."""
+    """The operator's name has its namespace, as in `aten.add`."""
     arguments: dict[str, Argument]
-    """By their names in the operator's schema. Those left at their default are absent."""
+    """Arguments have their names from the operator's schema. Those left at their default are absent."""
     outputs: tuple[View | None, ...] = ()
-    """A view for each result that is a new buffer."""
+    """There is a view for each result that is a new buffer."""
     overload: str = "default"
     mutates: tuple[str, ...] = ()
+    """The operator updates these arguments in place."""
     module: str = ""
     source: str = ""
     traits: tuple[Trait, ...] = ()
     result: str | None = None
-    """What Python read from this operator during capture. A call that gives anything else took another path."""
+    """Python read this value from the operator during capture. A call that gives another took another path."""
     widen: bool = False
-    """Compute in FP32 whatever the operands' types, and round the result to the output's type."""
+    """The operator computes in FP32 whatever its operands' types, and rounds the result to the output's type."""
     multiplies_as: str | None = None
-    """The type of its products, where both sides are quantized."""
+    """If both sides of the operator's matmuls are quantized, they are multiplied in this type."""
     unique_share: float = 1.0
-    """The part of a rank's work that is neither padding nor repeated by another rank."""
+    """This share of a rank's work is neither padding nor repeated by another rank."""
 
     declared: Declared | None = None
     host_reason: str | None = None
-    """Why it falls back to the host, if it does."""
+    """If the operator falls back to the host, this says why."""
     frozen: tuple[int, ...] = ()
-    """Positions of the operands that get no gradient, as under `no_grad` or after `detach`."""
+    """The operands at these positions get no gradient, as under `no_grad` or after `detach`."""
     gradient: Gradient | None = None
     seed: int | None = None
-    """For a random operator that must draw the same numbers when it is run again."""
+    """A random operator has a seed if it must draw the same numbers when it is run again."""
 
     def __getitem__(self, name: str) -> Any:
         return self.arguments[name]
 
     def get(self, name: str, default: Any = None) -> Any:
+        """Return an argument, or `default` if it is absent or None."""
         value = self.arguments.get(name)
         return default if value is None else value
 
@@ -192,11 +206,13 @@ class Node(Struct, frozen=True, omit_defaults=True, dict=True):
 
     @cached_property
     def written(self) -> tuple[View, ...]:
+        """Return the new results, and then the operands that are updated in place."""
         updated = (view for name in self.mutates for view in views_in(self.arguments[name]))
         return (*(view for view in self.outputs if view is not None), *updated)
 
     @property
     def operand_names(self) -> list[str]:
+        """Name the argument that each of `operands` belongs to."""
         return [name for name, argument in self.arguments.items() for _ in views_in(argument)]
 
     @property
@@ -209,7 +225,7 @@ class Node(Struct, frozen=True, omit_defaults=True, dict=True):
         return self.result is not None or "executor" in self.traits
 
     def with_views(self, change: Callable[[View], View]) -> "Node":
-        """A copy with `change` applied to each operand and output."""
+        """Return a copy with `change` applied to each operand and output."""
 
         def convert(argument: Any) -> Any:
             if isinstance(argument, tuple):
@@ -230,46 +246,52 @@ class Tree(Struct, frozen=True, omit_defaults=True):
     type_name: str = ""
 
     def tensor_paths(self, prefix: str = "") -> Iterator[str]:
+        """Yield the path to each tensor in order, such as `hidden_states[0]`."""
         if self.kind == "tensor":
             yield prefix
         for index, child in enumerate(self.children):
             yield from child.tensor_paths(self.child_path(prefix, index))
 
     def child_path(self, prefix: str, index: int) -> str:
-        return f"{prefix}.{self.keys[index]}".lstrip(".") if self.keys else f"{prefix}[{index}]"
+        if self.keys:
+            return f"{prefix}.{self.keys[index]}".lstrip(".")
+        return f"{prefix}[{index}]"
 
 
 class Graph(Struct, frozen=True, omit_defaults=True):
+    """One call of a model, as its operators in the order in which they ran."""
+
     name: str
     buffers: tuple[Buffer, ...]
     nodes: tuple[Node, ...]
     inputs: tuple[View, ...]
     outputs: tuple[View, ...]
     input_tree: Tree = Tree("dict")
-    """The arguments by name."""
+    """The input tree holds the call's arguments by name."""
     output_tree: Tree = Tree("tuple")
     positional: tuple[str, ...] = ()
-    """Names of the arguments that may be passed by position."""
+    """The arguments of these names may be passed by position."""
     workload: Workload = Workload()
     microbatches: int = 1
-    """Above 1, the graph is that of one microbatch, and a call runs it that many times."""
+    """If there are several, the graph is that of one microbatch, and a call runs it this many times."""
     batched_inputs: tuple[int, ...] = ()
-    """With microbatches, the inputs that a call divides along their first axis."""
+    """A call divides the inputs at these positions into microbatches, along their first axis."""
     prelude: tuple[Node, ...] = ()
-    """Operators on constants, run once when the program is loaded."""
+    """These operators work only on constants, and run once when the program is loaded."""
     narrowed_to: str | None = None
-    """The 16-bit type that `--dtype` loaded the model in."""
+    """`--dtype` loaded the model in this 16-bit type."""
     notes: tuple[Note, ...] = ()
 
     @property
     def call_shapes(self) -> list[Shape]:
-        """Of the inputs of a whole call."""
+        """Return the shapes of the inputs of a whole call, with all its microbatches."""
         return [
             (view.shape[0] * self.microbatches, *view.shape[1:]) if index in self.batched_inputs else view.shape
             for index, view in enumerate(self.inputs)
         ]
 
     def noting(self, *notes: Note) -> "Graph":
+        """Return a copy with these notes added."""
         return replace(self, notes=(*self.notes, *notes))
 
 
@@ -280,26 +302,35 @@ def new_view(buffers: list[Buffer], shape: Shape, dtype: str, like: Shape | None
 
 
 def flat_view(buffers: Sequence[Buffer], buffer: int) -> View:
-    """All of a buffer, as a vector."""
+    """Return a view of all of a buffer, as a vector."""
     shape = (buffers[buffer].elements,)
     return View(buffer, shape, dense_strides(shape), buffers[buffer].dtype)
 
 
 def plain_name(op: str) -> str:
-    """As users know it. PyTorch records softmax as _softmax, and layer_norm sometimes as native_layer_norm."""
+    """Return an operator's name as users know it.
+
+    PyTorch records softmax as `_softmax`, and layer_norm sometimes as `native_layer_norm`.
+    """
     return re.sub(r"(?<=\.)(_|native_)+|_$", "", op)
 
 
 def origin_of(buffers: Sequence[Buffer], buffer: int) -> int | None:
+    """Return the parameter that a buffer is, or is a form of. Return None if there is none."""
     return buffer if buffers[buffer].kind == "parameter" else buffers[buffer].origin
 
 
 def inherited(buffers: Sequence[Buffer], buffer: int) -> dict[str, Any]:
-    """The fields that a cast, slice or other form of a buffer takes from it."""
+    """Return the fields that a cast, slice or other form of a buffer takes from it."""
     source = buffers[buffer]
-    fields = {name: getattr(source, name) for name in ("name", "stored_bits", "stored_as")}
-    return fields | {"origin": origin_of(buffers, buffer)}
+    return {
+        "name": source.name,
+        "stored_bits": source.stored_bits,
+        "stored_as": source.stored_as,
+        "origin": origin_of(buffers, buffer),
+    }
 
 
 def mutated_buffers(nodes: Iterable[Node]) -> set[int]:
+    """Return the buffers that any of the operators updates in place."""
     return {view.buffer for node in nodes for name in node.mutates for view in views_in(node[name])}

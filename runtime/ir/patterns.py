@@ -9,15 +9,29 @@ from neuronscope.traces.settings.declaration import split_patterns
 
 
 def matcher(text: str | None) -> Callable[[str], bool]:
-    """A pattern is a run of whole names anywhere in a path, with wildcards: `h.2` is in `gpt.h.2.mlp`, not `h.21`."""
+    """Make a function that says whether a module's path matches any of the patterns in `text`.
+
+    A pattern is a run of whole names anywhere in a path, and may have wildcards. `h.2` matches `gpt.h.2.mlp`, but not
+    `gpt.h.21`.
+    """
     patterns = [f"*.{pattern.strip('.')}.*" for pattern in split_patterns(text)]
     return cache(lambda path: any(fnmatchcase(f".{path}.", pattern) for pattern in patterns))
 
 
 def check_patterns(flag: str, text: str | None, paths: Collection[str]) -> None:
+    """Raise if one of the patterns in `text` matches none of the modules' paths."""
     for pattern in split_patterns(text):
-        if not any(map(matcher(pattern), paths)):
-            depth = pattern.count(".") + 1
-            parts = [path.split(".") for path in paths if path]
-            names = {".".join(names[start : start + depth]) for names in parts for start in range(len(names))}
-            raise unknown_name(f"module for {flag}:", pattern, sorted(names) or ["(the model has no submodules)"])
+        matches = matcher(pattern)
+        if not any(matches(path) for path in paths):
+            known = _runs_of_names(paths, length=pattern.count(".") + 1)
+            raise unknown_name(f"module for {flag}:", pattern, known or ["(the model has no submodules)"])
+
+
+def _runs_of_names(paths: Collection[str], length: int) -> list[str]:
+    """List every run of `length` names in the paths, and the shorter runs at their ends."""
+    runs = set()
+    for path in paths:
+        names = path.split(".") if path else []
+        for start in range(len(names)):
+            runs.add(".".join(names[start : start + length]))
+    return sorted(runs)

@@ -6,17 +6,19 @@ from msgspec import Struct
 
 
 class Format(Struct, frozen=True):
+    """A way to store values in fewer bits, with or without scales."""
+
     element: str
-    """What each value is rounded to, once it has been divided by its scale."""
+    """Each value is rounded to this type, once it has been divided by its scale."""
     value_bits: int
     scale_bits: int = 0
     group: int | None = None
-    """Values that share a scale. None is a whole output channel, or a whole token."""
+    """This many values share a scale. None means a whole output channel, or a whole token."""
     multiplies_as: str | None = None
-    """The type of a product whose other side is quantized too."""
+    """A matmul runs in this type if its other side is quantized too."""
 
     def bits(self, channel_elements: int) -> float:
-        """For each element, with its share of the scales."""
+        """Return the bits that each element takes, with its share of the scales."""
         scales = ceil(channel_elements / (self.group or channel_elements))
         return self.value_bits + self.scale_bits * scales / channel_elements
 
@@ -32,4 +34,4 @@ FORMATS = {
     "fp16": Format("fp16", 16),
 }
 ACTIVATION_FORMATS = {"int8": "int8", "fp8_e4m3": "fp8", "mxfp8": "mxfp8"}
-"""By the type of the product."""
+"""A matmul in each of these types takes its activations in this format."""

@@ -1,19 +1,25 @@
-"""A reading in the documented JSON of AWS's `neuron-monitor`.
+"""Write a reading in the documented JSON of AWS's `neuron-monitor`.
 
-Source: tools/neuron-sys-tools/neuron-monitor-user-guide.rst in the Neuron documentation. What is unknown is null.
+The format is from tools/neuron-sys-tools/neuron-monitor-user-guide.rst in the Neuron documentation. Whatever is
+unknown is written as null.
 """
 
 import hashlib
 from collections.abc import Mapping
+from math import ceil
 from typing import Any
 
-from neuronscope.traces.live.reading import Instance, LoadedModel, Process, Reading, added
+from neuronscope.traces.live.reading import CoreUse, Instance, LoadedModel, Process, Reading, added
 
 _DEVICE_KINDS = ("constants", "model_code", "model_shared_scratchpad", "runtime_memory", "tensors")
 _HOST_KINDS = ("application_memory", "constants", "dma_buffers", "tensors")
-_AWS_KINDS = {"weights": "constants", "activations": "model_shared_scratchpad"} | dict.fromkeys(
-    ("cache", "inputs", "outputs"), "tensors"
-)
+_AWS_KINDS = {
+    "weights": "constants",
+    "activations": "model_shared_scratchpad",
+    "cache": "tensors",
+    "inputs": "tensors",
+    "outputs": "tensors",
+}
 _CLOUD_KEYS = (
     "instance_name",
     "instance_id",
@@ -26,16 +32,14 @@ _CLOUD_KEYS = (
 
 
 def device_memory(memory_bytes: Mapping[str, int] | None) -> dict[str, int | None]:
-    """Under AWS's kinds. The emulator does not model the code and the runtime."""
+    """Regroup sizes under AWS's kinds of memory. The emulator leaves those of the code and the runtime unknown."""
     if memory_bytes is None:
         return dict.fromkeys(_DEVICE_KINDS)
-    renamed = added(
-        [
-            dict.fromkeys(_AWS_KINDS.values(), 0),
-            *({_AWS_KINDS.get(kind, kind): size} for kind, size in memory_bytes.items()),
-        ]
-    )
-    return {kind: (renamed or {}).get(kind) for kind in _DEVICE_KINDS}
+    regrouped = dict.fromkeys(_AWS_KINDS.values(), 0)
+    for kind, size_bytes in memory_bytes.items():
+        aws_kind = _AWS_KINDS.get(kind, kind)
+        regrouped[aws_kind] = regrouped.get(aws_kind, 0) + size_bytes
+    return {kind: regrouped.get(kind) for kind in _DEVICE_KINDS}
 
 
 def _total(memory_bytes: Mapping[str, int] | None) -> int | None:
@@ -46,11 +50,11 @@ def _percent(shares: Mapping[str, float] | None) -> dict[str, float] | None:
     return None if shares is None else {name: round(100 * share, 2) for name, share in shares.items()}
 
 
-def _model(model: LoadedModel, process: Process, per_chip: int | None) -> dict[str, Any]:
+def _model(model: LoadedModel, process: Process, cores_per_chip: int | None) -> dict[str, Any]:
     subgraphs = {
         f"sg_{number:02}": {
             "neuroncore_index": core,
-            "neuron_device_index": core // per_chip if per_chip else None,
+            "neuron_device_index": core // cores_per_chip if cores_per_chip else None,
             "memory_used_bytes": {
                 "host": None,
                 "neuron_device": _total(memory),
@@ -69,17 +73,28 @@ def _model(model: LoadedModel, process: Process, per_chip: int | None) -> dict[s
     }
 
 
-def _process(process: Process, per_chip: int | None) -> dict[str, Any]:
-    cores = {str(core): use for core, use in process.cores.items()}
-    counters = {
-        core: {"neuroncore_utilization": None if use.utilization is None else 100 * use.utilization}
-        # The documentation has the first name, and real output the second.
-        | dict.fromkeys(("flops", "effective_flops"), None if use.flops_per_s is None else round(use.flops_per_s))
-        for core, use in cores.items()
+def _counters(use: CoreUse) -> dict[str, float | None]:
+    flops_per_s = None if use.flops_per_s is None else round(use.flops_per_s)
+    return {
+        "neuroncore_utilization": None if use.utilization is None else 100 * use.utilization,
+        # The documentation has the first of these names, and real output has the second.
+        "flops": flops_per_s,
+        "effective_flops": flops_per_s,
     }
+
+
+def _percentiles(latency_s: Mapping[int, float] | None) -> dict[str, float] | None:
+    if not latency_s:
+        return None
+    return {f"p{percentile}": time_s for percentile, time_s in latency_s.items()}
+
+
+def _process(process: Process, cores_per_chip: int | None) -> dict[str, Any]:
+    cores = {str(core): use for core, use in process.cores.items()}
+    counters = {core: _counters(use) for core, use in cores.items()}
     latencies = {
-        name: {f"p{percentile}": time_s for percentile, time_s in values.items()} if values else None
-        for name, values in (("total_latency", process.latency_s), ("device_latency", process.device_latency_s))
+        "total_latency": _percentiles(process.latency_s),
+        "device_latency": _percentiles(process.device_latency_s),
     }
     used = {
         "host": _total(process.host_bytes),
@@ -98,7 +113,7 @@ def _process(process: Process, per_chip: int | None) -> dict[str, Any]:
         },
         "memory_used": {
             "neuron_runtime_used_bytes": used,
-            "loaded_models": [_model(model, process, per_chip) for model in process.models],
+            "loaded_models": [_model(model, process, cores_per_chip) for model in process.models],
         },
         "neuron_runtime_vcpu_usage": {"vcpu_usage": _percent(process.cpu_shares)},
     }
@@ -106,32 +121,39 @@ def _process(process: Process, per_chip: int | None) -> dict[str, Any]:
     return {"pid": process.pid, "neuron_runtime_tag": process.tag, "error": "", "report": report}
 
 
+def _hardware(reading: Reading, first: Instance) -> dict[str, Any]:
+    """Describe the hardware. The format knows one instance, so further ones appear as more chips of the first."""
+    chips = chip_memory_bytes = None
+    if first.cores_per_chip:
+        cores = sum(instance.cores for instance in reading.instances)
+        chips = ceil(cores / first.cores_per_chip)
+        if first.core_memory_bytes:
+            chip_memory_bytes = first.core_memory_bytes * first.cores_per_chip
+    return {
+        "neuron_device_type": None if first.chip is None else first.chip.lower(),
+        "neuroncore_version": first.generation,
+        "neuron_device_count": chips,
+        "neuron_device_memory_size": chip_memory_bytes,
+        "neuroncore_per_device_count": first.cores_per_chip,
+        "logical_neuroncore_config": first.lnc,
+        "error": reading.problem or "",
+    }
+
+
 def monitor_report(reading: Reading) -> dict[str, Any]:
-    """The format knows one instance, so further ones appear as more devices of the first."""
+    """Return a reading as one of `neuron-monitor`'s reports."""
     first = reading.instances[0] if reading.instances else Instance()
-    per_chip = first.cores_per_chip
+    processes = None
+    if not reading.problem:
+        processes = [_process(process, first.cores_per_chip) for process in reading.processes]
     group: dict[str, Any] = {"period": reading.period_s, "error": ""}
     return {
         "origin": reading.origin,
-        "neuron_runtime_data": None
-        if reading.problem
-        else [_process(process, per_chip) for process in reading.processes],
+        "neuron_runtime_data": processes,
         "system_data": {
             "vcpu_usage": group | {"average_usage": _percent(reading.cpu_shares)},
-            "memory_info": {**group, **(reading.host_bytes or {})},
+            "memory_info": group | (reading.host_bytes or {}),
         },
         "instance_info": dict.fromkeys(_CLOUD_KEYS, "") | {"instance_type": first.name or "", "error": ""},
-        "neuron_hardware_info": {
-            "neuron_device_type": first.chip and first.chip.lower(),
-            "neuroncore_version": first.generation,
-            "neuron_device_count": -(-sum(instance.cores for instance in reading.instances) // per_chip)
-            if per_chip
-            else None,
-            "neuron_device_memory_size": first.core_memory_bytes * per_chip
-            if first.core_memory_bytes and per_chip
-            else None,
-            "neuroncore_per_device_count": per_chip,
-            "logical_neuroncore_config": first.lnc,
-            "error": reading.problem or "",
-        },
+        "neuron_hardware_info": _hardware(reading, first),
     }

@@ -8,7 +8,7 @@ from msgspec import Struct
 from neuronscope.traces.live.snapshots import OperatorGroup
 
 PERCENTILES = (0, 1, 25, 50, 75, 99, 100)
-# AWS's names.
+# These are AWS's names for the ways in which a call can end.
 OUTCOMES = (
     "completed",
     "completed_with_err",
@@ -22,6 +22,7 @@ OUTCOMES = (
 class Instance(Struct, frozen=True, kw_only=True):
     name: str | None = None
     copy: int = 0
+    """When an emulated instance is full, a further copy of it appears. This is that copy's number."""
     chip: str | None = None
     generation: str | None = None
     lnc: int | None = None
@@ -33,6 +34,8 @@ class Instance(Struct, frozen=True, kw_only=True):
 
 
 class CoreUse(Struct, kw_only=True):
+    """What one process does with one core."""
+
     utilization: float | None = None
     flops_per_s: float | None = None
     busy_shares: dict[str, float] | None = None
@@ -44,17 +47,19 @@ class LoadedModel(Struct, frozen=True, kw_only=True):
     model_id: int | None
     is_running: bool
     memory_bytes: dict[int, dict[str, int]]
-    """By core, then by kind."""
+    """The sizes are keyed by core, and then by kind of memory."""
 
 
 class LiveOperator(Struct, frozen=True):
     model: str
     group: OperatorGroup
     load: float
-    """Its share of the process's recent time."""
+    """The operator took this share of the process's recent time."""
 
 
 class Process(Struct, frozen=True, kw_only=True):
+    """One process that uses Neuron cores."""
+
     pid: int | None = None
     tag: str = "unknown"
     cores: dict[int, CoreUse] = {}
@@ -66,13 +71,13 @@ class Process(Struct, frozen=True, kw_only=True):
     period_s: float | None = None
     outcomes: dict[str, int] | None = None
     errors: dict[str, int] | None = None
-    """Both within the period."""
+    """`outcomes` and `errors` count the calls within the period."""
     totals: dict[str, int] | None = None
-    """Outcomes since the process started, or since a stream first showed it."""
+    """The totals count the outcomes since the process started, or since a stream first showed it."""
     executions_per_s: float | None = None
     latency_s: dict[int, float] | None = None
     device_latency_s: dict[int, float] | None = None
-    """By percentile."""
+    """Both latencies are keyed by percentile."""
 
 
 class Reading(Struct, frozen=True, kw_only=True):
@@ -84,11 +89,11 @@ class Reading(Struct, frozen=True, kw_only=True):
     cpu_count: int | None = None
     host_bytes: dict[str, int] | None = None
     problem: str | None = None
-    """Why all of it is unknown."""
+    """If the whole reading is unknown, this says why."""
 
 
 def added(parts: Iterable[Mapping[str, int] | None]) -> dict[str, int] | None:
-    """The sum of what is known, or None if nothing is."""
+    """Add up the known parts key by key, or return None if none is known."""
     known = [part for part in parts if part is not None]
     total: Counter[str] = Counter()
     for part in known:
@@ -97,7 +102,14 @@ def added(parts: Iterable[Mapping[str, int] | None]) -> dict[str, int] | None:
 
 
 def core_uses(processes: Iterable[Process]) -> dict[int, tuple[Process, CoreUse]]:
-    """Each core's owner. Real processes list the cores that they leave idle too, so the busiest claim wins."""
+    """Find each core's owner. Real processes list the cores that they leave idle too, so the busiest claim wins."""
     claims = [(core, process, use) for process in processes for core, use in process.cores.items()]
-    claims.sort(key=lambda claim: (claim[2].utilization or 0, sum((claim[2].memory_bytes or {}).values())))
+    claims.sort(key=_busyness)
     return {core: (process, use) for core, process, use in claims}
+
+
+def _busyness(claim: tuple[int, Process, CoreUse]) -> tuple[float, int]:
+    """Rank a claim on a core by its utilization, and then by its memory."""
+    _, _, use = claim
+    memory_bytes = sum(use.memory_bytes.values()) if use.memory_bytes else 0
+    return use.utilization or 0, memory_bytes

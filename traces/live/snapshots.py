@@ -29,6 +29,8 @@ class Machine(Struct, frozen=True, order=True):
 
 
 class Claim(Struct, frozen=True):
+    """The cores of an emulated instance that a process has taken."""
+
     machine: Machine
     copy: int
     """When an instance is full, a further copy of it appears."""
@@ -36,6 +38,8 @@ class Claim(Struct, frozen=True):
 
 
 class OperatorGroup(Struct, frozen=True):
+    """The operators of one name in one module, added up."""
+
     op: str
     module: str
     count: int
@@ -46,6 +50,8 @@ class OperatorGroup(Struct, frozen=True):
 
 
 class ProgramState(Struct, frozen=True, kw_only=True):
+    """A loaded program, and how often it has run of late."""
+
     name: str
     model_id: int
     """Programs of one model, such as its paths or lengths, share its weights and its cores."""
@@ -55,10 +61,10 @@ class ProgramState(Struct, frozen=True, kw_only=True):
     device_s: float
     model_flops: int
     core_share: float
-    """How much of the device time each of its cores is at work: less with pipeline stages and replicas."""
+    """Each core is at work for this share of the device time. Pipeline stages and replicas lower it."""
     weight_bytes: int
     memory_bytes: dict[str, int]
-    """By kind, on its fullest core."""
+    """The sizes are those on the program's fullest core, keyed by kind of memory."""
     recent_calls: int
     busy_shares: dict[str, float] | None = None
     operators: tuple[OperatorGroup, ...] = ()
@@ -66,21 +72,24 @@ class ProgramState(Struct, frozen=True, kw_only=True):
 
 
 class Snapshot(Struct, frozen=True, kw_only=True):
+    """All that one process publishes about itself."""
+
     pid: int
     started_s: float
-    """With the pid, it names the process even after that number is reused."""
+    """The start time tells the process from a later one that reuses its pid."""
     tag: str
     claims: tuple[Claim, ...]
     clock_s: float
     outcomes: dict[str, int]
-    """Calls since the start, by AWS's names for how they ended."""
+    """The calls since the start are counted under AWS's names for how they ended."""
     recent_s: float
-    """The last few seconds of real time, on the emulated clock."""
+    """The emulated clock advanced this far in the last few seconds of real time."""
     recent_outcomes: dict[str, int]
     programs: tuple[ProgramState, ...]
 
 
 def live_folder() -> Path:
+    """Return the folder of snapshots, and create it if it does not exist."""
     chosen = os.environ.get(FOLDER_VARIABLE)
     user = os.getuid() if hasattr(os, "getuid") else getpass.getuser()
     folder = Path(chosen) if chosen else Path(tempfile.gettempdir(), f"neuronscope-live-{user}")
@@ -91,8 +100,9 @@ def live_folder() -> Path:
         raise FileError(
             f"Cannot use the folder {folder}: {error.strerror}. Set {FOLDER_VARIABLE} to another."
         ) from error
-    # Anyone can make a folder of the default name first.
-    if not chosen and isinstance(user, int) and (found.st_uid != user or found.st_mode != stat.S_IFDIR | 0o700):
+    # Anyone can make a folder of the default name first, so its owner is checked where the system has user ids.
+    is_private = found.st_uid == user and found.st_mode == stat.S_IFDIR | 0o700
+    if not chosen and isinstance(user, int) and not is_private:
         raise FileError(f"{folder} is not private to you. Remove it, or set {FOLDER_VARIABLE} to another folder.")
     return folder
 
@@ -102,6 +112,7 @@ def snapshot_path(folder: Path, pid: int) -> Path:
 
 
 def write_snapshot(folder: Path, snapshot: Snapshot) -> None:
+    """Replace a process's snapshot in one step, so that no reader sees half of it."""
     temporary = folder / f".{snapshot.pid}.tmp"
     with open(temporary, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
         file.write(msgspec.json.encode(snapshot))
@@ -117,7 +128,7 @@ def _is_alive(snapshot: Snapshot) -> bool:
 
 
 def read_snapshots(folder: Path) -> list[Snapshot]:
-    """Those of living processes, oldest first. Those of dead ones are removed, and anything else is passed over."""
+    """Read the snapshots of living processes, oldest first. Remove those of dead ones, and skip any other file."""
     snapshots = []
     for path in folder.glob("*.json"):
         with suppress(OSError, msgspec.MsgspecError, UnicodeError):
