@@ -1,42 +1,86 @@
-"""The trace's record of device and on-chip memory: each buffer's owner, size and lifetime."""
+"""The trace's `buffers` table: the owner, size and lifetime of everything in device and on-chip memory."""
 
 from collections.abc import Iterator, Sequence
+
+from msgspec import Struct
 
 from neuronscope.runtime.compiler.program import Program
 from neuronscope.runtime.emulator.execution import Execution
 from neuronscope.runtime.emulator.operator_rows import Row
+from neuronscope.runtime.emulator.schedule import Schedule
 from neuronscope.runtime.emulator.timing import KernelWork
 
 
-def buffer_rows(program: Program, index: int, demands: Sequence[KernelWork], execution: Execution) -> Iterator[Row]:
-    stage, schedule = program.stages[index], execution.schedules[index]
-    slots = schedule.slots
+class _Lifetime(Struct, frozen=True, gc=False):
+    """The time from an instant of a stage's schedule to the end of a kernel. It recurs whenever that kernel runs."""
 
-    def rows(space: str, kind: str, name: str, owner: str, size_bytes: int, span: tuple[int, int] | None) -> list[Row]:
-        """From an instant to the end of a kernel, each time that it runs; without a span, for the whole execution."""
-        spans = [(0, execution.device_ns)]
-        if span:
-            spans = [(start + span[0], start + slots[span[1]].end_ns) for start in execution.starts_of(index, span[1])]
-        fields = {"stage": index, "space": space, "kind": kind, "name": name, "owner": owner, "size_bytes": size_bytes}
-        return [fields | {"start_ns": start, "end_ns": end} for start, end in spans if size_bytes and end > start]
+    start_ns: int
+    last_kernel: int
 
-    if index == 0:
-        yield from rows("hbm", "weights", "(parameters that no kernel reads)", "", program.idle_weight_bytes, None)
-    for buffer, placement in stage.plan.placements.items():
-        entry, kind = program.graph.buffers[buffer], placement.kind
-        name = entry.name or f"{entry.dtype}[{entry.elements}]"
-        if kind == "activations":
-            span, copies = (slots[placement.first].start_ns, placement.last), 1
-        else:
-            span, copies = None, 1 if kind == "weights" else program.options.microbatches
-        yield from rows("hbm", entry.purpose or kind, name, placement.owner, placement.hbm_bytes * copies, span)
-        yield from rows("sbuf", entry.purpose or kind, name, placement.owner, placement.on_chip_bytes, span)
+
+class _Allocation(Struct, frozen=True, gc=False):
+    """Some memory in HBM or SBUF, and what it holds."""
+
+    space: str
+    kind: str
+    name: str
+    owner: str
+    size_bytes: int
+    lifetime: _Lifetime | None = None
+    """An allocation without a lifetime lasts for the whole execution."""
+
+
+def buffer_rows(program: Program, stage: int, works: Sequence[KernelWork], execution: Execution) -> Iterator[Row]:
+    """Yield a row for each time that a stage holds something in memory."""
+    for allocation in _allocations(program, stage, works, execution.schedules[stage]):
+        if not allocation.size_bytes:
+            continue
+        for start_ns, end_ns in _spans_ns(allocation.lifetime, stage, execution):
+            if end_ns > start_ns:
+                yield {
+                    "stage": stage,
+                    "space": allocation.space,
+                    "kind": allocation.kind,
+                    "name": allocation.name,
+                    "owner": allocation.owner,
+                    "size_bytes": allocation.size_bytes,
+                    "start_ns": start_ns,
+                    "end_ns": end_ns,
+                }
+
+
+def _spans_ns(lifetime: _Lifetime | None, stage: int, execution: Execution) -> list[tuple[int, int]]:
+    if lifetime is None:
+        return [(0, execution.device_ns)]
+    end_ns = execution.schedules[stage].slots[lifetime.last_kernel].end_ns
+    offsets_ns = execution.starts_of(stage, lifetime.last_kernel)
+    return [(offset_ns + lifetime.start_ns, offset_ns + end_ns) for offset_ns in offsets_ns]
+
+
+def _allocations(
+    program: Program, stage: int, works: Sequence[KernelWork], schedule: Schedule
+) -> Iterator[_Allocation]:
+    """Yield the planned buffers of a stage, then its prefetched weights, and then the tiles of its kernels."""
+    if stage == 0:
+        yield _Allocation("hbm", "weights", "(parameters that no kernel reads)", "", program.idle_weight_bytes)
+
+    for number, placement in program.stages[stage].plan.placements.items():
+        buffer = program.graph.buffers[number]
+        kind = buffer.purpose or placement.kind
+        name = buffer.name or f"{buffer.dtype}[{buffer.elements}]"
+        lifetime = None
+        if placement.kind == "activations":
+            lifetime = _Lifetime(schedule.slots[placement.first].start_ns, placement.last)
+        # Each microbatch has its own inputs, outputs and cache.
+        copies = 1 if placement.kind in ("weights", "activations") else program.options.microbatches
+        yield _Allocation("hbm", kind, name, placement.owner, placement.hbm_bytes * copies, lifetime)
+        yield _Allocation("sbuf", kind, name, placement.owner, placement.on_chip_bytes, lifetime)
+
+    owners = [kernel[0].node.module for kernel in program.stages[stage].kernels]
     for prefetch in schedule.prefetches:
-        owner = stage.kernels[prefetch.kernel][0].node.module
-        yield from rows(
-            "sbuf", "weights", "(prefetched)", owner, prefetch.size_bytes, (prefetch.start_ns, prefetch.kernel)
-        )
-    for number, (kernel, demand) in enumerate(zip(stage.kernels, demands, strict=True)):
-        yield from rows(
-            "sbuf", "tiles", "(tiles)", kernel[0].node.module, demand.tile_bytes, (slots[number].start_ns, number)
-        )
+        lifetime = _Lifetime(prefetch.start_ns, prefetch.for_kernel)
+        yield _Allocation("sbuf", "weights", "(prefetched)", owners[prefetch.for_kernel], prefetch.size_bytes, lifetime)
+
+    for index, (owner, work) in enumerate(zip(owners, works, strict=True)):
+        lifetime = _Lifetime(schedule.slots[index].start_ns, index)
+        yield _Allocation("sbuf", "tiles", "(tiles)", owner, work.tile_bytes, lifetime)

@@ -8,33 +8,48 @@ from neuronscope.runtime.emulator.schedule import Prefetch, Schedule
 
 
 class Blame(Struct, gc=False):
+    """A kernel's part of the critical path."""
+
     time_ns: int = 0
     is_dma: bool = False
+    """The result waited for the kernel's transfers, and not for its compute."""
 
 
 def blame_kernels(schedule: Schedule) -> list[Blame]:
-    """Walk back from the end.
+    """Divide a schedule's time among its kernels, by walking back from the end.
 
     Usually a kernel is to blame for its own span. But if one waits for weights that DMA has been fetching without a
     pause, then the compute that ran meanwhile cost nothing: that time belongs to the kernels whose bytes were moving.
     """
-    during: dict[int, list[Prefetch]] = defaultdict(list)
+    prefetches_during: dict[int, list[Prefetch]] = defaultdict(list)
     for prefetch in schedule.prefetches:
-        during[prefetch.during].append(prefetch)
+        prefetches_during[prefetch.during_kernel].append(prefetch)
+
     blames = [Blame() for _ in schedule.slots]
-    waiting: int | None = None
+    waiting_kernel: int | None = None  # This is the later kernel, if any, that waits for its weights.
     next_start_ns = schedule.duration_ns
     for index in reversed(range(len(blames))):
-        slot, blame, fetches = schedule.slots[index], blames[index], during[index]
+        slot = schedule.slots[index]
         timing = slot.timing
+        blame = blames[index]
+        prefetches = prefetches_during[index]
         own_dma_ns = timing.load_ns - slot.prefetched_ns + timing.store_ns
-        fetched_ns = sum(fetch.end_ns - fetch.start_ns for fetch in fetches if fetch.kernel <= (waiting or 0))
-        if waiting is not None and own_dma_ns + fetched_ns == next_start_ns - slot.start_ns:
-            blame.time_ns, blame.is_dma = own_dma_ns, bool(timing.transfer_ns)
-            for fetch in fetches:
-                blames[fetch.kernel].time_ns += fetch.end_ns - fetch.start_ns
+        other_ns = next_start_ns - slot.start_ns - own_dma_ns
+        if waiting_kernel is not None and _prefetching_ns(prefetches, waiting_kernel) == other_ns:
+            # DMA never paused, so this kernel answers only for its own transfers.
+            blame.time_ns = own_dma_ns
+            blame.is_dma = bool(timing.transfer_ns)
+            for prefetch in prefetches:
+                blames[prefetch.for_kernel].time_ns += prefetch.end_ns - prefetch.start_ns
         else:
-            blame.time_ns, blame.is_dma = slot.end_ns - slot.start_ns, own_dma_ns >= timing.compute_ns
-            waiting = index if blame.is_dma and slot.prefetched_ns < timing.early_ns else None
+            blame.time_ns = slot.end_ns - slot.start_ns
+            blame.is_dma = own_dma_ns >= timing.compute_ns
+            waits_for_weights = blame.is_dma and slot.prefetched_ns < timing.prefetchable_ns
+            waiting_kernel = index if waits_for_weights else None
         next_start_ns = slot.start_ns
     return blames
+
+
+def _prefetching_ns(prefetches: list[Prefetch], last_kernel: int) -> int:
+    """Add up the time of the prefetches for kernels up to and including `last_kernel`."""
+    return sum(prefetch.end_ns - prefetch.start_ns for prefetch in prefetches if prefetch.for_kernel <= last_kernel)

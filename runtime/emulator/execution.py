@@ -8,80 +8,111 @@ from neuronscope.runtime.emulator.host_fallback import copy_ns
 from neuronscope.runtime.emulator.schedule import Schedule, schedule_stage
 from neuronscope.runtime.emulator.timing import KernelWork
 from neuronscope.runtime.hardware.device import Device
-from neuronscope.runtime.ir.graph import PERSISTENT_KINDS
+from neuronscope.runtime.ir.graph import PERSISTENT_KINDS, Graph
 from neuronscope.traces.settings.dtypes import SIZE_BYTES
+from neuronscope.traces.units import NS_PER_US
 
 
 class Execution(Struct, frozen=True, kw_only=True):
+    """The timing of one call of a program."""
+
     schedules: list[Schedule]
+    """Each stage has one schedule, which it follows for every microbatch."""
     starts_ns: list[list[int]]
-    """When each stage starts each microbatch."""
+    """Each stage starts each microbatch, or each batch whose gradients are accumulated, at these times."""
     looped_kernels: int | None
-    """With accumulated gradients, the kernels that run at each of those starts. The rest follow the last."""
+    """With accumulated gradients, this many kernels run at each of those starts. The rest follow only the last."""
     device_ns: int
     queued_ns: int | None
+    """With calls queued, one completes this often. It is None where each call needs the last one's result."""
     launch_ns: int
     input_copy_ns: int
     output_copy_ns: int
 
     def starts_of(self, stage: int, kernel: int) -> list[int]:
-        is_once = self.looped_kernels is not None and kernel >= self.looped_kernels
-        return self.starts_ns[stage][-1:] if is_once else self.starts_ns[stage]
+        """Return those starts of a stage after which the kernel runs."""
+        runs_once = self.looped_kernels is not None and kernel >= self.looped_kernels
+        return self.starts_ns[stage][-1:] if runs_once else self.starts_ns[stage]
 
 
 def program_work(program: Program) -> list[list[KernelWork]]:
-    return [core_of(program.device).stage_work(stage, program.graph, program.options) for stage in program.stages]
+    """Return the work of each kernel of each stage. It does not depend on the calibrated constants."""
+    core = core_of(program.device)
+    return [core.stage_work(stage, program.graph, program.options) for stage in program.stages]
 
 
-def dma_bytes_per_s(program: Program, device: Device) -> float:
-    """Cores on one chip share its memory, which holds them back only on Inf1 and, barely, on Trn2."""
+def schedule_execution(program: Program, works: list[list[KernelWork]], device: Device) -> Execution:
+    """Place a program's work in time. `device` is the program's own, except when calibration tries other constants."""
     options = program.options
-    sharing = min(device.cores_per_chip, options.tp * options.dp * (1 if device.pins_pipeline_weights else options.pp))
-    own = device.bandwidth_bytes_per_s * device.constants.dma_efficiency
-    return min(own, device.chip_bandwidth_bytes_per_s / sharing)
-
-
-def schedule_execution(program: Program, demands: list[list[KernelWork]], device: Device) -> Execution:
-    """`device` is the program's own, except when calibration tries other constants."""
-    options, graph, constants = program.options, program.graph, device.constants
+    graph = program.graph
     core = core_of(device)
-    rate = dma_bytes_per_s(program, device)
-    looped = program.stages[0].looped_kernels if options.grad_accum > 1 else None
+    dma_bytes_per_s = _dma_bytes_per_s(program, device)
+    looped_kernels = program.stages[0].looped_kernels if options.grad_accum > 1 else None
     schedules = [
-        schedule_stage(stage_demand, stage.plan, core, rate, overlap=options.overlap, barrier=looped)
-        for stage_demand, stage in zip(demands, program.stages, strict=True)
+        schedule_stage(stage_works, stage.plan, core, dma_bytes_per_s, overlap=options.overlap, barrier=looped_kernels)
+        for stage_works, stage in zip(works, program.stages, strict=True)
     ]
-    start_ns, finish_ns = core.start_ns, core.finish_ns
-    ready_ns = [start_ns] * options.microbatches
-    starts_ns = []
-    for schedule in schedules:
-        starts, free_ns = [], 0
-        for microbatch, arrival_ns in enumerate(ready_ns):
-            starts.append(max(arrival_ns, free_ns))
-            ready_ns[microbatch] = free_ns = starts[-1] + schedule.duration_ns
-        starts_ns.append(starts)
-    slowest_ns = max(schedule.duration_ns for schedule in schedules)
-    if looped:
-        loop_ns = schedules[0].slots[looped - 1].end_ns + round(constants.kernel_gap_us * 1000)
-        starts_ns = [[start_ns + loop_ns * repeat for repeat in range(options.grad_accum)]]
-        slowest_ns += loop_ns * (options.grad_accum - 1)
-        ready_ns = [start_ns + slowest_ns]
 
-    on_host = {view.buffer: node.host_reason for node in graph.nodes for view in node.written}
-    returned = {view for view in graph.outputs if graph.buffers[view.buffer].kind not in PERSISTENT_KINDS}
+    slowest_stage_ns = max(schedule.duration_ns for schedule in schedules)
+    if looped_kernels:
+        gap_ns = round(device.constants.kernel_gap_us * NS_PER_US)
+        loop_ns = schedules[0].slots[looped_kernels - 1].end_ns + gap_ns
+        starts_ns = [[core.start_ns + loop_ns * repeat for repeat in range(options.grad_accum)]]
+        slowest_stage_ns += loop_ns * (options.grad_accum - 1)
+        end_ns = core.start_ns + slowest_stage_ns
+    else:
+        starts_ns = _pipeline_starts_ns(schedules, options.microbatches, core.start_ns)
+        end_ns = starts_ns[-1][-1] + schedules[-1].duration_ns
+
+    queued_ns = core.start_ns + slowest_stage_ns * options.microbatches + core.finish_ns
     input_bytes = sum(buffer.size_bytes for buffer in graph.buffers if buffer.kind == "input")
-    output_bytes = sum(
-        view.distinct_elements * SIZE_BYTES[view.dtype] for view in returned if not on_host.get(view.buffer)
-    )
     return Execution(
         schedules=schedules,
         starts_ns=starts_ns,
-        looped_kernels=looped,
-        device_ns=ready_ns[-1] + finish_ns,
-        queued_ns=None
-        if graph.workload.phase == "decode"
-        else start_ns + slowest_ns * options.microbatches + finish_ns,
-        launch_ns=round(constants.launch_us * 1000),
+        looped_kernels=looped_kernels,
+        device_ns=end_ns + core.finish_ns,
+        queued_ns=None if graph.workload.phase == "decode" else queued_ns,
+        launch_ns=round(device.constants.launch_us * NS_PER_US),
         input_copy_ns=copy_ns(input_bytes * options.microbatches * options.grad_accum, device),
-        output_copy_ns=copy_ns(output_bytes * options.microbatches, device),
+        output_copy_ns=copy_ns(_returned_bytes(graph) * options.microbatches, device),
     )
+
+
+def _dma_bytes_per_s(program: Program, device: Device) -> float:
+    """Return one core's DMA rate.
+
+    The cores of a chip share its memory, which holds them back only on Inf1 and, barely, on Trn2. Pipeline stages
+    that keep their weights on chip do not compete for it.
+    """
+    options = program.options
+    competing_stages = 1 if device.pins_pipeline_weights else options.pp
+    competing_cores = min(device.cores_per_chip, options.tp * options.dp * competing_stages)
+    own_bytes_per_s = device.bandwidth_bytes_per_s * device.constants.dma_efficiency
+    return min(own_bytes_per_s, device.chip_bandwidth_bytes_per_s / competing_cores)
+
+
+def _pipeline_starts_ns(schedules: list[Schedule], microbatches: int, first_start_ns: int) -> list[list[int]]:
+    """Return when each stage starts each microbatch: as soon as that has arrived and the stage is free."""
+    starts_ns = []
+    arrivals_ns = [first_start_ns] * microbatches
+    for schedule in schedules:
+        stage_starts_ns = []
+        free_ns = 0
+        for arrival_ns in arrivals_ns:
+            start_ns = max(arrival_ns, free_ns)
+            stage_starts_ns.append(start_ns)
+            free_ns = start_ns + schedule.duration_ns
+        starts_ns.append(stage_starts_ns)
+        arrivals_ns = [start_ns + schedule.duration_ns for start_ns in stage_starts_ns]
+    return starts_ns
+
+
+def _returned_bytes(graph: Graph) -> int:
+    """Count the bytes of the outputs that are copied to the host: not those that stay, nor those that it made."""
+    host_reasons = {view.buffer: node.host_reason for node in graph.nodes for view in node.written}
+    size_bytes = 0
+    for view in set(graph.outputs):
+        stays_on_device = graph.buffers[view.buffer].kind in PERSISTENT_KINDS
+        if not stays_on_device and not host_reasons.get(view.buffer):
+            size_bytes += view.distinct_elements * SIZE_BYTES[view.dtype]
+    return size_bytes

@@ -8,56 +8,74 @@ from msgspec import Struct
 from neuronscope.runtime.compiler.fuse import Kernel
 from neuronscope.runtime.hardware.device import Device
 from neuronscope.runtime.ir.graph import FIXED_KINDS, Graph
+from neuronscope.traces.units import NS_PER_US
 
 
 class HostFallback(Struct, frozen=True, gc=False):
-    """One operator's part in a trip to the host. Neighbours on the host share their copies and their launch."""
+    """The work of one operator on the host. Consecutive operators there share their copies and their launch."""
 
     flops: int
     size_bytes: int
+    """The operator reads and writes this much of the host's memory."""
     to_host_bytes: int
     to_device_bytes: int
     relaunches: bool
+    """The device stopped for the host's operators, and must be started again after this one."""
 
 
-def trips_of(kernels: Sequence[Kernel], graph: Graph) -> dict[int, HostFallback]:
-    """By kernel. The host has the weights and inputs already, and hands back its results to the caller itself."""
-    on_host = [kernel[0].work.role == "host" for kernel in kernels]
-    if not any(on_host):
+def find_fallbacks(kernels: Sequence[Kernel], graph: Graph) -> dict[int, HostFallback]:
+    """Return the work of each kernel that runs on the host, by the kernel's index.
+
+    The host has the weights and the inputs already. It copies a result to the device only if a later kernel there
+    reads it, since it hands the program's outputs to the caller itself.
+    """
+    is_on_host = [kernel[0].work.role == "host" for kernel in kernels]
+    if not any(is_on_host):
         return {}
-    on_device = [index for index, is_host in enumerate(on_host) if not is_host]
-    last_read = {read.view.buffer: index for index in on_device for item in kernels[index] for read in item.reads}
-    held = {buffer for buffer, entry in enumerate(graph.buffers) if entry.kind in (*FIXED_KINDS, "input")}
-    trips = {}
+    on_device = [index for index in range(len(kernels)) if not is_on_host[index]]
+    last_device_reader = {}
+    for index in on_device:
+        for operator in kernels[index]:
+            for access in operator.reads:
+                last_device_reader[access.view.buffer] = index
+
+    held_by_host = {number for number, buffer in enumerate(graph.buffers) if buffer.kind in (*FIXED_KINDS, "input")}
+    fallbacks = {}
     for index, kernel in enumerate(kernels):
         writes = [access for operator in kernel for access in operator.writes]
-        if not on_host[index]:
-            held -= {access.view.buffer for access in writes}
+        if not is_on_host[index]:
+            held_by_host -= {access.view.buffer for access in writes}
             continue
         reads = kernel[0].reads
-        trips[index] = HostFallback(
+        copied_to_host = [access for access in reads if access.view.buffer not in held_by_host]
+        copied_to_device = [access for access in writes if last_device_reader.get(access.view.buffer, 0) > index]
+        interrupts_device = bool(on_device) and on_device[0] < index < on_device[-1]
+        fallbacks[index] = HostFallback(
             flops=kernel[0].work.flops,
             size_bytes=sum(access.size_bytes for access in (*reads, *writes)),
-            to_host_bytes=sum(access.size_bytes for access in reads if access.view.buffer not in held),
-            to_device_bytes=sum(access.size_bytes for access in writes if last_read.get(access.view.buffer, 0) > index),
-            relaunches=bool(on_device) and on_device[0] < index < on_device[-1] and not on_host[index + 1],
+            to_host_bytes=sum(access.size_bytes for access in copied_to_host),
+            to_device_bytes=sum(access.size_bytes for access in copied_to_device),
+            relaunches=interrupts_device and not is_on_host[index + 1],
         )
-        held |= {access.view.buffer for access in (*reads, *writes)}
-    return trips
+        held_by_host |= {access.view.buffer for access in (*reads, *writes)}
+    return fallbacks
 
 
 def copy_ns(size_bytes: int, device: Device) -> int:
-    rate_gb_per_s = device.constants.host_copy_gb_per_s
-    return ceil(size_bytes / rate_gb_per_s) if rate_gb_per_s else 0
+    """Return the time of a copy between host and device. It takes none if they share their memory."""
+    bytes_per_ns = device.constants.host_copy_gb_per_s  # One GB a second is one byte a nanosecond.
+    return ceil(size_bytes / bytes_per_ns) if bytes_per_ns else 0
 
 
-def trip_ns(trip: HostFallback, device: Device, restart_ns: int) -> list[int]:
-    """For each of `HOST_ACTIVITIES`."""
+def activity_durations_ns(fallback: HostFallback, device: Device, restart_ns: int) -> list[int]:
+    """Return the time of each of `HOST_ACTIVITIES`. The device takes `restart_ns` to finish and to start again."""
     constants = device.constants
-    launch_ns = round(constants.launch_us * 1000) + restart_ns
+    arithmetic_ns = fallback.flops / constants.host_gflops
+    memory_ns = fallback.size_bytes / constants.host_memory_gb_per_s
+    launch_ns = round(constants.launch_us * NS_PER_US) + restart_ns
     return [
-        copy_ns(trip.to_host_bytes, device),
-        ceil(max(trip.flops / constants.host_gflops, trip.size_bytes / constants.host_memory_gb_per_s, 1)),
-        copy_ns(trip.to_device_bytes, device),
-        launch_ns * trip.relaunches,
+        copy_ns(fallback.to_host_bytes, device),
+        ceil(max(arithmetic_ns, memory_ns, 1)),
+        copy_ns(fallback.to_device_bytes, device),
+        launch_ns if fallback.relaunches else 0,
     ]

@@ -5,68 +5,119 @@ documentation). Among n members, a gather has each send (n - 1) / n of the buffe
 """
 
 from math import ceil, isqrt, log2
+from typing import NamedTuple
 
 from neuronscope.runtime.hardware.device import Device
 from neuronscope.runtime.ops.work import ceil_div
 from neuronscope.traces.errors import InputError
-from neuronscope.traces.units import MIB, NS_PER_S
+from neuronscope.traces.units import MIB, NS_PER_S, NS_PER_US
 
 MAX_MESH_BYTES = MIB
+"""A buffer of up to this size may be exchanged in one step, with each rank sending to every other."""
 ON_CHIP_SHARE = 56.7 / 272
 """Cores on one chip exchange data at this share of their DMA rate: AWS's nccom-test sample has 56.7 GB/s for two."""
 
 
-def _steps(chips: int, device: Device) -> int:
-    """Hops in turn for one pass over `chips` neighbouring chips."""
+class _Level(NamedTuple):
+    """One level of a collective: how many members exchange data there, and at what rate."""
+
+    members: int
+    bytes_per_s: float
+
+
+class _Levels(NamedTuple):
+    """A collective runs among the cores of each chip, then the chips of each server, and then the servers."""
+
+    cores: _Level
+    chips: _Level
+    servers: _Level
+
+
+def link_ns(op: str, size_bytes: int, ranks: int, device: Device, cores_apart: int = 1) -> float:
+    """Return the time of a collective among `ranks` cores, on a buffer whose whole size is `size_bytes`.
+
+    A `send` goes to one neighbour, from `ranks` cores at once. If the members lie several cores apart, the cores
+    between them run the same collective at the same time, and so share the links.
+    """
+    constants = device.constants
+    fixed_ns = constants.collective_us * NS_PER_US
+    hop_ns = constants.hop_us * NS_PER_US
+    if op == "neuronscope.send":
+        senders_per_chip = min(ranks, device.cores_per_chip)
+        bytes_per_s = _chip_link_bytes_per_s(device) * _port_share(2, device)
+        return fixed_ns + hop_ns + size_bytes * senders_per_chip / bytes_per_s * NS_PER_S
+
+    is_all_reduce = op == "neuronscope.all_reduce"
+    levels = _levels_of(ranks, cores_apart, device)
+    passes = 2 if is_all_reduce else 1
+    hops = _hops(levels.chips.members, device) + levels.servers.members - 1
+    moving_s = sum(size_bytes * (level.members - 1) / level.members / level.bytes_per_s for level in levels)
+    stepwise_ns = passes * (hops * hop_ns + moving_s * NS_PER_S)
+    if size_bytes > MAX_MESH_BYTES:
+        return fixed_ns + stepwise_ns
+
+    # For small buffers, a mesh is quicker: in one step, each rank sends all that it has to every other.
+    own_bytes = size_bytes if is_all_reduce else size_bytes / ranks
+    mesh_ns = own_bytes * (ranks - 1) / _mesh_bytes_per_s(levels) * NS_PER_S
+    return fixed_ns + min(stepwise_ns, mesh_ns)
+
+
+def _chip_link_bytes_per_s(device: Device) -> float:
+    """Return the rate that a chip reaches over all its ports together."""
+    if device.link_bytes_per_s is None:
+        raise InputError(f"{device.name} has no link between its cores. Add link_gb_per_s to its device file.")
+    return device.link_bytes_per_s * device.constants.link_efficiency
+
+
+def _levels_of(ranks: int, cores_apart: int, device: Device) -> _Levels:
+    ranks_per_chip = ceil_div(device.cores_per_chip, cores_apart)
+    chips = ceil_div(ranks, ranks_per_chip)
+    chips_per_server = min(chips, device.server_chips or chips)
+    servers = ceil_div(chips, chips_per_server)
+
+    # On a line of chips, every group passes over the same links. Otherwise only the groups of one chip share them.
+    is_line = device.topology in ("ring", "chain")
+    groups_per_link = cores_apart if is_line else min(cores_apart, device.cores_per_chip)
+    chip_bytes_per_s = _chip_link_bytes_per_s(device) / groups_per_link * _port_share(chips_per_server, device)
+    server_bytes_per_s = (device.server_link_bytes_per_s or 1) * device.constants.link_efficiency * chips_per_server
+    return _Levels(
+        cores=_Level(min(ranks, ranks_per_chip), device.bandwidth_bytes_per_s * ON_CHIP_SHARE),
+        chips=_Level(chips_per_server, chip_bytes_per_s),
+        servers=_Level(servers, server_bytes_per_s),
+    )
+
+
+def _mesh_bytes_per_s(levels: _Levels) -> float:
+    """Return the rate of the slowest link between chips that a group uses, or the rate on chip if it uses none."""
+    rates = [level.bytes_per_s for level in (levels.chips, levels.servers) if level.members > 1]
+    return min(rates, default=levels.cores.bytes_per_s)
+
+
+def _hops(chips: int, device: Device) -> int:
+    """Count the hops, one after another, of one pass over `chips` neighbouring chips."""
     if chips == 1:
         return 0
     if device.topology == "switch":
         return 1
-    return ceil(log2(chips)) if device.topology == "torus" else chips - 1
+    if device.topology == "torus":
+        return ceil(log2(chips))
+    return chips - 1
 
 
-def _link_share(chips: int, device: Device) -> float:
-    """The share of a chip's ports that lead to others of the group. A line or an open patch has edges."""
-    all_chips = min(device.cores // device.cores_per_chip, device.server_chips or device.cores)
-    if device.topology == "switch" or (chips >= all_chips and device.topology != "chain"):
+def _port_share(chips: int, device: Device) -> float:
+    """Return the share of a chip's ports that lead to other chips in a group of `chips`.
+
+    A group that fills a ring or a torus uses every port. A smaller one has edges, where ports lead out of it.
+    """
+    server_chips = min(device.cores // device.cores_per_chip, device.server_chips or device.cores)
+    is_closed = chips >= server_chips and device.topology != "chain"
+    if device.topology == "switch" or is_closed:
         return 1.0
     if device.topology != "torus":
         return 0.5
-    side = isqrt(all_chips)
-    return 0.25 if chips < side else 0.5 if chips == side else 0.75
-
-
-def link_ns(op: str, size_bytes: int, ranks: int, device: Device, apart: int = 1) -> float:
-    """`size_bytes` is the whole buffer. A `send` goes to one neighbour, from `ranks` cores at once.
-
-    With `apart`, the members lie that many cores from one another, and the cores between them do the same at once.
-    """
-    constants = device.constants
-    if device.link_bytes_per_s is None:
-        raise InputError(f"{device.name} has no link between its cores. Add link_gb_per_s to its device file.")
-    link_bytes_per_s = device.link_bytes_per_s * constants.link_efficiency
-    fixed_ns, hop_ns = constants.collective_us * 1000, constants.hop_us * 1000
-    if op == "neuronscope.send":
-        sharing = min(ranks, device.cores_per_chip)
-        return fixed_ns + hop_ns + size_bytes * sharing / (link_bytes_per_s * _link_share(2, device)) * NS_PER_S
-    passes = 2 if op == "neuronscope.all_reduce" else 1
-    on_a_chip = ceil_div(device.cores_per_chip, apart)
-    chips = ceil_div(ranks, on_a_chip)
-    link_bytes_per_s /= apart if device.topology in ("ring", "chain") else min(apart, device.cores_per_chip)
-    near = min(chips, device.server_chips or chips)
-    servers = ceil_div(chips, near)
-    # Within each chip, then among the chips of a server, then among servers.
-    levels = [
-        (min(ranks, on_a_chip), device.bandwidth_bytes_per_s * ON_CHIP_SHARE),
-        (near, link_bytes_per_s * _link_share(near, device)),
-        (servers, (device.server_link_bytes_per_s or 1) * constants.link_efficiency * near),
-    ]
-    moving_s = sum(size_bytes * (members - 1) / members / rate for members, rate in levels)
-    in_steps_ns = passes * ((_steps(near, device) + servers - 1) * hop_ns + moving_s * NS_PER_S)
-    if size_bytes > MAX_MESH_BYTES:
-        return fixed_ns + in_steps_ns
-    # For small buffers, a mesh is quicker: in one step, each rank sends all that it has to every other.
-    own_bytes = size_bytes if op == "neuronscope.all_reduce" else size_bytes / ranks
-    slowest = min(rate for members, rate in (levels[:1] if chips == 1 else levels[1:]) if members > 1)
-    at_once_ns = own_bytes * (ranks - 1) / slowest * NS_PER_S
-    return fixed_ns + min(in_steps_ns, at_once_ns)
+    side = isqrt(server_chips)
+    if chips < side:
+        return 0.25  # The group is part of one row.
+    if chips == side:
+        return 0.5  # The group is a whole row, which closes on itself.
+    return 0.75

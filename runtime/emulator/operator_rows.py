@@ -1,112 +1,156 @@
-"""The trace's row for each operator, and its intervals on each lane."""
+"""The trace's `ops` table: each operator's work, and its part of the time. docs/formats.md describes the columns."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from neuronscope.runtime.compiler.fuse import Kernel
-from neuronscope.runtime.emulator.critical_path import Blame
-from neuronscope.runtime.emulator.schedule import Slot
-from neuronscope.runtime.emulator.timing import KernelWork
+from neuronscope.runtime.compiler.fuse import CountedNode, Kernel
+from neuronscope.runtime.compiler.program import Program
+from neuronscope.runtime.emulator.critical_path import Blame, blame_kernels
+from neuronscope.runtime.emulator.execution import Execution
+from neuronscope.runtime.emulator.timing import KernelWork, Timing
+from neuronscope.runtime.ir.graph import Node
 from neuronscope.runtime.ops.work import is_multiplication, split
-from neuronscope.traces.schema import HOST_ACTIVITIES
+from neuronscope.traces.schema import COUNT_COLUMNS, OVERHEAD_ROW
 
 Row = dict[str, Any]
 _MAX_SHAPES_SHOWN = 6
 
 
-def waited_transfers_ns(demand: KernelWork, slot: Slot) -> list[int]:
-    """Each transfer's time within the kernel, after what was prefetched."""
-    pairs = list(zip(demand.transfers, slot.timing.transfer_ns, strict=True))
-    early = split(slot.prefetched_ns, [ns * transfer.early_bytes // transfer.size_bytes for transfer, ns in pairs])
-    return [ns - early_ns for (_, ns), early_ns in zip(pairs, early, strict=True)]
+def operator_rows(program: Program, stage: int, works: Sequence[KernelWork], execution: Execution) -> Iterator[Row]:
+    """Yield a row for each operator of a stage, in order. The caller numbers the rows."""
+    schedule = execution.schedules[stage]
+    kernels = program.stages[stage].kernels
+    first_kernel = sum(len(earlier.kernels) for earlier in program.stages[:stage])
+    stage_durations_ns = [each.duration_ns for each in execution.schedules]
+    is_slowest_stage = stage == stage_durations_ns.index(max(stage_durations_ns))
+    blames = blame_kernels(schedule)
 
-
-def kernel_rows(
-    kernel: Kernel, demand: KernelWork, slot: Slot, blame: Blame, repeats: int, critical_repeats: int
-) -> Iterator[Row]:
-    """The kernel runs `repeats` times, once for each microbatch, and `critical_repeats` of them hold up the result."""
-    timing = slot.timing
-    busy: list[Counter[str]] = [Counter() for _ in kernel]
-    arithmetic: Counter[str] = Counter()
-    for phase, (start_ns, end_ns) in zip(demand.phases, timing.phase_spans_ns, strict=True):
-        busy[phase.position][phase.engine] += end_ns - start_ns
-        if phase.flops:
-            arithmetic[phase.engine] += end_ns - start_ns
-    engine = arithmetic.most_common(1)[0][0] if arithmetic else None
-    counted = [phase for phase in demand.phases if phase.engine == engine and phase.flops]
-    engine_dtype = max(counted, key=lambda phase: phase.ideal_ns).dtype if counted else None
-
-    dma_ns = [0] * len(kernel)
-    for transfer, ns in zip(demand.transfers, timing.transfer_ns, strict=True):
-        dma_ns[transfer.position] += ns
-    weights = [own.total() + ns * blame.is_dma for own, ns in zip(busy, dma_ns, strict=True)]
-    times_ns = split(blame.time_ns * critical_repeats, weights)
-    busiest = sum(busy, Counter()).most_common(1) or [("dma", 0)]
-
-    for position, operator in enumerate(kernel):
-        node, work = operator.node, operator.work
-        phases = [phase for phase in demand.phases if phase.position == position]
-        transfers = [transfer for transfer in demand.transfers if transfer.position == position]
-        products = [step for step in work.steps if is_multiplication(step)]
-        shown = node.operands[:_MAX_SHAPES_SHOWN]
-        counts = {
-            "model_flops": round(work.model_flops * node.unique_share) if work.modelled else None,
-            "flops": work.flops if work.modelled else None,
-            "engine_flops": sum(phase.flops for phase in phases if phase.engine == engine),
-            "tensor_flops": sum(phase.flops for phase in phases if phase.engine == "tensor"),
-            "padded_flops": sum(phase.padded_flops for phase in phases),
-            "min_bytes": sum(access.size_bytes for access in (*operator.reads, *operator.writes)),
-            "hbm_bytes": sum(transfer.size_bytes for transfer in transfers),
-            "weight_bytes": sum(transfer.size_bytes for transfer in transfers if transfer.kind == "weights"),
-            "spill_bytes": sum(transfer.size_bytes for transfer in transfers if transfer.kind == "activations"),
-            "written_bytes": sum(transfer.size_bytes for transfer in transfers if transfer.is_store),
+    for index, (kernel, work, slot) in enumerate(zip(kernels, works, schedule.slots, strict=True)):
+        starts_ns = execution.starts_of(stage, index)
+        repeats = len(starts_ns)
+        # The critical path runs through every stage once, and through the slowest for every microbatch.
+        critical_repeats = repeats if is_slowest_stage else 1
+        place = {
+            "kernel": first_kernel + index,
+            "stage": stage,
+            "ranks": program.options.tp,
+            "start_ns": starts_ns[0] + slot.start_ns,
+            "duration_ns": starts_ns[-1] - starts_ns[0] + slot.end_ns - slot.start_ns,
         }
-        yield {name: count and count * repeats for name, count in counts.items()} | {
+        for row in _kernel_rows(kernel, work, slot.timing, blames[index], repeats, critical_repeats):
+            yield row | place
+
+
+def overhead_row(ops: list[Row], device_ns: int, ranks: int) -> Row:
+    """Make the row for the time that no operator has: the device's start and finish, and the gaps between kernels."""
+    return dict.fromkeys(COUNT_COLUMNS, 0) | {
+        "op": OVERHEAD_ROW,
+        "module": "",
+        "kernel": ops[-1]["kernel"] + 1 if ops else 0,
+        "stage": 0,
+        "ranks": ranks,
+        "limiter": "overhead",
+        "start_ns": 0,
+        "duration_ns": device_ns,
+        "time_ns": device_ns - sum(row["time_ns"] for row in ops),
+        "modelled": True,
+    }
+
+
+def _kernel_rows(
+    kernel: Kernel, work: KernelWork, timing: Timing, blame: Blame, repeats: int, critical_repeats: int
+) -> Iterator[Row]:
+    """Yield the rows of a kernel that runs `repeats` times, of which `critical_repeats` hold up the result."""
+    engine, engine_dtype = _main_engine(work, timing)
+    busy_ns = _busy_ns(len(kernel), work, timing)
+
+    # The operators share the kernel's time in proportion to how long each keeps the limiting hardware busy.
+    own_ns = [by_engine.total() for by_engine in busy_ns]
+    if blame.is_dma:
+        for transfer, duration_ns in zip(work.transfers, timing.transfer_ns, strict=True):
+            own_ns[transfer.position] += duration_ns
+    times_ns = split(blame.time_ns * critical_repeats, own_ns)
+
+    is_limited_by_dma = blame.is_dma and not work.collective
+    for position, operator in enumerate(kernel):
+        node = operator.node
+        counts = _counts(operator, position, work, engine)
+        row: Row = {name: None if count is None else count * repeats for name, count in counts.items()}
+        yield row | {
             "op": node.op,
             "module": node.module,
             "source": node.source or None,
-            "shapes": ", ".join(map(str, shown))
-            + ", …" * (len(node.operands) > len(shown))
-            + "".join(f" → {view}" for view in node.written[:1]),
-            "dtype": products[0].dtype if products else node.output.dtype,
+            "shapes": _describe_shapes(node),
+            "dtype": _computing_dtype(operator),
             "engine": engine,
             "engine_dtype": engine_dtype,
-            "limiter": "dma"
-            if blame.is_dma and not demand.collective
-            else (busy[position].most_common(1) or busiest)[0][0],
+            "limiter": "dma" if is_limited_by_dma else _busiest_engine(busy_ns, position),
             "time_ns": times_ns[position],
-            "modelled": work.modelled,
+            "modelled": operator.work.modelled,
             "host_reason": node.host_reason,
         }
 
 
-def kernel_intervals(demand: KernelWork, slot: Slot) -> Iterator[tuple[int, str, str, int, int, int | None]]:
-    """Position of the operator, lane, activity, start, end and bytes. Each stands for all of that step's tiles."""
-    timing = slot.timing
-    if demand.trip:
-        sizes = demand.trip.to_host_bytes, None, demand.trip.to_device_bytes, None
-        for activity, (start_ns, end_ns), size_bytes in zip(HOST_ACTIVITIES, timing.phase_spans_ns, sizes, strict=True):
-            yield 0, "host", activity, slot.start_ns + start_ns, slot.start_ns + end_ns, size_bytes
-        return
-    for phase, (start_ns, end_ns) in zip(demand.phases, timing.phase_spans_ns, strict=True):
-        activity = (
-            "compute"
-            if phase.flops
-            else {"tensor": "transpose", "link": "transfer", "gpsimd": "compute"}.get(phase.engine, "copy")
-        )
-        yield (
-            phase.position,
-            phase.engine,
-            activity,
-            slot.compute_start_ns + start_ns,
-            slot.compute_start_ns + end_ns,
-            None,
-        )
-    cursors_ns = {False: slot.start_ns, True: slot.end_ns - timing.store_ns}
-    waited = waited_transfers_ns(demand, slot)
-    for transfer, whole_ns, ns in zip(demand.transfers, timing.transfer_ns, waited, strict=True):
-        start_ns = cursors_ns[transfer.is_store]
-        cursors_ns[transfer.is_store] += ns
-        activity = f"{'store' if transfer.is_store else 'load'} {transfer.kind}"
-        yield transfer.position, "dma", activity, start_ns, start_ns + ns, transfer.size_bytes * ns // whole_ns
+def _main_engine(work: KernelWork, timing: Timing) -> tuple[str | None, str | None]:
+    """Return the engine that spends the longest on a kernel's arithmetic, and the type of its longest step."""
+    arithmetic_ns: Counter[str] = Counter()
+    for step, (start_ns, end_ns) in zip(work.steps, timing.step_spans_ns, strict=True):
+        if step.flops:
+            arithmetic_ns[step.engine] += end_ns - start_ns
+    if not arithmetic_ns:
+        return None, None
+    engine = max(arithmetic_ns, key=arithmetic_ns.__getitem__)
+    own_steps = [step for step in work.steps if step.engine == engine and step.flops]
+    return engine, max(own_steps, key=lambda step: step.ideal_ns).dtype
+
+
+def _busy_ns(operators: int, work: KernelWork, timing: Timing) -> list[Counter[str]]:
+    """Return how long each operator of a kernel keeps each engine busy."""
+    busy_ns: list[Counter[str]] = [Counter() for _ in range(operators)]
+    for step, (start_ns, end_ns) in zip(work.steps, timing.step_spans_ns, strict=True):
+        busy_ns[step.position][step.engine] += end_ns - start_ns
+    return busy_ns
+
+
+def _busiest_engine(busy_ns: list[Counter[str]], position: int) -> str:
+    """Name an operator's busiest engine. One that uses none takes its kernel's, and failing that, DMA."""
+    by_engine = busy_ns[position] or sum(busy_ns, Counter())
+    return max(by_engine, key=by_engine.__getitem__, default="dma")
+
+
+def _counts(operator: CountedNode, position: int, work: KernelWork, main_engine: str | None) -> dict[str, int | None]:
+    """Return the `COUNT_COLUMNS` of one run of an operator. Its FLOPs are unknown if it has no cost rule."""
+    steps = [step for step in work.steps if step.position == position]
+    transfers = [transfer for transfer in work.transfers if transfer.position == position]
+    is_modelled = operator.work.modelled
+    return {
+        "model_flops": round(operator.work.model_flops * operator.node.unique_share) if is_modelled else None,
+        "flops": operator.work.flops if is_modelled else None,
+        "engine_flops": sum(step.flops for step in steps if step.engine == main_engine),
+        "tensor_flops": sum(step.flops for step in steps if step.engine == "tensor"),
+        "padded_flops": sum(step.padded_flops for step in steps),
+        "min_bytes": sum(access.size_bytes for access in (*operator.reads, *operator.writes)),
+        "hbm_bytes": sum(transfer.size_bytes for transfer in transfers),
+        "weight_bytes": sum(transfer.size_bytes for transfer in transfers if transfer.kind == "weights"),
+        "spill_bytes": sum(transfer.size_bytes for transfer in transfers if transfer.kind == "activations"),
+        "written_bytes": sum(transfer.size_bytes for transfer in transfers if transfer.is_store),
+    }
+
+
+def _computing_dtype(operator: CountedNode) -> str:
+    """Return the type of an operator's first matmul, or that of its result if it has none."""
+    for step in operator.work.steps:
+        if is_multiplication(step):
+            return step.dtype
+    return operator.node.output.dtype
+
+
+def _describe_shapes(node: Node) -> str:
+    """Write out the operands and the first result, as in `fp32[2, 3], fp32[3, 5] → fp32[2, 5]`."""
+    text = ", ".join(map(str, node.operands[:_MAX_SHAPES_SHOWN]))
+    if len(node.operands) > _MAX_SHAPES_SHOWN:
+        text += ", …"
+    if node.written:
+        text += f" → {node.output}"
+    return text

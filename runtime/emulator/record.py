@@ -1,142 +1,63 @@
 """Emulate a program, and write what happened as a trace."""
 
-from collections import defaultdict
-from collections.abc import Iterator
-from typing import Any
-
-import numpy as np
 import pyarrow as pa
 from msgspec.structs import asdict
 
 from neuronscope.runtime.compiler.program import Program
 from neuronscope.runtime.emulator.buffer_rows import buffer_rows
-from neuronscope.runtime.emulator.critical_path import blame_kernels
 from neuronscope.runtime.emulator.execution import Execution, program_work, schedule_execution
-from neuronscope.runtime.emulator.operator_rows import Row, kernel_intervals, kernel_rows
-from neuronscope.runtime.emulator.timing import KernelWork
+from neuronscope.runtime.emulator.interval_rows import interval_tables
+from neuronscope.runtime.emulator.operator_rows import Row, operator_rows, overhead_row
 from neuronscope.runtime.hardware.device import Device
 from neuronscope.runtime.hardware.error_band import error_band
 from neuronscope.traces.notes import Note
-from neuronscope.traces.schema import (
-    COUNT_COLUMNS,
-    OVERHEAD_ROW,
-    TABLES,
-    Hardware,
-    Manifest,
-    ProgramRecord,
-    Trace,
-    make_table,
-)
+from neuronscope.traces.schema import Hardware, Manifest, ProgramRecord, Trace, make_table
 from neuronscope.traces.settings.dtypes import SIZE_BYTES
 from neuronscope.traces.units import format_bytes
 
 
 def emulate(program: Program) -> Trace:
-    """A trace of one execution."""
-    demands = program_work(program)
-    execution = schedule_execution(program, demands, program.device)
-    rows: dict[str, list[Row]] = {"ops": [], "buffers": [], "executions": [{}]}
+    """Return the trace of one execution of a program."""
+    works = program_work(program)
+    execution = schedule_execution(program, works, program.device)
+
+    ops: list[Row] = []
+    buffers: list[Row] = []
     intervals = [make_table("intervals", [])]
-    for index, stage_demands in enumerate(demands):
-        intervals += _record_stage(program, index, stage_demands, execution, rows["ops"])
-        rows["buffers"] += buffer_rows(program, index, stage_demands, execution)
-    rows["ops"].append(_overhead_row(rows["ops"], execution.device_ns, program.options.tp))
-    for table in rows.values():
-        for row in table:
-            row["program"] = 0
-    dtypes = {row[column] for row in rows["ops"] for column in ("dtype", "engine_dtype") if row.get(column)}
-    tables = {name: make_table(name, rows[name]) if name in rows else pa.concat_tables(intervals) for name in TABLES}
+    for stage, stage_works in enumerate(works):
+        intervals.extend(interval_tables(program, stage, stage_works, execution, first_row=len(ops)))
+        ops.extend(operator_rows(program, stage, stage_works, execution))
+        buffers.extend(buffer_rows(program, stage, stage_works, execution))
+    ops.append(overhead_row(ops, execution.device_ns, program.options.tp))
+    for number, row in enumerate(ops):
+        row["row"] = number
+    for row in ops + buffers:
+        row["program"] = 0
+
+    tables = {
+        "ops": make_table("ops", ops),
+        "intervals": pa.concat_tables(intervals),
+        "buffers": make_table("buffers", buffers),
+        "executions": make_table("executions", [{"program": 0}]),
+    }
+    dtypes = {row[column] for row in ops for column in ("dtype", "engine_dtype") if row.get(column)}
     return Trace(Manifest(programs=(program_record(program, execution, dtypes),)), tables)
 
 
-def _record_stage(
-    program: Program, index: int, demands: list[KernelWork], execution: Execution, ops: list[Row]
-) -> list[pa.Table]:
-    """Adds to `ops`, and gives the intervals."""
-    schedule, kernels = execution.schedules[index], program.stages[index].kernels
-    durations_ns = [each.duration_ns for each in execution.schedules]
-    is_slowest = index == durations_ns.index(max(durations_ns))
-    first_kernel = sum(len(stage.kernels) for stage in program.stages[:index])
-    blames = blame_kernels(schedule)
-    first_rows: list[int] = []
-    spans: dict[int, list[tuple[Any, ...]]] = defaultdict(list)  # By how often they occur.
-    for number, (kernel, demand, slot) in enumerate(zip(kernels, demands, schedule.slots, strict=True)):
-        first_rows.append(len(ops))
-        starts_ns = execution.starts_of(index, number)
-        place = {
-            "kernel": first_kernel + number,
-            "stage": index,
-            "ranks": program.options.tp,
-            "start_ns": starts_ns[0] + slot.start_ns,
-            "duration_ns": starts_ns[-1] - starts_ns[0] + slot.end_ns - slot.start_ns,
-        }
-        # The critical path runs through every stage once, and through the slowest for every microbatch.
-        for row in kernel_rows(
-            kernel, demand, slot, blames[number], len(starts_ns), len(starts_ns) if is_slowest else 1
-        ):
-            ops.append(row | place | {"row": len(ops)})
-        spans[len(starts_ns)] += [(first_rows[-1] + at, *rest) for at, *rest in kernel_intervals(demand, slot)]
-    for prefetch in schedule.prefetches:
-        consumer = max(demands[prefetch.kernel].transfers, key=lambda transfer: transfer.early_bytes).position
-        spans[len(execution.starts_of(index, prefetch.kernel))].append(
-            (
-                first_rows[prefetch.kernel] + consumer,
-                "dma",
-                "prefetch weights",
-                prefetch.start_ns,
-                prefetch.end_ns,
-                prefetch.size_bytes,
-            )
-        )
-    starts = list(enumerate(execution.starts_ns[index]))
-    return [table for count, own in spans.items() for table in _intervals(own, index, starts[-count:])]
-
-
-def _intervals(spans: list[tuple[Any, ...]], stage: int, starts: list[tuple[int, int]]) -> Iterator[pa.Table]:
-    """The same spans for each microbatch, from its start."""
-    schema, spans = TABLES["intervals"], [span for span in spans if span[4] > span[3]]
-    names = "row", "lane", "activity", "start_ns", "end_ns", "size_bytes"
-    columns = {name: pa.array([span[at] for span in spans], schema.field(name).type) for at, name in enumerate(names)}
-    for microbatch, offset_ns in starts:
-        same = {
-            name: np.full(len(spans), value)
-            for name, value in (("program", 0), ("stage", stage), ("microbatch", microbatch))
-        }
-        shifted = {name: columns[name].to_numpy() + offset_ns for name in ("start_ns", "end_ns")}
-        yield pa.table(columns | same | shifted, schema=schema)
-
-
-def _overhead_row(ops: list[Row], device_ns: int, ranks: int) -> Row:
-    """The device's start and finish, and the gaps between kernels."""
-    return dict.fromkeys(COUNT_COLUMNS, 0) | {
-        "row": len(ops),
-        "op": OVERHEAD_ROW,
-        "module": "",
-        "kernel": ops[-1]["kernel"] + 1 if ops else 0,
-        "stage": 0,
-        "ranks": ranks,
-        "limiter": "overhead",
-        "start_ns": 0,
-        "duration_ns": device_ns,
-        "time_ns": device_ns - sum(row["time_ns"] for row in ops),
-        "modelled": True,
-    }
-
-
 def describe_hardware(device: Device, dtypes: set[str]) -> Hardware:
-    """Peaks are given for the device's own matmul types, and for `dtypes`."""
-    names = [dtype for dtype in SIZE_BYTES if dtype in dtypes or dtype in device.matmul_flops_per_s]
-    peaks = {
-        engine: {dtype: device.peak_flops_per_s(engine, dtype) for dtype in names} for engine in device.elements_per_s
-    }
-    tensor = {dtype: device.peak_flops_per_s("tensor", dtype) for dtype in names if device.matmul_dtype(dtype)}
+    """Describe a device for the trace, with its peaks for its own matmul types and for `dtypes`."""
+    listed = [dtype for dtype in SIZE_BYTES if dtype in dtypes or dtype in device.matmul_flops_per_s]
+    multiplied = [dtype for dtype in listed if device.matmul_dtype(dtype)]
+    peaks = {"tensor": {dtype: device.peak_flops_per_s("tensor", dtype) for dtype in multiplied}}
+    for engine in device.elements_per_s:
+        peaks[engine] = {dtype: device.peak_flops_per_s(engine, dtype) for dtype in listed}
     return Hardware(
         instance=device.name,
         chip=device.chip,
         core=device.core,
         cores=device.cores,
         lnc=device.lnc,
-        peak_flops_per_s={"tensor": tensor} | peaks,
+        peak_flops_per_s=peaks,
         bandwidth_bytes_per_s=device.bandwidth_bytes_per_s,
         chip_bandwidth_bytes_per_s=device.chip_bandwidth_bytes_per_s,
         memory_stacks=device.memory_stacks,
@@ -150,18 +71,13 @@ def describe_hardware(device: Device, dtypes: set[str]) -> Hardware:
 
 
 def program_record(program: Program, execution: Execution, dtypes: set[str]) -> ProgramRecord:
-    graph, options = program.graph, program.options
+    """Sum up an execution for the trace's manifest. `dtypes` are the types that its operators compute in."""
+    graph = program.graph
+    options = program.options
     band, basis = error_band(program.device, graph.workload, options)
     if any(node.host_reason or node.declared for node in graph.nodes):
-        band, basis = None, "no measured model had custom operators, or operators on the host"
-    notes, host_bytes = graph.notes, program.device.host_memory_bytes
-    if host_bytes is not None and program.weight_bytes > host_bytes:
-        notes += (
-            Note.warning(
-                f"the weights ({format_bytes(program.weight_bytes)}) exceed the host memory of "
-                f"{program.device.name} ({format_bytes(host_bytes)}), so loading them may fail. Use a size with more."
-            ),
-        )
+        band = None
+        basis = "no measured model had custom operators, or operators on the host"
     return ProgramRecord(
         name=graph.name,
         hardware=describe_hardware(program.device, dtypes),
@@ -182,5 +98,17 @@ def program_record(program: Program, execution: Execution, dtypes: set[str]) -> 
         queued_ns=execution.queued_ns,
         error_band=band,
         error_band_basis=basis,
-        notes=notes,
+        notes=graph.notes + _host_memory_notes(program),
     )
+
+
+def _host_memory_notes(program: Program) -> tuple[Note, ...]:
+    """Warn if the weights do not fit in the host's memory, through which they are loaded."""
+    host_bytes = program.device.host_memory_bytes
+    if host_bytes is None or program.weight_bytes <= host_bytes:
+        return ()
+    warning = Note.warning(
+        f"the weights ({format_bytes(program.weight_bytes)}) exceed the host memory of "
+        f"{program.device.name} ({format_bytes(host_bytes)}), so loading them may fail. Use a size with more."
+    )
+    return (warning,)

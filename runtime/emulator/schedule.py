@@ -11,38 +11,44 @@ from msgspec import Struct
 from neuronscope.runtime.compiler.memory import MemoryPlan
 from neuronscope.runtime.emulator.cores.base import Core
 from neuronscope.runtime.emulator.timing import KernelWork, Timing
+from neuronscope.traces.units import NS_PER_US
 
 PREFETCH_WINDOW_KERNELS = 64
-"""How far ahead the compiler looks for weights. It keeps the schedule linear in the number of kernels."""
+"""The compiler looks this far ahead for weights. The limit keeps scheduling linear in the number of kernels."""
 
 
 class Slot(Struct, gc=False):
-    """When a kernel ran. Its loads begin at its start, and its stores finish at its end."""
+    """A kernel's place in the schedule. Its loads begin at its start, and its stores finish at its end."""
 
     timing: Timing
     start_ns: int = 0
     compute_start_ns: int = 0
     end_ns: int = 0
     prefetched_ns: int = 0
+    """This much of its loading was done before it started."""
 
 
 class Prefetch(Struct, frozen=True, gc=False):
-    kernel: int
-    during: int
-    """The kernel that was running, or had just ended."""
+    """An early load of some of a kernel's weights."""
+
+    for_kernel: int
+    during_kernel: int
+    """This kernel was running at the time, or had just ended."""
     start_ns: int
     end_ns: int
     size_bytes: int
 
 
 class Schedule(Struct, frozen=True):
+    """One run through a stage's kernels. Times count from the start of the first."""
+
     slots: list[Slot]
     prefetches: list[Prefetch]
     duration_ns: int
 
 
 def schedule_stage(
-    demands: Sequence[KernelWork],
+    works: Sequence[KernelWork],
     plan: MemoryPlan,
     core: Core,
     dma_bytes_per_s: float,
@@ -50,63 +56,89 @@ def schedule_stage(
     overlap: bool,
     barrier: int | None = None,
 ) -> Schedule:
-    """Nothing is prefetched across a trip to the host, or across the kernel `barrier`."""
+    """Schedule the kernels of one stage. Nothing is prefetched across a host fallback or the kernel `barrier`."""
     device = core.device
-    timings = {demand: core.time_kernel(demand, dma_bytes_per_s) for demand in set(demands)}
-    slots = [Slot(timings[demand]) for demand in demands]
-    room_bytes = [
-        0 if demand.trip else (device.sbuf_bytes or 0) - max(plan.tile_bytes, demand.tile_bytes) - held_bytes
-        for demand, held_bytes in zip(demands, plan.on_chip_bytes, strict=True)
-    ]
-    if barrier is not None and barrier < len(room_bytes):
-        room_bytes[barrier] = 0
-    prefetcher = _Prefetcher(slots, room_bytes if overlap and device.sbuf_bytes else None)
-    gap_ns = round(device.constants.kernel_gap_us * 1000)
+    timings = {work: core.time_kernel(work, dma_bytes_per_s) for work in set(works)}
+    slots = [Slot(timings[work]) for work in works]
+    prefetcher = None
+    if overlap and device.sbuf_bytes:
+        prefetcher = _Prefetcher(slots, _prefetch_room_bytes(works, plan, device.sbuf_bytes, barrier))
+
+    gap_ns = round(device.constants.kernel_gap_us * NS_PER_US)
     now_ns = 0
     for index, slot in enumerate(slots):
         timing = slot.timing
-        load_ns, compute_ns = timing.load_ns - slot.prefetched_ns, timing.compute_ns
+        load_ns = timing.load_ns - slot.prefetched_ns
         dma_ns = load_ns + timing.store_ns
-        duration_ns = max(dma_ns, compute_ns) if overlap else dma_ns + compute_ns
-        slot.start_ns, slot.end_ns = now_ns, now_ns + duration_ns
+        duration_ns = max(dma_ns, timing.compute_ns) if overlap else dma_ns + timing.compute_ns
         # Where DMA takes longer, compute waits for loads at the start, and stores go on after its end.
-        slot.compute_start_ns = now_ns + ((duration_ns - compute_ns) * load_ns // dma_ns if dma_ns else 0)
+        wait_ns = (duration_ns - timing.compute_ns) * load_ns // dma_ns if dma_ns else 0
+        slot.start_ns = now_ns
+        slot.compute_start_ns = now_ns + wait_ns
+        slot.end_ns = now_ns + duration_ns
         now_ns = slot.end_ns + gap_ns
-        idle_ns = slot.start_ns + load_ns
-        if demands[index].collective:  # It moves its data with the same DMA engines.
-            idle_ns += int(device.constants.collective_dma_share * (duration_ns - dma_ns))
+        if prefetcher is None:
+            continue
+
+        # DMA is idle from the end of the kernel's loads to the start of the next kernel, except while it stores.
+        idle_from_ns = slot.start_ns + load_ns
+        if works[index].collective:
+            # A collective moves its data with the same DMA engines.
+            idle_from_ns += int(device.constants.collective_dma_share * (duration_ns - dma_ns))
         if timing.store_ns:
-            prefetcher.fill(index, idle_ns, slot.end_ns - timing.store_ns)
-            idle_ns = slot.end_ns
-        prefetcher.fill(index, idle_ns, now_ns)
-    return Schedule(slots, prefetcher.prefetches, slots[-1].end_ns if slots else 0)
+            prefetcher.fill(index, idle_from_ns, slot.end_ns - timing.store_ns)
+            idle_from_ns = slot.end_ns
+        prefetcher.fill(index, idle_from_ns, now_ns)
+
+    prefetches = prefetcher.prefetches if prefetcher else []
+    return Schedule(slots, prefetches, duration_ns=slots[-1].end_ns if slots else 0)
+
+
+def _prefetch_room_bytes(
+    works: Sequence[KernelWork], plan: MemoryPlan, sbuf_bytes: int, barrier: int | None
+) -> list[int]:
+    """Return how much of SBUF is free for prefetched weights during each kernel."""
+    reserved_tile_bytes = plan.tile_bytes
+    room_bytes = []
+    for index, (work, held_bytes) in enumerate(zip(works, plan.on_chip_bytes, strict=True)):
+        if work.fallback or index == barrier:
+            room_bytes.append(0)
+        else:
+            room_bytes.append(sbuf_bytes - max(reserved_tile_bytes, work.tile_bytes) - held_bytes)
+    return room_bytes
 
 
 class _Prefetcher:
-    def __init__(self, slots: list[Slot], room_bytes: list[int] | None) -> None:
+    """It spends DMA's idle time on the weights of later kernels, in the order in which they are needed."""
+
+    def __init__(self, slots: list[Slot], room_bytes: list[int]) -> None:
         self._slots = slots
-        self._next = 0 if room_bytes else len(slots)
-        self._room_bytes = room_bytes or []
+        self._room_bytes = room_bytes
+        self._next_kernel = 0
         self.prefetches: list[Prefetch] = []
 
-    def fill(self, running: int, start_ns: int, end_ns: int) -> None:
-        """Use an idle stretch of DMA, during or just after kernel `running`."""
-        self._next = max(self._next, running + 1)
-        last = min(len(self._slots), running + PREFETCH_WINDOW_KERNELS)
-        while start_ns < end_ns and self._next < last:
-            slot = self._slots[self._next]
+    def fill(self, running_kernel: int, start_ns: int, end_ns: int) -> None:
+        """Use a stretch of time in which DMA is idle, during or just after the running kernel."""
+        self._next_kernel = max(self._next_kernel, running_kernel + 1)
+        window_end = min(len(self._slots), running_kernel + PREFETCH_WINDOW_KERNELS)
+        while start_ns < end_ns and self._next_kernel < window_end:
+            slot = self._slots[self._next_kernel]
             timing = slot.timing
-            if slot.prefetched_ns == timing.early_ns:
-                self._next += 1
+            remaining_ns = timing.prefetchable_ns - slot.prefetched_ns
+            if not remaining_ns:
+                self._next_kernel += 1
                 continue
+
             # The bytes occupy SBUF until the kernel that needs them has ended.
-            rooms = self._room_bytes[running : self._next + 1]
-            fitting_ns = min(rooms) * timing.early_ns // timing.early_bytes
-            duration_ns = min(end_ns - start_ns, timing.early_ns - slot.prefetched_ns, fitting_ns)
+            occupied_kernels = slice(running_kernel, self._next_kernel + 1)
+            rooms_bytes = self._room_bytes[occupied_kernels]
+            until_full_ns = min(rooms_bytes) * timing.prefetchable_ns // timing.prefetchable_bytes
+            duration_ns = min(end_ns - start_ns, remaining_ns, until_full_ns)
             if duration_ns <= 0:
                 return
-            size_bytes = duration_ns * timing.early_bytes // timing.early_ns
-            self._room_bytes[running : self._next + 1] = [room - size_bytes for room in rooms]
-            self.prefetches.append(Prefetch(self._next, running, start_ns, start_ns + duration_ns, size_bytes))
+            size_bytes = duration_ns * timing.prefetchable_bytes // timing.prefetchable_ns
+            self._room_bytes[occupied_kernels] = [room_bytes - size_bytes for room_bytes in rooms_bytes]
+            prefetch = Prefetch(self._next_kernel, running_kernel, start_ns, start_ns + duration_ns, size_bytes)
+            self.prefetches.append(prefetch)
             slot.prefetched_ns += duration_ns
             start_ns += duration_ns

@@ -10,36 +10,55 @@ class EngineStep(Struct, frozen=True, gc=False):
     """One engine's part in one operator of a kernel."""
 
     position: int
+    """The step belongs to the operator at this position in the kernel."""
     engine: str
     ideal_ns: float
+    """The step takes this long at the engine's published rate."""
     dtype: str
     flops: int = 0
     padded_flops: int = 0
-    """What the systolic array does for it, padding included."""
+    """The systolic array does this many FLOPs for the step, padding included."""
     ns_per_stall_cycle: float = 0.0
-    """What one cycle of stall in each of its matmul instructions adds."""
+    """The step grows by this much if each of its matmul instructions stalls for one cycle."""
     overlap: float | None = None
-    """Its overlap with the phase before, where that is none or whole rather than the calibrated share."""
+    """This is 0 or 1 if the step overlaps the one before it not at all or wholly. None means the calibrated share."""
+
+
+class Collective(Struct, frozen=True, gc=False):
+    """An exchange of one buffer among a group of cores."""
+
+    op: str
+    size_bytes: int
+    """The size is that of the whole buffer, and not of one rank's part."""
+    ranks: int
+    cores_apart: int = 1
+    """Each member of the group lies this many cores from the next."""
 
 
 class KernelWork(Struct, frozen=True, cache_hash=True):
-    """It holds no calibrated constant and no buffer, so the kernels of repeated layers share one."""
+    """What one kernel asks of the engines, DMA, the links and the host.
 
-    phases: tuple[EngineStep, ...]
+    It holds no calibrated constant and names no buffer, so the kernels of repeated layers share one record.
+    """
+
+    steps: tuple[EngineStep, ...]
     transfers: tuple[Transfer, ...]
     tile_bytes: int
-    collective: tuple[str, int, int, int] | None = None
-    """Its operator, bytes and members, and how many cores apart they are."""
-    trip: HostFallback | None = None
+    """The kernel's tiles take this much of SBUF while it runs."""
+    collective: Collective | None = None
+    fallback: HostFallback | None = None
 
 
-class Timing(Struct, frozen=True):
-    phase_spans_ns: list[tuple[int, int]]
-    """Start and end of each phase, from the start of the kernel's compute."""
+class Timing(Struct, frozen=True, kw_only=True):
+    """How long each part of a `KernelWork` takes, before the kernel has a place in the schedule."""
+
+    step_spans_ns: list[tuple[int, int]]
+    """Each step starts and ends at these times, counted from the start of the kernel's compute."""
     compute_ns: int
-    transfer_ns: list[int]
-    load_ns: int
-    store_ns: int
-    early_ns: int
-    early_bytes: int
-    """The part of the loads that can be prefetched."""
+    transfer_ns: list[int] = []
+    """Each transfer takes this long."""
+    load_ns: int = 0
+    store_ns: int = 0
+    prefetchable_ns: int = 0
+    """This much of `load_ns` could be spent before the kernel starts."""
+    prefetchable_bytes: int = 0

@@ -1,4 +1,8 @@
-"""What every kind of core provides, and the timing that all kinds share."""
+"""What every kind of core provides, and the timing that all kinds share.
+
+A kernel is timed in two steps. `stage_work` counts what it asks of the hardware, at the published rates, and
+`time_kernel` turns that into time with the calibrated constants. Calibration repeats only the second step.
+"""
 
 from abc import ABC, abstractmethod
 from itertools import accumulate, pairwise
@@ -7,15 +11,15 @@ from math import ceil
 from neuronscope.runtime.compiler.fuse import Kernel
 from neuronscope.runtime.compiler.memory import TILE_SHARE
 from neuronscope.runtime.compiler.program import Stage
-from neuronscope.runtime.emulator.host_fallback import trip_ns, trips_of
+from neuronscope.runtime.emulator.host_fallback import HostFallback, activity_durations_ns, find_fallbacks
 from neuronscope.runtime.emulator.links import link_ns
-from neuronscope.runtime.emulator.timing import EngineStep, KernelWork, Timing
-from neuronscope.runtime.emulator.traffic import kernel_transfers
+from neuronscope.runtime.emulator.timing import Collective, EngineStep, KernelWork, Timing
+from neuronscope.runtime.emulator.traffic import kernel_traffic
 from neuronscope.runtime.hardware.device import Device
 from neuronscope.runtime.ir.graph import Graph, Node
 from neuronscope.traces.schema import HOST_ACTIVITIES
 from neuronscope.traces.settings.options import Options
-from neuronscope.traces.units import NS_PER_S
+from neuronscope.traces.units import NS_PER_S, NS_PER_US
 
 
 class Core(ABC):
@@ -34,6 +38,8 @@ class Core(ABC):
     def __init__(self, device: Device) -> None:
         self.device = device
 
+    # Each kind of core has its own answers to these three.
+
     @abstractmethod
     def engine_steps(self, kernel: Kernel, graph: Graph) -> tuple[EngineStep, ...]:
         """List what each engine does for a kernel, in order, with its time at the published rate."""
@@ -46,81 +52,132 @@ class Core(ABC):
         """Raise if `--auto-cast` cannot cast to this type. By default, a wider type stands in for a missing one."""
         return None
 
+    # The emulator calls these two.
+
     def stage_work(self, stage: Stage, graph: Graph, options: Options) -> list[KernelWork]:
         """Work out what each kernel asks of the engines, DMA, the links and the host."""
+        fallbacks = find_fallbacks(stage.kernels, graph)
         distinct: dict[KernelWork, KernelWork] = {}
-        demands, trips = [], trips_of(stage.kernels, graph)
+        works = []
         for index, kernel in enumerate(stage.kernels):
-            node, traffic = kernel[0].node, kernel_transfers(kernel, graph, stage.plan, index)
-            if index in trips:
-                phases = (EngineStep(0, "host", 0, node.output.dtype),) * len(HOST_ACTIVITIES)
-                demand = KernelWork(phases, (), 0, trip=trips[index])
-            elif kernel[0].work.role == "collective":
-                collective = _collective(node, graph, options)
-                demand = KernelWork((EngineStep(0, "link", 0, node.output.dtype),), *traffic, collective)
+            if index in fallbacks:
+                work = _host_work(kernel[0].node, fallbacks[index])
             else:
-                demand = KernelWork(self.engine_steps(kernel, graph), *traffic)
-            demands.append(distinct.setdefault(demand, demand))
-        return demands
+                work = self._device_work(stage, index, graph, options)
+            # Equal kernels share one record, which saves memory and makes looking it up quick.
+            works.append(distinct.setdefault(work, work))
+        return works
 
-    def time_kernel(self, demand: KernelWork, dma_bytes_per_s: float) -> Timing:
+    def time_kernel(self, work: KernelWork, dma_bytes_per_s: float) -> Timing:
         """Turn a kernel's work into time, with the calibrated constants."""
-        device = self.device
-        if demand.trip:
-            edges_ns = [0, *accumulate(trip_ns(demand.trip, device, self.finish_ns + self.start_ns))]
-            return Timing(list(pairwise(edges_ns)), edges_ns[-1], [], 0, 0, 0, 0)
-        constants = device.constants
-        spans: list[tuple[int, int]] = []
-        free_ns: dict[str, int] = {}
-        end_ns = previous_ns = 0
-        for phase in demand.phases:
-            stalled_ns = phase.ideal_ns + phase.ns_per_stall_cycle * constants.tile_stall_cycles
-            duration_ns = ceil(link_ns(*shared[:3], device, shared[3]) if (shared := demand.collective) else stalled_ns)
-            # Tiles flow from step to step, so a step starts before the last has ended, but cannot end before it.
-            hidden_ns = int(
-                (constants.engine_overlap if phase.overlap is None else phase.overlap) * min(duration_ns, previous_ns)
-            )
-            start_ns = max(end_ns - hidden_ns, free_ns.get(phase.engine, 0))
-            end_ns = free_ns[phase.engine] = start_ns + duration_ns
-            previous_ns = duration_ns
-            spans.append((start_ns, end_ns))
+        if work.fallback:
+            return self._time_fallback(work.fallback)
 
         transfer_ns = []
-        load_ns = store_ns = early_ns = early_bytes = 0
-        for transfer in demand.transfers:
-            duration_ns = max(
-                ceil(transfer.size_bytes / dma_bytes_per_s * NS_PER_S), transfer.instructions * self.least_transfer_ns
-            )
+        load_ns = store_ns = prefetchable_ns = prefetchable_bytes = 0
+        for transfer in work.transfers:
+            moving_ns = ceil(transfer.size_bytes / dma_bytes_per_s * NS_PER_S)
+            duration_ns = max(moving_ns, transfer.instructions * self.least_transfer_ns)
             transfer_ns.append(duration_ns)
             if transfer.is_store:
                 store_ns += duration_ns
             else:
                 load_ns += duration_ns
-                early_ns += duration_ns * transfer.early_bytes // transfer.size_bytes
-                early_bytes += transfer.early_bytes
-        return Timing(spans, end_ns, transfer_ns, load_ns, store_ns, early_ns, early_bytes)
+                prefetchable_ns += transfer.prefetchable_ns(duration_ns)
+                prefetchable_bytes += transfer.prefetchable_bytes
+
+        spans_ns = self._step_spans_ns(work)
+        return Timing(
+            step_spans_ns=spans_ns,
+            compute_ns=spans_ns[-1][1] if spans_ns else 0,
+            transfer_ns=transfer_ns,
+            load_ns=load_ns,
+            store_ns=store_ns,
+            prefetchable_ns=prefetchable_ns,
+            prefetchable_bytes=prefetchable_bytes,
+        )
+
+    # The compiler calls these two to divide a program into pipeline stages.
 
     def kernel_costs_ns(self, stage: Stage, graph: Graph, options: Options) -> list[float]:
-        """For balancing stages: each kernel alone, less the weights that a pipeline would hold on chip."""
-        device = self.device
-        held_share = 0.0
-        if device.pins_pipeline_weights:
-            weight_bytes = sum(item.size_bytes for item in stage.plan.placements.values() if item.kind == "weights")
-            held_share = min(1.0, options.pp * (device.sbuf_bytes or 0) * (1 - TILE_SHARE) / max(weight_bytes, 1))
-        rate = device.bandwidth_bytes_per_s * device.constants.dma_efficiency
-        timings = [self.time_kernel(demand, rate) for demand in self.stage_work(stage, graph, options)]
-        gap_ns = device.constants.kernel_gap_us * 1000
-        return [
-            max(item.compute_ns, item.load_ns + item.store_ns - held_share * item.early_ns) + gap_ns for item in timings
-        ]
+        """Estimate the time of each kernel alone, less that of loading the weights that a pipeline keeps on chip."""
+        constants = self.device.constants
+        dma_bytes_per_s = self.device.bandwidth_bytes_per_s * constants.dma_efficiency
+        gap_ns = constants.kernel_gap_us * NS_PER_US
+        pinned_share = self._pinned_weight_share(stage, options)
+        costs_ns = []
+        for work in self.stage_work(stage, graph, options):
+            timing = self.time_kernel(work, dma_bytes_per_s)
+            dma_ns = timing.load_ns + timing.store_ns - pinned_share * timing.prefetchable_ns
+            costs_ns.append(max(timing.compute_ns, dma_ns) + gap_ns)
+        return costs_ns
 
     def send_ns(self, size_bytes: int, ranks: int) -> float:
         """Return how long one stage of `ranks` cores takes to send a buffer to the next."""
         return link_ns("neuronscope.send", size_bytes, ranks, self.device)
 
+    def _device_work(self, stage: Stage, index: int, graph: Graph, options: Options) -> KernelWork:
+        kernel = stage.kernels[index]
+        transfers, tile_bytes = kernel_traffic(kernel, graph, stage.plan, index)
+        if kernel[0].work.role == "collective":
+            node = kernel[0].node
+            link_step = EngineStep(position=0, engine="link", ideal_ns=0, dtype=node.output.dtype)
+            return KernelWork((link_step,), transfers, tile_bytes, collective=_collective_of(node, graph, options))
+        return KernelWork(self.engine_steps(kernel, graph), transfers, tile_bytes)
 
-def _collective(node: Node, graph: Graph, options: Options) -> tuple[str, int, int, int]:
+    def _step_spans_ns(self, work: KernelWork) -> list[tuple[int, int]]:
+        """Return when each step starts and ends.
+
+        Tiles flow from one step to the next, so a step may start before the previous one has ended. It cannot end
+        before that one does, and it must wait until its own engine is free.
+        """
+        calibrated_overlap = self.device.constants.engine_overlap
+        spans_ns = []
+        engine_free_ns: dict[str, int] = {}
+        previous_end_ns = previous_duration_ns = 0
+        for step in work.steps:
+            duration_ns = self._step_duration_ns(step, work.collective)
+            overlap = calibrated_overlap if step.overlap is None else step.overlap
+            hidden_ns = int(overlap * min(duration_ns, previous_duration_ns))
+            start_ns = max(previous_end_ns - hidden_ns, engine_free_ns.get(step.engine, 0))
+            end_ns = start_ns + duration_ns
+            spans_ns.append((start_ns, end_ns))
+            engine_free_ns[step.engine] = end_ns
+            previous_end_ns = end_ns
+            previous_duration_ns = duration_ns
+        return spans_ns
+
+    def _step_duration_ns(self, step: EngineStep, collective: Collective | None) -> int:
+        device = self.device
+        if collective:
+            return ceil(link_ns(collective.op, collective.size_bytes, collective.ranks, device, collective.cores_apart))
+        return ceil(step.ideal_ns + step.ns_per_stall_cycle * device.constants.tile_stall_cycles)
+
+    def _time_fallback(self, fallback: HostFallback) -> Timing:
+        """Time an operator on the host, whose activities follow one another with no overlap."""
+        durations_ns = activity_durations_ns(fallback, self.device, restart_ns=self.finish_ns + self.start_ns)
+        edges_ns = list(accumulate(durations_ns, initial=0))
+        return Timing(step_spans_ns=list(pairwise(edges_ns)), compute_ns=edges_ns[-1])
+
+    def _pinned_weight_share(self, stage: Stage, options: Options) -> float:
+        """Return the share of the weights that would stay in SBUF if they were spread over the pipeline's cores."""
+        if not self.device.pins_pipeline_weights:
+            return 0.0
+        placements = stage.plan.placements.values()
+        weight_bytes = sum(placement.size_bytes for placement in placements if placement.kind == "weights")
+        room_bytes = options.pp * (self.device.sbuf_bytes or 0) * (1 - TILE_SHARE)
+        return min(1.0, room_bytes / max(weight_bytes, 1))
+
+
+def _host_work(node: Node, fallback: HostFallback) -> KernelWork:
+    """Describe an operator that runs on the host. It has a step for each activity there, and uses no DMA or SBUF."""
+    step = EngineStep(position=0, engine="host", ideal_ns=0, dtype=node.output.dtype)
+    return KernelWork(steps=(step,) * len(HOST_ACTIVITIES), transfers=(), tile_bytes=0, fallback=fallback)
+
+
+def _collective_of(node: Node, graph: Graph, options: Options) -> Collective:
+    """Find the group that an operator exchanges data in: the replicas for gradients, and otherwise a layer's ranks."""
     size_bytes = sum(graph.buffers[view.buffer].size_bytes for view in node.written)
     if node.op == "neuronscope.average_gradients":
-        return "neuronscope.all_reduce", size_bytes, options.dp, options.tp
-    return node.op, size_bytes, options.tp, 1
+        return Collective("neuronscope.all_reduce", size_bytes, ranks=options.dp, cores_apart=options.tp)
+    return Collective(node.op, size_bytes, ranks=options.tp)

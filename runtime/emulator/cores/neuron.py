@@ -1,69 +1,43 @@
-"""How long each step of a kernel keeps an engine busy at that engine's published rate.
+"""The NeuronCore: which engine does each step of a kernel, and for how long at that engine's published rate.
 
-Instruction costs are from AWS's NKI documentation (the architecture guides, and the ISA reference of release 2.26).
-Tiles are counted in closed form, so the size of a tensor costs the emulator nothing.
+In this module, `position` is the place of an operator in its kernel, and `share` is the part of that operator's work
+that a causal mask leaves to be computed.
 """
 
 from msgspec.structs import replace
 
-from neuronscope.runtime.compiler.fuse import MAX_ROW_ELEMENTS, CountedNode, Kernel
+from neuronscope.runtime.compiler.fuse import CountedNode, Kernel
 from neuronscope.runtime.emulator.cores.base import Core
-from neuronscope.runtime.emulator.timing import EngineStep
-from neuronscope.runtime.hardware.device import ARRAY_SIZE, Device
-from neuronscope.runtime.ir.graph import Graph, Node
-from neuronscope.runtime.ir.storage import FORMATS, Format
-from neuronscope.runtime.ops.work import (
-    MOVES,
-    ElementPass,
-    Matmul,
-    PassKind,
-    Routine,
-    Step,
-    ceil_div,
-    computed_share,
+from neuronscope.runtime.emulator.cores.neuron_costs import (
+    CUSTOM_STEP_CYCLES,
+    PASS_COSTS,
+    TensorCost,
+    dequantizing_passes,
+    matmul_cost,
+    pass_cycles,
+    transpose_cost,
 )
+from neuronscope.runtime.emulator.timing import EngineStep
+from neuronscope.runtime.hardware.device import ARRAY_FLOPS_PER_CYCLE, ARRAY_SIZE
+from neuronscope.runtime.ir.graph import Graph, Node
+from neuronscope.runtime.ir.storage import FORMATS
+from neuronscope.runtime.ops.work import MOVES, ElementPass, Matmul, Routine, Step, ceil_div, computed_share
 from neuronscope.traces.errors import InputError
 from neuronscope.traces.settings.dtypes import SIZE_BYTES
 from neuronscope.traces.units import NS_PER_S
 
-MIN_INSTRUCTION_CYCLES = 64
-PSUM_BANK_ELEMENTS = 512
-"""The longest run of the moving operand in one matmul instruction."""
-DEPENDENT_INSTRUCTION_CYCLES = 100
-"""Added where an instruction must wait for the one before it."""
-
-# AWS's custom-operator tutorial (neuron-customops/tutorials/customop-mlp-perf-opt.rst) runs ReLU on 196,608 elements
-# at 220.7 calls a second on one processor, and at 269.9 on eight. The difference is 7/8 of one processor's time.
-CUSTOM_STEP_CYCLES = (1 / 220.7 - 1 / 269.9) * 8 / 7 / 196_608 * 1.4e9
-"""GpSimd cycles for each FLOP or result of a C++ operator."""
-
-# kind: (engine, cycles for each element of a lane)
-_SWEEPS: dict[PassKind, tuple[str, int]] = {
-    "function": ("scalar", 1),
-    "bias": ("scalar", 1),
-    "scale": ("vector", 1),
-    "add": ("vector", 2),
-    "combine": ("vector", 2),
-    "reduce": ("vector", 1),
-    "scan": ("vector", 2),
-    "copy": ("vector", 1),
-    "fill": ("vector", 1),
-    "index": ("gpsimd", 1),
-}
-
-
 _UNSUPPORTED_VALUES = {"fp64": "float64 values", "complex64": "complex values", "complex128": "complex values"}
+_DEQUANTIZING_ENGINES = ("scalar", "vector")
 
 
 class NeuronCore(Core):
+    """A core with a systolic array for matmuls (Tensor), and Vector, Scalar and GpSimd engines for the rest."""
+
     # Both are from a NeuronCore-v2 profile in AWS's fused Mamba tutorial.
     start_ns = 16_900
     finish_ns = 5_100
     # This is from the Trainium2 architecture guide, and matches AWS's matmul profiles.
     least_transfer_ns = 600
-
-    def engine_steps(self, kernel: Kernel, graph: Graph) -> tuple[EngineStep, ...]:
-        return _kernel_steps(kernel, graph, self.device)
 
     def why_on_host(self, node: Node) -> str | None:
         if node.declared:
@@ -82,179 +56,167 @@ class NeuronCore(Core):
         if dtype not in self.device.matmul_flops_per_s:
             raise InputError(f"{self.device.chip} has no {dtype} arithmetic. Use --auto-cast-type bf16 or fp16.")
 
+    def engine_steps(self, kernel: Kernel, graph: Graph) -> tuple[EngineStep, ...]:
+        counted = [(position, step) for position, operator in enumerate(kernel) for step in operator.work.steps]
+        pending_casts = self._dequantizing_steps(kernel[0], graph)
+        lane_share = _lane_share(kernel[0])
+        steps: list[EngineStep] = []
+        for index, (position, step) in enumerate(counted):
+            operator = kernel[position]
+            share = computed_share(operator.work.causal)
+            following = counted[index + 1][1] if index + 1 < len(counted) else None
+            if isinstance(step, Routine):
+                steps.append(self._routine_step(position, step))
+            elif isinstance(step, Matmul):
+                steps += self._matmul_steps(position, step, share, operator.node, pending_casts)
+                pending_casts = []  # Only the kernel's first matmul waits for them.
+                if not _reads_from_psum(following):
+                    steps.append(self._pass_step(position, _copy_from_psum(step), share, lane_share))
+            elif step.kind == "transpose":
+                steps += self._transposing_steps(position, step.elements, step.dtype, share)
+            elif not _is_free(step, following, is_first=index == 0):
+                steps.append(self._pass_step(position, step, share, lane_share))
+        return tuple(steps)
 
-def _moving_cycles(length: int) -> int:
-    whole, rest = divmod(length, PSUM_BANK_ELEMENTS)
-    return whole * PSUM_BANK_ELEMENTS + (max(rest, MIN_INSTRUCTION_CYCLES) if rest else 0)
-
-
-def product_tiles(product: Matmul) -> tuple[int, int]:
-    """Cycles at the BF16 rate, and matmul instructions.
-
-    One side stays in the array, 128 x 128 at a time, while the other streams past, whichever way is cheaper.
-    A convolution is one product for each tap, with its channels as the inner axis, so few channels fill few rows.
-    Small groups share the array as blocks along its diagonal.
-    """
-    together = max(1, min(product.groups, ARRAY_SIZE // max(product.inner, product.columns, 1)))
-    inner, columns = product.inner * together, product.columns * together
-    repeats = product.count * product.taps * ceil_div(product.groups, together) * ceil_div(inner, ARRAY_SIZE)
-    layouts = [
-        (tiles * _moving_cycles(moving), tiles * ceil_div(moving, PSUM_BANK_ELEMENTS))
-        for staying, moving in ((columns, product.rows), (product.rows, columns))
-        for tiles in [repeats * ceil_div(staying, ARRAY_SIZE)]
-    ]
-    return min(layouts, key=lambda layout: layout[0] + layout[1] * MIN_INSTRUCTION_CYCLES)
-
-
-def sweep_cycles(sweep: ElementPass, cycles_each: float) -> float:
-    """A row stays in one lane, so fewer than 128 rows leave lanes idle."""
-    elements = ceil_div(sweep.elements, sweep.rounds)
-    if sweep.row:
-        row = min(sweep.row, MAX_ROW_ELEMENTS)
-        instructions, length = ceil_div(ceil_div(elements, row), ARRAY_SIZE), row
-    else:
-        instructions, length = 1, ceil_div(elements, ARRAY_SIZE)
-    each_round = instructions * max(length * cycles_each, MIN_INSTRUCTION_CYCLES) + DEPENDENT_INSTRUCTION_CYCLES
-    return sweep.rounds * each_round
-
-
-def _kernel_steps(kernel: Kernel, graph: Graph, device: Device) -> tuple[EngineStep, ...]:
-    steps = [(position, step) for position, operator in enumerate(kernel) for step in operator.work.steps]
-    phases: list[EngineStep] = []
-    dequantizing = _dequantizing_phases(kernel[0], graph, device)
-    lane_share = _lane_share(kernel[0])
-    for index, (position, step) in enumerate(steps):
-        operator = kernel[position]
-        share = computed_share(operator.work.causal)
-        following = steps[index + 1][1] if index + 1 < len(steps) else None
-        if isinstance(step, Routine):
-            phases.append(_routine_phase(position, step, device))
-        elif isinstance(step, Matmul):
-            # The array wants the inner axis across partitions. Weights and images lie so already; tokens do not.
-            if step.rows > 1 and "convolution" not in operator.node.op:
-                phases += _transposing_phases(position, step.count * step.rows * step.inner, step.dtype, share, device)
-            product = _tensor_phase(
-                position, product_tiles(_deepened(step, device)), step.flops, step.dtype, share, device
-            )
+    def _matmul_steps(
+        self, position: int, matmul: Matmul, share: float, node: Node, casts: list[EngineStep]
+    ) -> list[EngineStep]:
+        """List the steps that prepare a matmul's operands, and then the multiplication itself."""
+        steps = []
+        # The array needs the inner axis across its partitions. Weights and images lie so already; tokens do not.
+        if matmul.rows > 1 and "convolution" not in node.op:
+            left_elements = matmul.count * matmul.rows * matmul.inner
+            steps = self._transposing_steps(position, left_elements, matmul.dtype, share)
+        cost = matmul_cost(self._padded_to_tile_depth(matmul))
+        multiplication = self._tensor_step(position, cost, matmul.flops, matmul.dtype, share)
+        if casts:
             # Weights wait for no result, so the next tile is cast while this one is multiplied.
-            phases += [*dequantizing, replace(product, overlap=1)] if dequantizing else [product]
-            dequantizing = []
-            # Results land in PSUM. The next sweep reads them there; otherwise they must be copied out.
-            if not isinstance(following, ElementPass) or following.kind in MOVES:
-                results = step.count * step.groups * step.rows * step.columns
-                phases.append(
-                    _sweep_phase(position, ElementPass("bias", results, "fp32", 0), share, device, lane_share)
-                )
-        elif step.kind == "transpose":
-            phases += _transposing_phases(position, step.elements, step.dtype, share, device)
-        elif not _is_free(step, following, is_first=index == 0):
-            phases.append(_sweep_phase(position, step, share, device, lane_share))
-    return tuple(phases)
+            multiplication = replace(multiplication, overlap=1)
+        return [*steps, *casts, multiplication]
 
+    def _transposing_steps(self, position: int, elements: int, dtype: str, share: float) -> list[EngineStep]:
+        """List the two steps of a transpose: a run through the array, and a copy of the result out of PSUM."""
+        if self._speed_over_bf16(dtype) > 1:
+            dtype = "bf16"  # The fast modes do not transpose.
+        return [
+            self._tensor_step(position, transpose_cost(elements), 0, dtype, share),
+            self._pass_step(position, ElementPass("copy", elements, "fp32"), share),
+        ]
 
-def _speed_up(dtype: str, device: Device) -> float:
-    return device.peak_flops_per_s("tensor", dtype) / device.matmul_flops_per_s["bf16"]
+    def _dequantizing_steps(self, anchor: CountedNode, graph: Graph) -> list[EngineStep]:
+        """List the steps in which the Scalar and Vector engines share the casting of quantized operands."""
+        if anchor.node.multiplies_as:
+            return []  # The array takes both operands as they are stored.
+        rows = next((step.rows for step in anchor.work.steps if isinstance(step, Matmul)), 0)
+        elements = 0.0
+        for access in anchor.reads:
+            buffer = graph.buffers[access.view.buffer]
+            if buffer.stored_as:
+                passes = dequantizing_passes(FORMATS[buffer.stored_as], rows)
+                elements += access.size_bytes / buffer.element_bytes * passes
+        if not elements:
+            return []
+        device = self.device
+        elements_per_s = sum(
+            device.elements_per_s[engine] * device.cast_speed_8_bit.get(engine, 1) for engine in _DEQUANTIZING_ENGINES
+        )
+        ideal_ns = elements / elements_per_s * NS_PER_S
+        return [EngineStep(0, engine, ideal_ns, "int8", overlap=1) for engine in _DEQUANTIZING_ENGINES]
 
+    def _tensor_step(self, position: int, cost: TensorCost, flops: int, dtype: str, share: float) -> EngineStep:
+        """Time a run through the systolic array. `flops` is the useful arithmetic, of which a transpose has none."""
+        cycle_ns = ARRAY_FLOPS_PER_CYCLE / self.device.matmul_flops_per_s["bf16"] * NS_PER_S
+        padded_flops = round(ARRAY_FLOPS_PER_CYCLE * cost.cycles * share)
+        return EngineStep(
+            position=position,
+            engine="tensor",
+            ideal_ns=padded_flops / self.device.peak_flops_per_s("tensor", dtype) * NS_PER_S,
+            dtype=dtype,
+            flops=round(flops * share),
+            padded_flops=padded_flops if flops else 0,
+            ns_per_stall_cycle=cost.instructions * share * cycle_ns,
+        )
 
-def _deepened(product: Matmul, device: Device) -> Matmul:
-    """FP8 and MX are faster because a tile takes more of the inner axis, so a short one gains nothing."""
-    depth = ARRAY_SIZE * round(_speed_up(product.dtype, device))
-    return replace(product, inner=ceil_div(product.inner, depth) * depth) if depth > ARRAY_SIZE else product
+    def _pass_step(self, position: int, element_pass: ElementPass, share: float, lane_share: float = 1.0) -> EngineStep:
+        """Time an element pass that keeps `lane_share` of its engine's lanes busy."""
+        elements_per_s = self.device.elements_per_s
+        engine, cycles_each = PASS_COSTS[element_pass.kind]
+        if engine not in elements_per_s:
+            engine = "vector"
+        cycles = pass_cycles(element_pass, cycles_each / self._pass_speed(element_pass) / lane_share)
+        return EngineStep(
+            position=position,
+            engine=engine,
+            ideal_ns=cycles * share * ARRAY_SIZE / elements_per_s[engine] * NS_PER_S,
+            dtype=element_pass.dtype,
+            # An engine's peak counts one operation for each element, however much its instruction does to it.
+            flops=round(min(element_pass.flops, element_pass.elements) * share),
+            overlap=0 if element_pass.rounds > 1 else None,
+        )
+
+    def _routine_step(self, position: int, routine: Routine) -> EngineStep:
+        """Time an operator of the user's own, from the totals that were declared for it."""
+        device = self.device
+        has_engine = routine.engine == "tensor" or routine.engine in device.elements_per_s
+        engine = routine.engine if has_engine else "vector"
+        if routine.processors:
+            clock_hz = device.elements_per_s[engine] / ARRAY_SIZE
+            steps_per_s = clock_hz * routine.processors / CUSTOM_STEP_CYCLES
+            ideal_s = max(routine.flops, routine.results) / steps_per_s
+        else:
+            ideal_s = routine.flops / device.peak_flops_per_s(engine, routine.dtype)
+        padded_flops = routine.flops if engine == "tensor" else 0
+        return EngineStep(position, engine, ideal_s * NS_PER_S, routine.dtype, routine.flops, padded_flops)
+
+    def _pass_speed(self, element_pass: ElementPass) -> float:
+        """Return how many times faster a pass runs than it would on FP32 values."""
+        if SIZE_BYTES[element_pass.dtype] > 2:
+            return 1
+        fast_modes = self.device.speed_16_bit
+        if element_pass.kind == "add" and (element_pass.dtype == "bf16" or fast_modes):
+            return 2
+        return fast_modes.get(element_pass.kind, 1)
+
+    def _speed_over_bf16(self, dtype: str) -> float:
+        return self.device.peak_flops_per_s("tensor", dtype) / self.device.matmul_flops_per_s["bf16"]
+
+    def _padded_to_tile_depth(self, matmul: Matmul) -> Matmul:
+        """Round the inner axis up to whole tiles of the matmul's type.
+
+        FP8 and MX are faster because a tile takes more of the inner axis, so a short axis gains nothing from them.
+        """
+        depth = ARRAY_SIZE * round(self._speed_over_bf16(matmul.dtype))
+        if depth <= ARRAY_SIZE:
+            return matmul
+        return replace(matmul, inner=ceil_div(matmul.inner, depth) * depth)
 
 
 def _lane_share(anchor: CountedNode) -> float:
-    """A convolution's result has a channel in each lane, so what follows it leaves lanes idle if channels are few."""
+    """Return the share of the lanes that the kernel's element passes keep busy.
+
+    A convolution's result has one channel in each lane, so what follows it leaves lanes idle if channels are few.
+    """
     if "convolution" not in anchor.node.op or anchor.node.gradient:
         return 1.0
     channels = anchor.node.output.shape[1]
     return channels / (ceil_div(channels, ARRAY_SIZE) * ARRAY_SIZE)
 
 
-def _is_free(sweep: ElementPass, following: Step | None, *, is_first: bool) -> bool:
-    """A fused copy or cast only changes where and how a result is written; a function takes its bias with it."""
-    if sweep.kind == "bias":
+def _reads_from_psum(step: Step | None) -> bool:
+    """Say whether the step after a matmul reads its results in PSUM, where they land. If not, they are copied out."""
+    return isinstance(step, ElementPass) and step.kind not in MOVES
+
+
+def _copy_from_psum(matmul: Matmul) -> ElementPass:
+    """Describe the copy of a matmul's results out of PSUM, which costs the Scalar engine as much as adding a bias."""
+    results = matmul.count * matmul.groups * matmul.rows * matmul.columns
+    return ElementPass("bias", results, "fp32", flops_each=0)
+
+
+def _is_free(element_pass: ElementPass, following: Step | None, *, is_first: bool) -> bool:
+    """Say whether a pass is folded into the instruction of its neighbour."""
+    if element_pass.kind == "bias":
+        # The instruction that applies a function adds a bias as well.
         return isinstance(following, ElementPass) and following.kind == "function"
-    return sweep.kind == "copy" and not is_first
-
-
-def _routine_phase(position: int, routine: Routine, device: Device) -> EngineStep:
-    engine = routine.engine if routine.engine in ("tensor", *device.elements_per_s) else "vector"
-    if routine.processors:
-        steps_per_s = device.elements_per_s[engine] / ARRAY_SIZE * routine.processors / CUSTOM_STEP_CYCLES
-        ideal_s = max(routine.flops, routine.results) / steps_per_s
-    else:
-        ideal_s = routine.flops / device.peak_flops_per_s(engine, routine.dtype)
-    padded_flops = routine.flops if engine == "tensor" else 0
-    return EngineStep(position, engine, ideal_s * NS_PER_S, routine.dtype, routine.flops, padded_flops)
-
-
-def _dequantizing_phases(anchor: CountedNode, graph: Graph, device: Device) -> list[EngineStep]:
-    """Vector and Scalar share the casting of each quantized operand, unless the array takes both sides as they are."""
-    if anchor.node.multiplies_as:
-        return []
-    rows = next((step.rows for step in anchor.work.steps if isinstance(step, Matmul)), 0)
-    elements = sum(
-        access.size_bytes / buffer.element_bytes * _dequantizing_passes(FORMATS[buffer.stored_as], rows)
-        for access in anchor.reads
-        if (buffer := graph.buffers[access.view.buffer]).stored_as
-    )
-    engines = "scalar", "vector"
-    rate = sum(device.elements_per_s[engine] * device.cast_speed_8_bit.get(engine, 1) for engine in engines)
-    return [EngineStep(0, engine, elements / rate * NS_PER_S, "int8", overlap=1) for engine in engines if elements]
-
-
-def _dequantizing_passes(storage: Format, rows: int) -> float:
-    """A channel's scale is applied as results leave PSUM. A group's takes a second pass over the weights, or, where
-    the group fills the array's inner axis, over each tile's sums if those are fewer.
-    """
-    if not storage.scale_bits:
-        return 0
-    if storage.group is None:
-        return 1
-    return 1 + (min(1, rows / storage.group) if storage.group >= ARRAY_SIZE else 1)
-
-
-def _transposing_phases(position: int, elements: int, dtype: str, share: float, device: Device) -> list[EngineStep]:
-    cycles = max(ceil_div(elements, ARRAY_SIZE), MIN_INSTRUCTION_CYCLES)
-    dtype = "bf16" if _speed_up(dtype, device) > 1 else dtype  # The fast modes do not transpose.
-    copy_out = _sweep_phase(position, ElementPass("copy", elements, "fp32"), share, device)
-    return [_tensor_phase(position, (cycles, 0), 0, dtype, share, device), copy_out]
-
-
-def _tensor_phase(
-    position: int, tiles: tuple[int, int], flops: int, dtype: str, share: float, device: Device
-) -> EngineStep:
-    cycles, instructions = tiles
-    cycle_ns = 2 * ARRAY_SIZE**2 / device.matmul_flops_per_s["bf16"] * NS_PER_S
-    padded_flops = round(2 * ARRAY_SIZE**2 * cycles * share)
-    ideal_ns = padded_flops / device.peak_flops_per_s("tensor", dtype) * NS_PER_S
-    return EngineStep(
-        position,
-        "tensor",
-        ideal_ns,
-        dtype,
-        round(flops * share),
-        padded_flops if flops else 0,
-        instructions * share * cycle_ns,
-    )
-
-
-def _sweep_phase(
-    position: int, sweep: ElementPass, share: float, device: Device, lane_share: float = 1.0
-) -> EngineStep:
-    engine, cycles_each = _SWEEPS[sweep.kind]
-    engine = engine if engine in device.elements_per_s else "vector"
-    speed = 1.0
-    if SIZE_BYTES[sweep.dtype] <= 2:
-        is_fast_add = sweep.kind == "add" and (sweep.dtype == "bf16" or bool(device.speed_16_bit))
-        speed = 2 if is_fast_add else device.speed_16_bit.get(sweep.kind, 1)
-    ideal_ns = (
-        sweep_cycles(sweep, cycles_each / speed / lane_share)
-        * share
-        * ARRAY_SIZE
-        / device.elements_per_s[engine]
-        * NS_PER_S
-    )
-    # An engine's peak counts one operation for each element, however much its instruction does to it.
-    flops = round(min(sweep.flops, sweep.elements) * share)
-    return EngineStep(position, engine, ideal_ns, sweep.dtype, flops, overlap=0 if sweep.rounds > 1 else None)
+    # A fused copy or cast only changes where and how the previous step writes its result.
+    return element_pass.kind == "copy" and not is_first

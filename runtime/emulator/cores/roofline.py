@@ -9,6 +9,8 @@ from neuronscope.traces.units import NS_PER_S
 
 
 class RooflineCore(Core):
+    """A core with one peak rate for matmuls and another for all other arithmetic."""
+
     def engine_steps(self, kernel: Kernel, graph: Graph) -> tuple[EngineStep, ...]:
         engine_steps = []
         for position, operator in enumerate(kernel):

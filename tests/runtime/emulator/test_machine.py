@@ -7,7 +7,7 @@ from torch.nn import functional
 
 import neuronscope
 from helpers import meta, only_row, profiled
-from neuronscope.runtime.emulator.cores.neuron import product_tiles, sweep_cycles
+from neuronscope.runtime.emulator.cores.neuron_costs import matmul_cost, pass_cycles
 from neuronscope.runtime.hardware.catalog import find_device, instance_names
 from neuronscope.runtime.ops.work import ElementPass, Matmul
 from neuronscope.traces.errors import InputError
@@ -26,26 +26,26 @@ def busy_ns(tables, lane):
 
 
 @pytest.mark.parametrize(
-    ("product", "instructions", "cycles_each"),
+    ("matmul", "instructions", "cycles_each"),
     [
         (Matmul(4096, 8192, 8192, "bf16"), 32_768, 512),  # Whole tiles of 128 x 128 x 512.
         (Matmul(512, 129, 128, "bf16"), 2, 512),  # One more element costs a whole tile.
         (Matmul(512, 8, 128, "bf16"), 1, 512),  # A short inner axis saves nothing.
         (Matmul(1, 1024, 2048, "bf16"), 8 * 16, 64),  # Matrix by vector: 64 cycles a block.
-        (Matmul(1024, 3, 128, "bf16", taps=49), 49 * 2, 512),  # A product for each tap.
+        (Matmul(1024, 3, 128, "bf16", taps=49), 49 * 2, 512),  # A matmul for each tap.
         (Matmul(512, 1, 1, "bf16", taps=9, groups=256), 9 * 2, 512),  # Depthwise: 128 groups at a time.
     ],
 )
-def test_tile_costs(product, instructions, cycles_each):
-    assert product_tiles(product) == (instructions * cycles_each, instructions)
+def test_tile_costs(matmul, instructions, cycles_each):
+    assert matmul_cost(matmul) == (instructions * cycles_each, instructions)
 
 
-def test_sweep_costs():
+def test_element_pass_costs():
     waiting = 100
 
-    assert sweep_cycles(ElementPass("add", 128 * 1000, "fp32"), 2) == 2 * 1000 + waiting
-    assert sweep_cycles(ElementPass("scale", 5, "fp32"), 1) == 64 + waiting
-    assert sweep_cycles(ElementPass("reduce", 4096, "fp32", row=4096), 1) == 4096 + waiting  # One row uses one lane.
+    assert pass_cycles(ElementPass("add", 128 * 1000, "fp32"), 2) == 2 * 1000 + waiting
+    assert pass_cycles(ElementPass("scale", 5, "fp32"), 1) == 64 + waiting
+    assert pass_cycles(ElementPass("reduce", 4096, "fp32", row=4096), 1) == 4096 + waiting  # One row uses one lane.
 
 
 def test_fp32_runs_at_a_quarter_of_the_rate():
@@ -54,7 +54,7 @@ def test_fp32_runs_at_a_quarter_of_the_rate():
         for dtype in (BF16, torch.float32)
     )
 
-    tiles_ns = (8 * 8 * 1024 + 8 * 1024) / 2.8  # The product, and transposing its left side.
+    tiles_ns = (8 * 8 * 1024 + 8 * 1024) / 2.8  # The matmul, and transposing its left side.
 
     assert wide - narrow == pytest.approx(3 * tiles_ns, abs=2)
 
@@ -76,7 +76,7 @@ def test_what_does_not_fit_in_half_of_sbuf_spills(rows, spilled_mib):
     assert profiled(stack(2, 1024), meta(rows, 1024, dtype=BF16)).ops["spill_bytes"].sum() == spilled_mib * MIB
 
 
-def test_a_product_too_large_for_sbuf_reloads_its_tiles():
+def test_a_matmul_too_large_for_sbuf_reloads_its_tiles():
     row = only_row(profiled(torch.matmul, meta(4096, 8192, dtype=BF16), meta(8192, 8192, dtype=BF16)), "aten.matmul")
 
     # The sums are built in 2 x 4 blocks of 16 MiB.

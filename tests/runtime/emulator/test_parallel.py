@@ -26,9 +26,10 @@ def layers(count=8, width=2048, rows=2048, microbatches=1, **options):
 
 def test_stages_are_balanced_and_pass_their_results_on():
     whole, staged = layers(), layers(pp=4)
-    products, sends = (staged.ops[staged.ops["op"] == op] for op in ("aten.linear", "neuronscope.send"))
+    matmuls = staged.ops[staged.ops["op"] == "aten.linear"]
+    sends = staged.ops[staged.ops["op"] == "neuronscope.send"]
 
-    assert list(products["stage"]) == [0, 0, 1, 1, 2, 2, 3, 3]
+    assert list(matmuls["stage"]) == [0, 0, 1, 1, 2, 2, 3, 3]
     assert list(sends["min_bytes"]) == [2048 * 2048 * 2] * 3
     assert staged.peak.bytes_by_kind["weights"] == whole.summary.weight_bytes / 4
     assert staged.summary.device_time_s > whole.summary.device_time_s

@@ -86,10 +86,10 @@ def test_nothing_starts_before_its_inputs(graph, options):
     kernels = [kernel for stage in program.stages for kernel in stage.kernels]
 
     writers = {}
-    for row, (kernel, operator) in enumerate((number, item) for number, items in enumerate(kernels) for item in items):
-        for earlier_kernel, earlier in (
-            writers[read.view.buffer] for read in operator.reads if read.view.buffer in writers
-        ):
+    operators = [(number, operator) for number, kernel in enumerate(kernels) for operator in kernel]
+    for row, (kernel, operator) in enumerate(operators):
+        sources = [writers[read.view.buffer] for read in operator.reads if read.view.buffer in writers]
+        for earlier_kernel, earlier in sources:
             if earlier_kernel != kernel and {earlier, row} <= set(spans.index):
                 assert spans.at[row, "start_ns"] >= spans.at[earlier, "end_ns"]
             elif {earlier, row} <= set(computing.index):  # Fused: it follows tile by tile.
