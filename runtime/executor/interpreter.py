@@ -69,6 +69,7 @@ class Interpreter:
             memory = self._constants().copy()
             for view, tensor in zip(graph.inputs, inputs, strict=True):
                 memory.store(view, tensor.detach())
+            memory.copy_to_ranks((view.buffer for view in graph.inputs), self._ranks)
             self._run_nodes(memory, graph.nodes, self._dying)
             for view, tensor in zip(graph.inputs, inputs, strict=True):
                 if view.buffer in self._mutated and not has_layout(tensor, view):
@@ -84,6 +85,7 @@ class Interpreter:
         if self._loaded is None or self._loaded[0] != versions:
             graph = self._graph
             memory = Memory(graph.buffers, self._varying, loaded_values(graph, self._values))
+            memory.copy_to_ranks(self._values, self._ranks)
             needed = {
                 view.buffer for views in (graph.outputs, *(node.operands for node in graph.nodes)) for view in views
             }

@@ -26,6 +26,17 @@ class Memory:
     def copy(self) -> "Memory":
         return Memory(self._buffers, self._varying, dict(self._tensors))
 
+    def copy_to_ranks(self, buffers: Iterable[int], ranks: int) -> None:
+        """Give each rank its own copy of those of `buffers` that the ranks will update in different ways.
+
+        A weight or an input arrives as one tensor, which rank 0 keeps.
+        """
+        for buffer in self._varying.intersection(buffers):
+            by_rank = self._tensors[buffer]
+            whole = by_rank[0].as_strided((self._buffers[buffer].elements,), (1,))
+            for rank in range(1, ranks):
+                by_rank[rank] = whole.clone()
+
     def free(self, buffers: Iterable[int]) -> None:
         for buffer in buffers:
             del self._tensors[buffer]
