@@ -1,1 +1,1 @@
-"""Run a compiled graph on real tensors."""
+"""Execute a compiled graph on real tensors."""

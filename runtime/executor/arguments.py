@@ -1,4 +1,4 @@
-"""PyTorch's argument types to the graph's, and back."""
+"""Convert PyTorch's argument types to the graph's, and back."""
 
 import math
 from typing import Any
@@ -36,12 +36,14 @@ SCALAR_TYPES = (
 
 
 def dtype_name(dtype: torch.dtype) -> str:
+    """Return the name that a graph uses for one of PyTorch's types."""
     if dtype not in _DTYPE_NAMES:
         raise CaptureError(f"Tensors of type {dtype} are not supported. Pass the model in a floating-point type.")
     return _DTYPE_NAMES[dtype]
 
 
 def encode_scalar(value: Any) -> Scalar:
+    """Return an argument that is not a tensor in the form that a graph stores."""
     match value:
         case None | bool() | int() | str():
             return value
@@ -66,6 +68,7 @@ def encode_scalar(value: Any) -> Scalar:
 
 
 def decode_scalar(value: Scalar) -> Any:
+    """Return a stored argument in the form that PyTorch takes."""
     match value:
         case Symbol("float", name):
             return float(name)

@@ -10,9 +10,14 @@ from neuronscope.runtime.executor.kernels import widen
 from neuronscope.runtime.executor.memory import Tensors
 from neuronscope.runtime.ir.graph import Gradient, Node, compact
 
-# PyTorch's defaults. They change no cost.
-LEARNING_RATE, WEIGHT_DECAY, MOMENTUM, SQUARE_MOMENTUM, EPSILON = 1e-3, 1e-2, 0.9, 0.999, 1e-8
+# These are PyTorch's defaults. They change no cost.
+LEARNING_RATE = 1e-3
+WEIGHT_DECAY = 1e-2
+MOMENTUM = 0.9
+SQUARE_MOMENTUM = 0.999
+EPSILON = 1e-8
 
+# The gradients of these operators follow from their results, so their operands are not saved.
 _FROM_RESULT: dict[str, Callable[[torch.Tensor, torch.Tensor, Node], torch.Tensor]] = {
     "aten.relu": lambda grad, result, _: grad * (result > 0),
     "aten.tanh": lambda grad, result, _: grad * (1 - result**2),
@@ -35,47 +40,71 @@ def backward(
     result: torch.Tensor | None = None,
     **settings: Any,
 ) -> Tensors:
-    """Autograd runs the forward operator again. The gradient does not depend on an operand that was not saved."""
-    forward, known = gradient.forward, dict(zip(gradient.saved, saved, strict=True))
-    shapes = {position: compact(forward.operands[position]).shape for position in gradient.wanted}
+    """Return the gradient of each wanted operand of a forward operator.
+
+    `grad` holds the gradient of each view that the operator wrote, or None where the loss does not depend on it.
+    """
+    forward = gradient.forward
+    shapes = [compact(forward.operands[position]).shape for position in gradient.wanted]
     if result is not None:
-        whole = _FROM_RESULT[forward.op.removesuffix("_")](widen(grad[0]), widen(result), forward)
-        return [whole.sum_to_size(shape) for shape in shapes.values()]
+        formula = _FROM_RESULT[forward.op.removesuffix("_")]
+        whole = formula(widen(grad[0]), widen(result), forward)
+        return [whole.sum_to_size(shape) for shape in shapes]
+
+    # Any other operator is computed again, and autograd differentiates it.
     with torch.enable_grad():
-        operands = [
-            widen(known[position] if position in known else torch.zeros(view.shape, dtype=TORCH_DTYPES[view.dtype]))
-            for position, view in enumerate(forward.operands)
-        ]
-        leaves = {position: operands[position].detach().requires_grad_() for position in gradient.wanted}
-        made = call_forward([leaves.get(position, item).clone() for position, item in enumerate(operands)], settings)
-        pairs = [
-            (item, given.to(item.dtype))
-            for item, given in zip(made, grad, strict=True)
-            if given is not None and item.requires_grad
-        ]
-        if not pairs:
-            return [torch.zeros(shape) for shape in shapes.values()]
-        outputs, givens = zip(*pairs, strict=True)
-        found = torch.autograd.grad(outputs, list(leaves.values()), givens, materialize_grads=True)
-    return [item.sum_to_size(shape) for item, shape in zip(found, shapes.values(), strict=True)]
+        operands = _forward_operands(gradient, saved)
+        for position in gradient.wanted:
+            operands[position] = operands[position].detach().requires_grad_()
+        # The operator gets copies, because it may update its operands in place.
+        written = call_forward([operand.clone() for operand in operands], settings)
+        outputs = []
+        output_grads = []
+        for output, output_grad in zip(written, grad, strict=True):
+            if output_grad is not None and output.requires_grad:
+                outputs.append(output)
+                output_grads.append(output_grad.to(output.dtype))
+        if not outputs:
+            return [torch.zeros(shape) for shape in shapes]
+        leaves = [operands[position] for position in gradient.wanted]
+        leaf_grads = torch.autograd.grad(outputs, leaves, output_grads, materialize_grads=True)
+    return [leaf_grad.sum_to_size(shape) for leaf_grad, shape in zip(leaf_grads, shapes, strict=True)]
+
+
+def _forward_operands(gradient: Gradient, saved: Tensors) -> Tensors:
+    """Zeros stand in for each operand that was not saved, since the gradient does not depend on it."""
+    saved_by_position = dict(zip(gradient.saved, saved, strict=True))
+    operands = []
+    for position, view in enumerate(gradient.forward.operands):
+        operand = saved_by_position.get(position)
+        if operand is None:
+            operand = torch.zeros(view.shape, dtype=TORCH_DTYPES[view.dtype])
+        operands.append(widen(operand))
+    return operands
 
 
 def sgd(self: torch.Tensor, grad: torch.Tensor) -> None:
+    """Update a weight by plain stochastic gradient descent."""
     self.sub_(grad, alpha=LEARNING_RATE)
 
 
 def momentum(self: torch.Tensor, grad: torch.Tensor, state: Tensors) -> None:
-    sgd(self, state[0].mul_(MOMENTUM).add_(grad))
+    """Update a weight by stochastic gradient descent with momentum."""
+    (velocity,) = state
+    velocity.mul_(MOMENTUM).add_(grad)
+    sgd(self, velocity)
 
 
 def adamw(self: torch.Tensor, grad: torch.Tensor, state: Tensors) -> None:
-    """In the steady state, where the corrections for bias have reached 1."""
-    mean, square = state[0].lerp_(grad, 1 - MOMENTUM), state[1].lerp_(grad**2, 1 - SQUARE_MOMENTUM)
-    sgd(self, widen(mean) / (widen(square).sqrt() + EPSILON) + WEIGHT_DECAY * self)
+    """Update a weight as AdamW does in the steady state, where the corrections for bias have reached 1."""
+    mean, mean_square = state
+    mean.lerp_(grad, 1 - MOMENTUM)
+    mean_square.lerp_(grad**2, 1 - SQUARE_MOMENTUM)
+    sgd(self, widen(mean) / (widen(mean_square).sqrt() + EPSILON) + WEIGHT_DECAY * self)
 
 
 def average_gradients(tensors: Tensors) -> None:
-    """Every replica has the same example, so their mean is each one's own."""
+    """Do nothing: every replica has the same example, so the mean of their gradients equals each one's own."""
 
 
 UPDATES: dict[str, Callable[..., None]] = {

@@ -21,11 +21,12 @@ _FASTER_IN_FP32 = frozenset(
 
 
 def widen(tensor: torch.Tensor) -> torch.Tensor:
+    """Convert a tensor of 16-bit or 8-bit floats to FP32, and return any other as it is."""
     return tensor.float() if tensor.dtype in _NARROW else tensor
 
 
 def run_as_eager(func: Any, op: str, named: dict[str, Any]) -> Any:
-    """PyTorch's own result, by the faster route."""
+    """Call an operator, and return the result that eager PyTorch gives, by a faster route where there is one."""
     if op == "aten._grouped_mm" and (named["self"].dim(), named["mat2"].dim()) == (2, 3):
         return _experts(named["self"], named["mat2"], named["offs"].tolist())
     if op in ("aten.mm", "aten.bmm") and "out_dtype" in named:  # PyTorch has this kernel for GPUs only.
@@ -40,7 +41,10 @@ def run_as_eager(func: Any, op: str, named: dict[str, Any]) -> Any:
 
 
 def _experts(rows: torch.Tensor, weights: torch.Tensor, ends: list[int]) -> torch.Tensor:
-    """PyTorch's kernel refuses widths that are not multiples of 16 bytes, which shards often have."""
+    """Multiply each expert's rows by its weight.
+
+    PyTorch's kernel refuses widths that are not multiples of 16 bytes, which shards often have.
+    """
     result = rows.new_zeros(len(rows), weights.shape[-1])
     for weight, start, end in zip(weights, [0, *ends], ends, strict=False):
         if end > start:
@@ -49,6 +53,7 @@ def _experts(rows: torch.Tensor, weights: torch.Tensor, ends: list[int]) -> torc
 
 
 def digest(self: torch.Tensor) -> str:
+    """Return a hash of a tensor's values, by which a guard tells whether they are the captured ones."""
     data = self.detach().cpu().clone(memory_format=torch.contiguous_format).reshape(-1).view(torch.uint8)
     return hashlib.sha256(data.numpy().tobytes()).hexdigest()[:32]
 
@@ -70,8 +75,12 @@ def cast(self: torch.Tensor, to: str, largest: float | None = None) -> torch.Ten
 def fold_norm_weight(
     self: torch.Tensor, running_var: torch.Tensor, weight: torch.Tensor | None, eps: float
 ) -> torch.Tensor:
-    scale = (widen(running_var) + eps).rsqrt() * (1 if weight is None else widen(weight))
-    return widen(self) * scale.reshape(-1, *[1] * (self.dim() - 1))
+    """Return a layer's weight with the batch norm that follows the layer folded into it."""
+    scale = (widen(running_var) + eps).rsqrt()
+    if weight is not None:
+        scale = scale * widen(weight)
+    one_per_channel = [-1] + [1] * (self.dim() - 1)
+    return widen(self) * scale.reshape(one_per_channel)
 
 
 def fold_norm_bias(
@@ -82,13 +91,16 @@ def fold_norm_bias(
     bias: torch.Tensor | None,
     eps: float,
 ) -> torch.Tensor:
-    centred = (0 if self is None else widen(self)) - widen(running_mean)
-    return fold_norm_weight(centred, running_var, weight, eps) + (0 if bias is None else widen(bias))
+    """Return a layer's bias with the batch norm that follows the layer folded into it. Either may lack a bias."""
+    layer_bias = 0 if self is None else widen(self)
+    norm_bias = 0 if bias is None else widen(bias)
+    return fold_norm_weight(layer_bias - widen(running_mean), running_var, weight, eps) + norm_bias
 
 
 def attention_weights(
     self: torch.Tensor, attn_mask: torch.Tensor | None, is_causal: bool, scale: float
 ) -> torch.Tensor:
+    """Scale and mask attention's scores, and return their softmax."""
     scores = widen(self) * scale
     if is_causal:
         scores = scores.masked_fill(torch.ones(scores.shape[-2:], dtype=torch.bool).triu(1), -math.inf)

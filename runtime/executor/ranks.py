@@ -17,10 +17,13 @@ def take(
     rank: int,
     zero_padding: bool = False,
 ) -> torch.Tensor:
-    """Padding repeats real values, so that it stays finite, except in the weight that discards it."""
-    piece = self.index_select(
-        axis, (starts[rank] + torch.arange(size)).clamp_max(starts[rank] + max(counts[rank], 1) - 1)
-    )
+    """Return a rank's shard of a tensor, padded to `size` along `axis`.
+
+    Padding repeats real values, so that it stays finite. It is zero only in the weight that discards it.
+    """
+    first = starts[rank]
+    last = first + max(counts[rank], 1) - 1
+    piece = self.index_select(axis, (first + torch.arange(size)).clamp_max(last))
     if zero_padding:
         piece.narrow(axis, counts[rank], size - counts[rank]).zero_()
     return piece
@@ -29,23 +32,28 @@ def take(
 def embedding_shard(
     weight: torch.Tensor, indices: torch.Tensor, starts: list[int], counts: list[int], rank: int
 ) -> torch.Tensor:
+    """Look up the indices that lie in a rank's part of an embedding table, and give zeros for the others."""
     if indices.numel() and not 0 <= int(indices.min()) <= int(indices.max()) < sum(counts):
         raise IndexError("index out of range in the embedding table")
     rows = indices - starts[rank]
     is_own = (rows >= 0) & (rows < counts[rank])
-    return weight[rows * is_own].masked_fill(~is_own.unsqueeze(-1), 0)
+    return weight[rows.masked_fill(~is_own, 0)].masked_fill(~is_own.unsqueeze(-1), 0)
 
 
 def all_reduce(self: Sequence[torch.Tensor]) -> torch.Tensor:
+    """Return the sum of the ranks' tensors."""
     return torch.stack([widen(part) for part in self]).sum(0)
 
 
 def all_gather(
     self: Sequence[torch.Tensor], axis: int, size: int, starts: list[int], counts: list[int]
 ) -> torch.Tensor:
-    """Of ranks that hold copies of one head, the first is taken."""
-    owners = {start: rank for rank, start in reversed(list(enumerate(starts))) if counts[rank]}
-    return torch.cat([self[rank].narrow(axis, 0, counts[rank]) for _, rank in sorted(owners.items())], axis)
+    """Join the ranks' shards without their padding. Where several ranks hold copies of one head, the first is taken."""
+    shards_by_start: dict[int, torch.Tensor] = {}
+    for shard, start, count in zip(self, starts, counts, strict=False):
+        if count and start not in shards_by_start:
+            shards_by_start[start] = shard.narrow(axis, 0, count)
+    return torch.cat([shards_by_start[start] for start in sorted(shards_by_start)], axis)
 
 
 RANKED: dict[str, Callable[..., Any]] = {"neuronscope.take": take, "neuronscope.embedding_shard": embedding_shard}

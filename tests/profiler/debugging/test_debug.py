@@ -11,7 +11,7 @@ from torch import nn
 
 import neuronscope
 from helpers import ROOT, Calls, awkwardly_named, mlp
-from neuronscope.profiler.debugging.walk import Walk
+from neuronscope.profiler.debugging.execution import DebugExecution
 
 MODEL = """
 from collections import OrderedDict
@@ -206,14 +206,17 @@ def test_dump_saves_the_chosen_results(cli, model):
 
 
 def test_tensors_are_dropped_when_dead(monkeypatch):
-    made, most_alive, commit = [], [], Walk.commit
+    made = []
+    most_alive = []
+    attempt = DebugExecution.attempt
 
-    def counting(self, position, results):
-        commit(self, position, results)
+    def counting(self, position, load=None):
+        results = attempt(self, position, load)
         made.extend(weakref.ref(tensor) for tensor in results)
         most_alive.append(sum(tensor() is not None for tensor in made))
+        return results
 
-    monkeypatch.setattr(Walk, "commit", counting)
+    monkeypatch.setattr(DebugExecution, "attempt", counting)
     found_in(nn.Sequential(*(nn.Tanh() for _ in range(5))), torch.randn(64), dtype="bf16")
     when_shallow = max(most_alive)
     found_in(nn.Sequential(*(nn.Tanh() for _ in range(50))), torch.randn(64), dtype="bf16")
@@ -233,7 +236,7 @@ def test_unsupported_operators_are_listed_with_their_lines(cli, model):
     assert cli("view", "model-masked-debug.nstrace", "--output-format", "json").json()["cause"] == found["cause"]
 
 
-def test_a_training_step_is_judged_by_its_gradients(cli, model):
+def test_a_training_step_is_checked_by_its_gradients(cli, model):
     root = cli("debug", "model.py:root", "--phase", "train", "--json", status=1).json()
     faint = cli(
         "debug", "model.py:faint", "--phase", "train", "--dtype", "fp16", "--tolerance", "1%", "--json", status=1
