@@ -11,13 +11,15 @@ from neuronscope.traces.settings.options import Options
 
 
 class CompiledJax(CompiledModel):
+    """What `trace` returns for a JAX function."""
+
     def __init__(self, captured: Captured, options: Options, function: Any) -> None:
         super().__init__(captured, options, function)
         self._function: JaxFunction = function
         self._loading = threading.Lock()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with self._loading:  # A call may bring other weights.
+        with self._loading:  # A call may load other weights, so calls take turns.
             with not_recording():
                 inputs = self._function.inputs_for(args, kwargs)
             outputs = super().__call__(**inputs)

@@ -28,7 +28,7 @@ from neuronscope.traces.settings.options import Options
 
 _identities = count()
 MAX_PATHS = 8
-"""How many value-dependent paths through a model stay compiled at once."""
+"""This many value-dependent paths through a model stay compiled at once."""
 
 
 class CompiledPath(Advised):
@@ -36,13 +36,14 @@ class CompiledPath(Advised):
 
     def __init__(self, captured: Captured, options: Options, *, by_rows: bool = False) -> None:
         self.captured = replace(captured, eager_outputs=None)
-        super().__init__(captured.graph, *estimate_fitting(captured.graph, options))
-        values = captured.values
-        self._interpreter = (
-            None if values is None else Interpreter(self.program.graph, values, options.tp, by_rows=by_rows)
-        )
+        program, trace = estimate_fitting(captured.graph, options)
+        super().__init__(captured.graph, program, trace)
+        self._interpreter: Interpreter | None = None
+        if captured.values is not None:
+            self._interpreter = Interpreter(program.graph, captured.values, options.tp, by_rows=by_rows)
 
     def run(self, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+        """Execute one call. Without weights, the outputs are meta tensors."""
         graph = self.graph
         if self._interpreter is None:
             outputs = [torch.empty(view.shape, dtype=TORCH_DTYPES[view.dtype], device="meta") for view in graph.outputs]
@@ -53,15 +54,15 @@ class CompiledPath(Advised):
 
 def _can_start_over(graph: Graph) -> bool:
     """A call can be tried again only if it has changed nothing by the time a guard fails."""
-    lasting = {graph.buffers[buffer].kind for buffer in mutated_buffers(graph.nodes)} - {"activation"}
-    return not lasting
+    return all(graph.buffers[buffer].kind == "activation" for buffer in mutated_buffers(graph.nodes))
 
 
 class CompiledModel:
     """What `trace` and `load_program` return. Call it with inputs of the example's shapes."""
 
     def __init__(self, captured: Captured, options: Options, model: Callable[..., Any] | None = None) -> None:
-        self._options, self._model = options, model
+        self._options = options
+        self._model = model
         self._first = CompiledPath(captured, options)
         self._paths = [self._first]
         self._identity = next(_identities)
@@ -69,9 +70,8 @@ class CompiledModel:
 
     def __repr__(self) -> str:
         graph = self._first.graph
-        return (
-            f"<CompiledModel {graph.name}({', '.join(map(str, graph.inputs))}) for {self._first.program.device.name}>"
-        )
+        inputs = ", ".join(str(view) for view in graph.inputs)
+        return f"<CompiledModel {graph.name}({inputs}) for {self._first.program.device.name}>"
 
     def save(self, path: PathLike) -> None:
         """Write a `.nsprog`, which runs without the model's Python code."""
@@ -86,7 +86,10 @@ class CompiledModel:
             )
         for session in active_sessions:
             session.before_record()
-        live, outcome, path = publisher(), "incorrect_input", self._first
+        live = publisher()
+        path = self._first
+        # Before each stage, `outcome` is set to how the call counts if that stage fails.
+        outcome = "incorrect_input"
         with live.ledger, not_recording():
             try:
                 inputs = self._checked_inputs(args, kwargs)
@@ -100,46 +103,50 @@ class CompiledModel:
         return trees.rebuild(path.graph.output_tree, iter(outputs), path.captured.live)
 
     def _checked_inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+        """Return a call's tensors in the graph's order, once they are known to match the example's."""
         graph = self._first.graph
-        expected = graph.input_tree.keys
-        names = (*graph.positional, *(f"input{index}" for index in range(len(graph.positional), len(args))))
-        named = dict(zip(names, args, strict=False)) | kwargs
-        ordered = {str(name): named.pop(name) for name in expected if name in named} | named
-        tensors, tree = trees.flatten(ordered, {})
+        tensors, tree = trees.flatten(_arguments_by_name(graph, args, kwargs), {})
         if difference := trees.first_difference(graph.input_tree, tree):
             raise InputError(f"{graph.name} was compiled with {difference}. Trace it again for this call.")
-        for name, view, shape, tensor in zip(
-            tree.tensor_paths(), graph.inputs, graph.call_shapes, tensors, strict=True
-        ):
+        names = tree.tensor_paths()
+        for name, view, shape, tensor in zip(names, graph.inputs, graph.call_shapes, tensors, strict=True):
             if tensor.shape != shape or tensor.dtype != TORCH_DTYPES[view.dtype]:
                 raise InputError(
-                    f"{graph.name} was compiled for '{name}' of shape {list(shape)} in {view.dtype}, but this "
-                    "call has "
-                    f"shape {list(tensor.shape)} in {dtype_name(tensor.dtype)}. Pad or cast the input, or trace again "
-                    "with it."
+                    f"{graph.name} was compiled for '{name}' of shape {list(shape)} in {view.dtype}, "
+                    f"but this call has shape {list(tensor.shape)} in {dtype_name(tensor.dtype)}. "
+                    "Pad or cast the input, or trace again with it."
                 )
         return tensors
 
     def _run(
         self, inputs: list[torch.Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[CompiledPath, list[torch.Tensor]]:
+        """Execute the first path whose guards hold. If none does, compile the path that this call takes."""
         for path in self._paths:
             try:
                 return path, path.run(inputs)
             except GuardError as error:
                 if self._model is None or not _can_start_over(path.graph):
                     raise GuardError(f"{error} Compile the model again with inputs like these.") from None
-        assert self._model is not None
-        with self._capturing:
-            captured = capture(
-                self._model, *self._in_first_order(args, kwargs), microbatches=self._options.microbatches
-            )
-            workload = self._first.graph.workload
-            path = CompiledPath(replace(captured, graph=replace(captured.graph, workload=workload)), self._options)
-            self._paths = [path, *self._paths[: MAX_PATHS - 1]]
+        path = self._add_path(args, kwargs)
         return path, path.run(inputs)
 
-    def _in_first_order(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """Every path must list its inputs as the first one does, however this call named them."""
-        order = self._first.graph.input_tree.keys
-        return args, {str(name): kwargs[str(name)] for name in order if name in kwargs}
+    def _add_path(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> CompiledPath:
+        assert self._model is not None
+        first = self._first.graph
+        # Every path must list its inputs as the first one does, however this call ordered them.
+        ordered = {str(name): kwargs[str(name)] for name in first.input_tree.keys if name in kwargs}
+        with self._capturing:
+            captured = capture(self._model, args, ordered, microbatches=self._options.microbatches)
+            graph = replace(captured.graph, workload=first.workload)
+            path = CompiledPath(replace(captured, graph=graph), self._options)
+            self._paths = [path, *self._paths[: MAX_PATHS - 1]]
+        return path
+
+
+def _arguments_by_name(graph: Graph, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Name a call's arguments, and put them in the graph's order. Any that the graph lacks come last."""
+    surplus_names = [f"input{index}" for index in range(len(graph.positional), len(args))]
+    given = dict(zip([*graph.positional, *surplus_names], args, strict=False)) | kwargs
+    expected = {str(name): given[str(name)] for name in graph.input_tree.keys if name in given}
+    return expected | given

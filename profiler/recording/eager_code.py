@@ -24,7 +24,7 @@ from neuronscope.traces.settings.options import MAX_GRAD_ACCUM, Options
 
 
 def _identity(graph: Graph) -> bytes:
-    """Calls that do the same work are one program, even if a scalar or a slice's position differs."""
+    """Return a key that is equal for calls that do the same work, even if a scalar or a slice's position differs."""
     nodes = [
         (
             node.op,
@@ -35,35 +35,36 @@ def _identity(graph: Graph) -> bytes:
         )
         for node in graph.nodes
     ]
-    return msgspec.msgpack.encode(
-        (graph.name, graph.workload, nodes, [buffer.is_trainable for buffer in graph.buffers])
-    )
+    trainable = [buffer.is_trainable for buffer in graph.buffers]
+    return msgspec.msgpack.encode((graph.name, graph.workload, nodes, trainable))
 
 
 class _Step(NamedTuple):
-    key: bytes
+    """A training step that has been recorded."""
+
+    forward_key: bytes
     passes: int
-    owners: dict[object, str]
-    """The optimizer of each storage."""
+    optimizers: dict[object, str]
+    """This names the optimizer of each weight's storage."""
     recorded_as: Hashable
 
 
 class _Listener:
+    """Turns what a `Watcher` sees into executions: forward calls, and the training steps that they become."""
+
     def __init__(self, session: Session, options: Options) -> None:
-        self._session, self._options = session, options
+        self._session = session
+        self._options = options
         self._forward_options = replace(options, optimizer=None, grad_accum=1)
         self._trained: set[bytes] = set()
-        """Forward passes that have turned out to be part of a step, and so are not shown live on their own."""
-        self._passes: Counter[bytes] = Counter()
+        """These forward passes have turned out to be part of a step, and so are not shown live on their own."""
+        self._pending_passes: Counter[bytes] = Counter()
+        """This counts the backward passes of each forward graph since the last update."""
         self._forwards: dict[bytes, Forward] = {}
-        self._last: _Step | None = None
-
-    def _record(self, key: Hashable, graph: Graph, options: Options, outcome: str | None) -> None:
-        program = self._session.record(key, lambda: Advised(graph, *estimate(graph, options)))
-        if outcome:
-            publisher().note(program, (graph.name, program.program.parameters), outcome)
+        self._last_step: _Step | None = None
 
     def on_graph(self, graph: Graph, outputs: list[torch.Tensor]) -> Callable[[], None]:
+        """Record a forward call, and return a function that takes it back if it proves to be part of a step."""
         key = _identity(graph)
         is_known_step = key in self._trained and any(tensor.requires_grad for tensor in outputs)
         self._record(key, graph, self._forward_options, None if is_known_step else outcome_of(outputs))
@@ -78,33 +79,50 @@ class _Listener:
         key = _identity(forward.graph)
         if key not in self._forwards:
             check_compiles(forward.graph, self._options)
-        self._forwards[key], self._last = forward, None
-        self._passes[key] += 1
+        self._forwards[key] = forward
+        self._pending_passes[key] += 1
+        self._last_step = None
 
     def on_update(self, optimizer: str, storages: set[object]) -> None:
-        """Like passes since the last update are one step, which accumulates their gradients."""
-        owners = dict.fromkeys(storages, self._options.optimizer or optimizer)
-        if self._last and not self._passes and not owners.keys() <= self._last.owners.keys():  # A further optimizer.
-            self._session.retract(self._last.recorded_as)
-            self._record_step(self._last.key, self._last.passes, owners | self._last.owners, None)
-        while self._passes:
-            key = next(iter(self._passes))
-            count = min(self._passes[key], MAX_GRAD_ACCUM) if owners else 1
-            self._passes -= Counter({key: count})
-            self._record_step(key, count, {} if self._passes else owners, "completed")
+        """Record the passes since the last update. Those of one graph are one step, which accumulates gradients."""
+        optimizers = dict.fromkeys(storages, self._options.optimizer or optimizer)
+        if not self._pending_passes:
+            self._extend_last_step(optimizers)
+        while self._pending_passes:
+            key = next(iter(self._pending_passes))
+            passes = min(self._pending_passes[key], MAX_GRAD_ACCUM) if optimizers else 1
+            self._pending_passes -= Counter({key: passes})
+            is_last = not self._pending_passes  # The weights are updated once, in the last step.
+            self._record_step(key, passes, optimizers if is_last else {}, "completed")
 
-    def _record_step(self, key: bytes, count: int, owners: dict[object, str], outcome: str | None) -> None:
+    def _extend_last_step(self, optimizers: dict[object, str]) -> None:
+        """Record the last step again, if a further optimizer has now updated other weights of it."""
+        last = self._last_step
+        if last is not None and any(storage not in last.optimizers for storage in optimizers):
+            self._session.retract(last.recorded_as)
+            self._record_step(last.forward_key, last.passes, optimizers | last.optimizers, None)
+
+    def _record_step(self, key: bytes, passes: int, optimizers: dict[object, str], outcome: str | None) -> None:
         graph, weights = self._forwards[key]
-        names = {buffer: owners.get(storage, "none") for buffer, storage in weights.items()}
-        buffers = tuple(replace(buffer, optimizer=names.get(at)) for at, buffer in enumerate(graph.buffers))
-        main = next((name for name in names.values() if name != "none"), "none")
-        options = replace(self._options, optimizer=main, grad_accum=count * self._options.grad_accum)
-        self._last = _Step(key, count, owners, (key, options, *names.values()))
-        self._record(self._last.recorded_as, replace(graph, buffers=buffers), options, outcome)
+        names = {buffer: optimizers.get(storage, "none") for buffer, storage in weights.items()}
+        buffers = tuple(replace(buffer, optimizer=names.get(index)) for index, buffer in enumerate(graph.buffers))
+        main_optimizer = next((name for name in names.values() if name != "none"), "none")
+        options = replace(self._options, optimizer=main_optimizer, grad_accum=passes * self._options.grad_accum)
+        step_key = (key, options, *names.values())
+        self._last_step = _Step(forward_key=key, passes=passes, optimizers=optimizers, recorded_as=step_key)
+        self._record(step_key, replace(graph, buffers=buffers), options, outcome)
+
+    def _record(self, key: Hashable, graph: Graph, options: Options, outcome: str | None) -> None:
+        """Add an execution to the session. It is shown live too, unless `outcome` is None."""
+        emulated = self._session.record(key, lambda: Advised(graph, *estimate(graph, options)))
+        if outcome:
+            model = (graph.name, emulated.program.parameters)
+            publisher().note(emulated, model, outcome)
 
 
 @contextmanager
 def recording(session: Session, options: Options) -> Iterator[None]:
+    """Record the PyTorch code that runs inside this context into `session`."""
     if options.microbatches > 1:
         raise InputError("Plain code is recorded as it runs, in whole batches. Use microbatches with trace or run.")
     check_device(options)
@@ -117,4 +135,4 @@ def recording(session: Session, options: Options) -> Iterator[None]:
             yield
     finally:
         active_sessions.remove(session)
-        listener.on_update("none", set())
+        listener.on_update("none", set())  # This records the backward passes that no optimizer followed.

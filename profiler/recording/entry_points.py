@@ -33,8 +33,9 @@ def trace(
     """
     parsed = parse_options(options)
     check_device(parsed)
-    original, (model, example_inputs, notes) = model, as_pytorch(model, example_inputs)
-    captured = capture(model, *split_example(example_inputs), shape_only=shape_only, microbatches=parsed.microbatches)
+    pytorch_model, example_inputs, notes = as_pytorch(model, example_inputs)
+    args, kwargs = split_example(example_inputs)
+    captured = capture(pytorch_model, args, kwargs, shape_only=shape_only, microbatches=parsed.microbatches)
     captured = replace(captured, graph=captured.graph.noting(*notes))
     for note in captured.graph.notes:
         if note.is_warning:
@@ -42,11 +43,11 @@ def trace(
     if batch is not None:
         workload = replace(captured.graph.workload, batch=parse_count("batch", batch))
         captured = replace(captured, graph=replace(captured.graph, workload=workload))
-    if model is original:
+    if pytorch_model is model:
         return CompiledModel(captured, parsed, model)
     from neuronscope.profiler.recording.compiled_jax import CompiledJax  # It imports JAX.
 
-    return CompiledJax(captured, parsed, model)
+    return CompiledJax(captured, parsed, pytorch_model)
 
 
 def load_program(path: PathLike, **options: Any) -> CompiledModel:

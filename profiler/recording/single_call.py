@@ -6,17 +6,16 @@ from neuronscope.profiler.advice.trials import with_findings
 from neuronscope.profiler.recording.compiled_model import CompiledPath
 from neuronscope.profiler.running.loading import Job
 from neuronscope.profiler.running.precision import output_error, precision_of
-from neuronscope.runtime.executor.tensors import is_finite
+from neuronscope.runtime.executor.tensors import all_finite
 from neuronscope.runtime.frontends.models.loader import Progress
 from neuronscope.traces.debugging import OutputError
-from neuronscope.traces.errors import (
-    GuardError,
-)
+from neuronscope.traces.errors import GuardError
 from neuronscope.traces.notes import Note
 from neuronscope.traces.schema import Trace
 
 
 def run_single_call(job: Job, progress: Progress, *, advice: bool) -> tuple[Trace, list[torch.Tensor]]:
+    """Return the trace of one call, with a note on its outputs, and those outputs if there are weights."""
     progress("Compiling and emulating")
     path = CompiledPath(job.captured, job.options)
     outputs: list[torch.Tensor] = []
@@ -44,7 +43,7 @@ def run_single_call(job: Job, progress: Progress, *, advice: bool) -> tuple[Trac
 
 
 def _describe_outputs(outputs: list[torch.Tensor], error: OutputError | None) -> Note:
-    if not all(map(is_finite, outputs)):
+    if not all_finite(outputs):
         return Note.warning("the outputs hold NaN or Inf. `neuron-profile debug` finds the operator that caused it.")
     if error is None or error.relative_error is None:
         return Note("Executed with real weights.")
