@@ -1,34 +1,42 @@
-"""Which cores a process takes. Nothing here can fail: a wish that cannot be met gives way to free cores."""
+"""Choose a process's cores. Nothing here can fail: a request that cannot be met gives way to any free cores."""
 
 import os
 import re
-from collections.abc import Iterable
-from itertools import count
+from collections.abc import Iterable, Sequence
 
 from neuronscope.traces.live.snapshots import Claim, Machine
 
 
+def claim_cores(machine: Machine, needed: int, others: Iterable[Claim]) -> Claim:
+    """Claim at least `needed` cores, on the first copy of the machine where the `others` have left enough free."""
+    taken = {(claim.copy, core) for claim in others if claim.machine == machine for core in claim.cores}
+    choices: Sequence[int] = _visible_cores(machine)
+    wanted = len(choices)
+    if wanted < needed:
+        choices = range(machine.cores)
+        wanted = _wanted_count(machine, needed)
+    copy = 0
+    while True:
+        free = [core for core in choices if (copy, core) not in taken]
+        if len(free) >= wanted:
+            return Claim(machine, copy, tuple(free[:wanted]))
+        copy += 1
+
+
 def _visible_cores(machine: Machine) -> list[int]:
+    """Return the cores that NEURON_RT_VISIBLE_CORES lists, as in "0-3,6", of those that the machine has."""
     cores: set[int] = set()
     for part in os.environ.get("NEURON_RT_VISIBLE_CORES", "").split(","):
         if found := re.fullmatch(r"\s*(\d{1,6})\s*(?:-\s*(\d{1,6})\s*)?", part):
-            cores.update(range(int(found[1]), min(int(found[2] or found[1]) + 1, machine.cores)))
+            first = int(found[1])
+            last = int(found[2] or found[1])
+            cores.update(range(first, min(last + 1, machine.cores)))
     return sorted(cores)
 
 
 def _wanted_count(machine: Machine, needed: int) -> int:
-    asked = os.environ.get("NEURON_RT_NUM_CORES", "").strip()
-    # As on the real runtime, 0 is all.
-    return min(max(int(asked) or machine.cores, needed), machine.cores) if re.fullmatch(r"\d{1,6}", asked) else needed
-
-
-def claim_cores(machine: Machine, needed: int, others: Iterable[Claim]) -> Claim:
-    taken = {(claim.copy, core) for claim in others if claim.machine == machine for core in claim.cores}
-    visible = _visible_cores(machine)
-    choices, wanted = (
-        (visible, len(visible)) if len(visible) >= needed else (range(machine.cores), _wanted_count(machine, needed))
-    )
-    free_in_each = ([core for core in choices if (copy, core) not in taken] for copy in count())
-    return next(
-        Claim(machine, copy, tuple(free[:wanted])) for copy, free in enumerate(free_in_each) if len(free) >= wanted
-    )
+    text = os.environ.get("NEURON_RT_NUM_CORES", "").strip()
+    if not re.fullmatch(r"\d{1,6}", text):
+        return needed
+    asked = int(text) or machine.cores  # As on the real runtime, 0 asks for all cores.
+    return min(max(asked, needed), machine.cores)

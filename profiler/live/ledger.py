@@ -24,11 +24,13 @@ class Period:
 
 
 class Ledger:
-    """As a context manager, it marks time spent inside the emulator, on any thread."""
+    """Keeps the clock and the counts. As a context manager, it marks time spent in the emulator, on any thread."""
 
     def __init__(self, now_s: Callable[[], float] = time.monotonic) -> None:
-        self._now_s, self._lock = now_s, threading.Lock()
+        self._now_s = now_s
+        self._lock = threading.Lock()
         self._inside = 0
+        """This counts the calls that are in the emulator now."""
         self._outside_since_s: float | None = None
         self._periods = deque([Period(now_s())])
         self.clock_s = 0.0
@@ -55,7 +57,7 @@ class Ledger:
             self._inside -= 1
 
     def add(self, program: Hashable, outcome: str, latency_s: float | None) -> None:
-        """A call without a latency never reached the device."""
+        """Count one call. A call without a latency never reached the device."""
         with self._lock:
             period = self._periods[-1]
             self.outcomes[outcome] += 1
@@ -65,22 +67,25 @@ class Ledger:
                 self._advance(latency_s)
 
     def close_period(self) -> tuple[Period, float, dict[str, int]]:
-        """The last few seconds as one period, with the clock and the outcomes since the start."""
+        """Return the last few seconds as one period, with the clock and the outcomes since the start."""
         with self._lock:
             self._count_time_outside()
-            now_s, periods = self._now_s(), self._periods
-            # During a long call the clock stands still, so the figures of the calls before it stay.
-            while (
-                len(periods) > 1
-                and now_s - periods[1].started_s >= RECENT_S
-                and (not self._inside or any(later.calls for later in list(periods)[1:]))
-            ):
-                periods.popleft()
-            recent = Period(periods[0].started_s)
-            for period in periods:
+            now_s = self._now_s()
+            self._drop_old_periods(now_s)
+            recent = Period(self._periods[0].started_s)
+            for period in self._periods:
                 recent.clock_s += period.clock_s
                 recent.calls += period.calls
                 recent.outcomes += period.outcomes
-            if periods[-1].clock_s or periods[-1].outcomes:
-                periods.append(Period(now_s))
+            latest = self._periods[-1]
+            if latest.clock_s or latest.outcomes:
+                self._periods.append(Period(now_s))
             return recent, self.clock_s, dict(self.outcomes)
+
+    def _drop_old_periods(self, now_s: float) -> None:
+        periods = self._periods
+        while len(periods) > 1 and now_s - periods[1].started_s >= RECENT_S:
+            # During a long call the clock stands still, so the figures of the calls before it stay.
+            if self._inside and not any(later.calls for later in list(periods)[1:]):
+                break
+            periods.popleft()

@@ -4,8 +4,9 @@ from collections.abc import Iterable
 
 import torch
 
-from neuronscope.runtime.executor.tensors import is_finite
+from neuronscope.runtime.executor.tensors import all_finite
 
 
 def outcome_of(outputs: Iterable[torch.Tensor]) -> str:
-    return "completed" if all(map(is_finite, outputs)) else "completed_with_num_err"
+    """Return AWS's name for how a call with these outputs ended."""
+    return "completed" if all_finite(outputs) else "completed_with_num_err"

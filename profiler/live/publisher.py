@@ -1,27 +1,26 @@
 """Publish this process's snapshot a few times a second, from a thread that the model never waits for."""
 
 import atexit
+import logging
 import os
 import threading
 import time
-import weakref
-from contextlib import suppress
-from dataclasses import dataclass, field
+import traceback
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
-from typing import Any, Protocol
 
 import psutil
 from filelock import FileLock
 
-from neuronscope.profiler.analysis.tables import ProgramTables, records_of
 from neuronscope.profiler.live.claims import claim_cores
-from neuronscope.profiler.live.ledger import Ledger
-from neuronscope.runtime.compiler.program import Program
+from neuronscope.profiler.live.ledger import Ledger, Period
+from neuronscope.profiler.live.published_program import Publishable, PublishedProgram, details_of
+from neuronscope.traces.errors import FileError
 from neuronscope.traces.live.snapshots import (
     Claim,
     Machine,
-    OperatorGroup,
     ProgramState,
     Snapshot,
     live_folder,
@@ -29,184 +28,180 @@ from neuronscope.traces.live.snapshots import (
     snapshot_path,
     write_snapshot,
 )
-from neuronscope.traces.schema import Trace
-from neuronscope.traces.units import NS_PER_S
 
 PERIOD_S = 0.4
 MAX_PROGRAMS = 32
-TOP_OPERATORS = 24
+FIRST_MODEL_ID = 10_001
 # Listing a program's operators takes tens of milliseconds, and a generation loop makes a program at each step.
 PROGRAMS_LISTED_AT_ONCE = 4
 LISTING_SHARE_OF_TIME = 0.004
+_REACHED_THE_DEVICE = ("completed", "completed_with_num_err")
 
-
-class Published(Protocol):
-    """The publisher needs only this of an emulated program."""
-
-    program: Program
-    trace: Trace
-
-
-@dataclass(eq=False, slots=True)
-class _Entry:
-    program: weakref.ref[Published]
-    machine: Machine
-    cores: int
-    fields: dict[str, Any]
-    used_s: float = 0.0
-    details: dict[str, Any] = field(default_factory=dict)
+_logger = logging.getLogger(__name__)
 
 
 class Publisher:
+    """Counts the calls of this process, and starts to publish them at the first."""
+
     def __init__(self) -> None:
         self.ledger = Ledger()
-        self._lock, self._process = threading.Lock(), psutil.Process()
-        self._entries: dict[int, _Entry] = {}
+        self._lock = threading.Lock()
+        self._process = psutil.Process()
+        self._entries: dict[int, PublishedProgram] = {}
+        """The key is the `id` of the emulated program."""
         self._model_ids: dict[object, int] = {}
-        self._next_ids = count(10_001)
+        self._next_ids = count(FIRST_MODEL_ID)
         self._claims: dict[Machine, Claim] = {}
         self._stopping = threading.Event()
         self._thread: threading.Thread | None = None
-        self._started_s, self._listing_s, self._listed = time.monotonic(), 0.0, 0
+        self._logged_failures: set[Hashable] = set()
+        self._started_s = time.monotonic()
+        self._listing_s = 0.0
+        self._listed_programs = 0
 
-    def note(self, program: Published, model: object, outcome: str) -> None:
+    def note(self, program: Publishable, model: object, outcome: str) -> None:
         """Count one call. `model` is equal for programs that share their weights."""
         entry = self._entries.get(id(program))
-        if entry is None or entry.program() is not program:
+        if entry is None or entry.emulated() is not program:  # A new program may have a dead one's `id`.
             entry = self._add(program, model)
         entry.used_s = time.monotonic()
-        self.ledger.add(entry, outcome, entry.fields["latency_s"] if outcome in _REACHED_THE_DEVICE else None)
+        self.ledger.add(entry, outcome, entry.figures.latency_s if outcome in _REACHED_THE_DEVICE else None)
         if self._thread is None:
             self._start()
 
-    def _add(self, program: Published, model: object) -> _Entry:
-        (record,), device, options = program.trace.manifest.programs, program.program.device, program.program.options
-        generation = (device.generation or "") + "d" * (device.lnc > 1)
-        machine = Machine(
-            device.name, device.chip, generation, device.lnc, device.cores, device.cores_per_chip, device.memory_bytes
-        )
-        fields: dict[str, Any] = {
-            "name": record.name,
-            "latency_s": record.latency_ns / NS_PER_S,
-            "device_s": record.device_ns / NS_PER_S,
-            "model_flops": record.model_flops,
-            "core_share": min((record.queued_ns or record.device_ns / record.stages) / max(record.device_ns, 1), 1)
-            / record.replicas,
-            "weight_bytes": record.weight_bytes,
-            "memory_bytes": {
-                "weights": min(
-                    program.program.weight_bytes // (record.ranks * record.stages), program.program.peak_memory_bytes
-                )
-            },
-        }
-        fields["memory_bytes"]["tensors"] = program.program.peak_memory_bytes - fields["memory_bytes"]["weights"]
-        with self._lock:
-            fields["model_id"] = self._model_ids[model] = self._model_ids.get(model) or next(self._next_ids)
-            entry = self._entries[id(program)] = _Entry(
-                weakref.ref(program), machine, options.cores, fields, time.monotonic()
-            )
-            if len(self._entries) > MAX_PROGRAMS:
-                del self._entries[min(self._entries, key=lambda key: self._entries[key].used_s)]
-        return entry
-
-    def _start(self) -> None:
-        with self._lock, suppress(RuntimeError):  # No thread can start while the interpreter exits.
-            if self._thread is None:
-                self._thread = threading.Thread(
-                    target=self._publish_until_stopped, name="neuronscope-live", daemon=True
-                )
-                self._thread.start()
-
     def stop(self) -> None:
+        """End the thread, which removes the snapshot."""
         self._stopping.set()
         if self._thread is not None and self._thread.is_alive():
             self._thread.join(2)
 
+    def _add(self, program: Publishable, model: object) -> PublishedProgram:
+        with self._lock:
+            if model not in self._model_ids:
+                self._model_ids[model] = next(self._next_ids)
+            entry = self._entries[id(program)] = PublishedProgram(program, self._model_ids[model])
+            if len(self._entries) > MAX_PROGRAMS:
+                least_recent = min(self._entries, key=lambda key: self._entries[key].used_s)
+                del self._entries[least_recent]
+        return entry
+
+    def _start(self) -> None:
+        with self._lock:
+            if self._thread is not None:
+                return
+            self._thread = threading.Thread(target=self._publish_until_stopped, name="neuronscope-live", daemon=True)
+            try:
+                self._thread.start()
+            except RuntimeError as error:  # No thread can start while the interpreter exits, which is harmless.
+                _logger.info("neuronscope cannot start the thread that publishes live figures: %s", error)
+
     def _publish_until_stopped(self) -> None:
         folder = None
         while True:
-            with suppress(Exception):  # Whatever keeps it from publishing, the model goes on, and it tries again.
+            with self._logging_failures():
                 folder = live_folder()
                 self._publish(folder)
             if self._stopping.wait(PERIOD_S):
                 break
         if folder is not None:
-            with suppress(OSError):
-                snapshot_path(folder, os.getpid()).unlink()
+            with self._logging_failures():
+                snapshot_path(folder, os.getpid()).unlink(missing_ok=True)
+
+    @contextmanager
+    def _logging_failures(self) -> Iterator[None]:
+        """Log each distinct failure once, and go on: the model must not be stopped, and the next try may succeed."""
+        try:
+            yield
+        except (FileError, OSError) as error:  # The folder is unusable, or the lock timed out, which is an OSError.
+            if self._is_new_failure(str(error)):
+                _logger.warning("neuronscope cannot publish live figures, and will keep trying: %s", error)
+        except Exception as error:
+            # A bug is identified by where it was raised, since its message may hold values that change.
+            places = tuple((frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__))
+            if self._is_new_failure((type(error), places)):
+                _logger.exception("neuronscope cannot publish live figures, because of a bug of its own.")
+
+    def _is_new_failure(self, failure: Hashable) -> bool:
+        is_new = failure not in self._logged_failures
+        self._logged_failures.add(failure)
+        return is_new
 
     def _publish(self, folder: Path) -> None:
         recent, clock_s, outcomes = self.ledger.close_period()
+        entries = self._current_entries(recent)
+        busiest_first = sorted(entries, key=lambda entry: -recent.calls[entry] * entry.figures.device_s)
+        for entry in busiest_first:
+            self._add_details(entry)
+
+        short_of_cores = [entry for entry in entries if not self._has_cores_for(entry)]
+        if not short_of_cores:
+            write_snapshot(folder, self._snapshot(entries, recent, clock_s, outcomes))
+            return
+        # Other processes see a claim only once it is in a snapshot, so the lock is held until that is written.
+        with FileLock(folder / "cores.lock", timeout=1, mode=0o600):
+            self._claim_cores_for(short_of_cores, folder)
+            write_snapshot(folder, self._snapshot(entries, recent, clock_s, outcomes))
+
+    def _current_entries(self, recent: Period) -> list[PublishedProgram]:
+        """Forget the programs that are gone and had no recent call, and return the rest in their models' order."""
         with self._lock:
             self._entries = {
-                key: entry for key, entry in self._entries.items() if entry.program() or recent.calls[entry]
+                key: entry for key, entry in self._entries.items() if entry.emulated() or recent.calls[entry]
             }
-            entries = sorted(self._entries.values(), key=lambda entry: entry.fields["model_id"])
-        for entry in sorted(entries, key=lambda entry: -recent.calls[entry] * entry.fields["device_s"]):
-            self._list_operators(entry)
+            return sorted(self._entries.values(), key=lambda entry: entry.model_id)
 
-        def snapshot() -> Snapshot:
-            return Snapshot(
-                pid=os.getpid(),
-                started_s=self._process.create_time(),
-                tag=os.environ.get("NEURON_PROCESS_TAG", "")[:255] or str(os.getpid()),
-                claims=tuple(self._claims.values()),
-                clock_s=clock_s,
-                outcomes=outcomes,
-                recent_s=recent.clock_s,
-                recent_outcomes=dict(recent.outcomes),
-                programs=tuple(self._state(entry, recent.calls[entry]) for entry in entries),
-            )
+    def _add_details(self, entry: PublishedProgram) -> None:
+        """List a program's operators if that has not been done, and if listing has not taken too much time so far."""
+        emulated = entry.emulated()
+        if entry.details is not None or emulated is None:
+            return
+        allowed_s = LISTING_SHARE_OF_TIME * (time.monotonic() - self._started_s)
+        if self._listed_programs >= PROGRAMS_LISTED_AT_ONCE and self._listing_s >= allowed_s:
+            return
+        started_s = time.thread_time()
+        entry.details = details_of(emulated.trace)
+        self._listed_programs += 1
+        self._listing_s += time.thread_time() - started_s
 
-        short = [
-            entry
-            for entry in entries
-            if entry.machine not in self._claims or len(self._claims[entry.machine].cores) < entry.cores
-        ]
-        if not short:
-            return write_snapshot(folder, snapshot())
-        with FileLock(folder / "cores.lock", timeout=1, mode=0o600):  # A claim counts once it is in a snapshot.
-            others = [claim for other in read_snapshots(folder) if other.pid != os.getpid() for claim in other.claims]
-            self._claims |= {
-                entry.machine: claim_cores(entry.machine, entry.cores, others)
-                for entry in sorted(short, key=lambda entry: entry.cores)
-            }
-            return write_snapshot(folder, snapshot())
+    def _has_cores_for(self, entry: PublishedProgram) -> bool:
+        claim = self._claims.get(entry.machine)
+        return claim is not None and len(claim.cores) >= entry.core_count
 
-    def _state(self, entry: _Entry, recent_calls: int) -> ProgramState:
+    def _claim_cores_for(self, entries: list[PublishedProgram], folder: Path) -> None:
+        others = [claim for other in read_snapshots(folder) if other.pid != os.getpid() for claim in other.claims]
+        # A process has one claim on each kind of machine, so the largest comes last and replaces the others.
+        for entry in sorted(entries, key=lambda entry: entry.core_count):
+            self._claims[entry.machine] = claim_cores(entry.machine, entry.core_count, others)
+
+    def _snapshot(
+        self, entries: list[PublishedProgram], recent: Period, clock_s: float, outcomes: dict[str, int]
+    ) -> Snapshot:
+        return Snapshot(
+            pid=os.getpid(),
+            started_s=self._process.create_time(),
+            tag=os.environ.get("NEURON_PROCESS_TAG", "")[:255] or str(os.getpid()),
+            claims=tuple(self._claims.values()),
+            clock_s=clock_s,
+            outcomes=outcomes,
+            recent_s=recent.clock_s,
+            recent_outcomes=dict(recent.outcomes),
+            programs=tuple(self._state(entry, recent.calls[entry]) for entry in entries),
+        )
+
+    def _state(self, entry: PublishedProgram, recent_calls: int) -> ProgramState:
         """Models go to the process's cores in turn, as on the real runtime."""
         owned = self._claims[entry.machine].cores
-        first = (entry.fields["model_id"] - 10_001) % (len(owned) // entry.cores) * entry.cores
-        place: dict[str, Any] = {
-            "claim": list(self._claims).index(entry.machine),
-            "cores": owned[first : first + entry.cores],
-        }
-        return ProgramState(**entry.fields | entry.details | place, recent_calls=recent_calls)
-
-    def _list_operators(self, entry: _Entry) -> None:
-        program, started_s = entry.program(), time.thread_time()
-        can_afford = self._listed < PROGRAMS_LISTED_AT_ONCE or self._listing_s < LISTING_SHARE_OF_TIME * (
-            time.monotonic() - self._started_s
-        )
-        if entry.details or program is None or not can_afford:
-            return
-        tables = ProgramTables(program.trace, 0, 1)
-        rows = records_of(
-            tables.groups.head(TOP_OPERATORS)[["op", "module", "count", "total_s", "bound", "intensity", "ridge"]]
-        )
-        entry.details = {
-            "memory_bytes": tables.peak.bytes_by_kind,
-            "busy_shares": tables.busy_shares,
-            "operators": tuple(OperatorGroup(*row.values()) for row in rows),
-            "unmodelled_ops": tuple(tables.summary.unmodelled_ops),
-        }
-        self._listed, self._listing_s = self._listed + 1, self._listing_s + time.thread_time() - started_s
+        places = len(owned) // entry.core_count
+        first = (entry.model_id - FIRST_MODEL_ID) % places * entry.core_count
+        claim = list(self._claims).index(entry.machine)
+        return entry.state(claim, owned[first : first + entry.core_count], recent_calls)
 
 
-_REACHED_THE_DEVICE = ("completed", "completed_with_num_err")
 _current = Publisher()
 
 
 def publisher() -> Publisher:
+    """Return this process's publisher. A forked child has a new one."""
     return _current
 
 

@@ -3,9 +3,9 @@
 import time
 from bisect import bisect_left
 from collections.abc import Sequence
-from contextlib import suppress
 from itertools import accumulate
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
@@ -22,6 +22,7 @@ from neuronscope.traces.live.reading import (
 )
 from neuronscope.traces.live.snapshots import Machine, ProgramState, Snapshot, read_snapshots
 
+# This maps the monitor's name for each kind of CPU time to psutil's.
 _CPU_FIELDS = {
     "user": "user",
     "nice": "nice",
@@ -31,6 +32,7 @@ _CPU_FIELDS = {
     "irq": "irq",
     "soft_irq": "softirq",
 }
+# This maps each of the monitor's kinds of error to the outcome that counts as one. The emulator lacks the others.
 _ERRORS = {
     "generic": None,
     "numerical": "completed_with_num_err",
@@ -41,48 +43,47 @@ _ERRORS = {
 }
 
 
+class _CpuSample(NamedTuple):
+    """The CPU time that a process had used at one moment."""
+
+    taken_s: float
+    user_s: float
+    system_s: float
+
+
 def percentiles(counted: Sequence[tuple[float, int]]) -> dict[int, float] | None:
-    """By nearest rank, of values that each occurred so many times."""
-    ordered = sorted(pair for pair in counted if pair[1])
+    """Return percentiles by nearest rank. Each pair is a value and the number of times that it occurred."""
+    ordered = sorted((value, times) for value, times in counted if times)
+    if not ordered:
+        return None
+    values = [value for value, _ in ordered]
     ranks = list(accumulate(times for _, times in ordered))
-    return (
-        {percentile: ordered[bisect_left(ranks, ranks[-1] * percentile / 100)][0] for percentile in PERCENTILES}
-        if ranks
-        else None
-    )
+    return {percentile: values[bisect_left(ranks, ranks[-1] * percentile / 100)] for percentile in PERCENTILES}
 
 
 class LiveReader:
+    """Reads a folder of snapshots. Counts and CPU use in each reading cover the time since the one before."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._earlier: dict[tuple[int, float], Snapshot] = {}
-        self._cpu_s: dict[int, tuple[float, float, float]] = {}
+        """These are the snapshots of the last reading, by the pid and the start of their processes."""
+        self._cpu_samples: dict[int, _CpuSample] = {}
         self._system_cpu = psutil.cpu_times()
         self._read_s: float | None = None
 
     def read(self) -> Reading:
-        snapshots, now_s = read_snapshots(self._folder), time.monotonic()
-        copies = {(claim.machine, claim.copy) for snapshot in snapshots for claim in snapshot.claims}
-        instances: dict[tuple[Machine, int], Instance] = {}
-        for machine, copy in sorted({(machine, number) for machine, last in copies for number in range(last + 1)}):
-            instances[machine, copy] = Instance(
-                name=machine.instance,
-                copy=copy,
-                chip=machine.chip,
-                generation=machine.generation or None,
-                lnc=machine.lnc,
-                first_core=sum(instance.cores for instance in instances.values()),
-                cores=machine.cores,
-                cores_per_chip=machine.cores_per_chip,
-                core_memory_bytes=machine.core_memory_bytes,
-            )
-        processes = [
-            self._process(snapshot, [instances[claim.machine, claim.copy].first_core for claim in snapshot.claims])
-            for snapshot in snapshots
-        ]
+        snapshots = read_snapshots(self._folder)
+        now_s = time.monotonic()
+        period_s = None if self._read_s is None else now_s - self._read_s
+        instances = _instances(snapshots)
+        processes = [self._process(snapshot, instances) for snapshot in snapshots]
+
+        self._read_s = now_s
         self._earlier = {(snapshot.pid, snapshot.started_s): snapshot for snapshot in snapshots}
-        self._cpu_s = {snapshot.pid: self._cpu_s[snapshot.pid] for snapshot in snapshots if snapshot.pid in self._cpu_s}
-        period_s, self._read_s = None if self._read_s is None else now_s - self._read_s, now_s
+        living = {snapshot.pid for snapshot in snapshots}
+        self._cpu_samples = {pid: sample for pid, sample in self._cpu_samples.items() if pid in living}
+
         memory = psutil.virtual_memory()
         return Reading(
             origin="emulated",
@@ -95,102 +96,164 @@ class LiveReader:
         )
 
     def _system_shares(self) -> dict[str, float] | None:
-        earlier, now = self._system_cpu, psutil.cpu_times()
+        now = psutil.cpu_times()
         spent_s = {
-            name: max(getattr(now, field) - getattr(earlier, field), 0)
+            name: max(getattr(now, field) - getattr(self._system_cpu, field), 0)
             for name, field in _CPU_FIELDS.items()
             if hasattr(now, field)
         }
-        if sum(spent_s.values()) < 0.05:  # Too short to tell.
+        total_s = sum(spent_s.values())
+        if total_s < 0.05:  # Too little time has passed to tell.
             return None
         self._system_cpu = now
-        return {name: time_s / sum(spent_s.values()) for name, time_s in spent_s.items()}
+        return {name: time_s / total_s for name, time_s in spent_s.items()}
 
     def _host_use(self, snapshot: Snapshot) -> tuple[dict[str, int] | None, dict[str, float] | None]:
-        """The real process's, emulator included. At first sight, its CPU use is the average since it started."""
-        with suppress(psutil.Error):
+        """Return the memory and the CPU shares of the real process, emulator included.
+
+        At first sight, its CPU use is the average since it started.
+        """
+        try:
             process = psutil.Process(snapshot.pid)
-            times, resident_bytes, now_s = process.cpu_times(), process.memory_info().rss, time.time()
-            then_s, user_s, system_s = self._cpu_s.get(snapshot.pid, (snapshot.started_s, 0, 0))
-            self._cpu_s[snapshot.pid] = now_s, times.user, times.system
-            capacity_s = max(now_s - then_s, 0.01) * (psutil.cpu_count() or 1)
-            weight_bytes = sum({program.model_id: program.weight_bytes for program in snapshot.programs}.values())
-            constant_bytes = weight_bytes if weight_bytes < resident_bytes else 0  # A shape-only model holds none.
-            memory = {"constants": constant_bytes, "application_memory": resident_bytes - constant_bytes}
-            return memory, {
-                "user": (times.user - user_s) / capacity_s,
-                "system": (times.system - system_s) / capacity_s,
-            }
-        return None, None
+            times = process.cpu_times()
+            resident_bytes = process.memory_info().rss
+        except psutil.Error:
+            return None, None
+        earlier = self._cpu_samples.get(snapshot.pid, _CpuSample(snapshot.started_s, 0, 0))
+        now = self._cpu_samples[snapshot.pid] = _CpuSample(time.time(), times.user, times.system)
+        capacity_s = max(now.taken_s - earlier.taken_s, 0.01) * (psutil.cpu_count() or 1)
+        cpu_shares = {
+            "user": (now.user_s - earlier.user_s) / capacity_s,
+            "system": (now.system_s - earlier.system_s) / capacity_s,
+        }
+        weight_bytes_by_model = {program.model_id: program.weight_bytes for program in snapshot.programs}
+        weight_bytes = sum(weight_bytes_by_model.values())
+        constant_bytes = weight_bytes if weight_bytes < resident_bytes else 0  # A shape-only model holds none.
+        return {"constants": constant_bytes, "application_memory": resident_bytes - constant_bytes}, cpu_shares
 
-    def _process(self, snapshot: Snapshot, first_cores: list[int]) -> Process:
-        earlier, programs = self._earlier.get((snapshot.pid, snapshot.started_s)), snapshot.programs
+    def _since_last_reading(self, snapshot: Snapshot) -> tuple[float, dict[str, int]]:
+        """Return the emulated time and the outcomes since the last reading, or the recent ones at first sight."""
+        earlier = self._earlier.get((snapshot.pid, snapshot.started_s))
         if earlier is None:
-            period_s, outcomes = snapshot.recent_s, {name: snapshot.recent_outcomes.get(name, 0) for name in OUTCOMES}
-        else:
-            period_s = snapshot.clock_s - earlier.clock_s
-            outcomes = {name: snapshot.outcomes.get(name, 0) - earlier.outcomes.get(name, 0) for name in OUTCOMES}
+            return snapshot.recent_s, {name: snapshot.recent_outcomes.get(name, 0) for name in OUTCOMES}
+        outcomes = {name: snapshot.outcomes.get(name, 0) - earlier.outcomes.get(name, 0) for name in OUTCOMES}
+        return snapshot.clock_s - earlier.clock_s, outcomes
 
-        def rate(program: ProgramState) -> float:
-            return program.recent_calls / snapshot.recent_s if snapshot.recent_s else 0
-
-        def cores_of(program: ProgramState) -> list[int]:
-            return [first_cores[program.claim] + core for core in program.cores]
-
-        models = []
-        for model_id in dict.fromkeys(program.model_id for program in programs):
-            own = [program for program in programs if program.model_id == model_id]
-            largest = max(own, key=lambda program: sum(program.memory_bytes.values()))
-            memory = dict.fromkeys(cores_of(largest), largest.memory_bytes)
-            models.append(
-                LoadedModel(name=largest.name, model_id=model_id, is_running=any(map(rate, own)), memory_bytes=memory)
-            )
-        cores = {}
-        for core in (
-            first + core for first, claim in zip(first_cores, snapshot.claims, strict=True) for core in claim.cores
-        ):
-            own = [program for program in programs if core in cores_of(program)]
-            utilization = sum(rate(program) * program.device_s * program.core_share for program in own)
-            cores[core] = CoreUse(
-                utilization=utilization,
-                flops_per_s=sum(rate(program) * program.model_flops / len(program.cores) for program in own),
-                busy_shares=_busy_shares(own, utilization),
-                memory_bytes=added([{}, *(model.memory_bytes.get(core) for model in models)]),
-            )
+    def _process(self, snapshot: Snapshot, instances: dict[tuple[Machine, int], Instance]) -> Process:
+        programs = snapshot.programs
+        use = _DeviceUse(snapshot, instances)
+        models = use.models()
+        period_s, outcomes = self._since_last_reading(snapshot)
         host_bytes, cpu_shares = self._host_use(snapshot)
         return Process(
             pid=snapshot.pid,
             tag=snapshot.tag,
-            cores=cores,
+            cores=use.cores(models),
             models=models,
-            operators=[
-                LiveOperator(program.name, group, rate(program) * group.time_s)
-                for program in programs
-                if rate(program)
-                for group in program.operators
-            ],
+            operators=use.operators(),
             unmodelled_ops=sorted({name for program in programs for name in program.unmodelled_ops}),
             host_bytes=host_bytes,
             cpu_shares=cpu_shares,
             period_s=period_s,
             outcomes=outcomes,
-            errors={name: outcomes.get(outcome or "", 0) for name, outcome in _ERRORS.items()},
+            errors={name: outcomes[outcome] if outcome else 0 for name, outcome in _ERRORS.items()},
             totals={name: snapshot.outcomes.get(name, 0) for name in OUTCOMES},
-            executions_per_s=sum(map(rate, programs)),
+            executions_per_s=sum(use.calls_per_s(program) for program in programs),
             latency_s=percentiles([(program.latency_s, program.recent_calls) for program in programs]),
             device_latency_s=percentiles([(program.device_s, program.recent_calls) for program in programs]),
         )
 
 
+def _instances(snapshots: list[Snapshot]) -> dict[tuple[Machine, int], Instance]:
+    """Return each copy of a machine up to the last that is claimed. Their cores are numbered in one sequence."""
+    claims = [claim for snapshot in snapshots for claim in snapshot.claims]
+    copies = {(claim.machine, copy) for claim in claims for copy in range(claim.copy + 1)}
+    instances = {}
+    first_core = 0
+    for machine, copy in sorted(copies):
+        instances[machine, copy] = Instance(
+            name=machine.instance,
+            copy=copy,
+            chip=machine.chip,
+            generation=machine.generation or None,
+            lnc=machine.lnc,
+            first_core=first_core,
+            cores=machine.cores,
+            cores_per_chip=machine.cores_per_chip,
+            core_memory_bytes=machine.core_memory_bytes,
+        )
+        first_core += machine.cores
+    return instances
+
+
+class _DeviceUse:
+    """How one process uses its cores, which are numbered as in the reading."""
+
+    def __init__(self, snapshot: Snapshot, instances: dict[tuple[Machine, int], Instance]) -> None:
+        self._snapshot = snapshot
+        self._first_cores = [instances[claim.machine, claim.copy].first_core for claim in snapshot.claims]
+
+    def calls_per_s(self, program: ProgramState) -> float:
+        return program.recent_calls / self._snapshot.recent_s if self._snapshot.recent_s else 0
+
+    def models(self) -> list[LoadedModel]:
+        """Return the loaded models. The programs of one share its weights, so the largest stands for its memory."""
+        programs_by_model: dict[int, list[ProgramState]] = {}
+        for program in self._snapshot.programs:
+            programs_by_model.setdefault(program.model_id, []).append(program)
+        models = []
+        for model_id, programs in programs_by_model.items():
+            largest = max(programs, key=lambda program: sum(program.memory_bytes.values()))
+            model = LoadedModel(
+                name=largest.name,
+                model_id=model_id,
+                is_running=any(self.calls_per_s(program) for program in programs),
+                memory_bytes=dict.fromkeys(self._cores_of(largest), largest.memory_bytes),
+            )
+            models.append(model)
+        return models
+
+    def cores(self, models: list[LoadedModel]) -> dict[int, CoreUse]:
+        cores = {}
+        for first_core, claim in zip(self._first_cores, self._snapshot.claims, strict=True):
+            for core in claim.cores:
+                cores[first_core + core] = self._core_use(first_core + core, models)
+        return cores
+
+    def operators(self) -> list[LiveOperator]:
+        operators = []
+        for program in self._snapshot.programs:
+            if rate := self.calls_per_s(program):
+                operators += [LiveOperator(program.name, group, rate * group.time_s) for group in program.operators]
+        return operators
+
+    def _cores_of(self, program: ProgramState) -> list[int]:
+        return [self._first_cores[program.claim] + core for core in program.cores]
+
+    def _core_use(self, core: int, models: list[LoadedModel]) -> CoreUse:
+        programs = [program for program in self._snapshot.programs if core in self._cores_of(program)]
+        utilization = sum(self.calls_per_s(program) * program.device_s * program.core_share for program in programs)
+        flops_per_s = sum(self.calls_per_s(program) * program.model_flops / len(program.cores) for program in programs)
+        return CoreUse(
+            utilization=utilization,
+            flops_per_s=flops_per_s,
+            busy_shares=_busy_shares(programs, utilization),
+            # A core without a model is known to be empty.
+            memory_bytes=added(model.memory_bytes.get(core) for model in models) or {},
+        )
+
+
 def _busy_shares(programs: Sequence[ProgramState], utilization: float) -> dict[str, float] | None:
-    """Each lane's share of the clock, going by the programs whose lanes are known."""
-    weights = [
-        (program.recent_calls * program.device_s, program.busy_shares) for program in programs if program.busy_shares
-    ]
-    total = sum(weight for weight, _ in weights)
-    if not total:
+    """Return each lane's share of the clock, going by the programs whose lanes are known."""
+    total_s = 0.0
+    busy_s: dict[str, float] = {}
+    for program in programs:
+        if not program.busy_shares:
+            continue
+        device_s = program.recent_calls * program.device_s
+        total_s += device_s
+        for lane, share in program.busy_shares.items():
+            busy_s[lane] = busy_s.get(lane, 0) + device_s * share
+    if not total_s:
         return None if utilization else {}
-    lanes = dict.fromkeys(lane for _, shares in weights for lane in shares)
-    return {
-        lane: utilization * sum(weight * shares.get(lane, 0) for weight, shares in weights) / total for lane in lanes
-    }
+    return {lane: utilization * time_s / total_s for lane, time_s in busy_s.items()}

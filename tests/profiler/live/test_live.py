@@ -10,12 +10,14 @@ from pathlib import Path
 import msgspec
 import pytest
 import torch
+from filelock import Timeout
 
 import neuronscope
 from helpers import mlp
 from neuronscope.profiler.live.claims import claim_cores
 from neuronscope.profiler.live.ledger import Ledger
 from neuronscope.profiler.live.outcomes import outcome_of
+from neuronscope.profiler.live.publisher import Publisher
 from neuronscope.profiler.live.reader import LiveReader, percentiles
 from neuronscope.traces.errors import FileError
 from neuronscope.traces.live.snapshots import Claim, Machine, live_folder, read_snapshots
@@ -147,6 +149,28 @@ def test_a_failure_to_publish_does_not_break_the_model(monkeypatch):
     torch.testing.assert_close(neuronscope.trace(model, x)(x), model(x))
     with pytest.raises(FileError, match="Set NEURONSCOPE_LIVE_DIR"):
         live_folder()
+
+
+def test_each_distinct_failure_to_publish_is_logged_once(folder, monkeypatch, caplog):
+    publisher = Publisher()
+    failures = [FileError("unusable"), Timeout("cores.lock"), KeyError(1)]
+    failures += [FileError("unusable"), Timeout("cores.lock"), KeyError(2)]  # The same bug, with another value.
+
+    def fail(folder):
+        if failures:
+            raise failures.pop(0)
+        publisher.stop()
+
+    monkeypatch.setattr(publisher, "_publish", fail)
+    monkeypatch.setattr(publisher._stopping, "wait", lambda timeout_s: publisher._stopping.is_set())
+    publisher._publish_until_stopped()
+    # The process's own publisher may be running too, from earlier tests.
+    unusable, timeout, bug = (record for record in caplog.records if record.threadName != "neuronscope-live")
+
+    assert (unusable.levelname, unusable.exc_info, "unusable" in unusable.message) == ("WARNING", None, True)
+    assert (timeout.levelname, timeout.exc_info, "cores.lock" in timeout.message) == ("WARNING", None, True)
+    assert (bug.levelname, bug.exc_info[0]) == ("ERROR", KeyError)
+    assert not failures
 
 
 def test_a_default_folder_that_others_can_read_is_refused(tmp_path, monkeypatch):
