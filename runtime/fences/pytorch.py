@@ -1,11 +1,14 @@
 """Every use of a private PyTorch API, so that an upgrade has one file to check."""
 
 import re
+import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import cache
+from itertools import islice
 from operator import attrgetter
 from typing import Any, ClassVar
 
@@ -15,11 +18,14 @@ from torch.utils import _python_dispatch, _pytree
 
 _CPU = torch.device("cpu")
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_CHECKPOINT_SEARCH_FRAMES = 8
 
 map_tensors = _pytree.tree_map_only
 
 
 class DispatchMode(_python_dispatch.TorchDispatchMode):
+    """The base of a context manager whose `__torch_dispatch__` is handed each operator that runs inside it."""
+
     supports_higher_order_operators = True
 
     def __init__(self) -> None:
@@ -30,7 +36,7 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):
         return False  # Nothing is compiled while recording, and the wrapper would slow every operator.
 
     def reenter(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Call `function` from inside the handler, and see the operators that it runs."""
+        """Call `function` from inside the handler with the mode on again, so that it sees the function's operators."""
         torch._C._push_on_torch_dispatch_stack(self)
         try:
             return function(*args, **kwargs)
@@ -38,26 +44,30 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):
             torch._C._pop_torch_dispatch_stack(None)
 
     def expand(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run a composite operator so that the mode sees the operators that it is made of."""
         return self.reenter(func._op_dk, _COMPOSITE, *args, **kwargs)
 
 
 @dataclass(frozen=True, slots=True)
 class OpInfo:
+    """What PyTorch's schema and dispatcher say about one overload of an operator."""
+
     name: str
     overload: str
     argument_names: tuple[str, ...]
     defaults: tuple[Any, ...]
     mutates: tuple[str, ...]
+    """The operator writes to the arguments with these names."""
     is_composite: bool
+    """A composite operator is written in terms of other operators, and has no CPU kernel of its own."""
     is_view: bool
     tags: frozenset[str]
 
 
 @cache
 def op_info(func: Any) -> OpInfo:
-    schema, tags = func._schema, frozenset(tag.name for tag in func.tags)
-    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
-    registered = torch._C._dispatch_has_kernel(func.name())
+    schema = func._schema
+    tags = frozenset(tag.name for tag in func.tags)
     returns_view = any(result.alias_info and not result.alias_info.is_write for result in schema.returns)
     return OpInfo(
         name=schema.name.replace("::", "."),
@@ -65,16 +75,27 @@ def op_info(func: Any) -> OpInfo:
         argument_names=tuple(argument.name for argument in schema.arguments),
         defaults=tuple(argument.default_value for argument in schema.arguments),
         mutates=tuple(item.name for item in schema.arguments if item.alias_info and item.alias_info.is_write),
-        is_composite=registered and has_kernel(func.name(), _COMPOSITE) and not has_kernel(func.name(), "CPU"),
+        is_composite=_is_composite(func.name()),
         is_view=returns_view or "inplace_view" in tags,
         tags=tags,
     )
 
 
+def _is_composite(name: str) -> bool:
+    if not torch._C._dispatch_has_kernel(name):
+        return False
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    return has_kernel(name, _COMPOSITE) and not has_kernel(name, "CPU")
+
+
 def composite_info(func: Any) -> OpInfo | None:
-    """Where `func` is one of `torch.ops`, with one kernel for all devices."""
-    func = getattr(func, "default", None) if isinstance(func, torch._ops.OpOverloadPacket) else func
-    return op_info(func) if isinstance(func, torch._ops.OpOverload) and op_info(func).is_composite else None
+    """Describe `func` if it is a composite operator of `torch.ops`. Return None for any other function."""
+    if isinstance(func, torch._ops.OpOverloadPacket):
+        func = getattr(func, "default", None)
+    if not isinstance(func, torch._ops.OpOverload):
+        return None
+    info = op_info(func)
+    return info if info.is_composite else None
 
 
 def has_shape_function(func: Any) -> bool:
@@ -82,8 +103,13 @@ def has_shape_function(func: Any) -> bool:
 
 
 def find_operator(op: str, overload: str) -> Callable[..., Any] | None:
-    """Only what the dispatcher knows. Other attributes of `torch.ops` load libraries and import modules."""
-    name = op.replace(".", "::", 1) + f".{overload}" * (overload != "default")
+    """Return an operator that the dispatcher knows, or None.
+
+    The dispatcher is asked first because other attributes of `torch.ops` load libraries and import modules.
+    """
+    name = op.replace(".", "::", 1)
+    if overload != "default":
+        name += f".{overload}"
     if not (re.fullmatch(r"\w+::\w+(\.\w+)?", name) and torch._C._dispatch_has_kernel(name)):
         return None
     found: Callable[..., Any] = attrgetter(f"{op}.{overload}")(torch.ops)
@@ -91,37 +117,41 @@ def find_operator(op: str, overload: str) -> Callable[..., Any] | None:
 
 
 def argument_types(func: Any) -> dict[str, tuple[str, bool]]:
-    """Each argument's type in the schema, such as `Optional[Tensor]`, and whether it may be left out."""
+    """Return each argument's type in the schema, such as `Optional[Tensor]`, and whether it may be left out."""
     takes_numbers = torch._C._should_allow_numbers_as_tensors(func._schema.name.partition("::")[2])
-    kinds = {item.name: (str(item.real_type), item.has_default_value()) for item in func._schema.arguments}
-    return {
-        name: ("number" if takes_numbers and kind == "Tensor" else kind, optional)
-        for name, (kind, optional) in kinds.items()
-    }
+    types = {}
+    for argument in func._schema.arguments:
+        type_name = str(argument.real_type)
+        if takes_numbers and type_name == "Tensor":
+            type_name = "number"
+        types[argument.name] = (type_name, argument.has_default_value())
+    return types
 
 
 def registered_operators() -> set[str]:
+    """Return the name of every operator that the dispatcher knows, such as `aten.add`."""
     return {name.partition(".")[0].replace("::", ".") for name in torch._C._dispatch_get_all_op_names()}
 
 
 def operator_name(op: Any) -> str:
-    """Such as `mylib.relu`, from text, one of `torch.ops`, or what `torch.library.custom_op` returns."""
+    """Return a name like `mylib.relu` for text, one of `torch.ops`, or what `torch.library.custom_op` returns."""
     name = str(getattr(op, "_opoverload", op)).strip().removeprefix("torch.ops.")
     return ".".join(name.replace("::", ".").split(".")[:2])
 
 
 def is_higher_order(func: Any) -> bool:
+    """Return whether the operator takes functions as arguments, as `torch.cond` does."""
     return isinstance(func, torch._ops.HigherOrderOperator)
 
 
 def below_autograd() -> AbstractContextManager[None]:
-    """Autograd takes composite operators apart before a dispatch mode sees them. Below it they arrive whole."""
+    """Skip autograd, which would take composite operators apart before a dispatch mode sees them."""
     return torch._C._AutoDispatchBelowAutograd()
 
 
 @contextmanager
 def without_modes() -> Iterator[None]:
-    """Even a mode that only passes an operator on costs two trips through Python."""
+    """Turn all function and dispatch modes off. Even modes that only pass an operator on cost two calls into Python."""
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
         yield
 
@@ -131,7 +161,10 @@ def in_backward_pass() -> bool:
 
 
 def in_autograd_function() -> bool:
-    """The forward of a custom `autograd.Function` runs without autograd, and has a gradient all the same."""
+    """Return whether the forward method of a custom `autograd.Function` is running.
+
+    Autograd is off inside such a method, but its result has a gradient all the same.
+    """
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
@@ -139,13 +172,23 @@ def in_jit_trace() -> bool:
     return bool(torch._C._get_tracing_state())
 
 
+def is_under_checkpoint() -> bool:
+    """Return whether `torch.utils.checkpoint` made the module call that is being recorded.
+
+    PyTorch has no API for this, so the nearest frames of the stack are searched, starting with this function's own.
+    Each frame added between `Module.__call__` and this function hides one of the frames that led to the module call.
+    """
+    nearest = islice(traceback.walk_stack(sys._getframe()), _CHECKPOINT_SEARCH_FRAMES)
+    return any(frame.f_globals.get("__name__") == "torch.utils.checkpoint" for frame, _ in nearest)
+
+
 def version_of(tensor: torch.Tensor) -> int:
-    """Grows with each in-place change."""
+    """Return a counter that grows with each in-place change of the tensor."""
     return 0 if tensor.is_inference() else int(tensor._version)
 
 
 def tensor_tables(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
-    """Each dictionary in which a module may keep a tensor of its own."""
+    """Return each dictionary in which a module may keep a tensor of its own."""
     tables = module._parameters, module._buffers, vars(module)
     return tuple(table for table in tables if isinstance(table, dict))  # A scripted module keeps its own in C++.
 
@@ -157,23 +200,25 @@ class ShapeOnlyTensor(torch.Tensor):
     """
 
     storage_key: object
+    """Tensors that would share memory, if they had any, have equal keys."""
     is_trainable = False
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
     def make(shape: Any, strides: Any, offset: Any, dtype: torch.dtype, storage_key: object) -> "ShapeOnlyTensor":
-        ghost = torch.Tensor._make_wrapper_subclass(ShapeOnlyTensor, shape, strides, offset, dtype=dtype, device=_CPU)
-        ghost.storage_key = storage_key
-        return ghost
+        made = torch.Tensor._make_wrapper_subclass(ShapeOnlyTensor, shape, strides, offset, dtype=dtype, device=_CPU)
+        made.storage_key = storage_key
+        return made
 
     @staticmethod
     def of(tensor: torch.Tensor) -> "ShapeOnlyTensor":
-        ghost = ShapeOnlyTensor.make(
+        """Return a stand-in for `tensor`, with the same layout and storage key."""
+        stand_in = ShapeOnlyTensor.make(
             tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype, storage_key(tensor)
         )
-        ghost.is_trainable = tensor.requires_grad
-        ghost._is_param = isinstance(tensor, torch.nn.Parameter)
-        return ghost
+        stand_in.is_trainable = tensor.requires_grad
+        stand_in._is_param = isinstance(tensor, torch.nn.Parameter)  # `isinstance(x, Parameter)` reads this flag.
+        return stand_in
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -190,36 +235,32 @@ def restride(tensor: torch.Tensor, shape: Any, strides: Any, offset: int) -> Non
 
 
 def storage_key(tensor: torch.Tensor) -> object:
-    """Equal for tensors that share memory. It keeps no data alive, and no later storage can equal it."""
+    """Return a key that is equal for tensors that share memory. It keeps no data alive, and is never used again."""
     return tensor.storage_key if isinstance(tensor, ShapeOnlyTensor) else StorageWeakRef(tensor.untyped_storage())
 
 
 ModuleObserver = Callable[[Callable[..., Any], torch.nn.Module, tuple[Any, ...], dict[str, Any]], Any]
-
-
-def _set_module_call(call: Callable[..., Any]) -> None:
-    torch.nn.Module.__call__ = call  # type: ignore[method-assign]
+"""An observer takes PyTorch's own `Module.__call__`, the module, and the arguments, and must make the call."""
 
 
 class ModuleCalls:
     """Routes every module call through an observer, and keeps PyTorch's fused fast paths from hiding layers.
 
-    Global forward hooks would not do: they see no keyword arguments, and miss the exit on Ctrl-C.
+    It replaces `Module.__call__` for as long as any thread needs it. Global forward hooks would not do: they see no
+    keyword arguments, and miss the exit on Ctrl-C.
     """
 
     _lock = threading.Lock()
     _users = 0
-    _restore: ClassVar[tuple[Any, bool]]
+    _original_call: ClassVar[Any]
+    _was_fastpath_enabled: ClassVar[bool]
 
     @classmethod
     @contextmanager
     def observed_by(cls, observer: ModuleObserver) -> Iterator[None]:
         with cls._lock:
             if cls._users == 0:
-                call = torch.nn.Module.__call__
-                cls._restore = call, torch.backends.mha.get_fastpath_enabled()
-                _set_module_call(lambda module, /, *args, **kwargs: observer(call, module, args, kwargs))
-                torch.backends.mha.set_fastpath_enabled(False)
+                cls._install(observer)
             cls._users += 1
         try:
             yield
@@ -227,5 +268,21 @@ class ModuleCalls:
             with cls._lock:
                 cls._users -= 1
                 if cls._users == 0:
-                    _set_module_call(cls._restore[0])
-                    torch.backends.mha.set_fastpath_enabled(cls._restore[1])
+                    cls._uninstall()
+
+    @classmethod
+    def _install(cls, observer: ModuleObserver) -> None:
+        original_call = torch.nn.Module.__call__
+        cls._original_call = original_call
+        cls._was_fastpath_enabled = torch.backends.mha.get_fastpath_enabled()
+
+        def observed_call(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            return observer(original_call, module, args, kwargs)
+
+        torch.nn.Module.__call__ = observed_call  # type: ignore[method-assign]
+        torch.backends.mha.set_fastpath_enabled(False)
+
+    @classmethod
+    def _uninstall(cls) -> None:
+        torch.nn.Module.__call__ = cls._original_call  # type: ignore[method-assign]
+        torch.backends.mha.set_fastpath_enabled(cls._was_fastpath_enabled)

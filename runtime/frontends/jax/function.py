@@ -1,4 +1,4 @@
-"""A JAX function as a module, whose weights are its parameters."""
+"""Wrap a JAX function as a PyTorch module, whose parameters are the function's weights."""
 
 import re
 from collections.abc import Callable
@@ -23,98 +23,135 @@ def _is_array(leaf: Any) -> bool:
 
 
 def to_torch(array: Any) -> torch.Tensor:
+    """Copy an array to a tensor. An array without values becomes a meta tensor."""
     if jax.dtypes.issubdtype(array.dtype, jax.dtypes.extended):
         raise InputError("A random key cannot be compiled. Draw the numbers outside the function, and pass them in.")
     dtype = jax.dtypes.canonicalize_dtype(array.dtype)
     if isinstance(array, jax.ShapeDtypeStruct):
         return torch.empty(array.shape, dtype=torch_dtype(dtype), device="meta")
-    values = np.array(array, dtype, order="C")  # NumPy's own types lack BF16, so the bits cross as integers.
-    return torch.from_numpy(values.view(f"i{dtype.itemsize}") if dtype.kind == "V" else values).view(torch_dtype(dtype))
+    values = np.array(array, dtype, order="C")
+    if dtype.kind == "V":  # NumPy's own types lack BF16, so the bits cross as integers.
+        values = values.view(f"i{dtype.itemsize}")
+    return torch.from_numpy(values).view(torch_dtype(dtype))
 
 
 def to_jax(tensor: torch.Tensor) -> Any:
+    """Copy a tensor to an array. A meta tensor becomes an array without values."""
     if tensor.is_meta:
         return jax.ShapeDtypeStruct(tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."))
     return jax.numpy.from_dlpack(tensor.clone(memory_format=torch.contiguous_format))
 
 
-def _weight_arguments(named: dict[str, Any]) -> set[str]:
-    """JAX passes weights like any input. They are told by their names, or as a tree beside a plain array."""
+def _weight_arguments(named: dict[str, Any]) -> list[str]:
+    """Guess which arguments hold weights, which JAX passes like any other input.
+
+    An argument holds weights if its name says so, or if it is a tree of arrays and another argument looks like data.
+    At least one argument must be left as an input.
+    """
     with_arrays = [name for name, value in named.items() if any(map(_is_array, jax.tree.leaves(value)))]
-    has_plain = any(_is_array(value) or _DATA_NAME.search(name) for name, value in named.items())
-    weights = {
-        name
-        for name in with_arrays
-        if _WEIGHT_NAME.search(name) or (has_plain and not _is_array(named[name]) and not _DATA_NAME.search(name))
-    }
-    return weights if len(weights) < len(with_arrays) else set()
+    like_data = {name for name, value in named.items() if _is_array(value) or _DATA_NAME.search(name)}
+    weights = [name for name in with_arrays if _WEIGHT_NAME.search(name) or (like_data and name not in like_data)]
+    return weights if len(weights) < len(with_arrays) else []
+
+
+def _attribute_name(path: str) -> str:
+    """Return the name of a weight's parameter. The slash keeps it apart from the module's own attributes."""
+    return f"/{path}"
 
 
 class JaxFunction(nn.Module):
+    """A traced JAX function. Each leaf of its arguments is known by a path, such as `params/dense/kernel`."""
+
     def __init__(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         super().__init__()
-        self.__name__, self._positional = name_of(function), positional_names(function, len(args))
+        self.__name__ = name_of(function)
+        self._positional = positional_names(function, len(args))
         named = dict(zip(self._positional, args, strict=False)) | kwargs
-        self._order, weights = list(named), _weight_arguments(named)
-        self._leaves, self._tree = self._flatten(args, kwargs)
-        arrays = {path: leaf for path, leaf in self._leaves.items() if _is_array(leaf)}
+        self._argument_names = list(named)
+        weights = _weight_arguments(named)
+        self._leaves, self._input_tree = self._flatten(args, kwargs)
+        self._array_paths = [path for path, leaf in self._leaves.items() if _is_array(leaf)]
+        tensors = {path: to_torch(self._leaves[path]) for path in self._array_paths}
 
-        def on_arrays(*values: Any) -> Any:
-            given = self._tree.unflatten((self._leaves | dict(zip(arrays, values, strict=True))).values())
-            return function(*given[: len(args)], **dict(zip(kwargs, given[len(args) :], strict=True)))
+        self._jaxpr, output_shapes = self._trace(function, len(args), list(kwargs))
+        self.output_tree = jax.tree.structure(output_shapes)
+        constants = {f"constant {number}": to_torch(array) for number, array in enumerate(self._jaxpr.consts)}
+        self._constant_paths = list(constants)
 
-        tensors = {path: to_torch(array) for path, array in arrays.items()}
+        self.example = {path: tensor for path, tensor in tensors.items() if path.partition("/")[0] not in weights}
+        """The arrays that are not weights are the module's inputs."""
+        for path, tensor in (tensors | constants).items():
+            if path not in self.example:
+                setattr(self, _attribute_name(path), nn.Parameter(tensor, requires_grad=tensor.is_floating_point()))
+        self.float_type = nn.Buffer(torch.zeros(0))
+        """The jaxpr's float32 is computed in this buffer's type, which changes when the module is cast."""
+        self.notes: tuple[Note, ...] = ()
+        if weights:
+            self.notes = (Note(f"Taken for weights, which stay on the device: {', '.join(weights)}."),)
+
+    def _trace(self, function: Callable[..., Any], positional_count: int, keyword_names: list[str]) -> tuple[Any, Any]:
+        """Return the jaxpr and the shapes of its outputs. Leaves that are not arrays are fixed at their values."""
+
+        def call_with_arrays(*arrays: Any) -> Any:
+            leaves = self._leaves | dict(zip(self._array_paths, arrays, strict=True))
+            arguments = self._input_tree.unflatten(leaves.values())
+            keywords = dict(zip(keyword_names, arguments[positional_count:], strict=True))
+            return function(*arguments[:positional_count], **keywords)
+
+        example_arrays = [self._leaves[path] for path in self._array_paths]
         try:
-            self._jaxpr, shapes = jax.make_jaxpr(on_arrays, return_shape=True)(*arrays.values())
+            jaxpr, output_shapes = jax.make_jaxpr(call_with_arrays, return_shape=True)(*example_arrays)
         except Exception as error:
             raise CaptureError(
                 f"JAX cannot trace {self.__name__}: {describe(error)}. Check that it runs under jax.jit."
             ) from error
-        self.output_tree, self._arrays = jax.tree.structure(shapes), list(arrays)
-        self.example = {path: tensor for path, tensor in tensors.items() if path.partition("/")[0] not in weights}
-        self._constants = [f"constant {number}" for number in range(len(self._jaxpr.consts))]
-        constants = dict(zip(self._constants, map(to_torch, self._jaxpr.consts), strict=True))
-        for path, tensor in (tensors | constants).items():
-            if path not in self.example:
-                setattr(self, f"/{path}", nn.Parameter(tensor, requires_grad=tensor.is_floating_point()))
-        self.float_type = nn.Buffer(torch.zeros(0))
-        """It follows `to`, and stands for the jaxpr's float32."""
-        listed = ", ".join(name for name in named if name in weights)
-        self.notes = (Note(f"Taken for weights, which stay on the device: {listed}."),) if weights else ()
+        return jaxpr, output_shapes
 
     def _flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[dict[str, Any], Any]:
+        """Return the leaves of a call's arguments by their paths, and the tree that holds them."""
         named = dict(zip(self._positional, args, strict=False)) | kwargs
-        if len(args) > len(self._positional) or named.keys() != set(self._order):
+        if len(args) > len(self._positional) or named.keys() != set(self._argument_names):
             raise InputError(
-                f"{self.__name__} was compiled with ({', '.join(self._order)}). Trace it again for this call."
+                f"{self.__name__} was compiled with ({', '.join(self._argument_names)}). Trace it again for this call."
             )
-        leaves, tree = jax.tree.flatten_with_path([named[name] for name in self._order])
-        paths = [
-            "/".join((self._order[path[0].idx], *(jax.tree_util.keystr((key,), simple=True) for key in path[1:])))
-            for path, _ in leaves
-        ]
-        return {path.replace(".", "_"): leaf for path, (_, leaf) in zip(paths, leaves, strict=True)}, tree
+        keyed_leaves, tree = jax.tree.flatten_with_path([named[name] for name in self._argument_names])
+        leaves = {}
+        for (argument, *keys), leaf in keyed_leaves:
+            parts = [jax.tree_util.keystr((key,), simple=True) for key in keys]
+            path = "/".join([self._argument_names[argument.idx], *parts])
+            leaves[path.replace(".", "_")] = leaf  # A parameter's name cannot hold a dot.
+        return leaves, tree
 
     def inputs_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, torch.Tensor]:
-        """The tensors of a call. Weights that have changed are loaded into the parameters."""
+        """Return the input tensors of a call, and load any weights that have changed into the parameters."""
         leaves, tree = self._flatten(args, kwargs)
         for path, old in self._leaves.items():
-            new: Any = leaves.get(path)
-            is_alike = (
-                _is_array(new) and (path in self.example or new.shape == old.shape) if _is_array(old) else new == old
-            )
-            if tree != self._tree or not is_alike:
+            new = leaves.get(path)
+            if tree != self._input_tree or not self._can_replace(path, old, new):
                 raise InputError(f"{self.__name__} was compiled with another '{path}'. Trace it again for this call.")
-            if _is_array(old) and path not in self.example and (new is not old or isinstance(new, np.ndarray)):
-                weight, given = getattr(self, f"/{path}").detach(), to_torch(new)
-                if not (weight.is_meta or given.is_meta or weight.equal(given)):
-                    weight.copy_(given)
+            is_weight = _is_array(old) and path not in self.example
+            may_have_changed = new is not old or isinstance(new, np.ndarray)  # JAX's own arrays are immutable.
+            if is_weight and may_have_changed:
+                self._load_weight(path, new)
         self._leaves = leaves
         return {path: to_torch(leaves[path]) for path in self.example}
 
+    def _can_replace(self, path: str, old: Any, new: Any) -> bool:
+        """Return whether the jaxpr still holds for a new leaf. The compiled model checks the shapes of inputs."""
+        if not _is_array(old):
+            return bool(new == old)
+        return _is_array(new) and (path in self.example or new.shape == old.shape)
+
+    def _load_weight(self, path: str, array: Any) -> None:
+        weight = getattr(self, _attribute_name(path)).detach()
+        given = to_torch(array)
+        if not (weight.is_meta or given.is_meta or weight.equal(given)):
+            weight.copy_(given)
+
     def forward(self, **inputs: torch.Tensor) -> list[torch.Tensor]:
-        constants, arrays = (
-            [inputs[path] if path in inputs else getattr(self, f"/{path}") for path in paths]
-            for paths in (self._constants, self._arrays)
-        )
-        return Lowering(self.float_type.dtype).run(self._jaxpr.jaxpr, constants, arrays, (), None)
+        def tensor_at(path: str) -> Any:
+            return inputs[path] if path in inputs else getattr(self, _attribute_name(path))
+
+        constants = [tensor_at(path) for path in self._constant_paths]
+        arguments = [tensor_at(path) for path in self._array_paths]
+        return Lowering(self.float_type.dtype).run(self._jaxpr.jaxpr, constants, arguments)

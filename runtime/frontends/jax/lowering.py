@@ -1,28 +1,40 @@
-"""Run a jaxpr's equations with PyTorch, telling the recording each one's scope and source line."""
+"""Run a jaxpr's equations with PyTorch, telling the recording each one's scope and source line.
+
+Calls are inlined, loops are unrolled, and only the branch that is taken is run.
+"""
 
 import math
 import os
-from collections.abc import Sequence
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-import jax
 import numpy as np
 import torch
-from jax.extend import core
 
-from neuronscope.runtime.executor.memory import Tensors
+from neuronscope.runtime.fences.jax import (
+    Call,
+    Cond,
+    Scan,
+    While,
+    calling_line,
+    control_flow_of,
+    is_library_function,
+    is_literal,
+    jaxpr_and_constants,
+    scope_names,
+)
 from neuronscope.runtime.frontends.jax.primitives import PRIMITIVES
 from neuronscope.runtime.frontends.pytorch.locations import short_path
 from neuronscope.runtime.frontends.pytorch.recorder import current_recording
 from neuronscope.traces.errors import CaptureError
 
 MAX_UNROLLED_STEPS = 100_000
-_CALLS = ("jit", "pjit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2", "remat")
-_LIBRARIES = tuple(f"{Path(jax.__file__).parent}{end}" for end in (os.sep, "lib"))
-_OWN = f"{Path(__file__).parent}{os.sep}"
+_THIS_FOLDER = f"{Path(__file__).parent}{os.sep}"
+
+Tensors = list[torch.Tensor]
 Scope = tuple[str, ...]
+"""The names of the scopes around an equation become the parts of its module path."""
 
 
 def torch_dtype(dtype: Any) -> torch.dtype:
@@ -32,23 +44,57 @@ def torch_dtype(dtype: Any) -> torch.dtype:
     return found
 
 
-def _source(equation: Any) -> str:
-    frames = equation.source_info.traceback.frames if equation.source_info.traceback else ()
-    own = next((frame for frame in frames if not frame.file_name.startswith(_LIBRARIES)), None)
-    return f"{short_path(own.file_name)}:{own.line_num}" if own and not own.file_name.startswith(_OWN) else ""
+def _find_source(equation: Any) -> str:
+    """Return the user's line for an equation. There is none if one of JAX's own functions was traced directly."""
+    found = calling_line(equation)
+    if found is None:
+        return ""
+    filename, line = found
+    return "" if filename.startswith(_THIS_FOLDER) else f"{short_path(filename)}:{line}"
 
 
 class Lowering:
+    """One run of a jaxpr, in which float32 is computed as `float_type`."""
+
     def __init__(self, float_type: torch.dtype) -> None:
         self._float_type = float_type
         self._sources: dict[int, str] = {}
-        self._steps = 0
+        """Source lines are cached by the `id` of their equation, since a loop runs each equation many times."""
+        self._unrolled_steps = 0
 
-    def _dtype(self, dtype: Any) -> torch.dtype:
-        return self._float_type if dtype == np.float32 else torch_dtype(dtype)
+    def run(
+        self, jaxpr: Any, constants: Tensors, arguments: Tensors, scope: Scope = (), fixed_source: str | None = None
+    ) -> Tensors:
+        """Return the jaxpr's outputs. With `fixed_source`, every equation gets that line in place of its own."""
+        values = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*constants, *arguments), strict=True))
 
-    def _constant(self, value: Any, aval: Any) -> torch.Tensor:
-        values, dtype = np.asarray(value), self._dtype(aval.dtype)
+        def read(atom: Any) -> torch.Tensor:
+            return self._constant(atom.val, atom.aval.dtype) if is_literal(atom) else values[atom]
+
+        for equation in jaxpr.eqns:
+            inner_scope = scope
+            for name in scope_names(equation):
+                inner_scope += tuple(name.split("/"))
+            source = fixed_source or self._source_of(equation)
+            recording = current_recording()
+            if recording is not None:
+                recording.locations.fixed = (".".join(inner_scope), source)
+            operands = [read(atom) for atom in equation.invars]
+            results = self._run_equation(equation, operands, inner_scope, source)
+            values.update(zip(equation.outvars, results, strict=True))
+        return [read(atom) for atom in jaxpr.outvars]
+
+    def _source_of(self, equation: Any) -> str:
+        if id(equation) not in self._sources:
+            self._sources[id(equation)] = _find_source(equation)
+        return self._sources[id(equation)]
+
+    def _dtype(self, jax_dtype: Any) -> torch.dtype:
+        return self._float_type if jax_dtype == np.float32 else torch_dtype(jax_dtype)
+
+    def _constant(self, value: Any, jax_dtype: Any) -> torch.Tensor:
+        values = np.asarray(value)
+        dtype = self._dtype(jax_dtype)
         if values.ndim:
             return torch.tensor(values.tolist(), dtype=dtype).reshape(values.shape)
         number = values.item()
@@ -56,74 +102,83 @@ class Lowering:
             number = math.copysign(min(abs(number), torch.finfo(dtype).max), number)
         return torch.full((), number, dtype=dtype)
 
-    def run(self, jaxpr: Any, constants: Tensors, arguments: Tensors, scope: Scope, line: str | None) -> Tensors:
-        """`line` is that of the call, for the insides of JAX's own functions, which it traces once for all calls."""
-        values = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*constants, *arguments), strict=True))
+    def _run_equation(self, equation: Any, operands: Tensors, scope: Scope, source: str) -> Tensors:
+        match control_flow_of(equation):
+            case None:
+                return self._run_primitive(equation, operands, source)
+            case Call(body):
+                return self._call(body, operands, scope, source)
+            case Cond(branches):
+                chosen = int(operands[0])  # Reading the choice makes it a guard, as in PyTorch.
+                return self._call(branches[chosen], operands[1:], scope, source)
+            case While() as loop:
+                return self._run_while(loop, operands, scope, source)
+            case Scan() as scan:
+                return self._run_scan(scan, operands, scope, source)
 
-        def read(atom: Any) -> torch.Tensor:
-            return self._constant(atom.val, atom.aval) if isinstance(atom, core.Literal) else values[atom]
+    def _run_primitive(self, equation: Any, operands: Tensors, source: str) -> Tensors:
+        name = equation.primitive.name
+        if name not in PRIMITIVES:
+            raise _unsupported(name, source)
+        dtypes = [self._dtype(variable.aval.dtype) for variable in equation.outvars]
+        params = SimpleNamespace(**equation.params, result_dtype=dtypes[0] if dtypes else None)
+        try:
+            returned = PRIMITIVES[name](params, *operands)
+        except NotImplementedError as error:
+            raise _unsupported(name, source, str(error)) from None
+        results = returned if isinstance(returned, list | tuple) else [returned]
+        return [result.to(dtype) for result, dtype in zip(results, dtypes, strict=True)]
 
-        for equation in jaxpr.eqns:
-            names = [item.name for item in equation.source_info.name_stack.stack if type(item).__name__ == "Scope"]
-            inner = (*scope, *(part for name in names for part in name.split("/")))
-            if id(equation) not in self._sources:
-                self._sources[id(equation)] = _source(equation)
-            source = line or self._sources[id(equation)]
-            if recording := current_recording():
-                recording.locations.fixed = ".".join(inner), source
-            results = self._apply(equation, [*map(read, equation.invars)], inner, source)
-            values |= dict(zip(equation.outvars, results, strict=True))
-        return [*map(read, jaxpr.outvars)]
+    def _call(self, body: Any, arguments: Tensors, scope: Scope, source: str) -> Tensors:
+        jaxpr, values = jaxpr_and_constants(body)
+        constants = [
+            self._constant(value, variable.aval.dtype) for value, variable in zip(values, jaxpr.constvars, strict=True)
+        ]
+        # JAX traces each of its own functions once for all calls, so the lines inside one belong to the first call.
+        fixed_source = source if is_library_function(jaxpr) else None
+        return self.run(jaxpr, constants, arguments, scope, fixed_source)
 
-    def _call(self, called: Any, arguments: Sequence[torch.Tensor], scope: Scope, source: str) -> Tensors:
-        jaxpr = getattr(called, "jaxpr", called)
-        pairs = zip(getattr(called, "consts", ()), jaxpr.constvars, strict=True)
-        is_library = any(folder in (jaxpr.debug_info.func_src_info or "") for folder in _LIBRARIES)
-        constants = [self._constant(value, variable.aval) for value, variable in pairs]
-        return self.run(jaxpr, constants, list(arguments), scope, source if is_library else None)
+    def _run_while(self, loop: While, operands: Tensors, scope: Scope, source: str) -> Tensors:
+        carried_start = loop.condition_constant_count + loop.body_constant_count
+        condition_constants = operands[: loop.condition_constant_count]
+        body_constants = operands[loop.condition_constant_count : carried_start]
+        carried = operands[carried_start:]
+        while bool(self._call(loop.condition, condition_constants + carried, scope, source)[0]):
+            self._count_step(source)
+            carried = self._call(loop.body, body_constants + carried, scope, source)
+        return carried
 
-    def _step(self, source: str) -> None:
-        self._steps += 1
-        if self._steps > MAX_UNROLLED_STEPS:
+    def _run_scan(self, scan: Scan, operands: Tensors, scope: Scope, source: str) -> Tensors:
+        """Unroll a scan. Each step gets its number as a scope, like a layer in a list."""
+        scanned_start = scan.constant_count + scan.carried_count
+        constants = operands[: scan.constant_count]
+        carried = operands[scan.constant_count : scanned_start]
+        scanned = operands[scanned_start:]
+        outer_scope = scope or ("scan",)
+        steps = range(scan.length)
+        outputs_of_step = {}
+        for step in reversed(steps) if scan.is_reversed else steps:
+            self._count_step(source)
+            rows = [array[step] for array in scanned]
+            results = self._call(scan.body, constants + carried + rows, (*outer_scope, str(step)), source)
+            carried = results[: scan.carried_count]
+            outputs_of_step[step] = results[scan.carried_count :]
+        in_order = [outputs_of_step[step] for step in steps]
+        stacked = [torch.stack(output_rows) for output_rows in zip(*in_order, strict=True)]
+        return carried + stacked
+
+    def _count_step(self, source: str) -> None:
+        self._unrolled_steps += 1
+        if self._unrolled_steps > MAX_UNROLLED_STEPS:
             raise CaptureError(
                 f"Loops are unrolled, and the one at {source} passes {MAX_UNROLLED_STEPS:,} steps. Shorten it."
             )
 
-    def _apply(self, equation: Any, operands: Tensors, scope: Scope, source: str) -> Tensors:
-        name, params = equation.primitive.name, equation.params
-        if name in _CALLS:
-            return self._call(params.get("jaxpr") or params["call_jaxpr"], operands, scope, source)
-        if name == "scan":
-            return self._scan(params, operands, scope, source)
-        if name == "cond":  # The choice is a guard, as in PyTorch.
-            return self._call(params["branches"][int(operands[0])], operands[1:], scope, source)
-        if name == "while":
-            first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
-            carried = operands[second:]
-            while bool(self._call(params["cond_jaxpr"], [*operands[:first], *carried], scope, source)[0]):
-                self._step(source)
-                carried = self._call(params["body_jaxpr"], [*operands[first:second], *carried], scope, source)
-            return carried
-        try:
-            if name not in PRIMITIVES:
-                raise NotImplementedError
-            dtypes = [self._dtype(variable.aval.dtype) for variable in equation.outvars]
-            made = PRIMITIVES[name](SimpleNamespace(**params, result_dtype=dtypes[0] if dtypes else None), *operands)
-        except NotImplementedError as error:
-            raise CaptureError(
-                f"JAX's primitive '{name}' at {source or 'an unknown line'} is not supported{f' {error}'.rstrip()}. "
-                "Write it with others, or compute it outside the function."
-            ) from None
-        results = made if isinstance(made, list | tuple) else [made]
-        return [result.to(dtype) for result, dtype in zip(results, dtypes, strict=True)]
 
-    def _scan(self, params: Any, operands: Tensors, scope: Scope, source: str) -> Tensors:
-        """Each step is numbered like a layer."""
-        fixed, end = params["num_consts"], params["num_consts"] + params["num_carry"]
-        carried, rows = operands[fixed:end], {}
-        for step in range(params["length"])[:: -1 if params["reverse"] else 1]:
-            self._step(source)
-            given = [*operands[:fixed], *carried, *(item[step] for item in operands[end:])]
-            results = self._call(params["jaxpr"], given, (*(scope or ("scan",)), str(step)), source)
-            carried, rows[step] = results[: len(carried)], results[len(carried) :]
-        return [*carried, *map(torch.stack, zip(*(rows[step] for step in sorted(rows)), strict=True))]
+def _unsupported(primitive: str, source: str, case: str = "") -> CaptureError:
+    """Return the error for a primitive that is not supported at all, or not in a case such as "with dilation"."""
+    verdict = f"is not supported {case}".rstrip()
+    return CaptureError(
+        f"JAX's primitive '{primitive}' at {source or 'an unknown line'} {verdict}. "
+        "Write it with others, or compute it outside the function."
+    )

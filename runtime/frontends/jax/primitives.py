@@ -1,4 +1,9 @@
-"""JAX's primitives in PyTorch's operators. Each takes its equation's parameters, and then its operands."""
+"""JAX's primitives, written with PyTorch's operators.
+
+Each function in `PRIMITIVES` takes its equation's parameters as attributes of `params`, and then its operands.
+`params.result_dtype` is the type of the first result, and the caller converts every result to its proper type. A
+function raises `NotImplementedError` for a case that it lacks, with words that complete "is not supported".
+"""
 
 from collections.abc import Callable
 from functools import partial, reduce
@@ -10,11 +15,17 @@ from torch import Tensor
 
 from neuronscope.runtime.frontends.jax import indexing, windows
 
+
+def _divide(x: Tensor, y: Tensor) -> Tensor:
+    is_integer = not (x.is_floating_point() or x.is_complex())
+    return torch.div(x, y, rounding_mode="trunc" if is_integer else None)
+
+
 _SAME_NAME = (
     "abs neg sign floor ceil exp exp2 expm1 log log1p sqrt rsqrt square sin cos tan asin acos atan atan2 sinh cosh "
     "tanh asinh acosh atanh erf erfc lgamma digamma add sub mul pow eq ne lt le gt ge real imag complex"
 )
-_RENAMED: dict[str, Callable[..., Tensor]] = {
+_ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
     "add_any": torch.add,
     "max": torch.maximum,
     "min": torch.minimum,
@@ -32,7 +43,7 @@ _RENAMED: dict[str, Callable[..., Tensor]] = {
     "lt_to": torch.lt,
     "stop_gradient": torch.detach,
     "cbrt": lambda x: x.sign() * x.abs() ** (1 / 3),
-    "div": lambda x, y: torch.div(x, y, rounding_mode=None if x.is_floating_point() or x.is_complex() else "trunc"),
+    "div": _divide,
     "clamp": lambda low, x, high: x.maximum(low).minimum(high),
     **{name: getattr(torch, name) for name in _SAME_NAME.split()},
     **dict.fromkeys(("convert_element_type", "copy", "name", "sharding_constraint", "reshard"), lambda x: x),
@@ -47,7 +58,7 @@ _REDUCTIONS: dict[str, Callable[..., Tensor]] = {
     "argmax": lambda x, axes: x.argmax(axes[0]),
     "argmin": lambda x, axes: x.argmin(axes[0]),
 }
-_SCANS: dict[str, Callable[..., Tensor]] = {
+_CUMULATIVE: dict[str, Callable[..., Tensor]] = {
     "cumsum": torch.cumsum,
     "cumprod": torch.cumprod,
     "cumlogsumexp": torch.logcumsumexp,
@@ -56,94 +67,125 @@ _SCANS: dict[str, Callable[..., Tensor]] = {
 }
 
 
-def dot_general(params: Any, left: Tensor, right: Tensor) -> Tensor:
+def _dot_general(params: Any, left: Tensor, right: Tensor) -> Tensor:
+    """Bring both sides into the shape of a matmul, multiply them, and give the result its axes back."""
     (left_inner, right_inner), (left_batch, right_batch) = params.dimension_numbers
-    rows = [axis for axis in range(left.dim()) if axis not in (*left_inner, *left_batch)]
-    columns = [axis for axis in range(right.dim()) if axis not in (*right_inner, *right_batch)]
-    batch, inner = [left.shape[axis] for axis in left_batch], prod(left.shape[axis] for axis in left_inner)
-    row_sizes, column_sizes = [left.shape[axis] for axis in rows], [right.shape[axis] for axis in columns]
+    row_axes = [axis for axis in range(left.dim()) if axis not in (*left_inner, *left_batch)]
+    column_axes = [axis for axis in range(right.dim()) if axis not in (*right_inner, *right_batch)]
+    batch_shape = [left.shape[axis] for axis in left_batch]
+    row_shape = [left.shape[axis] for axis in row_axes]
+    column_shape = [right.shape[axis] for axis in column_axes]
+    inner = prod(left.shape[axis] for axis in left_inner)
+    result_shape = (*batch_shape, *row_shape, *column_shape)
     dtype = torch.promote_types(left.dtype, right.dtype) if left.is_floating_point() else params.result_dtype
-    flat_rows = [prod(row_sizes)] if batch else row_sizes
-    left = left.permute((*left_batch, *rows, *left_inner)).reshape((*batch, *flat_rows, inner))
-    right = right.permute((*right_batch, *right_inner, *columns)).reshape((*batch, inner, prod(column_sizes)))
-    if (
-        dtype.itemsize == 2 and dtype.is_floating_point and params.result_dtype == torch.float32
-    ):  # The sums are kept wide.
-        left, right = left.to(dtype).reshape(prod(batch), -1, inner), right.to(dtype).reshape(prod(batch), inner, -1)
-        wide = torch.bmm(left, right, torch.float32) if batch else torch.mm(left[0], right[0], torch.float32)
-        return wide.reshape((*batch, *row_sizes, *column_sizes))
-    return (left.to(dtype) @ right.to(dtype)).reshape((*batch, *row_sizes, *column_sizes))
+
+    matmul_rows = [prod(row_shape)] if batch_shape else row_shape
+    left = left.permute((*left_batch, *row_axes, *left_inner)).reshape((*batch_shape, *matmul_rows, inner))
+    right = right.permute((*right_batch, *right_inner, *column_axes)).reshape((*batch_shape, inner, prod(column_shape)))
+    keeps_wide_sums = dtype.itemsize == 2 and dtype.is_floating_point and params.result_dtype == torch.float32
+    if not keeps_wide_sums:
+        return (left.to(dtype) @ right.to(dtype)).reshape(result_shape)
+
+    # Only `mm` and `bmm` can multiply 16-bit values and return the sums in FP32.
+    left = left.to(dtype).reshape(prod(batch_shape), -1, inner)
+    right = right.to(dtype).reshape(prod(batch_shape), inner, -1)
+    if batch_shape:
+        return torch.bmm(left, right, torch.float32).reshape(result_shape)
+    return torch.mm(left[0], right[0], torch.float32).reshape(result_shape)
 
 
-def broadcast_in_dim(params: Any, x: Tensor) -> Tensor:
-    sizes = dict(zip(params.broadcast_dimensions, x.shape, strict=True))
-    return x.reshape([sizes.get(axis, 1) for axis in range(len(params.shape))]).expand(params.shape)
+def _broadcast_in_dim(params: Any, x: Tensor) -> Tensor:
+    lengths = dict(zip(params.broadcast_dimensions, x.shape, strict=True))
+    shape = [lengths.get(axis, 1) for axis in range(len(params.shape))]
+    return x.reshape(shape).expand(params.shape)
 
 
-def iota(params: Any) -> Tensor:
-    sizes = [length if axis == params.dimension else 1 for axis, length in enumerate(params.shape)]
-    return torch.arange(sizes[params.dimension]).to(params.result_dtype).reshape(sizes).expand(params.shape)
+def _iota(params: Any) -> Tensor:
+    shape = [length if axis == params.dimension else 1 for axis, length in enumerate(params.shape)]
+    return torch.arange(shape[params.dimension]).to(params.result_dtype).reshape(shape).expand(params.shape)
 
 
-def select_n(_: Any, which: Tensor, chosen: Tensor, *others: Tensor) -> Tensor:
-    for number, other in enumerate(others, 1):
-        chosen = torch.where(which if which.dtype == torch.bool else which == number, other, chosen)
-    return chosen
+def _select_n(params: Any, which: Tensor, first_case: Tensor, *other_cases: Tensor) -> Tensor:
+    result = first_case
+    for number, case in enumerate(other_cases, start=1):
+        is_chosen = which if which.dtype == torch.bool else which == number
+        result = torch.where(is_chosen, case, result)
+    return result
 
 
-def pad(params: Any, x: Tensor, value: Tensor) -> Tensor:
-    config = params.padding_config
-    sizes = [
-        max(low, 0) + max(high, 0) + length + max(length - 1, 0) * gap
-        for (low, high, gap), length in zip(config, x.shape, strict=True)
-    ]
-    result = value.expand(sizes).clone()
-    result[
-        tuple(
-            slice(max(low, 0), size - max(high, 0), gap + 1)
-            for (low, high, gap), size in zip(config, sizes, strict=True)
-        )
-    ] = x
-    return result[
-        tuple(slice(max(-low, 0), size + min(high, 0)) for (low, high, _), size in zip(config, sizes, strict=True))
-    ]
+def _pad(params: Any, x: Tensor, value: Tensor) -> Tensor:
+    """Pad each axis at both ends and between its elements. Negative padding crops the result afterwards."""
+    padded_shape = []
+    places_of_x = []
+    kept = []
+    for (low, high, gap), length in zip(params.padding_config, x.shape, strict=True):
+        start = max(low, 0)
+        end = start + length + max(length - 1, 0) * gap
+        padded_length = end + max(high, 0)
+        padded_shape.append(padded_length)
+        places_of_x.append(slice(start, end, gap + 1))
+        kept.append(slice(max(-low, 0), padded_length + min(high, 0)))
+    result = value.expand(padded_shape).clone()
+    result[tuple(places_of_x)] = x
+    return result[tuple(kept)]
 
 
-def sort(params: Any, *operands: Tensor) -> list[Tensor]:
+def _sort(params: Any, keys: Tensor, *others: Tensor) -> list[Tensor]:
     if params.num_keys > 1:
         raise NotImplementedError("with several keys")
-    values, order = operands[0].sort(dim=params.dimension, stable=True)
-    return [values, *(item.gather(params.dimension, order) for item in operands[1:])]
+    sorted_keys, order = keys.sort(dim=params.dimension, stable=True)
+    return [sorted_keys, *(other.gather(params.dimension, order) for other in others)]
 
 
-def _rounded(params: Any, x: Tensor) -> Tensor:
-    return x.round() if params.rounding_method else (x + 0.5 * x.sign()).trunc()
+def _round(params: Any, x: Tensor) -> Tensor:
+    if params.rounding_method:  # Method 1 rounds a half to the even neighbour, and method 0 away from zero.
+        return x.round()
+    return (x + 0.5 * x.sign()).trunc()
 
 
-def _ignoring_params(function: Callable[..., Tensor], _: Any, *operands: Tensor) -> Tensor:
+def _reshape(params: Any, x: Tensor) -> Tensor:
+    if params.dimensions is not None:
+        x = x.permute(params.dimensions)
+    return x.reshape(params.new_sizes)
+
+
+def _slice(params: Any, x: Tensor) -> Tensor:
+    strides = params.strides or [1] * x.dim()
+    return x[tuple(map(slice, params.start_indices, params.limit_indices, strides))]
+
+
+def _apply_elementwise(function: Callable[..., Tensor], params: Any, *operands: Tensor) -> Tensor:
     return function(*operands)
 
 
-def _reduced(function: Callable[..., Tensor], params: Any, x: Tensor) -> Tensor:
-    return function(x, tuple(params.axes)) if params.axes else x
+def _apply_reduction(function: Callable[..., Tensor], params: Any, x: Tensor) -> Tensor:
+    if not params.axes:  # PyTorch would take an empty list to mean every axis.
+        return x
+    return function(x, tuple(params.axes))
 
 
-def _scanned(function: Callable[..., Tensor], params: Any, x: Tensor) -> Tensor:
-    return function(x.flip(params.axis), params.axis).flip(params.axis) if params.reverse else function(x, params.axis)
+def _apply_cumulative(function: Callable[..., Tensor], params: Any, x: Tensor) -> Tensor:
+    if params.reverse:
+        return function(x.flip(params.axis), params.axis).flip(params.axis)
+    return function(x, params.axis)
 
 
 PRIMITIVES: dict[str, Callable[..., Any]] = {
-    **{name: partial(_ignoring_params, function) for name, function in _RENAMED.items()},
-    **{name: partial(_reduced, function) for name, function in _REDUCTIONS.items()},
-    **{name: partial(_scanned, function) for name, function in _SCANS.items()},
-    **{function.__name__: function for function in (dot_general, broadcast_in_dim, iota, select_n, pad, sort)},
+    **{name: partial(_apply_elementwise, function) for name, function in _ELEMENTWISE.items()},
+    **{name: partial(_apply_reduction, function) for name, function in _REDUCTIONS.items()},
+    **{name: partial(_apply_cumulative, function) for name, function in _CUMULATIVE.items()},
     **indexing.PRIMITIVES,
     **windows.PRIMITIVES,
-    "round": _rounded,
+    "dot_general": _dot_general,
+    "broadcast_in_dim": _broadcast_in_dim,
+    "iota": _iota,
+    "select_n": _select_n,
+    "pad": _pad,
+    "sort": _sort,
+    "round": _round,
+    "reshape": _reshape,
+    "slice": _slice,
     "integer_pow": lambda params, x: x**params.y,
-    "reshape": lambda params, x: (x if params.dimensions is None else x.permute(params.dimensions)).reshape(
-        params.new_sizes
-    ),
     "squeeze": lambda params, x: x.squeeze(params.dimensions),
     "transpose": lambda params, x: x.permute(params.permutation),
     "rev": lambda params, x: x.flip(params.dimensions),
@@ -151,10 +193,8 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
     "concatenate": lambda params, *parts: torch.cat(parts, params.dimension),
     "stack": lambda params, *parts: torch.stack(parts, params.axis),
     "unstack": lambda params, x: x.unbind(params.axis),
-    "split": lambda params, x: x.split([*map(int, params.sizes)], params.axis),
-    "slice": lambda params, x: x[
-        tuple(map(slice, params.start_indices, params.limit_indices, params.strides or [1] * x.dim()))
-    ],
+    "split": lambda params, x: x.split([int(size) for size in params.sizes], params.axis),
     "top_k": lambda params, x: tuple(x.topk(params.k, getattr(params, "axis", -1))),
-    **dict.fromkeys(("debug_print", "debug_callback"), lambda *_: []),
+    "debug_print": lambda params, *operands: [],
+    "debug_callback": lambda params, *operands: [],
 }

@@ -1,4 +1,4 @@
-"""How many samples a call has, and whether it can be divided into microbatches."""
+"""Find how many samples a call has, and check that it can be divided into microbatches."""
 
 import torch
 
@@ -9,42 +9,59 @@ from neuronscope.runtime.ops.recurrent import RECURRENT_OPS
 from neuronscope.traces.errors import InputError
 
 MAX_ROUNDING_ERROR = 0.02
-"""Relative. Even in BF16, a smaller batch changes a result by less."""
+"""Even in BF16, a smaller batch changes a result by less than this relative error."""
 
 
 def leading_lengths(tensors: list[torch.Tensor], tree: Tree) -> tuple[int, ...]:
-    """Of the first input that has a batch axis. A lone vector is one sample."""
-    named = zip(tensors, tree.tensor_paths(), strict=True)
-    return next(
-        (tuple(tensor.shape[:2]) for tensor, path in named if tensor.dim() > 1 and not is_cache_path(path)), (1, 1)
-    )
+    """Return the lengths of the first two axes of the first input that has a batch axis.
 
-
-def _steps_and_samples(node: Node) -> tuple[int, ...] | None:
-    if node.op in ATTENTION_OPS and len(node["query"].shape) == 4:
-        return node["query"].shape[2], node["query"].shape[0]
-    if node.op in (*RECURRENT_OPS, "aten.mkldnn_rnn_layer") and node.get("input"):
-        is_batch_first = node.op in RECURRENT_OPS and node["batch_first"]
-        return tuple(node["input"].shape[1::-1] if is_batch_first else node["input"].shape[:2])
-    return None
+    A lone vector counts as one sample.
+    """
+    for tensor, path in zip(tensors, tree.tensor_paths(), strict=True):
+        if tensor.dim() > 1 and not is_cache_path(path):
+            return tuple(tensor.shape[:2])
+    return (1, 1)
 
 
 def batch_of(lengths: tuple[int, ...], graph: Graph) -> int:
-    """The leading length, unless the model's first sequence layer shows that its input has time first."""
-    layer = next(filter(None, map(_steps_and_samples, graph.nodes)), None)
-    return lengths[1] if layer == lengths else lengths[0]
+    """Return the first of the leading lengths, unless the model's first sequence layer shows that time comes first."""
+    for node in graph.nodes:
+        steps_and_samples = _steps_and_samples(node)
+        if steps_and_samples:
+            is_time_first = steps_and_samples == lengths
+            return lengths[1] if is_time_first else lengths[0]
+    return lengths[0]
 
 
-def check_divisible(graph: Graph, last: list[torch.Tensor], whole: list[torch.Tensor], size: int) -> None:
-    """The last microbatch alone must give what it gave as part of the whole batch."""
+def _steps_and_samples(node: Node) -> tuple[int, ...] | None:
+    """Return the sequence length and the batch size of an attention or recurrent layer, or None for other nodes."""
+    if node.op in ATTENTION_OPS and len(node["query"].shape) == 4:
+        samples, _heads, steps, _width = node["query"].shape
+        return steps, samples
+    if node.op in (*RECURRENT_OPS, "aten.mkldnn_rnn_layer") and node.get("input"):
+        lengths = tuple(node["input"].shape[:2])
+        is_batch_first = node.op in RECURRENT_OPS and node["batch_first"]
+        return lengths[::-1] if is_batch_first else lengths
+    return None
+
+
+def check_divisible(
+    graph: Graph, last_outputs: list[torch.Tensor], whole_outputs: list[torch.Tensor], microbatch_size: int
+) -> None:
+    """Check that the last microbatch gives the same outputs alone as it gave as part of the whole batch."""
     is_random = any("random" in node.traits for node in graph.nodes)
-    for path, part, full in zip(graph.output_tree.tensor_paths(), last, whole, strict=True):
-        expected = full[-size:] if full.dim() and not (is_cache_path(path) and full.shape == part.shape) else full
-        if expected.shape == part.shape:
-            given, wanted = (tensor.to(torch.complex64).nan_to_num(0, 0, 0) for tensor in (part, expected))
-            if is_random or (given - wanted).norm() <= MAX_ROUNDING_ERROR * wanted.norm():
-                continue
-        raise InputError(
-            f"{graph.name} mixes values along its inputs' first axis, so microbatches would change its outputs. "
-            "Make that axis the batch, or use one microbatch."
-        )
+    for path, alone, whole in zip(graph.output_tree.tensor_paths(), last_outputs, whole_outputs, strict=True):
+        is_shared_cache = is_cache_path(path) and whole.shape == alone.shape
+        expected = whole if whole.dim() == 0 or is_shared_cache else whole[-microbatch_size:]
+        if expected.shape != alone.shape or not (is_random or _is_close(alone, expected)):
+            raise InputError(
+                f"{graph.name} mixes values along its inputs' first axis, so microbatches would change its outputs. "
+                "Make that axis the batch, or use one microbatch."
+            )
+
+
+def _is_close(given: torch.Tensor, expected: torch.Tensor) -> bool:
+    # Every type converts to a complex one, so one comparison serves them all.
+    given = given.to(torch.complex64).nan_to_num(0, 0, 0)
+    expected = expected.to(torch.complex64).nan_to_num(0, 0, 0)
+    return bool((given - expected).norm() <= MAX_ROUNDING_ERROR * expected.norm())

@@ -1,4 +1,8 @@
-"""Grow a graph from live tensors, telling them apart by the memory that they occupy."""
+"""Grow a graph from live tensors, telling them apart by the memory that they occupy.
+
+Each buffer of the graph stands for a range of bytes in one of PyTorch's storages. A tensor that lies inside a known
+range becomes a view of that buffer, however it was sliced or reshaped. Any other tensor starts a new buffer.
+"""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -12,23 +16,32 @@ from neuronscope.runtime.ir.graph import FIXED_KINDS, Argument, Buffer, BufferKi
 from neuronscope.traces.errors import CaptureError
 
 CACHE_ARGUMENTS = ("past_key_values", "cache")
-"""Tensors under names that hold these stay on the device from one call to the next."""
+"""A tensor whose path contains one of these names stays on the device from one call to the next."""
 
 
 class _Region(NamedTuple):
+    """The bytes of a storage that one buffer stands for."""
+
     start_byte: int
     end_byte: int
     buffer: int
 
 
-def _locate(tensor: torch.Tensor) -> tuple[object, int, int, View]:
+def _locate(tensor: torch.Tensor) -> tuple[View, int, int]:
+    """Return a tensor's layout, as a view of no buffer yet, and the bytes at which it starts and ends in storage."""
     if tensor.layout != torch.strided or tensor.is_nested:
         raise CaptureError("Sparse and nested tensors are not supported. Convert them to dense, padded tensors.")
     shape = tuple(tensor.shape)
     strides = tuple([0 if length == 1 else stride for length, stride in zip(shape, tensor.stride(), strict=True)])
     view = View(-1, shape, strides, dtype_name(tensor.dtype))
     start_byte = int(tensor.storage_offset()) * tensor.itemsize
-    return storage_key(tensor), start_byte, start_byte + view.span * tensor.itemsize, view
+    return view, start_byte, start_byte + view.span * tensor.itemsize
+
+
+def _is_trainable(tensor: torch.Tensor) -> bool:
+    if isinstance(tensor, ShapeOnlyTensor):
+        return tensor.is_trainable
+    return tensor.requires_grad and tensor.is_leaf
 
 
 def is_cache_path(path: str) -> bool:
@@ -36,60 +49,80 @@ def is_cache_path(path: str) -> bool:
 
 
 class GraphBuilder:
-    def __init__(self, *, keep_values: bool, strangers: BufferKind = "constant") -> None:
-        """`strangers` is what to call a tensor that was neither declared nor made by a recorded operator."""
+    """The buffers and nodes of a graph that is being recorded."""
+
+    def __init__(self, *, keep_values: bool, undeclared_kind: BufferKind = "constant") -> None:
+        """A tensor that was neither declared nor made by a recorded operator gets a buffer of `undeclared_kind`."""
         self.buffers: list[Buffer] = []
         self.nodes: list[Node] = []
         self.values: dict[int, torch.Tensor] = {}
-        """For each buffer that exists before a call, a tensor that starts at its first element."""
+        """Each buffer that exists before a call has a tensor here, which starts at the buffer's first element."""
         self.trainable: set[int] = set()
         self.addresses: list[tuple[object, int]] = []
-        """Where each buffer starts in memory, which tells it in another builder too."""
+        """Each buffer's storage key and first byte identify it in the graphs of other builders too."""
         self._keep_values = keep_values
-        self._strangers = strangers
+        self._undeclared_kind = undeclared_kind
         self._regions: dict[object, list[_Region]] = {}
+        """The regions of each storage are listed newest first."""
         self._overwritten: list[tuple[torch.Tensor, torch.Tensor]] = []
+        """Each weight that the call wrote to is paired with a copy of its earlier values."""
 
     def find(self, tensor: torch.Tensor) -> View | None:
-        key, start_byte, end_byte, view = _locate(tensor)
-        for region in self._regions.get(key, ()):
-            if region.start_byte <= start_byte and (end_byte <= region.end_byte or start_byte == end_byte):
-                return replace(view, buffer=region.buffer, offset=(start_byte - region.start_byte) // tensor.itemsize)
+        """Return the tensor as a view of a known buffer, or None if it lies in none."""
+        view, start_byte, end_byte = _locate(tensor)
+        is_empty = start_byte == end_byte
+        for region in self._regions.get(storage_key(tensor), ()):
+            if region.start_byte <= start_byte and (end_byte <= region.end_byte or is_empty):
+                offset = (start_byte - region.start_byte) // tensor.itemsize
+                return replace(view, buffer=region.buffer, offset=offset)
         return None
 
     def knows_storage(self, tensor: torch.Tensor) -> bool:
         return storage_key(tensor) in self._regions
 
     def allocate(self, tensor: torch.Tensor, kind: BufferKind = "activation", name: str = "") -> View:
-        key, start_byte, end_byte, view = _locate(tensor)
+        """Add a buffer for the memory that the tensor occupies, and return the tensor as a view of it."""
+        view, start_byte, end_byte = _locate(tensor)
+        storage = storage_key(tensor)
         buffer = len(self.buffers)
         # An input may be a thin slice of a large data set, of which only its own elements reach the device.
-        self.buffers.append(Buffer(kind, view.distinct_elements if kind == "input" else view.span, view.dtype, name))
-        self._regions.setdefault(key, []).insert(0, _Region(start_byte, end_byte, buffer))
-        self.addresses.append((key, start_byte))
-        if kind != "activation" and (
-            tensor.is_trainable if isinstance(tensor, ShapeOnlyTensor) else tensor.requires_grad and tensor.is_leaf
-        ):
+        elements = view.distinct_elements if kind == "input" else view.span
+        self.buffers.append(Buffer(kind, elements, view.dtype, name))
+        self._regions.setdefault(storage, []).insert(0, _Region(start_byte, end_byte, buffer))
+        self.addresses.append((storage, start_byte))
+        if kind != "activation" and _is_trainable(tensor):
             self.trainable.add(buffer)
         if self._keep_values and kind in FIXED_KINDS:
             self.values[buffer] = tensor
         return replace(view, buffer=buffer)
 
     def view(self, tensor: torch.Tensor, kind: BufferKind | None = None, name: str = "") -> View:
-        kind = kind or ("parameter" if isinstance(tensor, torch.nn.Parameter) else self._strangers)
-        return self.find(tensor) or self.allocate(tensor, kind, name)
+        """Return the tensor as a view. If it lies in no known buffer, it gets one with this kind and name."""
+        found = self.find(tensor)
+        if found is not None:
+            return found
+        if kind is None:
+            kind = "parameter" if isinstance(tensor, torch.nn.Parameter) else self._undeclared_kind
+        return self.allocate(tensor, kind, name)
 
     def declare_weights(self, module: torch.nn.Module, prefix: str = "") -> None:
-        for kind, named in (("parameter", module.named_parameters(prefix)), ("constant", module.named_buffers(prefix))):
-            for name, tensor in named:
-                if not torch.nn.parameter.is_lazy(tensor):
-                    self.view(tensor, kind, name)  # type: ignore[arg-type]
+        """Give a named buffer to each tensor of a module, apart from those of lazy layers that have not run yet."""
+        for name, parameter in module.named_parameters(prefix):
+            if not torch.nn.parameter.is_lazy(parameter):
+                self.view(parameter, "parameter", name)
+        for name, tensor in module.named_buffers(prefix):
+            if not torch.nn.parameter.is_lazy(tensor):
+                self.view(tensor, "constant", name)
 
     def declare_inputs(self, tensors: Iterable[torch.Tensor], tree: Tree) -> tuple[View, ...]:
-        named = zip(tensors, tree.tensor_paths(), strict=True)
-        return tuple(self.view(tensor, "cache" if is_cache_path(path) else "input", path) for tensor, path in named)
+        views = []
+        for tensor, path in zip(tensors, tree.tensor_paths(), strict=True):
+            kind: BufferKind = "cache" if is_cache_path(path) else "input"
+            views.append(self.view(tensor, kind, path))
+        return tuple(views)
 
     def encode(self, value: Any) -> Argument:
+        """Convert an operator's argument to the form that a node stores."""
         if isinstance(value, torch.Tensor):
             return self.view(value)
         if isinstance(value, list | tuple):
@@ -97,25 +130,29 @@ class GraphBuilder:
         return encode_scalar(value)
 
     def before_write(self, tensor: torch.Tensor) -> None:
-        """A weight that the model updates is state. The program gets its own copy, as it was before the call."""
+        """Turn a weight that is about to be updated into state, of which the program gets its own, earlier copy."""
         buffer = self.view(tensor).buffer
-        if self.buffers[buffer].kind in FIXED_KINDS:
-            self.buffers[buffer] = replace(self.buffers[buffer], kind="state")
-            original = self.values.get(buffer)
-            if original is not None and not isinstance(original, ShapeOnlyTensor):
-                flat = original.detach().as_strided((self.buffers[buffer].elements,), (1,))
-                self.values[buffer] = flat.clone()
-                self._overwritten.append((flat, self.values[buffer]))
+        if self.buffers[buffer].kind not in FIXED_KINDS:
+            return
+        self.buffers[buffer] = replace(self.buffers[buffer], kind="state")
+        original = self.values.get(buffer)
+        if original is not None and not isinstance(original, ShapeOnlyTensor):
+            flat = original.detach().as_strided((self.buffers[buffer].elements,), (1,))
+            self.values[buffer] = flat.clone()
+            self._overwritten.append((flat, self.values[buffer]))
 
     def undo_writes(self) -> None:
+        """Give the model's weights the values that they had before the call."""
         for tensor, earlier in self._overwritten:
             tensor.copy_(earlier)
 
     def with_trainable(self, graph: Graph) -> Graph:
-        marked = (replace(item, is_trainable=at in self.trainable) for at, item in enumerate(graph.buffers))
-        return replace(graph, buffers=tuple(marked))
+        """Return the graph with its trainable buffers marked."""
+        buffers = [replace(buffer, is_trainable=index in self.trainable) for index, buffer in enumerate(graph.buffers)]
+        return replace(graph, buffers=tuple(buffers))
 
     def finish(self, name: str, inputs: tuple[View, ...], outputs: Iterable[torch.Tensor], output_tree: Tree) -> Graph:
+        """Return the graph. An activation that the model returns as part of a cache becomes a cache buffer."""
         views = tuple(self.view(tensor) for tensor in outputs)
         for view, path in zip(views, output_tree.tensor_paths(), strict=True):
             if is_cache_path(path) and self.buffers[view.buffer].kind == "activation":

@@ -1,10 +1,15 @@
-"""Capture one call of a model as a graph, leaving the model and the example inputs as they were."""
+"""Capture one call of a model as a graph, leaving the model and the example inputs as they were.
+
+The model is called on copies of the inputs while its operators are recorded. Afterwards its attributes, and any
+weights that it wrote to, are put back.
+"""
 
 import inspect
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,14 +18,14 @@ from msgspec.structs import replace
 
 from neuronscope.runtime.fences.pytorch import OpInfo, ShapeOnlyTensor
 from neuronscope.runtime.frontends.pytorch import trees
-from neuronscope.runtime.frontends.pytorch.attributes import borrowed, frozen_counters, keep_rebound_state
+from neuronscope.runtime.frontends.pytorch.attributes import borrowed, changed_number_notes, record_reassigned_state
 from neuronscope.runtime.frontends.pytorch.batches import batch_of, check_divisible, leading_lengths
 from neuronscope.runtime.frontends.pytorch.builder import GraphBuilder
 from neuronscope.runtime.frontends.pytorch.locations import describe_line, is_model_code
 from neuronscope.runtime.frontends.pytorch.recorder import not_recording, recording_to
 from neuronscope.runtime.frontends.pytorch.recording import Recording
 from neuronscope.runtime.frontends.pytorch.shape_only import ShapeRunner, UnknownValueError
-from neuronscope.runtime.ir.graph import Graph
+from neuronscope.runtime.ir.graph import Graph, Tree
 from neuronscope.traces.errors import CaptureError, InputError, NeuronscopeError, describe
 from neuronscope.traces.notes import Note
 from neuronscope.traces.settings.workload import Workload
@@ -29,30 +34,37 @@ Model = Callable[..., Any]
 
 
 class Captured(Struct, frozen=True):
+    """A graph, with the values that are needed to execute it and to check its results."""
+
     graph: Graph
     values: dict[int, torch.Tensor] | None
-    """Weights, constants and state by buffer. A shape-only capture has none."""
+    """The weights, constants and state are keyed by their buffers. A shape-only capture has none."""
     example: list[torch.Tensor]
     eager_outputs: list[torch.Tensor] | None = None
+    """PyTorch itself gave these outputs for the example."""
     live: trees.Live = {}
     unrounded_example: list[torch.Tensor] | None = None
-    """The example before `--dtype` cast it."""
+    """This is the example as it was before `--dtype` cast it."""
 
 
 def split_example(example_inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """A tuple or list is positional arguments, a mapping is keyword arguments, and anything else is one argument."""
     if isinstance(example_inputs, Mapping):
         return (), dict(example_inputs)
-    return (tuple(example_inputs) if isinstance(example_inputs, tuple | list) else (example_inputs,)), {}
+    if isinstance(example_inputs, tuple | list):
+        return tuple(example_inputs), {}
+    return (example_inputs,), {}
 
 
 def positional_names(model: Model, at_least: int) -> tuple[str, ...]:
+    """Return the names of the model's positional parameters, with made-up ones where it has too few."""
     try:
         parameters = list(inspect.signature(getattr(model, "forward", model)).parameters.values())
     except (ValueError, TypeError):  # Built-in and scripted functions have no signature.
         parameters = []
     names = [item.name for item in parameters if item.kind in (item.POSITIONAL_ONLY, item.POSITIONAL_OR_KEYWORD)]
-    return (*names, *(f"input{index}" for index in range(len(names), at_least)))
+    made_up = [f"input{index}" for index in range(len(names), at_least)]
+    return (*names, *made_up)
 
 
 def name_of(model: Model) -> str:
@@ -60,6 +72,7 @@ def name_of(model: Model) -> str:
 
 
 def owner_of(model: Model) -> torch.nn.Module | None:
+    """Return the module that the model is, or is a method of. A plain function has no owner."""
     owner = getattr(model, "__self__", model)
     return owner if isinstance(owner, torch.nn.Module) else None
 
@@ -67,6 +80,70 @@ def owner_of(model: Model) -> torch.nn.Module | None:
 def has_meta_weights(model: Model) -> bool:
     owner = owner_of(model)
     return owner is not None and any(tensor.is_meta for tensor in (*owner.parameters(), *owner.buffers()))
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Example:
+    """The arguments of the call to capture, both as they were given and taken apart into tensors."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    positional: tuple[str, ...]
+    tensors: list[torch.Tensor]
+    tree: Tree
+    live: trees.Live
+    has_meta_tensors: bool
+    leading_lengths: tuple[int, ...]
+    microbatches: int
+    batched_inputs: tuple[int, ...]
+    """The tensors at these positions are divided into microbatches. With one microbatch, none are."""
+
+    @property
+    def microbatch_size(self) -> int:
+        return self.leading_lengths[0] // self.microbatches
+
+    def copy_last_microbatch(self) -> list[torch.Tensor]:
+        """Give each input dense memory of its own, even if the example passes one tensor twice."""
+        copies: list[torch.Tensor] = []
+        for index, tensor in enumerate(self.tensors):
+            part = tensor[-self.microbatch_size :] if index in self.batched_inputs else tensor
+            copies.append(ShapeOnlyTensor.of(_as_meta(part)) if part.is_meta else part.detach().clone())
+        return copies
+
+    def arguments_with(self, tensors: list[torch.Tensor]) -> tuple[list[Any], dict[str, Any]]:
+        """Return the positional and keyword arguments, with `tensors` in place of the example's own."""
+        kwargs = trees.rebuild(self.tree, iter(tensors), self.live)
+        args = [kwargs.pop(name) for name in self.positional[: len(self.args)]]
+        return args, kwargs
+
+
+def _read_example(model: Model, args: tuple[Any, ...], kwargs: dict[str, Any], microbatches: int) -> _Example:
+    live: trees.Live = {}
+    positional = positional_names(model, len(args))
+    tensors, tree = trees.flatten(dict(zip(positional, args, strict=False)) | kwargs, live)
+    lengths = leading_lengths(tensors, tree)
+    batch = lengths[0]
+    if batch % microbatches:
+        raise InputError(f"A batch of {batch} cannot be divided into {microbatches} microbatches. Make it a multiple.")
+    batched_inputs: tuple[int, ...] = ()
+    if microbatches > 1:
+        batched_inputs = tuple(index for index, tensor in enumerate(tensors) if tensor.shape[:1] == (batch,))
+    return _Example(
+        args=args,
+        kwargs=kwargs,
+        positional=positional,
+        tensors=[_as_meta(tensor) if isinstance(tensor, ShapeOnlyTensor) else tensor for tensor in tensors],
+        tree=tree,
+        live=live,
+        has_meta_tensors=any(tensor.is_meta for tensor in tensors),
+        leading_lengths=lengths,
+        microbatches=microbatches,
+        batched_inputs=batched_inputs,
+    )
+
+
+def _as_meta(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta", requires_grad=tensor.requires_grad)
 
 
 def capture(
@@ -78,117 +155,118 @@ def capture(
     microbatches: int = 1,
     trains: bool = False,
 ) -> Captured:
-    """With `trains`, it also notes what is trainable, and where gradients stop."""
+    """Record one call of the model. With `trains`, the graph also says what is trainable, and where gradients stop."""
+    if not callable(model):
+        raise InputError(f"The model must be a torch.nn.Module or a function, not a {type(model).__name__}.")
+
+    def attempt(shapes: ShapeRunner) -> Captured:
+        example = _read_example(model, args, kwargs, microbatches)
+        lacks_values = shape_only or has_meta_weights(model) or example.has_meta_tensors
+        return _capture(model, example, shapes if lacks_values else None, trains=trains)
+
     try:
-        return _capture(model, args, kwargs, ShapeRunner(), shape_only, microbatches, trains)
+        return attempt(ShapeRunner())
     except CaptureError as error:
         if not isinstance(error.__cause__, UnknownValueError):
             raise
-    return _capture(model, args, kwargs, ShapeRunner(keeps_more=True), shape_only, microbatches, trains)
+    # The value that the model asked for may come from a large mask, which the first attempt did not compute.
+    return attempt(ShapeRunner(keeps_large_floats=True))
 
 
-def _capture(
-    model: Model,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-    shapes: ShapeRunner,
-    shape_only: bool,
-    microbatches: int,
-    trains: bool,
-) -> Captured:
-    if not callable(model):
-        raise InputError(f"The model must be a torch.nn.Module or a function, not a {type(model).__name__}.")
-    live: trees.Live = {}
-    positional = positional_names(model, len(args))
-    example, input_tree = trees.flatten(dict(zip(positional, args, strict=False)) | kwargs, live)
-    shape_only = shape_only or has_meta_weights(model) or any(tensor.is_meta for tensor in example)
-    lengths = leading_lengths(example, input_tree)
-    batch = lengths[0]
-    if batch % microbatches:
-        raise InputError(f"A batch of {batch} cannot be divided into {microbatches} microbatches. Make it a multiple.")
-    batched = tuple(index for index, tensor in enumerate(example) if microbatches > 1 and tensor.shape[:1] == (batch,))
-    example = [_as_meta(tensor) if isinstance(tensor, ShapeOnlyTensor) else tensor for tensor in example]
-    owner = owner_of(model)
+def _capture(model: Model, example: _Example, shapes: ShapeRunner | None, *, trains: bool) -> Captured:
     builder = GraphBuilder(keep_values=True)
-    recording = Recording(builder, shapes=shapes if shape_only else None, trains=trains)
+    recording = Recording(builder, shapes=shapes, trains=trains)
+    graph, eager_outputs, attribute_notes = _record_and_restore(recording, model, example)
 
-    with not_recording(), torch.set_grad_enabled(trains), ExitStack() as stack:
-        if owner is not None and any(map(torch.nn.parameter.is_lazy, owner.parameters())):
-            model(*args, **kwargs)
-        earlier = stack.enter_context(borrowed(owner))
-        stack.callback(builder.undo_writes)
-        if owner is not None:
-            recording.locations.adopt(owner, "")
-            if recording.shapes is not None:
-                for parameter in owner.parameters():
-                    recording.shapes.forget_values(parameter)
-        fresh = [
-            _fresh_copy(tensor[-batch // microbatches :] if index in batched else tensor)
-            for index, tensor in enumerate(example)
-        ]
-        inputs = builder.declare_inputs(fresh, input_tree)
-        builder.trainable |= {view.buffer for view, tensor in zip(inputs, example, strict=True) if tensor.requires_grad}
-        named = trees.rebuild(input_tree, iter(fresh), live)
-        result = call_recorded(recording, model, [named.pop(name) for name in positional[: len(args)]], named)
-        keep_rebound_state(recording, earlier)
-        frozen = frozen_counters(earlier)
-        outputs, output_tree = trees.flatten(result, live)
-        graph = builder.finish(name_of(model), inputs, outputs, output_tree)
-        eager_outputs = None if shape_only else [tensor.detach().clone() for tensor in outputs]
-
-    graph = replace(
-        builder.with_trainable(graph) if trains else graph,
-        input_tree=input_tree,
-        positional=positional or tuple(kwargs),
-    )
+    if trains:
+        graph = builder.with_trainable(graph)
+    lengths = example.leading_lengths
     graph = replace(
         graph,
-        workload=Workload(batch=batch if batched else batch_of(lengths, graph)),
-        microbatches=microbatches,
-        batched_inputs=batched,
+        input_tree=example.tree,
+        positional=example.positional or tuple(example.kwargs),
+        workload=Workload(batch=lengths[0] if example.batched_inputs else batch_of(lengths, graph)),
+        microbatches=example.microbatches,
+        batched_inputs=example.batched_inputs,
     )
-    graph = graph.noting(*_notes(graph, None if trains else owner), *frozen)
-    if batched and eager_outputs is not None:
-        last, eager_outputs = eager_outputs, capture(model, args, kwargs).eager_outputs or []
-        check_divisible(graph, last, eager_outputs, batch // microbatches)
-    return Captured(graph, None if shape_only else builder.values, example, eager_outputs, live)
+    graph = graph.noting(*_graph_notes(graph, owner_of(model), trains=trains), *attribute_notes)
+
+    if example.batched_inputs and eager_outputs is not None:
+        whole_outputs = capture(model, example.args, example.kwargs).eager_outputs or []
+        check_divisible(graph, eager_outputs, whole_outputs, example.microbatch_size)
+        eager_outputs = whole_outputs
+    values = builder.values if shapes is None else None
+    return Captured(graph, values, example.tensors, eager_outputs, example.live)
 
 
-def _notes(graph: Graph, owner: torch.nn.Module | None) -> Iterator[Note]:
-    if (
-        owner is not None
-        and owner.training
-        and any("random" in node.traits or node.get("training") for node in graph.nodes)
-    ):
-        yield Note(
-            "The model is in training mode, so dropout and batch statistics are part of the time. Call eval() first."
-        )
+def _record_and_restore(
+    recording: Recording, model: Model, example: _Example
+) -> tuple[Graph, list[torch.Tensor] | None, list[Note]]:
+    """Call the model on its last microbatch. Return the graph, the outputs, and notes on the model's attributes."""
+    builder = recording.builder
+    owner = owner_of(model)
+    with not_recording(), torch.set_grad_enabled(recording.trains), ExitStack() as stack:
+        if owner is not None and any(map(torch.nn.parameter.is_lazy, owner.parameters())):
+            model(*example.args, **example.kwargs)  # Lazy layers make their weights in their first call.
+        attributes = stack.enter_context(borrowed(owner))
+        stack.callback(builder.undo_writes)
+        if owner is not None:
+            _declare_model(recording, owner)
+
+        tensors = example.copy_last_microbatch()
+        inputs = builder.declare_inputs(tensors, example.tree)
+        for view, tensor in zip(inputs, example.tensors, strict=True):
+            if tensor.requires_grad:
+                builder.trainable.add(view.buffer)
+
+        args, kwargs = example.arguments_with(tensors)
+        result = _call_recorded(recording, model, args, kwargs)
+        record_reassigned_state(recording, attributes)
+        notes = changed_number_notes(attributes)
+
+        outputs, output_tree = trees.flatten(result, example.live)
+        graph = builder.finish(name_of(model), inputs, outputs, output_tree)
+        if recording.shapes is not None:
+            return graph, None, notes
+        # An output may share memory with a weight that is about to be restored.
+        return graph, [tensor.detach().clone() for tensor in outputs], notes
+
+
+def _declare_model(recording: Recording, module: torch.nn.Module) -> None:
+    recording.locations.adopt(module, "")
+    if recording.shapes is not None:
+        for parameter in module.parameters():
+            recording.shapes.forget_values(parameter)
+
+
+def _graph_notes(graph: Graph, owner: torch.nn.Module | None, *, trains: bool) -> list[Note]:
+    notes = []
+    is_left_in_training_mode = not trains and owner is not None and owner.training
+    if is_left_in_training_mode and any("random" in node.traits or node.get("training") for node in graph.nodes):
+        text = "The model is in training mode, so dropout and batch statistics are part of the time. Call eval() first."
+        notes.append(Note(text))
     if any(node.op == "aten._grouped_mm" for node in graph.nodes):
-        yield Note("Tokens are assumed to spread evenly over the experts. Uneven routing reads fewer weights.")
+        notes.append(Note("Tokens are assumed to spread evenly over the experts. Uneven routing reads fewer weights."))
+    return notes
 
 
-class _Unrecorded(Recording):
-    def after(self, info: OpInfo, named: dict[str, Any], result: Any) -> None:
+class _DiscardedRecording(Recording):
+    """A recording that runs each operator, on shapes alone if need be, but makes no node of it."""
+
+    def record_operator(self, info: OpInfo, named: dict[str, Any], result: Any) -> None:
         pass
 
 
 def warm_up(model: torch.nn.Module, kwargs: dict[str, Any]) -> None:
     """Call a model, which may have no weights, for what the call does to its arguments."""
     shapes = ShapeRunner() if has_meta_weights(model) else None
+    recording = _DiscardedRecording(GraphBuilder(keep_values=False), shapes=shapes)
     with torch.no_grad(), borrowed(model):
-        call_recorded(_Unrecorded(GraphBuilder(keep_values=False), shapes=shapes), model, [], kwargs)
+        _call_recorded(recording, model, [], kwargs)
 
 
-def _as_meta(tensor: torch.Tensor) -> torch.Tensor:
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta", requires_grad=tensor.requires_grad)
-
-
-def _fresh_copy(tensor: torch.Tensor) -> torch.Tensor:
-    """Each input gets dense memory of its own, even if the example passes one tensor twice."""
-    return ShapeOnlyTensor.of(_as_meta(tensor)) if tensor.is_meta else tensor.detach().clone()
-
-
-def call_recorded(recording: Recording, model: Model, args: list[Any], kwargs: dict[str, Any]) -> Any:
+def _call_recorded(recording: Recording, model: Model, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    """Call the model with its operators going to `recording`, and report a failure with the model's own line."""
     recording.locations.boundary = sys._getframe()
     try:
         with torch.compiler.set_stance("force_eager"), recording_to(recording):
@@ -198,8 +276,8 @@ def call_recorded(recording: Recording, model: Model, args: list[Any], kwargs: d
         where = f" at {describe_line(*frames[-1])}" if frames else ""
         if isinstance(error, NeuronscopeError):
             raise CaptureError(f"Cannot capture {name_of(model)}{where}. {error}") from error
+        ending = "; if it does, it needs real weights." if recording.shapes else "."
         raise CaptureError(
             f"{name_of(model)} failed on its example inputs{where}: {describe(error)}. "
-            "Check that the model runs on them in plain PyTorch"
-            + ("; if it does, it needs real weights." if recording.shapes else ".")
+            f"Check that the model runs on them in plain PyTorch{ending}"
         ) from error

@@ -1,9 +1,7 @@
-"""Where in the model, and where in its source, an operator was called."""
+"""Find where in the model, and where in its source, an operator was called."""
 
 import sys
-import traceback
 from functools import cache
-from itertools import islice
 from pathlib import PurePath
 from types import FrameType
 
@@ -11,26 +9,24 @@ import torch
 
 from neuronscope.runtime.frontends.pytorch.builder import GraphBuilder
 
-_PLUMBING = ("torch.", "neuronscope.", "contextlib", "<eval_with_key")
+_FRAMEWORK_PREFIXES = ("torch.", "neuronscope.", "contextlib", "<eval_with_key")
+_DEMO_MODULE = "neuronscope.runtime.frontends.models.demo"
 
 
 @cache
 def short_path(filename: str) -> str:
-    """Installed code is named from its package on, which is the same on every machine."""
+    """Return the path of installed code from its package on, which is the same on every machine."""
     parts = PurePath(filename).parts
     roots = [index for index, part in enumerate(parts) if part in ("site-packages", "dist-packages")]
     return "/".join(parts[roots[-1] + 1 :]) if roots else filename
 
 
 def is_model_code(frame: FrameType) -> bool:
-    name = frame.f_globals.get("__name__") or "torch"
-    return name != "torch" and (not name.startswith(_PLUMBING) or name == "neuronscope.runtime.frontends.models.demo")
-
-
-def is_under_checkpoint() -> bool:
-    """Whether `torch.utils.checkpoint` made the module call that is being recorded."""
-    nearest = islice(traceback.walk_stack(sys._getframe()), 8)
-    return any(frame.f_globals.get("__name__") == "torch.utils.checkpoint" for frame, _ in nearest)
+    """Return whether a frame belongs to the model, rather than to PyTorch or to the code that records it."""
+    name = frame.f_globals.get("__name__")
+    if not name or name == "torch":
+        return False
+    return not name.startswith(_FRAMEWORK_PREFIXES) or name == _DEMO_MODULE
 
 
 def describe_line(frame: FrameType, line: int) -> str:
@@ -38,22 +34,30 @@ def describe_line(frame: FrameType, line: int) -> str:
 
 
 class Locations:
+    """Tracks the module path and the source line that the next node of a recording gets."""
+
     def __init__(self, builder: GraphBuilder) -> None:
         self._builder = builder
         self._paths: dict[torch.nn.Module, str] = {}
         self.stack: list[str] = []
+        """The modules with these paths are being called, the innermost last."""
         self.boundary: FrameType | None = None
-        """The frame that called the model. Lines outside it are not the model's."""
+        """This frame called the model, so lines outside it are not the model's. Code between modules has none."""
         self.fixed: tuple[str, str] | None = None
-        """The module and line, where they come from an exported program rather than from Python's stack."""
+        """An exported program or a jaxpr sets the module path and line here, since Python's stack cannot show them."""
 
     def adopt(self, module: torch.nn.Module, path: str) -> None:
+        """Give paths under `path` to a module, its submodules and their weights."""
         for name, child in module.named_modules(prefix=path):
             self._paths.setdefault(child, name)
         self._builder.declare_weights(module, path)
 
     def path_of(self, module: torch.nn.Module) -> str:
-        """A module that no parent holds, as in a plain function, is named for its class, unless it is only a helper."""
+        """Return the path of a module that is being called.
+
+        A module that no parent holds, as in a plain function, is named for its class. If it has no parameters and
+        another module calls it, it counts as part of that module.
+        """
         if module not in self._paths:
             if self.module and next(module.parameters(), None) is None:
                 return self.module
@@ -62,11 +66,14 @@ class Locations:
 
     @property
     def module(self) -> str:
-        return self.fixed[0] if self.fixed else self.stack[-1] if self.stack else ""
+        """Return the path of the innermost module that is being called."""
+        if self.fixed:
+            return self.fixed[0]
+        return self.stack[-1] if self.stack else ""
 
     @property
     def source(self) -> str:
-        """The innermost line of model code; for a model made of PyTorch's own layers, the layer's line."""
+        """Return the innermost line of model code, or the layer's line if the model has only PyTorch's own layers."""
         if self.fixed:
             return self.fixed[1]
         frame: FrameType | None = sys._getframe(1)

@@ -1,4 +1,11 @@
-"""One graph in the making, and what each operator adds to it."""
+"""One graph in the making, and what each operator adds to it.
+
+The operator mode calls `prepare_writes`, `run_operator` and `record_operator` in turn. Throughout, `named` holds the
+operator's arguments by their names in its schema.
+
+A recording either belongs to a capture, which may change how operators run and stops at the first failure, or is
+`watching` the user's own program.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,135 +15,172 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from neuronscope.runtime.executor.kernels import digest, run_as_eager
 from neuronscope.runtime.executor.tensors import tensors_in
-from neuronscope.runtime.fences import pytorch as torch_private
-from neuronscope.runtime.fences.pytorch import OpInfo
+from neuronscope.runtime.fences.pytorch import OpInfo, ShapeOnlyTensor, in_autograd_function
 from neuronscope.runtime.frontends.pytorch.builder import GraphBuilder
 from neuronscope.runtime.frontends.pytorch.declared import declared_for
 from neuronscope.runtime.frontends.pytorch.locations import Locations
-from neuronscope.runtime.frontends.pytorch.shape_only import ShapeRunner, UnknownValueError, attention_layout
+from neuronscope.runtime.frontends.pytorch.shape_inference import attention_strides
+from neuronscope.runtime.frontends.pytorch.shape_only import ShapeRunner, UnknownValueError
 from neuronscope.runtime.ir.graph import Graph, Node, Trait, View
 
-_TRAITS: dict[str, Trait] = {
+_TRAIT_OF_TAG: dict[str, Trait] = {
     "pointwise": "pointwise",
     "nondeterministic_seeded": "random",
     "dynamic_output_shape": "dynamic",
 }
 _detached = WeakIdKeyDictionary()
+"""No gradient flows through these tensors. They share their sources' memory, so only identity tells them apart."""
 
 
 class Recording:
+    """Runs operators, and adds a node to its builder for each one that does any work."""
+
     def __init__(
         self, builder: GraphBuilder, *, watching: bool = False, shapes: ShapeRunner | None = None, trains: bool = False
     ) -> None:
         self.builder = builder
         self.locations = Locations(builder)
         self.shapes = shapes
+        """In a shape-only capture, this runs the operators."""
+        self.trains = trains
+        """The capture is for a training step, so it notes where gradients stop."""
         self.watching = watching
         """The user's own program is running: its results must not change, and a failure to record must not stop it."""
+
+        # The remaining attributes are used only while watching.
         self.failure: Exception | None = None
-        self.trains = trains
         self.number = 0
-        """Its place among the calls and stretches of a profile."""
-        self.on_backward: Callable[[list[torch.Tensor], bool], None] | None = None
-        """It is given the losses, and whether their graph is retained."""
+        """The recordings of a profile are numbered in the order in which they ran."""
         self.graph: Graph | None = None
-        self.companions: list[Recording] = []
-        """Earlier ones that ran inside an `autograd.Function`, where autograd leaves no trail to them."""
+        """The graph is set once the recording has ended."""
         self.is_checkpointed = False
-        self.retract: Callable[[], None] = lambda: None
-        """Takes its graph out of the profile again, when that turns out to be part of a training step."""
+        self.companions: list[Recording] = []
+        """These earlier recordings ran inside an `autograd.Function`, where autograd leaves no trail to them."""
+        self.on_backward: Callable[[list[torch.Tensor], bool], None] | None = None
+        """A backward pass first calls this with its losses, and with whether it retains autograd's graph."""
+        self.retract: Callable[[], None] | None = None
+        """Calling this takes the graph out of the profile again, when it turns out to be part of a training step."""
+
+    def fail(self, error: Exception) -> None:
+        """Raise the error in a capture. While watching, keep it and let the user's program go on."""
+        if not self.watching:
+            raise error
+        self.failure = error
 
     @staticmethod
     def stop_gradient(tensor: torch.Tensor) -> None:
         _detached[tensor] = True
 
-    def _frozen(self, operands: list[torch.Tensor]) -> tuple[int, ...]:
-        if not (self.trains or self.watching):
-            return ()
-        is_off = not torch.is_grad_enabled() and not torch_private.in_autograd_function()
-        return tuple(at for at, tensor in enumerate(operands) if is_off or (_detached and tensor in _detached))
+    def prepare_writes(self, info: OpInfo, named: dict[str, Any]) -> None:
+        """Let the builder save any weights that the operator is about to overwrite."""
+        for tensor in tensors_in(named.get(name) for name in _mutated_arguments(info, named)):
+            self.builder.before_write(tensor)
 
-    def run(self, func: Any, info: OpInfo, named: dict[str, Any]) -> Any:
+    def run_operator(self, func: Any, info: OpInfo, named: dict[str, Any]) -> Any:
         if self.shapes is not None:
             result = self.shapes.run(func, info, named)
+        elif self.watching:
+            result = func(**named)
         else:
-            result = func(**named) if self.watching else run_as_eager(func, info.name, named)
-        if info.name == "aten.scaled_dot_product_attention" and not isinstance(result, torch_private.ShapeOnlyTensor):
-            strides = attention_layout(named["query"], tuple(result.shape))
+            result = run_as_eager(func, info.name, named)
+        if info.name == "aten.scaled_dot_product_attention" and not isinstance(result, ShapeOnlyTensor):
+            strides = attention_strides(named["query"], tuple(result.shape))
             result = result.new_empty_strided(result.shape, strides).copy_(result)
         return result
 
-    def fail(self, error: Exception) -> None:
-        if not self.watching:
-            raise error
-        self.failure = error
-
-    def before(self, info: OpInfo, named: dict[str, Any]) -> None:
-        for tensor in tensors_in(named.get(name) for name in _mutated(info, named)):
-            self.builder.before_write(tensor)
-
-    def after(self, info: OpInfo, named: dict[str, Any], result: Any) -> None:
+    def record_operator(self, info: OpInfo, named: dict[str, Any], result: Any) -> None:
+        """Add the node of an operator that has just run. One that only returns its operands, or views, needs none."""
         builder = self.builder
         results = list(result) if isinstance(result, list | tuple) else [result]
         if info.name == "aten.resize_":
-            return self._resized(named["self"])
+            self._record_resize(named["self"])
+            return
         if "out" in info.mutates:
-            self._resized(named["out"])
+            self._record_resize(named["out"])
         if info.is_view:
-            for tensor in tensors_in(named.values()):
-                if not builder.knows_storage(tensor):
-                    builder.view(tensor)
-            if _detached and any(tensor in _detached for tensor in tensors_in(named.values())):
-                _detached.update((tensor, True) for tensor in tensors_in(results))
-            return None
+            self._track_view(tensors_in(named.values()), results)
+            return
+
         arguments = {name: builder.encode(value) for name, value in named.items()}
+        # Results may share one new storage, so all are tested before any is allocated.
+        are_new = [isinstance(item, torch.Tensor) and not builder.knows_storage(item) for item in results]
         outputs = tuple(
-            builder.allocate(item) if is_new else None
-            for item, is_new in [
-                (item, isinstance(item, torch.Tensor) and not builder.knows_storage(item)) for item in results
-            ]
+            builder.allocate(item) if is_new else None for item, is_new in zip(results, are_new, strict=True)
         )
-        read = [item for item in results if isinstance(item, bool | int | float | complex)]
-        traits = tuple(trait for tag, trait in _TRAITS.items() if tag in info.tags and _has_trait(tag, info, named))
-        mutates = _mutated(info, named)
-        if result is None and not mutates:
-            traits = ("executor",)
-        if any(outputs) or mutates or read or result is None:
-            fields: dict[str, Any] = {
-                "overload": info.overload,
-                "mutates": mutates,
-                "traits": traits,
-                "declared": declared_for(info, named),
-            }
-            fields["frozen"] = self._frozen(tensors_in(named.values()))
-            self.add(info.name, arguments, outputs, result=repr(read) if read else None, **fields)
-        return None
+        python_numbers = [item for item in results if isinstance(item, bool | int | float | complex)]
+        mutates = _mutated_arguments(info, named)
+        if not (any(are_new) or mutates or python_numbers or result is None):
+            return
 
-    def add(self, op: str, arguments: dict[str, Any], outputs: tuple[View | None, ...] = (), **fields: Any) -> None:
-        where = self.locations
-        self.builder.nodes.append(Node(op, arguments, outputs, module=where.module, source=where.source, **fields))
+        is_assertion = result is None and not mutates
+        self.add_node(
+            info.name,
+            arguments,
+            outputs,
+            overload=info.overload,
+            mutates=mutates,
+            traits=("executor",) if is_assertion else _traits(info, named),
+            result=repr(python_numbers) if python_numbers else None,
+            declared=declared_for(info, named),
+            frozen=self._frozen_operands(named),
+        )
 
-    def _resized(self, tensor: Any) -> None:
-        if isinstance(tensor, torch.Tensor) and self.builder.find(tensor) is None:
-            view = self.builder.allocate(tensor)
-            self.add("aten.empty", {"size": view.shape}, (view,), overload="memory_format")
+    def record_literal(self, tensor: torch.Tensor) -> None:
+        """Record the result of `torch.tensor(...)` as a copy of a constant, since the model may go on to update it."""
+        if self.watching:
+            self.builder.view(tensor)
+            return
+        constant = self.builder.view(tensor.clone())
+        self.add_node("aten.clone", {"self": constant}, (self.builder.allocate(tensor),))
 
-    def literal(self, tensor: torch.Tensor) -> None:
-        """`torch.tensor(...)` makes a fresh tensor on each call, which the model may then update."""
-        constant: View = self.builder.view(tensor if self.watching else tensor.clone())
-        if not self.watching:
-            self.add("aten.clone", {"self": constant}, (self.builder.allocate(tensor),))
-
-    def guard(self, tensor: torch.Tensor) -> None:
+    def add_guard(self, tensor: torch.Tensor) -> None:
+        """Record that Python has read a tensor's values, so that the graph holds only while they stay the same."""
         if self.watching:
             return
         if self.shapes is not None and self.shapes.is_unknown(tensor):
             raise UnknownValueError("reads the value of a tensor")
-        self.add("neuronscope.digest", {"self": self.builder.view(tensor)}, result=repr([digest(tensor)]))
+        self.add_node("neuronscope.digest", {"self": self.builder.view(tensor)}, result=repr([digest(tensor)]))
+
+    def add_node(
+        self, op: str, arguments: dict[str, Any], outputs: tuple[View | None, ...] = (), **fields: Any
+    ) -> None:
+        """Add a node, at the current module path and source line."""
+        node = Node(op, arguments, outputs, module=self.locations.module, source=self.locations.source, **fields)
+        self.builder.nodes.append(node)
+
+    def _record_resize(self, tensor: Any) -> None:
+        """Give a new buffer to a tensor that has outgrown its own."""
+        if isinstance(tensor, torch.Tensor) and self.builder.find(tensor) is None:
+            view = self.builder.allocate(tensor)
+            self.add_node("aten.empty", {"size": view.shape}, (view,), overload="memory_format")
+
+    def _track_view(self, operands: list[torch.Tensor], results: list[Any]) -> None:
+        """Make sure that the whole source of a view has a buffer. A view of a detached tensor is detached too."""
+        for tensor in operands:
+            if not self.builder.knows_storage(tensor):
+                self.builder.view(tensor)
+        if _detached and any(tensor in _detached for tensor in operands):
+            for tensor in tensors_in(results):
+                self.stop_gradient(tensor)
+
+    def _frozen_operands(self, named: dict[str, Any]) -> tuple[int, ...]:
+        """Return the positions of the operands that get no gradient."""
+        if not (self.trains or self.watching):
+            return ()
+        operands = tensors_in(named.values())
+        if not torch.is_grad_enabled() and not in_autograd_function():
+            return tuple(range(len(operands)))
+        if not _detached:
+            return ()
+        return tuple(position for position, tensor in enumerate(operands) if tensor in _detached)
 
 
-def _has_trait(tag: str, info: OpInfo, named: dict[str, Any]) -> bool:
-    """A tag covers every use of an operator, but attention is random only with dropout, and so on."""
+def _traits(info: OpInfo, named: dict[str, Any]) -> tuple[Trait, ...]:
+    return tuple(trait for tag, trait in _TRAIT_OF_TAG.items() if tag in info.tags and _tag_applies(tag, info, named))
+
+
+def _tag_applies(tag: str, info: OpInfo, named: dict[str, Any]) -> bool:
+    """Return whether an operator's tag holds for this call. Attention, for example, is random only with dropout."""
     if tag == "nondeterministic_seeded" and ("dropout_p" in info.argument_names or "dropout" in named):
         return bool(named.get("dropout_p") or (named.get("dropout") and named.get("train")))
     if tag == "dynamic_output_shape" and info.name in ("aten.one_hot", "aten.repeat_interleave"):
@@ -146,7 +190,8 @@ def _has_trait(tag: str, info: OpInfo, named: dict[str, Any]) -> bool:
     return True
 
 
-def _mutated(info: OpInfo, named: dict[str, Any]) -> tuple[str, ...]:
+def _mutated_arguments(info: OpInfo, named: dict[str, Any]) -> tuple[str, ...]:
+    """Return the names of the arguments whose values this call changes."""
     if info.is_view:
         return ()
     # The schemas of the norms do not say that they update their running statistics.

@@ -1,4 +1,9 @@
-"""Join the recordings that led to a loss, such as a model's, a criterion's and the code's between them."""
+"""Join the recordings that led to a loss into the forward graph of one training step.
+
+In a watched training loop the model, the criterion and the code between them are each recorded on their own. Only
+the backward pass shows that they belong together. They are found through autograd's graph, and their buffers are
+matched by the memory that they occupied.
+"""
 
 from typing import Any, NamedTuple
 
@@ -7,7 +12,8 @@ from msgspec.structs import replace
 
 from neuronscope.runtime.compiler.dead_code import drop_dead_code
 from neuronscope.runtime.compiler.training.update import STATES
-from neuronscope.runtime.frontends.pytorch.python_calls import RECORDING_KEY
+from neuronscope.runtime.frontends.pytorch.builder import GraphBuilder
+from neuronscope.runtime.frontends.pytorch.function_mode import RECORDING_KEY
 from neuronscope.runtime.frontends.pytorch.recording import Recording
 from neuronscope.runtime.ir.graph import Buffer, Graph, Node, View
 from neuronscope.runtime.ops import model_flops
@@ -15,89 +21,150 @@ from neuronscope.traces.notes import Note
 from neuronscope.traces.settings.dtypes import SIZE_BYTES
 
 
-def recordings_behind(losses: list[torch.Tensor], *, retain: bool) -> list[Recording]:
-    waiting: list[Any] = [loss.grad_fn for loss in losses if loss.grad_fn]
-    seen, found = set(waiting), set()
-    while waiting:
-        node = waiting.pop()
-        found.add((node.metadata.get if retain else node.metadata.pop)(RECORDING_KEY, None))
-        earlier = {item for item, _ in node.next_functions if item is not None} - seen
-        seen |= earlier
-        waiting += earlier
-    found -= {None}
-    return sorted(found.union(*(recording.companions for recording in found)), key=lambda recording: recording.number)
-
-
 class Forward(NamedTuple):
+    """The forward pass of a training step."""
+
     graph: Graph
     weights: dict[int, object]
-    """The storage of each trainable buffer, by which an optimizer's own are told."""
+    """Each trainable buffer maps to its storage key, which shows what optimizer updates it."""
 
 
-def joined(recordings: list[Recording], losses: list[torch.Tensor]) -> Forward | None:
-    """The forward graph of a training step. None if a loss was not recorded."""
-    buffers: list[Buffer] = []
-    nodes: list[Node] = []
-    numbers: dict[object, tuple[int, int | None]] = {}
-    outputs: dict[int, View] = {}
-    storages: list[object] = []
-    for recording in recordings:
-        builder, moved = recording.builder, []
-        for index, (address, buffer) in enumerate(zip(builder.addresses, builder.buffers, strict=True)):
+def recordings_behind(losses: list[torch.Tensor], *, retains_graph: bool) -> list[Recording]:
+    """Return the recordings that the losses were computed in, in the order in which they ran.
+
+    Unless autograd's graph is retained for another backward pass, its nodes let go of their recordings.
+    """
+    waiting: list[Any] = [loss.grad_fn for loss in losses if loss.grad_fn]
+    seen = set(waiting)
+    found: set[Recording] = set()
+    while waiting:
+        node = waiting.pop()
+        recording = node.metadata.get(RECORDING_KEY)
+        if recording is not None:
+            found.add(recording)
+            if not retains_graph:
+                del node.metadata[RECORDING_KEY]
+        for earlier, _ in node.next_functions:
+            if earlier is not None and earlier not in seen:
+                seen.add(earlier)
+                waiting.append(earlier)
+    companions = {companion for recording in found for companion in recording.companions}
+    return sorted(found | companions, key=lambda recording: recording.number)
+
+
+class _JoinedGraph:
+    """The nodes of several recordings, over one list of buffers in which shared memory appears once."""
+
+    def __init__(self, losses: list[torch.Tensor]) -> None:
+        self.buffers: list[Buffer] = []
+        self.storages: list[object] = []
+        """Each buffer lies in the storage with this key."""
+        self.nodes: list[Node] = []
+        self.loss_views: dict[int, View] = {}
+        """Each loss that has been found is keyed by its position among the losses."""
+        self._losses = losses
+        self._newest_in_storage: dict[object, tuple[int, int]] = {}
+        """Each storage key maps to its newest buffer, and to the byte at which that starts."""
+
+    def add(self, builder: GraphBuilder) -> None:
+        places = [self._place(builder, index) for index in range(len(builder.buffers))]
+
+        def move(view: View) -> View:
+            buffer, offset = places[view.buffer]
+            return replace(view, buffer=buffer, offset=view.offset + offset)
+
+        self.nodes += [node.with_views(move) for node in builder.nodes if not node.is_executor_only]
+        found = {}
+        for position, loss in enumerate(self._losses):
+            view = builder.find(loss)
+            if view is not None:
+                found[position] = move(view)
+        self.loss_views = found | self.loss_views  # The earliest recording that has a loss is the one that made it.
+
+    def _place(self, builder: GraphBuilder, index: int) -> tuple[int, int]:
+        """Return the joined buffer that holds one of a builder's buffers, and the offset there in elements."""
+        buffer = builder.buffers[index]
+        storage, start_byte = builder.addresses[index]
+        if storage in self._newest_in_storage:
             # A later recording may see only a part of what an earlier one made.
-            start_byte, number = numbers.get(address[0], (0, None))
-            offset = (address[1] - start_byte) // SIZE_BYTES[buffer.dtype]
-            if number is None or not 0 <= offset <= buffers[number].elements - buffer.elements:
-                number, offset = len(buffers), 0
-                numbers[address[0]] = address[1], number
-                storages.append(address[0])
-                buffers.append(replace(buffer, is_trainable=index in builder.trainable))
-            moved.append((number, offset))
+            known, known_start_byte = self._newest_in_storage[storage]
+            offset = (start_byte - known_start_byte) // SIZE_BYTES[buffer.dtype]
+            if 0 <= offset <= self.buffers[known].elements - buffer.elements:
+                return known, offset
+        added = len(self.buffers)
+        self.buffers.append(replace(buffer, is_trainable=index in builder.trainable))
+        self.storages.append(storage)
+        self._newest_in_storage[storage] = (added, start_byte)
+        return added, 0
 
-        def move(view: View, moved: list[tuple[int, int]] = moved) -> View:
-            return replace(view, buffer=moved[view.buffer][0], offset=view.offset + moved[view.buffer][1])
 
-        nodes += [node.with_views(move) for node in builder.nodes if not node.is_executor_only]
-        outputs = {at: move(view) for at, loss in enumerate(losses) if (view := builder.find(loss))} | outputs
-    graphs = [recording.graph for recording in recordings if recording.graph]
-    if len(outputs) < len(losses) or not graphs:
+def join_recordings(recordings: list[Recording], losses: list[torch.Tensor]) -> Forward | None:
+    """Return the forward pass that computed the losses, or None if any of it was not recorded."""
+    if any(recording.failure for recording in recordings):
         return None
-    main = max(graphs, key=model_flops)
-    # An optimizer's writes, and a norm's, outlive a call. Only the latter belong to the forward pass.
-    nodes = [node for node in nodes if not (node.frozen and node.mutates and len(node.frozen) == len(node.operands))]
+    joined = _JoinedGraph(losses)
+    for recording in recordings:
+        joined.add(recording.builder)
+    graphs = [recording.graph for recording in recordings if recording.graph]
+    if len(joined.loss_views) < len(losses) or not graphs:
+        return None
+
+    largest = max(graphs, key=model_flops)
     graph = Graph(
-        main.name,
-        tuple(buffers),
-        tuple(nodes),
-        (),
-        tuple(outputs.values()),
-        workload=replace(main.workload, phase="train"),
+        name=largest.name,
+        buffers=tuple(joined.buffers),
+        nodes=tuple(node for node in joined.nodes if not _is_optimizer_write(node)),
+        inputs=(),
+        outputs=tuple(joined.loss_views.values()),
+        workload=replace(largest.workload, phase="train"),
     )
     if any(recording.is_checkpointed for recording in recordings):
         graph = graph.noting(
             Note.warning("checkpointing is not modelled, so the time is too low, and the memory too high.")
         )
-    graph, kept = _without_unused(drop_dead_code(graph))
-    return Forward(graph, {at: storages[old] for at, old in enumerate(kept) if graph.buffers[at].is_trainable})
+    graph, old_numbers = _drop_unused_buffers(drop_dead_code(graph))
+    weights = {new: joined.storages[old] for new, old in enumerate(old_numbers) if graph.buffers[new].is_trainable}
+    return Forward(graph, weights)
 
 
-def _without_unused(graph: Graph) -> tuple[Graph, list[int]]:
-    """The code between calls also prepares the next batch, and logs the last one. Like steps get like numbers."""
+def _is_optimizer_write(node: Node) -> bool:
+    """Return whether a node writes in place with gradients off.
+
+    An optimizer's writes outlive a call, as a norm's do, so neither is dead code. Only the norm's belong to the
+    forward pass.
+    """
+    return bool(node.frozen and node.mutates) and len(node.frozen) == len(node.operands)
+
+
+def _drop_unused_buffers(graph: Graph) -> tuple[Graph, list[int]]:
+    """Keep the parameters and the buffers in use. Return the graph, and the earlier number of each of its buffers.
+
+    The code between calls also prepares the next batch and logs the last one, which leaves stray buffers. The rest are
+    numbered in the order of their first use, so that steps that do the same work get the same graph.
+    """
     used = [view.buffer for node in graph.nodes for view in (*node.operands, *node.written)]
-    kept = dict.fromkeys([*used, *(at for at, buffer in enumerate(graph.buffers) if buffer.kind == "parameter")])
-    numbers = {old: new for new, old in enumerate(kept)}
+    parameters = [index for index, buffer in enumerate(graph.buffers) if buffer.kind == "parameter"]
+    old_numbers = list(dict.fromkeys(used + parameters))
+    new_numbers = {old: new for new, old in enumerate(old_numbers)}
 
     def move(view: View) -> View:
-        return replace(view, buffer=numbers[view.buffer])
+        return replace(view, buffer=new_numbers[view.buffer])
 
-    nodes = tuple(node.with_views(move) for node in graph.nodes)
-    return replace(
-        graph, buffers=tuple(graph.buffers[at] for at in kept), nodes=nodes, outputs=tuple(map(move, graph.outputs))
-    ), list(kept)
+    renumbered = replace(
+        graph,
+        buffers=tuple(graph.buffers[old] for old in old_numbers),
+        nodes=tuple(node.with_views(move) for node in graph.nodes),
+        outputs=tuple(move(view) for view in graph.outputs),
+    )
+    return renumbered, old_numbers
 
 
 def optimizer_name(optimizer: torch.optim.Optimizer) -> str:
-    """The modelled optimizer that keeps as much state for each weight."""
-    weight, state = max(optimizer.state.items(), key=lambda item: item[0].numel(), default=(torch.empty(0), {}))
-    count = sum(isinstance(item, torch.Tensor) and item.shape == weight.shape for item in state.values())
-    return max((name for name, states in STATES.items() if states <= count), key=STATES.__getitem__)
+    """Return the modelled optimizer that comes closest to keeping as much state for each weight, without more."""
+    state_count = 0
+    if optimizer.state:
+        weight = max(optimizer.state, key=lambda tensor: tensor.numel())
+        tensors = [item for item in optimizer.state[weight].values() if isinstance(item, torch.Tensor)]
+        state_count = len([tensor for tensor in tensors if tensor.shape == weight.shape])
+    candidates = [name for name, count in STATES.items() if count <= state_count]
+    return max(candidates, key=lambda name: STATES[name])

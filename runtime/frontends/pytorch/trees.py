@@ -6,7 +6,7 @@ import hashlib
 import types
 from collections import namedtuple
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -17,11 +17,14 @@ from neuronscope.runtime.ir.graph import Tree
 _NEVER_OPENED = (type, types.ModuleType, types.FunctionType, types.MethodType, enum.Enum, torch.nn.Module)
 
 Live = dict[str, Any]
-"""The classes and opaque objects that a tree names. A program read from a file has none."""
+"""A tree holds only names for classes, keys and opaque objects, and this maps the names back to the objects.
+
+A program that was read from a file has none of them.
+"""
 
 
 class Record(dict[Any, Any]):
-    """Stands in for an output class whose code is absent: fields by name, by attribute or by position."""
+    """A stand-in for an output class whose code is absent. Its fields can be read by key, attribute or position."""
 
     def __getattr__(self, name: str) -> Any:
         if name not in self:
@@ -34,49 +37,63 @@ class Record(dict[Any, Any]):
         raise KeyError(key)
 
 
+class _Container(NamedTuple):
+    """The contents of a value that holds other values. A list or a plain tuple has no keys."""
+
+    kind: Literal["tuple", "list", "dict", "object"]
+    keys: list[Any]
+    items: list[Any]
+
+
 def flatten(value: Any, live: Live) -> tuple[list[torch.Tensor], Tree]:
+    """Return the tensors in a value and the structure around them, and add what `rebuild` will need to `live`."""
     tensors: list[torch.Tensor] = []
-    return tensors, _flatten(value, tensors, live, frozenset())
+    tree = _flatten(value, tensors, live, frozenset())
+    return tensors, tree
 
 
-def _flatten(value: Any, tensors: list[torch.Tensor], live: Live, enclosing: frozenset[int]) -> Tree:
+def _flatten(value: Any, tensors: list[torch.Tensor], live: Live, enclosing_ids: frozenset[int]) -> Tree:
     if isinstance(value, torch.Tensor):
         tensors.append(value)
         return Tree("tensor")
     if type(value) in SCALAR_TYPES:
         return Tree("value", value=encode_scalar(value))
-    opened = None if id(value) in enclosing else _open(value)
-    if opened is None:
+    contains_itself = id(value) in enclosing_ids
+    container = None if contains_itself else _open(value)
+    if container is None:
         name = hashlib.sha256(value.tobytes()).hexdigest() if isinstance(value, np.ndarray) else repr(value)
         live[name] = value
         return Tree("opaque", value=name)
-    kind, keys, items = opened
-    type_name = "" if type(value) in (tuple, list, dict) else f"{type(value).__module__}.{type(value).__qualname__}"
-    live[type_name] = type(value)
-    for key in keys:
+    cls = type(value)
+    type_name = "" if cls in (tuple, list, dict) else f"{cls.__module__}.{cls.__qualname__}"
+    live[type_name] = cls
+    for key in container.keys:
         live[repr(key)] = key
-    children = tuple(_flatten(item, tensors, live, enclosing | {id(value)}) for item in items)
-    return Tree(kind, children, tuple(key if type(key) in (str, int) else repr(key) for key in keys), None, type_name)
+    children = tuple(_flatten(item, tensors, live, enclosing_ids | {id(value)}) for item in container.items)
+    stored_keys = tuple(key if type(key) in (str, int) else repr(key) for key in container.keys)
+    return Tree(container.kind, children, stored_keys, type_name=type_name)
 
 
-def _open(value: Any) -> tuple[Any, list[Any], list[Any]] | None:
+def _open(value: Any) -> _Container | None:
+    """Return what a value holds, or None if it is to be treated as opaque."""
     if isinstance(value, tuple):
-        return "tuple", list(getattr(value, "_fields", ())), list(value)
+        return _Container("tuple", list(getattr(value, "_fields", ())), list(value))
     if isinstance(value, list):
-        return "list", [], value
+        return _Container("list", [], value)
     if isinstance(value, dict):
-        return "dict", list(value), list(value.values())
+        return _Container("dict", list(value), list(value.values()))
     if isinstance(value, _NEVER_OPENED):
         return None
     if hasattr(value, "__dict__"):
-        return "object", list(vars(value)), list(vars(value).values())
+        return _Container("object", list(vars(value)), list(vars(value).values()))
     if dataclasses.is_dataclass(value):
         names = [field.name for field in dataclasses.fields(value)]
-        return "object", names, [getattr(value, name) for name in names]
+        return _Container("object", names, [getattr(value, name) for name in names])
     return None
 
 
 def rebuild(tree: Tree, tensors: Iterator[Any], live: Mapping[str, Any]) -> Any:
+    """Put a flattened value together again around `tensors`. A class that `live` lacks gets a stand-in."""
     match tree.kind:
         case "tensor":
             return next(tensors)
@@ -87,16 +104,26 @@ def rebuild(tree: Tree, tensors: Iterator[Any], live: Mapping[str, Any]) -> Any:
     items = [rebuild(child, tensors, live) for child in tree.children]
     cls = live.get(tree.type_name) if tree.type_name else None
     if tree.kind == "list":
-        return (cls or list)(items)
+        return list(items) if cls is None else cls(items)
     if tree.kind == "tuple":
-        if tree.keys:
-            return (cls or namedtuple("Record", [str(key) for key in tree.keys], rename=True))(*items)
-        return (cls or tuple)(items)
-    keys = [live.get(key, key) if isinstance(key, str) and repr(key) not in live else key for key in tree.keys]
+        return _rebuild_tuple(tree, cls, items)
+    return _rebuild_dict_or_object(tree, cls, items, live)
+
+
+def _rebuild_tuple(tree: Tree, cls: Any, items: list[Any]) -> Any:
+    if not tree.keys:
+        return tuple(items) if cls is None else cls(items)
+    named_tuple = cls or namedtuple("Record", [str(key) for key in tree.keys], rename=True)
+    return named_tuple(*items)
+
+
+def _rebuild_dict_or_object(tree: Tree, cls: Any, items: list[Any], live: Mapping[str, Any]) -> Any:
+    keys = [_original_key(key, live) for key in tree.keys]
+    pairs = zip(keys, items, strict=True)
     if cls is None:
-        return (Record if tree.type_name else dict)(zip(keys, items, strict=True))
-    made = cls.__new__(cls)
-    for key, item in zip(keys, items, strict=True):
+        return Record(pairs) if tree.type_name else dict(pairs)
+    made = cls.__new__(cls)  # The arguments of its constructor are unknown.
+    for key, item in pairs:
         if tree.kind == "dict":
             made[key] = item
         else:
@@ -104,16 +131,30 @@ def rebuild(tree: Tree, tensors: Iterator[Any], live: Mapping[str, Any]) -> Any:
     return made
 
 
+def _original_key(stored: str | int, live: Mapping[str, Any]) -> Any:
+    """Undo the storing of a key. Strings and integers are stored as they are, and any other key as its `repr`."""
+    if not isinstance(stored, str) or repr(stored) in live:
+        return stored
+    return live.get(stored, stored)
+
+
 def first_difference(expected: Tree, given: Tree, path: str = "") -> str | None:
-    """Where two calls differ in anything but their tensors."""
-    if (expected.kind, expected.value, expected.keys) != (given.kind, given.value, given.keys) or (
-        len(expected.children) != len(given.children) or type(expected.value) is not type(given.value)
-    ):
+    """Describe the first place where two calls differ in anything but their tensors, if there is one."""
+    if _differ_at_root(expected, given):
         return f"{path or 'the arguments'} as {_describe(expected)}, but this call has {_describe(given)}"
-    for index, pair in enumerate(zip(expected.children, given.children, strict=True)):
-        if difference := first_difference(*pair, expected.child_path(path, index)):
+    for index, (expected_child, given_child) in enumerate(zip(expected.children, given.children, strict=True)):
+        difference = first_difference(expected_child, given_child, expected.child_path(path, index))
+        if difference:
             return difference
     return None
+
+
+def _differ_at_root(expected: Tree, given: Tree) -> bool:
+    return (
+        (expected.kind, expected.value, expected.keys) != (given.kind, given.value, given.keys)
+        or len(expected.children) != len(given.children)
+        or type(expected.value) is not type(given.value)  # 1, 1.0 and True are equal, but compute differently.
+    )
 
 
 def _describe(tree: Tree) -> str:

@@ -1,4 +1,11 @@
-"""Record plain PyTorch code as it runs, without changing what it computes."""
+"""Record plain PyTorch code as it runs, without changing what it computes.
+
+The program is cut into recordings. Each top-level module call is one, and becomes a graph. So is each stretch of
+operators between such calls, but a stretch is taken for the host's own work, such as preparing inputs. It is reported
+only if it multiplies matrices, or if nothing else was recorded at all.
+
+A backward pass joins all the recordings that led to its loss into one graph, and retracts those already reported.
+"""
 
 import sys
 import warnings
@@ -11,12 +18,11 @@ import torch
 from msgspec.structs import replace
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from neuronscope.runtime.fences.pytorch import in_autograd_function, storage_key
+from neuronscope.runtime.fences.pytorch import in_autograd_function, is_under_checkpoint, storage_key
 from neuronscope.runtime.frontends.pytorch import trees
 from neuronscope.runtime.frontends.pytorch.batches import batch_of, leading_lengths
 from neuronscope.runtime.frontends.pytorch.builder import GraphBuilder
 from neuronscope.runtime.frontends.pytorch.call import name_of, positional_names
-from neuronscope.runtime.frontends.pytorch.locations import is_under_checkpoint
 from neuronscope.runtime.frontends.pytorch.recorder import (
     current_recording,
     not_recording,
@@ -24,43 +30,45 @@ from neuronscope.runtime.frontends.pytorch.recorder import (
     top_level_handlers,
 )
 from neuronscope.runtime.frontends.pytorch.recording import Recording
-from neuronscope.runtime.frontends.pytorch.steps import Forward, joined, optimizer_name, recordings_behind
+from neuronscope.runtime.frontends.pytorch.steps import Forward, join_recordings, optimizer_name, recordings_behind
 from neuronscope.runtime.ir.graph import Graph, View
 from neuronscope.runtime.ops import model_flops
 from neuronscope.traces.errors import CaptureError, NeuronscopeError
 from neuronscope.traces.settings.workload import Workload
 
-LOOSE_NAME = "(outside modules)"
+STRETCH_NAME = "(outside modules)"
 
 
 class Listener(Protocol):
+    """What a watcher reports to."""
+
     def on_graph(self, graph: Graph, outputs: list[torch.Tensor]) -> Callable[[], None]:
-        """It returns the way to take the call back."""
+        """Take a call or a stretch that has ended, and return a function that removes it from the profile again."""
 
-    def on_backward(self, forward: Forward) -> None: ...
+    def on_backward(self, forward: Forward) -> None:
+        """Take the forward pass whose backward pass is about to run."""
 
-    def on_update(self, optimizer: str, storages: set[object]) -> None: ...
+    def on_update(self, optimizer: str, storages: set[object]) -> None:
+        """Note that an optimizer has updated the weights that have these storage keys."""
 
 
 class Watcher:
-    """Each top-level module call becomes a graph.
-
-    Operators between module calls are taken for the host's own work, such as preparing inputs. A stretch of them
-    becomes a graph too if it multiplies matrices, or if nothing else was recorded at all. A backward pass joins all
-    that led to its loss into one graph.
-    """
+    """Cuts a running program into recordings, and reports their graphs to a listener."""
 
     def __init__(self, listener: Listener, emulating: AbstractContextManager[None]) -> None:
-        """`emulating` is entered for as long as each call takes."""
-        self._listener, self._emulating = listener, emulating
-        self._in_functions: list[Recording] = []
-        self._loose = self._new_loose()
+        """The watcher enters `emulating` for as long as it handles a call, a backward pass or an update."""
+        self._listener = listener
+        self._emulating = emulating
+        self._unclaimed: list[Recording] = []
+        """These recordings ran inside an `autograd.Function`. They become companions of the ones that follow."""
+        self._stretch = self._new_stretch()
         self._recorded_any = False
         self._numbers = count()
 
-    def _new_loose(self) -> Recording:
-        recording = Recording(GraphBuilder(keep_values=False, strangers="input"), watching=True)
-        recording.on_backward, recording.companions = self._on_backward, self._in_functions
+    def _new_stretch(self) -> Recording:
+        recording = Recording(GraphBuilder(keep_values=False, undeclared_kind="input"), watching=True)
+        recording.on_backward = self._on_backward
+        recording.companions = self._unclaimed
         return recording
 
     @contextmanager
@@ -70,41 +78,51 @@ class Watcher:
             top_level_handlers.append(self._on_call)
             stack.callback(top_level_handlers.remove, self._on_call)
             stack.enter_context(register_optimizer_step_post_hook(self._on_update))
-            self._recorder = stack.enter_context(recording_to(self._loose))
+            self._operator_mode = stack.enter_context(recording_to(self._stretch))
             yield
             self.flush(always=not self._recorded_any)
 
     def flush(self, *, always: bool = False) -> None:
-        """End the current stretch of operators outside modules."""
+        """End the current stretch and start another. With `always`, it is reported even without a matmul."""
         self._recorded_any = True
-        if current_recording() is not self._loose:  # Another thread, or a nested profile.
+        if current_recording() is not self._stretch:  # This is another thread, or a nested profile.
             return
-        ended, self._loose = self._loose, self._new_loose()
-        self._recorder.recording, ended.number = self._loose, next(self._numbers)
+        ended = self._stretch
+        ended.number = next(self._numbers)
+        self._stretch = self._new_stretch()
+        self._operator_mode.recording = self._stretch
         if in_autograd_function():
-            self._in_functions.append(ended)
-        if ended.builder.nodes and not ended.failure:
-            graph = ended.graph = _loose_graph(ended.builder)
-            if graph.nodes and (always or model_flops(graph)):
-                with self._emulating:
-                    ended.retract = self._listener.on_graph(graph, [])
+            self._unclaimed.append(ended)
+        if not ended.builder.nodes or ended.failure:
+            return
+        ended.graph = _stretch_graph(ended.builder)
+        if ended.graph.nodes and (always or model_flops(ended.graph)):
+            with self._emulating:
+                ended.retract = self._listener.on_graph(ended.graph, [])
 
-    def _on_backward(self, losses: list[torch.Tensor], retain: bool) -> None:
+    def _reset_unclaimed(self) -> None:
+        """Start a new list, which the current stretch shares so that it sees what is added later."""
+        self._unclaimed = []
+        self._stretch.companions = self._unclaimed
+
+    def _on_backward(self, losses: list[torch.Tensor], retains_graph: bool) -> None:
         self.flush()
         with self._emulating, not_recording():
-            recordings = recordings_behind(losses, retain=retain)
-            self._in_functions = self._loose.companions = []
-            forward = None if any(item.failure for item in recordings) else joined(recordings, losses)
+            recordings = recordings_behind(losses, retains_graph=retains_graph)
+            self._reset_unclaimed()
+            forward = join_recordings(recordings, losses)
             try:
                 if forward is None:
                     raise CaptureError("Its forward pass was not recorded. Put both inside the profile.")
                 self._listener.on_backward(forward)
             except NeuronscopeError as error:
+                # The function mode and two frames of PyTorch lie between here and the user's `backward()`.
                 warnings.warn(f"A backward pass is not in the profile. {error}", stacklevel=5)
                 return
             for recording in recordings:
-                recording.retract()
-                recording.retract = lambda: None
+                if recording.retract is not None:
+                    recording.retract()
+                    recording.retract = None
 
     def _on_update(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         self.flush()
@@ -117,41 +135,49 @@ class Watcher:
         with self._emulating:
             return self._record_call(call, module, args, kwargs)
 
-    def _record_call(self, call: Callable[..., Any], module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
-        builder = GraphBuilder(keep_values=False)
-        recording = Recording(builder, watching=True)
-        recording.locations.boundary, recording.number = sys._getframe(), next(self._numbers)
-        recording.is_checkpointed = is_under_checkpoint()
+    def _new_call_recording(self) -> Recording:
+        recording = Recording(GraphBuilder(keep_values=False), watching=True)
+        recording.number = next(self._numbers)
         if in_autograd_function():
-            self._in_functions.append(recording)
+            self._unclaimed.append(recording)
         else:
-            recording.companions, self._in_functions = self._in_functions, []
-            self._loose.companions = self._in_functions
+            recording.companions = self._unclaimed
+            self._reset_unclaimed()
+        return recording
+
+    def _record_call(self, call: Callable[..., Any], module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
+        recording = self._new_call_recording()
+        # Both of these depend on the stack, so they belong in the frame that makes the call.
+        recording.locations.boundary = sys._getframe()
+        recording.is_checkpointed = is_under_checkpoint()
         try:
             with not_recording():
                 named = dict(zip(positional_names(module, len(args)), args, strict=False)) | kwargs
                 tensors, input_tree = trees.flatten(named, {})
                 recording.locations.adopt(module, "")
-                inputs = builder.declare_inputs(tensors, input_tree)
-        except Exception as error:  # Such as for tensors that torch.func has wrapped.
+                inputs = recording.builder.declare_inputs(tensors, input_tree)
+        except Exception as error:  # Tensors that torch.func has wrapped, for example, have no storage to look at.
             recording.fail(error)
+
         with recording_to(recording):
             result = call(module, *args, **kwargs)
         if recording.failure:
             warnings.warn(f"A call of {name_of(module)} is not in the profile. {recording.failure}", stacklevel=4)
             return result
+
         with not_recording():
             outputs, output_tree = trees.flatten(result, {})
-            graph = builder.finish(name_of(module), inputs, outputs, output_tree)
-            workload = Workload(batch=batch_of(leading_lengths(tensors, input_tree), graph))
-            recording.graph = replace(graph, workload=workload)
+            graph = recording.builder.finish(name_of(module), inputs, outputs, output_tree)
+            batch = batch_of(leading_lengths(tensors, input_tree), graph)
+            recording.graph = replace(graph, workload=Workload(batch=batch))
             recording.retract = self._listener.on_graph(recording.graph, outputs)
         return result
 
 
-def _loose_graph(builder: GraphBuilder) -> Graph:
-    """Tensors made from nothing are its inputs, and results that nothing went on to read are its outputs."""
-    buffers, nodes = list(builder.buffers), []
+def _stretch_graph(builder: GraphBuilder) -> Graph:
+    """Return the graph of a stretch. Tensors made from nothing are its inputs, and unread results are its outputs."""
+    buffers = list(builder.buffers)
+    nodes = []
     unread: dict[int, View] = {}
     for node in builder.nodes:
         if not node.operands:
@@ -161,5 +187,6 @@ def _loose_graph(builder: GraphBuilder) -> Graph:
             nodes.append(node)
             for view in node.operands:
                 unread.pop(view.buffer, None)
-            unread |= {view.buffer: view for view in node.written}
-    return Graph(LOOSE_NAME, tuple(buffers), tuple(nodes), (), tuple(unread.values()))
+            for view in node.written:
+                unread[view.buffer] = view
+    return Graph(STRETCH_NAME, tuple(buffers), tuple(nodes), inputs=(), outputs=tuple(unread.values()))

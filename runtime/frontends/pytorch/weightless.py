@@ -11,28 +11,35 @@ from neuronscope.runtime.fences.pytorch import DispatchMode, OpInfo, map_tensors
 from neuronscope.runtime.frontends.pytorch.shape_only import is_large
 
 
-class _Weightless(DispatchMode):
+class _WeightlessMode(DispatchMode):
+    """Makes weights on the meta device, and moves each operator that touches one there too."""
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        info, kwargs = op_info(func), kwargs or {}
+        kwargs = kwargs or {}
+        info = op_info(func)
         if any(tensor.is_meta for tensor in tensors_in((*args, *kwargs.values()))):
             if info.name in ("aten.normal_", "aten.uniform_", "aten.fill_", "aten.zero_", "aten.copy_"):
-                return args[0]
+                return args[0]  # There are no values to initialise.
             args, kwargs = map_tensors(torch.Tensor, lambda item: item.to("meta"), (args, kwargs))
-        elif not self._makes_weight(info, dict(zip(info.argument_names, args, strict=False)) | kwargs):
+        elif not _makes_weight(info, args, kwargs):
             return func(*args, **kwargs)
-        return func(*args, **kwargs | ({"device": torch.device("meta")} if "device" in kwargs else {}))
+        if "device" in kwargs:
+            kwargs = kwargs | {"device": torch.device("meta")}
+        return func(*args, **kwargs)
 
-    @staticmethod
-    def _makes_weight(info: OpInfo, named: dict[str, Any]) -> bool:
-        if "size" not in named or "device" not in named:
-            return False
-        dtype = named.get("dtype") or (torch.int64 if info.name == "aten.randint" else torch.get_default_dtype())
-        # PyTorch's layers make their weights with `empty`. Small tables made otherwise may be read while building.
-        return is_large(named["size"], dtype) or (info.name == "aten.empty" and dtype.is_floating_point)
+
+def _makes_weight(info: OpInfo, args: Any, kwargs: dict[str, Any]) -> bool:
+    named = dict(zip(info.argument_names, args, strict=False)) | kwargs
+    if "size" not in named or "device" not in named:
+        return False
+    default_dtype = torch.int64 if info.name == "aten.randint" else torch.get_default_dtype()
+    dtype = named.get("dtype") or default_dtype
+    # PyTorch's layers make their weights with `empty`. Small tables made otherwise may be read while building.
+    return is_large(named["size"], dtype) or (info.name == "aten.empty" and dtype.is_floating_point)
 
 
 @contextmanager
 def without_weights() -> Iterator[None]:
     """A model built inside gets its weights on the meta device. Its index tables and example ids stay real."""
-    with _Weightless():
+    with _WeightlessMode():
         yield

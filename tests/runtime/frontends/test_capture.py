@@ -54,7 +54,8 @@ def test_packed_sequences_are_guarded_by_their_lengths():
         packed, _ = self.lstm(nn.utils.rnn.pack_padded_sequence(x, lengths))
         return nn.utils.rnn.pad_packed_sequence(packed)[0]
 
-    model, x = Calls(run, lstm=nn.LSTM(3, 4)), torch.randn(5, 3, 3)
+    model = Calls(run, lstm=nn.LSTM(3, 4))
+    x = torch.randn(5, 3, 3)
     compiled = neuronscope.trace(model, (x, torch.tensor([5, 3, 1])))
 
     torch.testing.assert_close(compiled(x, torch.tensor([5, 2, 2])), model(x, torch.tensor([5, 2, 2])))
@@ -87,7 +88,7 @@ def test_shape_only_checks_positions_against_the_table():
 
 
 def test_shape_only_allocates_no_weights(tmp_path):
-    """Eight terabytes of them."""
+    """The weights of this model would take more than eight terabytes."""
     write_config(tmp_path, "llama", hidden_size=2**20, intermediate_size=8, num_hidden_layers=1, vocab_size=8)
 
     graph = capture_source(find_source(Request(model=str(tmp_path), seq=4)), shape_only=True).graph
@@ -257,7 +258,8 @@ def test_a_python_counter_cannot_be_followed_and_says_so():
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_a_scripted_module():
-    model, x = mlp(), torch.randn(3, 64)
+    model = mlp()
+    x = torch.randn(3, 64)
 
     torch.testing.assert_close(neuronscope.trace(torch.jit.script(model), torch.randn(3, 64))(x), model(x))
 
@@ -311,7 +313,8 @@ def test_a_failing_model_leaves_pytorch_as_it_was():
 
 def test_shape_only_takes_checks_for_nan_to_find_none_and_keeps_large_masks():
     def forward(self, x):
-        y, mask = self.layer(x), torch.zeros(512, 512)
+        y = self.layer(x)
+        mask = torch.zeros(512, 512)
         if not torch.isfinite(y).all() or (y.isnan() | y.isinf()).any() or mask.any():
             return y.exp()
         return y.tanh()

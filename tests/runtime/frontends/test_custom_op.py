@@ -8,7 +8,7 @@ import neuronscope
 from helpers import ROOT, graph_of, meta, only_row, profiled, recorded
 
 EXAMPLE = ROOT / "examples/custom_op/model.py"
-# One kernel for all devices and no shape function, as in PyTorch's shortest tutorial.
+# This operator has one kernel for all devices and no shape function, as in PyTorch's shortest tutorial.
 BARE = """
 #include <ATen/core/Tensor.h>
 #include <torch/library.h>
@@ -36,19 +36,21 @@ def python_operator(name):
 
 
 def test_the_example_replaces_a_chain_with_one_operator(cli):
-    example, features = runpy.run_path(str(EXAMPLE)), torch.randn(8, 512)
-    (chain, _), (custom, other) = example["chain"](), example["custom"]()
+    example = runpy.run_path(str(EXAMPLE))
+    features = torch.randn(8, 512)
+    chain, _ = example["chain"]()
+    custom, example_inputs = example["custom"]()
     custom.load_state_dict(chain.state_dict())
-    torch.testing.assert_close(neuronscope.trace(custom, other)(features), chain(features))
+    torch.testing.assert_close(neuronscope.trace(custom, example_inputs)(features), chain(features))
 
     for name in "chain", "custom":
         cli("run", f"{EXAMPLE}:{name}", "-o", f"{name}.nstrace", "--json", "--no-advice")
-    diff, ops = cli("diff", "chain.nstrace", "custom.nstrace", "--json").json(), neuronscope.load("custom.nstrace").ops
+    diff = cli("diff", "chain.nstrace", "custom.nstrace", "--json").json()
+    ops = neuronscope.load("custom.nstrace").ops
     (row,) = ops.query("op == 'robust.center'").itertuples()
+    removed = {change["op"] for change in diff["ops"] if change["status"] == "removed"}
 
-    assert {row["op"] for row in diff["ops"] if row["status"] == "removed"} == {
-        *("aten.abs", "aten.lt", "aten.index", "aten.mean", "aten.sub")
-    }
+    assert removed == {"aten.abs", "aten.lt", "aten.index", "aten.mean", "aten.sub"}
     assert diff["after"]["summary"]["unmodelled_ops"] == []
     assert (row.limiter, row.flops, row.hbm_bytes) == ("gpsimd", 4 * 8 * 1024, 2 * 8 * 1024 * 4)
     assert row.time_s == pytest.approx(4 * 8 * 1024 * 4.8e-9, rel=0.01)  # AWS measured 4.8 ns a step.
@@ -56,7 +58,8 @@ def test_the_example_replaces_a_chain_with_one_operator(cli):
 
 def test_an_operator_without_cost_or_shape_function():
     Path("bare.cpp").write_text(BARE)
-    triple, x = neuronscope.custom_op.load("bare", ["bare.cpp"]).triple, torch.randn(64, 64)
+    triple = neuronscope.custom_op.load("bare", ["bare.cpp"]).triple
+    x = torch.randn(64, 64)
     run = recorded(triple, x)
     with neuronscope.profile() as plain:
         triple(x)

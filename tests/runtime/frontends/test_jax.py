@@ -91,10 +91,12 @@ FUNCTIONS = {
 
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_outputs_equal_jaxs(name):
-    function, x = FUNCTIONS[name], random(2, 6, 5, 4)
+    function = FUNCTIONS[name]
+    x = random(2, 6, 5, 4)
     compiled = neuronscope.trace(function, x)
     with neuronscope.profile(advice=False) as run:
-        given, wanted = compiled(-x), jax.jit(function)(-x)
+        given = compiled(-x)
+        wanted = jax.jit(function)(-x)
 
     assert jax.tree.structure(given) == jax.tree.structure(wanted)
     for one, other in zip(jax.tree.leaves(given), jax.tree.leaves(wanted), strict=True):
@@ -153,7 +155,8 @@ def test_scopes_lines_and_weights():
 
 
 def test_a_call_may_bring_other_weights_but_not_other_shapes():
-    compiled, other = neuronscope.trace(mlp, (LAYERS, random(3, 16)), tp=2), jax.tree.map(jnp.negative, LAYERS)
+    compiled = neuronscope.trace(mlp, (LAYERS, random(3, 16)), tp=2)
+    other = jax.tree.map(jnp.negative, LAYERS)
 
     np.testing.assert_allclose(compiled(other, x=random(3, 16)), mlp(other, random(3, 16)), rtol=1e-4)
     with pytest.raises(neuronscope.NeuronscopeError, match="Trace it again"):
@@ -183,9 +186,9 @@ def test_a_file_runs_casts_and_trains(cli):
         "import jax.numpy as jnp\nbuild = lambda batch=3: (lambda w, x: jnp.tanh(x @ w) * 2, (jnp.ones((5, 7)), "
         "jnp.ones((batch, 5))))"
     )
-    plain, narrow, step = (
-        cli("run", "net.py:build", "--json", *more).json() for more in ([], ["--dtype", "bf16"], ["--phase", "train"])
-    )
+    plain = cli("run", "net.py:build", "--json").json()
+    narrow = cli("run", "net.py:build", "--json", "--dtype", "bf16").json()
+    step = cli("run", "net.py:build", "--json", "--phase", "train").json()
 
     assert plain["summary"]["model_flops"] == step["summary"]["model_flops"] / 2 == 2 * 3 * 5 * 7
     assert (plain["summary"]["weight_bytes"], narrow["summary"]["weight_bytes"]) == (35 * 4, 35 * 2)

@@ -1,0 +1,107 @@
+"""Every use of JAX's internals, so that an upgrade has one file to check.
+
+These are `jax.extend`, the source and debug information of a jaxpr, and the names and parameters of the primitives
+that hold other jaxprs. The parameters of the remaining primitives follow the public functions of `jax.lax`.
+"""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend import core
+
+_CALL_PRIMITIVES = ("jit", "pjit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2", "remat")
+_JAX_FOLDER = Path(jax.__file__).parent
+_LIBRARY_PREFIXES = (f"{_JAX_FOLDER}{os.sep}", f"{_JAX_FOLDER}lib")  # The second one matches jaxlib.
+
+
+class Call(NamedTuple):
+    """An equation that runs another jaxpr once, as `jax.jit` and `jax.checkpoint` do."""
+
+    body: Any
+
+
+class Cond(NamedTuple):
+    """An equation whose first operand chooses the jaxpr that runs on the other operands."""
+
+    branches: Sequence[Any]
+
+
+class While(NamedTuple):
+    """A loop whose operands are the condition's constants, the body's constants, and then the carried values."""
+
+    condition: Any
+    body: Any
+    condition_constant_count: int
+    body_constant_count: int
+
+
+class Scan(NamedTuple):
+    """A loop whose operands are the body's constants, the carried values, and then arrays with a row for each step."""
+
+    body: Any
+    constant_count: int
+    carried_count: int
+    length: int
+    is_reversed: bool
+
+
+def control_flow_of(equation: Any) -> Call | Cond | While | Scan | None:
+    """Describe an equation that runs other jaxprs. Return None for an ordinary primitive."""
+    name = equation.primitive.name
+    params = equation.params
+    if name in _CALL_PRIMITIVES:
+        return Call(body=params.get("jaxpr") or params["call_jaxpr"])
+    if name == "cond":
+        return Cond(branches=params["branches"])
+    if name == "while":
+        return While(
+            condition=params["cond_jaxpr"],
+            body=params["body_jaxpr"],
+            condition_constant_count=params["cond_nconsts"],
+            body_constant_count=params["body_nconsts"],
+        )
+    if name == "scan":
+        return Scan(
+            body=params["jaxpr"],
+            constant_count=params["num_consts"],
+            carried_count=params["num_carry"],
+            length=params["length"],
+            is_reversed=params["reverse"],
+        )
+    return None
+
+
+def jaxpr_and_constants(body: Any) -> tuple[Any, Sequence[Any]]:
+    """Take apart a body, which some primitives hold as a closed jaxpr and others as a bare one without constants."""
+    return getattr(body, "jaxpr", body), getattr(body, "consts", ())
+
+
+def is_literal(atom: Any) -> bool:
+    """Return whether an operand of an equation holds its value, rather than naming a variable."""
+    return isinstance(atom, core.Literal)
+
+
+def scope_names(equation: Any) -> list[str]:
+    """Return the names of the `jax.named_scope` blocks around an equation, outermost first."""
+    # The stack also holds transformations, such as `jvp`.
+    return [entry.name for entry in equation.source_info.name_stack.stack if type(entry).__name__ == "Scope"]
+
+
+def calling_line(equation: Any) -> tuple[str, int] | None:
+    """Return the file and line of the innermost frame outside JAX that led to an equation, if there is one."""
+    traceback = equation.source_info.traceback
+    if not traceback:
+        return None
+    for frame in traceback.frames:
+        if not frame.file_name.startswith(_LIBRARY_PREFIXES):
+            return frame.file_name, frame.line_num
+    return None
+
+
+def is_library_function(jaxpr: Any) -> bool:
+    """Return whether a jaxpr was traced from one of JAX's own functions, such as `jax.nn.relu`."""
+    defined_at = jaxpr.debug_info.func_src_info or ""
+    return any(prefix in defined_at for prefix in _LIBRARY_PREFIXES)
