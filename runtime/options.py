@@ -48,6 +48,7 @@ def check_device(options: Options) -> None:
 
 
 def _with_own_price(device: Device, options: Options) -> Device:
+    """Apply `--price`. A price for this instance by name wins over one that names no instance."""
     prices = parse_prices(options.price)
     own_names = (options.instance.lower(), device.name.lower(), "")
     for name in prices:
@@ -62,7 +63,8 @@ def _with_own_price(device: Device, options: Options) -> Device:
 def _too_few_cores(device: Device, options: Options) -> InputError:
     degrees = {"tp": options.tp, "pp": options.pp, "dp": options.dp}
     flags = as_flags({name: degree for name, degree in degrees.items() if degree > 1})
-    same_chip = [name for name in instance_names() if name[:4] == device.name[:4]]
+    chip_prefix = device.name[:4]  # An instance's name starts with its chip, such as inf2 or trn1.
+    same_chip = [name for name in instance_names() if name[:4] == chip_prefix]
     larger = [name for name in same_chip if find_device(name).cores >= options.cores]
     remedy = f"use --instance {larger[0]}" if larger else "use a larger instance"
     return InputError(

@@ -2,15 +2,16 @@
 
 import dataclasses
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import psutil
 
 from neuronscope.runtime.frontends.models.huggingface import HuggingFaceSource
 from neuronscope.runtime.frontends.models.loader import find_source
-from neuronscope.runtime.frontends.models.made_up_inputs import find_tokenizer, position_limit, text_inputs
+from neuronscope.runtime.frontends.models.made_up_inputs import position_limit, text_inputs
+from neuronscope.runtime.frontends.models.reference import ExportedProgram, PythonFunction, StoredProgram
 from neuronscope.runtime.frontends.models.request import NoWeightsError, Request
+from neuronscope.runtime.frontends.models.tokenizer import find_tokenizer
 from neuronscope.traces.errors import InputError
 from neuronscope.traces.units import GIB, format_bytes
 
@@ -20,33 +21,43 @@ MAX_QUICK_WEIGHT_BYTES = 4 * GIB
 
 @dataclass(frozen=True, slots=True)
 class Loaded:
+    """The models and the prompt of one generation."""
+
     names: list[str]
     models: list[Any]
-    """The target, then the draft if there is one."""
+    """The target comes first, and then the draft if there is one."""
     prompt: list[int]
     is_made_up: bool
+    """The prompt is random tokens, because the user gave no text."""
     tokenizer: Any
+    """The tokenizer is None where the run is shape-only, or the target has none."""
     why_shape_only: str | None
 
 
 def _source(request: Request) -> HuggingFaceSource:
-    is_file = Path((request.model or "").partition(".py:")[0]).suffix in (".py", ".pt2", ".nsprog") or ".py:" in (
-        request.model or ""
-    )
-    source = None if is_file else find_source(dataclasses.replace(request, phase="decode"))
-    if not isinstance(source, HuggingFaceSource):
-        raise InputError(f"generate needs a causal language model as a Hugging Face id or folder, not {request.model}.")
-    return source
+    # The kind is checked first, because loading a Python file or a .pt2 runs its code.
+    if not isinstance(request.reference, PythonFunction | ExportedProgram | StoredProgram):
+        source = find_source(dataclasses.replace(request, phase="decode"))
+        if isinstance(source, HuggingFaceSource):
+            return source
+    raise InputError(f"generate needs a causal language model as a Hugging Face id or folder, not {request.model}.")
+
+
+def _have_same_tokens(first: Any, second: Any) -> bool:
+    """Tell whether two tokenizers give each ordinary token the same id."""
+    first_ids, second_ids = first.get_vocab(), second.get_vocab()
+    # A later release of a family may rename its reserved tokens, which no draft needs to guess.
+    reserved = {*first.get_added_vocab(), *second.get_added_vocab()}
+    ordinary = (first_ids.keys() | second_ids.keys()) - reserved
+    return all(first_ids.get(token) == second_ids.get(token) for token in ordinary)
 
 
 def _check_vocabulary(target: HuggingFaceSource, draft: HuggingFaceSource, request: Request) -> None:
-    """Tables are often padded to different sizes, so the tokenizers decide, where both have one."""
-    tokenizers = [find_tokenizer(source.location, request) for source in (target, draft)]
-    if all(tokenizer is not None for tokenizer in tokenizers):
-        own, other = (tokenizer.get_vocab() for tokenizer in tokenizers)
-        # A later release of a family may rename its reserved tokens, which no draft needs to guess.
-        reserved = {*tokenizers[0].get_added_vocab(), *tokenizers[1].get_added_vocab()}
-        is_same = all(own.get(token) == other.get(token) for token in (own.keys() | other.keys()) - reserved)
+    """Raise if the vocabularies differ. Tables are often padded, so the tokenizers decide where both have one."""
+    target_tokenizer = find_tokenizer(target.location, request)
+    draft_tokenizer = find_tokenizer(draft.location, request)
+    if target_tokenizer is not None and draft_tokenizer is not None:
+        is_same = _have_same_tokens(target_tokenizer, draft_tokenizer)
     else:
         is_same = target.text_config.vocab_size == draft.text_config.vocab_size
     if not is_same:
@@ -58,6 +69,7 @@ def _check_vocabulary(target: HuggingFaceSource, draft: HuggingFaceSource, reque
 
 
 def _why_shape_only(sources: list[HuggingFaceSource], request: Request) -> str | None:
+    """Return the reason to leave the weights out, or None if they should be loaded."""
     if request.shape_only is not None:
         return "that was asked for" if request.shape_only else None
     size_bytes = sum(item.nbytes for source in sources for item in source.model(shape_only=True).parameters())
@@ -68,18 +80,26 @@ def _why_shape_only(sources: list[HuggingFaceSource], request: Request) -> str |
     return None
 
 
+def _check_length(source: HuggingFaceSource, prompt_tokens: int, new_tokens: int) -> None:
+    limit = position_limit(source.text_config)
+    if limit is not None and prompt_tokens + new_tokens > limit:
+        raise InputError(
+            f"A prompt of {prompt_tokens:,} tokens and {new_tokens:,} new ones are more than the {limit:,} positions "
+            f"of {source.name}. Shorten the prompt, or lower --max-new-tokens."
+        )
+
+
 def load(request: Request, draft: str | None, new_tokens: int) -> Loaded:
-    sources = [_source(dataclasses.replace(request, model=name)) for name in (request.model, draft) if name]
-    target = sources[0]
+    """Load the target and the draft, with their weights where this machine can run them, and make the prompt."""
+    target = _source(request)
+    sources = [target]
+    if draft:
+        sources.append(_source(dataclasses.replace(request, model=draft)))
     if request.prompt is not None and request.seq:
         raise InputError("--seq stands for a prompt of that many tokens. Give it or --prompt, not both.")
     prompt = text_inputs(target.text_config, target.location, request)["input_ids"][0].tolist()
     for source in sources:
-        if len(prompt) + new_tokens > (limit := position_limit(source.text_config) or len(prompt) + new_tokens):
-            raise InputError(
-                f"A prompt of {len(prompt):,} tokens and {new_tokens:,} new ones are more than the {limit:,} positions "
-                f"of {source.name}. Shorten the prompt, or lower --max-new-tokens."
-            )
+        _check_length(source, len(prompt), new_tokens)
     if draft:
         _check_vocabulary(target, sources[1], request)
     reason = _why_shape_only(sources, request)
@@ -88,6 +108,13 @@ def load(request: Request, draft: str | None, new_tokens: int) -> Loaded:
     except NoWeightsError as absent:
         if request.shape_only is False:
             raise InputError(f"The model cannot really run: {absent}. Leave out --no-shape-only.") from absent
-        reason, models = str(absent), [source.model(shape_only=True) for source in sources]
-    tokenizer = None if reason else find_tokenizer(target.location, request)
-    return Loaded([source.name for source in sources], models, prompt, request.prompt is None, tokenizer, reason)
+        reason = str(absent)
+        models = [source.model(shape_only=True) for source in sources]
+    return Loaded(
+        names=[source.name for source in sources],
+        models=models,
+        prompt=prompt,
+        is_made_up=request.prompt is None,
+        tokenizer=None if reason else find_tokenizer(target.location, request),
+        why_shape_only=reason,
+    )

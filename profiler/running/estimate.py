@@ -17,7 +17,7 @@ from neuronscope.traces.settings.options import Options
 
 @contextmanager
 def _without_collection() -> Iterator[None]:
-    """Python's collector would scan the growing graph again and again, which makes the time more than linear."""
+    """Pause Python's collector, which would scan the growing graph again and again, in more than linear time."""
     was_on = gc.isenabled()
     gc.disable()
     try:
@@ -38,11 +38,13 @@ def check_compiles(graph: Graph, options: Options) -> None:
 
 
 def estimate(graph: Graph, options: Options) -> tuple[Program, Trace]:
+    """Compile a graph, and emulate one execution of it."""
     with _without_collection():
         program = compile_program(graph, options)
         return program, emulate(program)
 
 
 def record_of(program: Program) -> ProgramRecord:
-    """Its times alone, which is quicker than its whole trace."""
-    return program_record(program, schedule_execution(program, program_work(program), program.device), set())
+    """Return the times of a program, which is quicker than making its whole trace."""
+    execution = schedule_execution(program, program_work(program), program.device)
+    return program_record(program, execution, set())

@@ -19,55 +19,72 @@ from neuronscope.traces.units import format_bytes
 
 
 def check_keep(graph: Graph, options: Options) -> None:
+    """Raise if a pattern of `--keep` matches no module."""
     check_patterns("--keep", options.keep, {node.module for node in graph.nodes})
 
 
 def estimate_fitting(graph: Graph, options: Options) -> tuple[Program, Trace]:
+    """Compile and emulate a graph, or raise an error that says where it would fit."""
     check_keep(graph, options)
     program, trace = estimate(graph, options)
-    if program.fits:
-        return program, trace
-    peak, device = peak_memory(trace.tables["buffers"].to_pandas()), program.device
-    parts = dict.fromkeys(("weights", "cache", "activations") if graph.workload.phase != "train" else ("weights",), 0)
+    if not program.fits:
+        raise _does_not_fit(graph, program, trace)
+    return program, trace
+
+
+def check_fits(graph: Graph, options: Options) -> None:
+    """Raise if a graph does not fit. It is emulated only then, to explain what takes the memory."""
+    if not compile_program(graph, options).fits:
+        estimate_fitting(graph, options)
+
+
+def _does_not_fit(graph: Graph, program: Program, trace: Trace) -> DoesNotFitError:
+    peak = peak_memory(trace.tables["buffers"].to_pandas())
+    always_named = ("weights",) if graph.workload.phase == "train" else ("weights", "cache", "activations")
+    bytes_by_label = dict.fromkeys(always_named, 0)
     for kind, size_bytes in peak.bytes_by_kind.items():
         label = "activations" if kind in ("inputs", "outputs") else kind
-        parts[label] = parts.get(label, 0) + size_bytes
+        bytes_by_label[label] = bytes_by_label.get(label, 0) + size_bytes
+    parts = ", ".join(f"{label} {format_bytes(size_bytes)}" for label, size_bytes in bytes_by_label.items())
     smallest = smallest_fitting(graph, program)
-    remedy = (
-        f"The smallest set-up that fits is {as_flags({'instance': smallest.instance, 'tp': smallest.tp})}"
-        if smallest
-        else "It fits on no instance at any tensor-parallel degree. Use a smaller batch or sequence, or a narrower type"
-    )
-    raise DoesNotFitError(
-        f"{graph.name} does not fit on {device.name}. Its fullest core needs {format_bytes(peak.size_bytes)} "
-        f"({', '.join(f'{kind} {format_bytes(size)}' for kind, size in parts.items())}), and has "
-        f"{format_bytes(device.memory_bytes)}. {remedy}"
+    if smallest:
+        remedy = f"The smallest set-up that fits is {as_flags({'instance': smallest.instance, 'tp': smallest.tp})}"
+    else:
+        remedy = (
+            "It fits on no instance at any tensor-parallel degree. Use a smaller batch or sequence, or a narrower type"
+        )
+    return DoesNotFitError(
+        f"{graph.name} does not fit on {program.device.name}. Its fullest core needs {format_bytes(peak.size_bytes)} "
+        f"({parts}), and has {format_bytes(program.device.memory_bytes)}. {remedy}"
     )
 
 
 def _set_ups(program: Program) -> Iterator[Options]:
-    """Instances by their device memory, then each at the degrees that divide its cores."""
+    """Yield the instances in the order of their device memory, each at the degrees that divide its cores."""
     devices = [find_device(name) for name in instance_names()]
     for device in sorted(devices, key=lambda device: device.cores * device.memory_bytes):
-        # The weights pass through the host, and Inf1 needs another compiler than the rest.
-        if program.weight_bytes > (device.host_memory_bytes or 0) or (
-            device.generation == "v1" != program.device.generation
-        ):
-            continue
+        if program.weight_bytes > (device.host_memory_bytes or 0):
+            continue  # The weights pass through the host.
+        if device.generation == "v1" and program.device.generation != "v1":
+            continue  # Inf1 needs another compiler than the rest.
         for tp in device.parallel_degrees():
             yield replace(program.options, instance=device.name, device_text=None, tp=tp, price=None)
 
 
 def smallest_fitting(graph: Graph, program: Program) -> Options | None:
+    """Return the options of the smallest set-up on which a graph fits, or None if there is none."""
     cache_bytes = sum(buffer.size_bytes for buffer in graph.buffers if buffer.kind == "cache") * graph.microbatches
-    needed_bytes: dict[int, int] = {}  # By degree. Another chip changes it only through what stays in SBUF.
+    # Another chip changes the need only through what stays in SBUF, so one degree's need rules out smaller chips.
+    needed_bytes_by_tp: dict[int, int] = {}
     for options in _set_ups(program):
+        least_bytes = (program.weight_bytes + cache_bytes) / (options.tp * options.pp)
         try:
-            least_bytes = (program.weight_bytes + cache_bytes) / (options.tp * options.pp)
-            if needed_bytes.get(options.tp, least_bytes) <= device_for(options).memory_bytes:
-                needed_bytes[options.tp] = compile_program(graph, options).peak_memory_bytes
-                if needed_bytes[options.tp] <= device_for(options).memory_bytes:
-                    return options
+            memory_bytes = device_for(options).memory_bytes
+            if needed_bytes_by_tp.get(options.tp, least_bytes) > memory_bytes:
+                continue
+            needed_bytes_by_tp[options.tp] = compile_program(graph, options).peak_memory_bytes
         except InputError:
-            continue  # It lacks the cores or the type that the other options ask for.
+            continue  # The instance lacks the cores or the type that the other options ask for.
+        if needed_bytes_by_tp[options.tp] <= memory_bytes:
+            return options
     return None

@@ -1,4 +1,4 @@
-"""What `run`, `compile` and `capture` do: load a MODEL, compile it, and execute it once."""
+"""Load a MODEL with its options and inputs, as `run`, `compile`, `capture` and `debug` do first."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -9,30 +9,27 @@ import numpy as np
 import torch
 from msgspec.structs import replace
 
-from neuronscope.profiler.running.estimate import compile_program
-from neuronscope.profiler.running.fit import estimate_fitting
-from neuronscope.profiler.running.graph_loader import is_program
+from neuronscope.profiler.running.fit import check_fits
+from neuronscope.profiler.running.graph_loader import check_suits_stored_program
 from neuronscope.runtime.executor.arguments import TORCH_DTYPES
 from neuronscope.runtime.frontends.models.loader import Progress, capture_source, find_source, load_model
+from neuronscope.runtime.frontends.models.reference import StoredProgram
 from neuronscope.runtime.frontends.models.request import Request
 from neuronscope.runtime.frontends.pytorch.call import Captured
 from neuronscope.runtime.frontends.stored.program_file import read_program
 from neuronscope.runtime.ir.graph import Graph
 from neuronscope.runtime.options import check_device, parse_options
-from neuronscope.traces.errors import (
-    FileError,
-    InputError,
-    describe,
-    unknown_name,
-)
+from neuronscope.traces.errors import FileError, InputError, describe, unknown_name
 from neuronscope.traces.settings.options import Options
 
 Recapture = Callable[[int, int], Graph]
-"""It captures the same model at another batch size and number of microbatches."""
+"""Such a function captures the same model at another batch size and number of microbatches."""
 
 
 @dataclass(frozen=True, slots=True)
 class Job:
+    """A captured model, with the options to compile it with."""
+
     captured: Captured
     options: Options
     why_shape_only: str | None = None
@@ -47,35 +44,36 @@ def prepare(
     must_be_quick: bool = True,
     for_reference: bool = False,
 ) -> Job:
-    """`for_reference` keeps every weight as it was before `--dtype`, and not only those of `--keep`."""
-    if is_program(request):
-        return open_program(Path(request.model or ""), changes, shape_only=bool(request.shape_only))
+    """Load and capture the request's MODEL. `changes` holds the compiler's options that the user gave.
+
+    `for_reference` keeps every weight as it was before `--dtype`, and not only those of `--keep`.
+    """
+    reference = request.reference
+    if isinstance(reference, StoredProgram):
+        check_suits_stored_program(request)
+        return open_program(reference.path, changes, shape_only=bool(request.shape_only))
     options = parse_options(changes)
     check_device(options)
     progress(f"Reading {request.model or 'the demo model'}")
     source = find_source(request)
 
-    def check(graph: Graph) -> None:
-        if not compile_program(graph, options).fits:
-            estimate_fitting(graph, options)
-
     def recapture(batch: int, microbatches: int) -> Graph:
         return capture_source(source, shape_only=True, microbatches=microbatches, batch=batch).graph
 
-    microbatches = options.microbatches
     captured, reason = load_model(
         source,
         request,
         progress,
-        microbatches=microbatches,
+        microbatches=options.microbatches,
         must_be_quick=must_be_quick,
-        check=check,
+        check=lambda graph: check_fits(graph, options),
         unrounded="*" if for_reference else options.keep,
     )
     return Job(captured, options, reason, recapture if source.takes_batch else None)
 
 
 def open_program(path: Path, changes: Mapping[str, Any], *, shape_only: bool) -> Job:
+    """Read a `.nsprog`, and apply `changes` to the options that it was compiled with."""
     captured, stored = read_program(path, shape_only=shape_only)
     reason = "it was compiled without weights" if captured.values is None and not shape_only else None
     return Job(captured, parse_options(changes, stored), reason)
@@ -83,12 +81,15 @@ def open_program(path: Path, changes: Mapping[str, Any], *, shape_only: bool) ->
 
 def with_input_files(job: Job, files: Mapping[str, Path]) -> Job:
     """Replace example inputs, by name, with arrays from `.npy` files."""
-    graph, example = job.captured.graph, list(job.captured.example)
+    graph = job.captured.graph
+    example = list(job.captured.example)
     names = list(graph.input_tree.tensor_paths())
     for name, path in files.items():
         if name not in names:
             raise unknown_name("input", name, names)
-        view, shape = graph.inputs[names.index(name)], graph.call_shapes[names.index(name)]
+        index = names.index(name)
+        view = graph.inputs[index]
+        shape = graph.call_shapes[index]
         try:
             tensor = torch.from_numpy(np.load(path))
         except (OSError, ValueError, TypeError, EOFError) as error:
@@ -102,5 +103,5 @@ def with_input_files(job: Job, files: Mapping[str, Path]) -> Job:
             raise InputError(
                 f"'{name}' must be {view.dtype}, but {path} holds {tensor.dtype}. Save it as {view.dtype}."
             )
-        example[names.index(name)] = tensor.to(TORCH_DTYPES[view.dtype])
+        example[index] = tensor.to(TORCH_DTYPES[view.dtype])
     return Job(replace(job.captured, example=example), job.options, job.why_shape_only)

@@ -15,49 +15,59 @@ from neuronscope.traces.units import NS_PER_S
 
 
 def result_views(graph: Graph) -> list[View]:
-    """Caches count as outputs only where the model returns nothing else."""
-    return [view for view in graph.outputs if graph.buffers[view.buffer].kind not in PERSISTENT_KINDS] or [
-        *graph.outputs
-    ]
+    """Return the outputs to compare. Caches count only where the model returns nothing else."""
+    results = [view for view in graph.outputs if graph.buffers[view.buffer].kind not in PERSISTENT_KINDS]
+    return results or list(graph.outputs)
 
 
-def _logits(graph: Graph) -> list[int]:
-    """Outputs that are named so, or a lone unnamed one that a linear layer gives."""
+def _logit_positions(graph: Graph) -> list[int]:
+    """Return the positions of the outputs that are named logits, or of a lone unnamed one that a matmul gives."""
     paths = list(graph.output_tree.tensor_paths())
-    products = {node.output.buffer for node in graph.nodes if node.op in PRODUCTS}
-    return [
-        index
-        for index, (path, view) in enumerate(zip(paths, graph.outputs, strict=True))
-        if ("logits" in path or (paths == [""] and view.buffer in products))
-        and view.elements
-        and view.shape[-1:] > (1,)
-    ]
+    matmul_results = {node.output.buffer for node in graph.nodes if node.op in PRODUCTS}
+    positions = []
+    for position, (path, view) in enumerate(zip(paths, graph.outputs, strict=True)):
+        is_logits = "logits" in path or (paths == [""] and view.buffer in matmul_results)
+        has_classes = len(view.shape) > 0 and view.shape[-1] > 1
+        if is_logits and has_classes and view.elements:
+            positions.append(position)
+    return positions
+
+
+def _top1_agreement(graph: Graph, outputs: Sequence[torch.Tensor], reference: Sequence[torch.Tensor]) -> float | None:
+    """Return the share of predictions whose most likely class is unchanged, or None where there are no logits."""
+    same = [(outputs[at].argmax(-1) == reference[at].argmax(-1)).flatten() for at in _logit_positions(graph)]
+    return float(torch.cat(same).double().mean()) if same else None
 
 
 def output_error(graph: Graph, outputs: Sequence[torch.Tensor], reference: Sequence[torch.Tensor]) -> OutputError:
-    """That of the worst output."""
-    error, cosine = 0.0, 1.0
-    for index in map(graph.outputs.index, result_views(graph)):
-        given, wanted = as_reals(outputs[index]), as_reals(reference[index])
+    """Return the error of the output that differs most from the reference."""
+    largest_error = 0.0
+    least_cosine = 1.0
+    for view in result_views(graph):
+        position = graph.outputs.index(view)
+        given = as_reals(outputs[position])
+        wanted = as_reals(reference[position])
         finite = wanted.isfinite()
         if not finite.all():
             given, wanted = given[finite], wanted[finite]
         if not given.isfinite().all():
             return OutputError(relative_error=None, cosine=None)
         if not given.equal(wanted):
-            error = max(error, float((given - wanted).norm() / wanted.norm().clamp_min(1e-30)))
-            cosine = min(cosine, float((given * wanted).sum() / (given.norm() * wanted.norm()).clamp_min(1e-60)))
-    same = [(outputs[index].argmax(-1) == reference[index].argmax(-1)).flatten() for index in _logits(graph)]
-    agreement = float(torch.cat(same).double().mean()) if same else None
-    return OutputError(relative_error=error, cosine=cosine, top1_agreement=agreement)
+            error = (given - wanted).norm() / wanted.norm().clamp_min(1e-30)
+            cosine = (given * wanted).sum() / (given.norm() * wanted.norm()).clamp_min(1e-60)
+            largest_error = max(largest_error, float(error))
+            least_cosine = min(least_cosine, float(cosine))
+    agreement = _top1_agreement(graph, outputs, reference)
+    return OutputError(relative_error=largest_error, cosine=least_cosine, top1_agreement=agreement)
 
 
 def precision_of(graph: Graph, options: Options, error: OutputError | None) -> Precision | None:
-    """None where nothing is rounded, and for a mere cast whose error is unknown."""
-    full = options.at_full_precision
-    if options.quantize == "none" and not options.kv_dtype and (options.auto_cast == "none" or error is None):
+    """Compare with full precision. Return None where nothing is rounded, and for a mere cast of unknown error."""
+    is_quantized = options.quantize != "none" or options.kv_dtype is not None
+    is_cast_with_known_error = options.auto_cast != "none" and error is not None
+    if not is_quantized and not is_cast_with_known_error:
         return None
-    program = compile_program(graph, full)
+    program = compile_program(graph, options.at_full_precision)
     return Precision(
         full_latency_s=record_of(program).latency_ns / NS_PER_S,
         full_weight_bytes=program.weight_bytes,

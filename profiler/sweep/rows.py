@@ -8,8 +8,10 @@ from msgspec import Struct
 
 
 class SweepRow(Struct, frozen=True, kw_only=True):
+    """The result of one set-up."""
+
     args: str
-    """They reproduce it under `run`."""
+    """These arguments reproduce the row under `run`."""
     fits: bool = False
     meets_target: bool | None = None
     latency_s: float | None = None
@@ -20,30 +22,33 @@ class SweepRow(Struct, frozen=True, kw_only=True):
     price_date: str | None = None
     error_band: float | None = None
     bound: Literal["memory", "compute"] | None = None
-    """That of the operators with more of the time."""
+    """This is the bound of the operators that take more than half of the time."""
     memory_bound_share: float | None = None
     peak_memory_bytes: int | None = None
     memory_capacity_bytes: int | None = None
     reason: str | None = None
-    """Why it does not fit, or is invalid."""
+    """The reason says why the set-up does not fit, or is invalid."""
     warnings: tuple[str, ...] = ()
     options: dict[str, Any] = {}
 
 
 class Sweep(Struct, frozen=True, kw_only=True):
+    """The results of all the set-ups of one model."""
+
     name: str
     rows: list[SweepRow]
-    """Best first."""
+    """The best row comes first."""
     max_latency_s: float | None
     is_complete: bool
 
     @property
     def eligible(self) -> list[SweepRow]:
+        """Return the rows that fit, and meet the target if there is one."""
         return [row for row in self.rows if row.fits and row.meets_target is not False]
 
     @property
     def frontier(self) -> list[SweepRow]:
-        """The priced rows that no other beats in both latency and cost, quickest first."""
+        """Return the priced rows that no other beats in both latency and cost, quickest first."""
         best: list[SweepRow] = []
         priced = (row for row in self.rows if row.usd_per_million is not None)
         for row in sorted(priced, key=lambda row: (row.latency_s, row.usd_per_million)):
@@ -53,16 +58,17 @@ class Sweep(Struct, frozen=True, kw_only=True):
 
     @property
     def batch_curves(self) -> list[list[SweepRow]]:
-        """Rows that differ in their batch alone, by growing batch. The curve with the best row comes first."""
+        """Group the rows that differ in batch alone, by growing batch. The curve with the best row comes first."""
         curves: dict[object, list[SweepRow]] = {}
         for row in self.rows:
             if row.fits and "batch" in row.options:
-                curves.setdefault(tuple((row.options | {"batch": None}).items()), []).append(row)
+                other_options = tuple((name, value) for name, value in row.options.items() if name != "batch")
+                curves.setdefault(other_options, []).append(row)
         return [sorted(rows, key=lambda row: row.options["batch"]) for rows in curves.values() if len(rows) > 1]
 
 
 def ranked(rows: Iterable[SweepRow]) -> list[SweepRow]:
-    """Those that meet the target, then those that fit; each by cost, and without a price by throughput."""
+    """Put the rows that meet the target first, then the others that fit. Cost orders each group, then throughput."""
     return sorted(
         rows,
         key=lambda row: (

@@ -1,6 +1,5 @@
 """Capture each distinct shape once, and hand its set-ups to a pool of workers."""
 
-import dataclasses
 import gc
 import multiprocessing
 import os
@@ -11,7 +10,7 @@ from contextlib import contextmanager
 import msgspec
 from msgspec.structs import replace
 
-from neuronscope.profiler.sweep.points import Grid, Setting
+from neuronscope.profiler.sweep.points import Grid, Setting, options_for
 from neuronscope.profiler.sweep.rows import Sweep, SweepRow, ranked
 from neuronscope.profiler.sweep.worker import evaluate, start_worker
 from neuronscope.runtime.frontends.models.request import Request
@@ -26,19 +25,25 @@ MAX_WORKERS = 16
 CONNECT_TIMEOUT_S = 5
 
 Progress = Callable[[str, int, int], None]
-"""The step, and the set-ups that are done, and in all."""
+"""Such a function is told the current step, how many set-ups are done, and how many there are in all."""
 
 
 @contextmanager
-def _workers(scheduler: str | None) -> Iterator[Executor]:
-    if scheduler is None:
-        count = min(os.cpu_count() or 1, MAX_WORKERS)
-        pool = ProcessPoolExecutor(count, multiprocessing.get_context("spawn"), start_worker, gc.get_threshold()[:1])
-        try:
-            yield pool
-        finally:
-            pool.shutdown(cancel_futures=True)
-        return
+def _local_workers() -> Iterator[Executor]:
+    pool = ProcessPoolExecutor(
+        max_workers=min(os.cpu_count() or 1, MAX_WORKERS),
+        mp_context=multiprocessing.get_context("spawn"),
+        initializer=start_worker,
+        initargs=(gc.get_threshold()[0],),
+    )
+    try:
+        yield pool
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+@contextmanager
+def _dask_workers(scheduler: str) -> Iterator[Executor]:
     try:
         from distributed import Client
     except ImportError as error:
@@ -64,50 +69,56 @@ def _result(future: Future[SweepRow]) -> SweepRow:
 
 
 class _Search:
+    """The state of a sweep, which outlasts an interruption."""
+
     def __init__(self, model: str | None, grid: Grid, progress: Progress) -> None:
-        self._model, self._grid, self._progress = model, grid, progress
+        self._model = model
+        self._grid = grid
+        self._progress = progress
         self.name = model or "demo"
         self.refused: list[SweepRow] = []
+        """These rows have a shape that could not be captured."""
         self.futures: list[Future[SweepRow]] = []
 
     def run(self, pool: Executor) -> None:
         self._progress("Loading PyTorch", 0, 0)
         from neuronscope.profiler.running.graph_loader import GraphLoader
 
-        loader, failures, shapes = GraphLoader(), [], self._grid.shapes
+        loader = GraphLoader()
+        shapes = self._grid.shapes
+        failures = []
         for number, shape in enumerate(shapes):
-            expected = (len(self.futures) + len(self.refused)) * len(shapes) // max(number, 1)
-            self._progress(f"Capturing shape {number + 1} of {len(shapes)}", self._done(), expected)
+            expected_total = self._started() * len(shapes) // max(number, 1)
+            self._progress(f"Capturing shape {number + 1} of {len(shapes)}", self._done(), expected_total)
             try:
-                graph, stored = loader.load(self._request(shape), shape.get("microbatches", 1))
+                request = Request(model=self._model, **options_for(Request, shape))
+                graph, stored = loader.load(request, shape.get("microbatches", 1))
             except NeuronscopeError as error:
                 failures.append(error)
-                settings = self._grid.settings(shape, None, Options())
-                self.refused += [replace(_blank(setting), reason=str(error)) for setting in settings]
+                for setting in self._grid.settings(shape, None, Options()):
+                    self.refused.append(replace(_blank_row(setting), reason=str(error)))
             else:
                 self._submit(pool, shape, graph, stored)
         if len(failures) == len(shapes):
             raise failures[0]
-        while wait(self.futures, 0.2).not_done:
-            self._progress("Compiling and emulating", self._done(), len(self.futures) + len(self.refused))
-
-    def _request(self, shape: Setting) -> Request:
-        names = {field.name for field in dataclasses.fields(Request)}
-        return Request(model=self._model, **{name: value for name, value in shape.items() if name in names})
+        while wait(self.futures, timeout=0.2).not_done:
+            self._progress("Compiling and emulating", self._done(), self._started())
 
     def _submit(self, pool: Executor, shape: Setting, graph: Graph, stored: Options) -> None:
-        self.name, encoded = graph.name, msgspec.msgpack.encode(graph, enc_hook=encode_note)
+        self.name = graph.name
+        encoded_graph = msgspec.msgpack.encode(graph, enc_hook=encode_note)
         for setting in self._grid.settings(shape, graph, stored):
-            options = parse_options(
-                {name: setting[name] for name in setting.keys() & Options.__struct_fields__}, stored
-            )
-            self.futures.append(pool.submit(evaluate, encoded, options, _blank(setting)))
+            options = parse_options(options_for(Options, setting), stored)
+            self.futures.append(pool.submit(evaluate, encoded_graph, options, _blank_row(setting)))
+
+    def _started(self) -> int:
+        return len(self.refused) + len(self.futures)
 
     def _done(self) -> int:
-        return len(self.refused) + sum(future.done() for future in self.futures)
+        return len(self.refused) + sum(1 for future in self.futures if future.done())
 
 
-def _blank(setting: Setting) -> SweepRow:
+def _blank_row(setting: Setting) -> SweepRow:
     given = {name: value for name, value in setting.items() if value is not None}
     return SweepRow(args=as_flags(given), options=given)
 
@@ -115,14 +126,16 @@ def _blank(setting: Setting) -> SweepRow:
 def sweep(
     model: str | None, grid: Grid, max_latency_s: float | None, scheduler: str | None, progress: Progress
 ) -> Sweep:
-    """On Ctrl-C, it gives what is done."""
-    search, is_complete = _Search(model, grid, progress), True
-    with _workers(scheduler) as pool:
+    """Emulate every set-up of the grid, and rank them. On Ctrl-C, return those that are done."""
+    search = _Search(model, grid, progress)
+    is_complete = True
+    workers = _local_workers() if scheduler is None else _dask_workers(scheduler)
+    with workers as pool:
         try:
             search.run(pool)
         except KeyboardInterrupt:
             is_complete = False
-        rows = [*search.refused, *(_result(future) for future in search.futures if future.done())]
+        rows = search.refused + [_result(future) for future in search.futures if future.done()]
         for future in search.futures:
             future.cancel()
     if max_latency_s is not None:

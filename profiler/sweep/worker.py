@@ -3,6 +3,7 @@
 import gc
 import signal
 from functools import lru_cache
+from typing import Literal
 
 import msgspec
 from msgspec.structs import replace
@@ -30,12 +31,20 @@ def _decoded(graph: bytes) -> Graph:
     return msgspec.msgpack.decode(graph, type=Graph, dec_hook=decode_note)
 
 
+def _bound(memory_bound_share: float | None) -> Literal["memory", "compute"] | None:
+    if memory_bound_share is None:
+        return None
+    return "memory" if memory_bound_share > 0.5 else "compute"
+
+
 def evaluate(graph: bytes, options: Options, row: SweepRow) -> SweepRow:
+    """Fill in a row with the figures of an encoded graph under these options, or with the reason it cannot run."""
     try:
         device = device_for(options)
         check_keep(_decoded(graph), options)
         program = compile_program(_decoded(graph), options)
-        needed_bytes, room_bytes = program.peak_memory_bytes, device.memory_bytes
+        needed_bytes = program.peak_memory_bytes
+        room_bytes = device.memory_bytes
         row = replace(row, peak_memory_bytes=needed_bytes, memory_capacity_bytes=room_bytes)
         if not program.fits:
             sizes = f"its fullest core needs {format_bytes(needed_bytes)}, and has {format_bytes(room_bytes)}"
@@ -43,7 +52,7 @@ def evaluate(graph: bytes, options: Options, row: SweepRow) -> SweepRow:
         tables = ProgramTables(emulate(program), 0, 1)
     except NeuronscopeError as error:
         return replace(row, reason=str(error))
-    summary, share = tables.summary, tables.memory_bound_share
+    summary = tables.summary
     warnings = [note.text for note in tables.record.notes if note.is_warning]
     if summary.unmodelled_ops:
         warnings.append(f"the time is too low, since {', '.join(summary.unmodelled_ops)} had no cost rule.")
@@ -57,7 +66,7 @@ def evaluate(graph: bytes, options: Options, row: SweepRow) -> SweepRow:
         usd_per_hour=device.usd_per_hour,
         price_date=device.price_date,
         error_band=summary.error_band,
-        bound=None if share is None else "memory" if share > 0.5 else "compute",
-        memory_bound_share=share,
+        bound=_bound(tables.memory_bound_share),
+        memory_bound_share=tables.memory_bound_share,
         warnings=tuple(warnings),
     )

@@ -24,10 +24,13 @@ METRICS = ("latency", "interval", "device")
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Measurement:
+    """One row of a file of measured times."""
+
     file: Path
     line: int
     family: str
     args: str
+    """These are the arguments of `run` that describe what was measured."""
     metric: str
     measured_ms: float
 
@@ -40,50 +43,76 @@ def _column_name(cell: str) -> str:
     return re.sub(r"[\W_]+", "_", cell.lower()).strip("_")
 
 
-def _records(path: Path, text: str) -> Iterator[tuple[int, dict[str, str]]]:
-    """The rows under the header, with their line numbers. The separator is whichever one reveals a header."""
+def _column_names(row: list[str]) -> list[str]:
+    return [_column_name(cell) for cell in row]
+
+
+def _is_blank(cells: list[str]) -> bool:
+    return not any(cell.strip() for cell in cells)
+
+
+def _read_to_header(rows: Iterator[list[str]]) -> list[str] | None:
+    """Skip any title rows, and return the header's column names, or None if no row is a header."""
+    for row in rows:
+        names = _column_names(row)
+        if "args" in names and "measured_ms" in names:
+            return names
+    return None
+
+
+def _records(path: Path, text: str) -> dict[int, dict[str, str]]:
+    """Return the rows under the header, by line number. The separator is whichever one reveals a header."""
     for delimiter in ",;\t|":
         reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
-        header = next(
-            (names for row in reader if {"args", "measured_ms"} <= set(names := [*map(_column_name, row)])), None
+        header = _read_to_header(reader)
+        if header is not None:
+            break
+    else:
+        raise InputError(
+            f"{path} has no header row with the columns args and measured_ms. Add one; family and metric are optional."
         )
-        if header is None:
+    if any(header.count(name) > 1 for name in ("args", "measured_ms", "metric")):
+        raise InputError(f"{path} has two columns of one name. Keep one each of args, measured_ms and metric.")
+    records = {}
+    for row in reader:
+        if not _is_blank(row[len(header) :]):
+            raise InputError(
+                f"{path}, line {reader.line_num} has more cells than the header. Quote a cell that holds '{delimiter}'."
+            )
+        if _is_blank(row) or row[0].startswith("#") or _column_names(row) == header:
             continue
-        if any(header.count(name) > 1 for name in ("args", "measured_ms", "metric")):
-            raise InputError(f"{path} has two columns of one name. Keep one each of args, measured_ms and metric.")
-        for row in reader:
-            if any(map(str.strip, row[len(header) :])):
-                raise InputError(
-                    f"{path}, line {reader.line_num} has more cells than the header. Quote a cell that holds "
-                    f"'{delimiter}'."
-                )
-            if any(map(str.strip, row)) and [*map(_column_name, row)] != header and not row[0].startswith("#"):
-                yield reader.line_num, {name: cell.strip() for name, cell in zip(header, row, strict=False)}
-        return
-    raise InputError(
-        f"{path} has no header row with the columns args and measured_ms. Add one; family and metric are optional."
-    )
+        records[reader.line_num] = {name: cell.strip() for name, cell in zip(header, row, strict=False)}
+    return records
+
+
+def _evident_decimal_mark(cell: str) -> str | None:
+    """Return the decimal mark of one number, or None if it has none or, like 1,234, may be read in two ways."""
+    marks: list[str] = re.findall(r"[.,]", cell)
+    has_both_kinds = len(set(marks)) == 2
+    may_mark_thousands = re.fullmatch(r"[1-9]\d{0,2}[.,]\d{3}", cell) is not None
+    if has_both_kinds or (len(marks) == 1 and not may_mark_thousands):
+        return marks[-1]
+    return None
 
 
 def _decimal_mark(path: Path, cells: dict[int, str]) -> str:
-    """1,234 may be either number. The column's other values must settle it."""
-    marks = set()
-    for cell in cells.values():
-        found = re.findall(r"[.,]", cell)
-        if len(set(found)) == 2 or (len(found) == 1 and not re.fullmatch(r"[1-9]\d{0,2}[.,]\d{3}", cell)):
-            marks.add(found[-1])
-    doubtful = next(((line, cell) for line, cell in cells.items() if "," in cell), None)
-    if doubtful and len(marks) != 1:
+    """Return the decimal mark of a column. If any value has a comma, the values together must settle its meaning."""
+    marks = {mark for mark in map(_evident_decimal_mark, cells.values()) if mark is not None}
+    if len(marks) == 1:
+        return marks.pop()
+    lines_with_commas = [line for line, cell in cells.items() if "," in cell]
+    if lines_with_commas:
+        line = lines_with_commas[0]
         raise InputError(
-            f"{path}, line {doubtful[0]}: it is not clear whether the comma in {doubtful[1]} marks decimals or "
-            "thousands. "
+            f"{path}, line {line}: it is not clear whether the comma in {cells[line]} marks decimals or thousands. "
             "Write every time with a decimal point and no other separator."
         )
-    return marks.pop() if marks else "."
+    return "."
 
 
-def _milliseconds(cell: str, mark: str) -> float:
-    whole, _, fraction = cell.partition(mark)
+def _milliseconds(cell: str, decimal_mark: str) -> float:
+    """Return the number in a cell, or NaN if it holds none."""
+    whole, _, fraction = cell.partition(decimal_mark)
     if re.fullmatch(r"\d{1,3}([.,]\d{3})+", whole):
         whole = re.sub(r"[.,]", "", whole)
     try:
@@ -92,7 +121,13 @@ def _milliseconds(cell: str, mark: str) -> float:
         return math.nan
 
 
-def read_measurements(path: Path) -> list[Measurement]:
+def _bare_number(cell: str) -> str:
+    """Remove the unit, and the spaces or apostrophes that group thousands."""
+    return re.sub(r"[\s'\u2019]|ms$", "", cell)
+
+
+def _read_text(path: Path) -> str:
+    """Read a file in whichever encoding it turns out to have."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
@@ -101,16 +136,30 @@ def read_measurements(path: Path) -> list[Measurement]:
     if len(data) > MAX_FILE_BYTES:
         raise FileError(f"{path} is over the limit of {MAX_FILE_BYTES // MIB} MiB. Split it.")
     text = charset_normalizer.from_bytes(data).best()
-    if text is None or data.startswith(b"PK"):
+    if text is None or data.startswith(b"PK"):  # A workbook is a ZIP file, which starts with these bytes.
         raise FileError(f"{path} is not a text file. Save the sheet as CSV.")
+    return str(text)
+
+
+def _check_row(row: Measurement, record: dict[str, str]) -> None:
+    if not row.args:
+        raise InputError(f"{row.place} has no args. Give the model and its options, or remove the row.")
+    if not 0 < row.measured_ms < math.inf:
+        raise InputError(f"{row.place}: measured_ms is '{record.get('measured_ms', '')}'. Give a time in milliseconds.")
+    if row.metric not in METRICS:
+        raise InputError(f"{row.place}: the metric is '{record['metric']}'. Choose from: {', '.join(METRICS)}.")
+
+
+def read_measurements(path: Path) -> list[Measurement]:
+    """Read and check every row of a CSV file with the columns args and measured_ms."""
     try:
-        records = dict(_records(path, str(text)))
+        records = _records(path, _read_text(path))
     except csv.Error as error:
         raise FileError(f"{path} is not a CSV file ({error}). Save the sheet as CSV.") from error
     if not records:
         raise InputError(f"{path} has no rows under its header. Add one for each measurement.")
-    cells = {line: re.sub(r"[\s'\u2019]|ms$", "", record.get("measured_ms", "")) for line, record in records.items()}
-    mark = _decimal_mark(path, cells)
+    times = {line: _bare_number(record.get("measured_ms", "")) for line, record in records.items()}
+    decimal_mark = _decimal_mark(path, times)
     rows = []
     for line, record in records.items():
         row = Measurement(
@@ -119,15 +168,8 @@ def read_measurements(path: Path) -> list[Measurement]:
             family=(record.get("family") or "all").lower(),
             args=record.get("args", ""),
             metric=(record.get("metric") or "latency").lower(),
-            measured_ms=_milliseconds(cells[line], mark),
+            measured_ms=_milliseconds(times[line], decimal_mark),
         )
-        if not row.args:
-            raise InputError(f"{row.place} has no args. Give the model and its options, or remove the row.")
-        if not 0 < row.measured_ms < math.inf:
-            raise InputError(
-                f"{row.place}: measured_ms is '{record.get('measured_ms', '')}'. Give a time in milliseconds."
-            )
-        if row.metric not in METRICS:
-            raise InputError(f"{row.place}: the metric is '{record['metric']}'. Choose from: {', '.join(METRICS)}.")
+        _check_row(row, record)
         rows.append(row)
     return rows

@@ -6,10 +6,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 from neuronscope.profiler.running.estimate import compile_program
 from neuronscope.profiler.running.graph_loader import GraphLoader
-from neuronscope.profiler.validation.arguments import parse_arguments
 from neuronscope.profiler.validation.measurements import Measurement
 from neuronscope.runtime.compiler.program import Program
 from neuronscope.runtime.emulator.execution import Execution, program_work, schedule_execution
@@ -18,9 +18,16 @@ from neuronscope.runtime.frontends.models.request import Request
 from neuronscope.runtime.options import parse_options
 from neuronscope.traces.errors import InputError, NeuronscopeError
 
+SetUp = tuple[Request, dict[str, Any]]
+"""A set-up is the model to load, and the compiler's options that were given."""
+ParseArguments = Callable[[str], SetUp]
+"""Such a function reads a row's `args`. The command line supplies it, so that a row takes the flags of `run`."""
+
 
 @dataclass(frozen=True, slots=True)
 class Prediction:
+    """The emulated time for one measurement."""
+
     row: Measurement
     predicted_ms: float
 
@@ -30,46 +37,55 @@ class Prediction:
 
 
 def median_errors(predictions: Sequence[Prediction]) -> dict[str, float]:
-    """The median absolute error of each family."""
+    """Return the median absolute error of each family."""
     families = dict.fromkeys(item.row.family for item in predictions)
     return {family: median(abs(item.error) for item in predictions if item.row.family == family) for family in families}
 
 
 @contextmanager
 def _blaming(row: Measurement) -> Iterator[None]:
+    """Put the row's file and line before the message of any expected error."""
     try:
         yield
     except NeuronscopeError as error:
         raise InputError(f"{row.place}: {error}") from error
 
 
-def _beside(folder: Path, name: str) -> str:
-    """A path relative to the file. Anything else, such as a Hub id, stays as it is."""
-    local = name.replace("\\", "/")
-    file = local.rpartition(":")[0] if ".py:" in local else local
-    return (
-        str(folder / local) if (folder / file).exists() or file.endswith((".py", ".toml", ".pt2", ".nsprog")) else name
-    )
+def _instance_in(folder: Path, instance: str) -> str:
+    """Take the path of a device file as starting from `folder`. The name of an instance stays as it is."""
+    path = folder / instance.replace("\\", "/")
+    return str(path) if path.exists() or path.suffix.lower() == ".toml" else instance
 
 
-def _parsed(row: Measurement) -> tuple[Request, dict[str, object]]:
+def _set_up_of(row: Measurement, parse_arguments: ParseArguments) -> SetUp:
+    """Parse and check a row's arguments. Its paths are relative to the file that holds it."""
     request, changes = parse_arguments(row.args)
+    folder = row.file.parent
     if "instance" in changes:
-        changes["instance"] = _beside(row.file.parent, changes["instance"])
-    parse_options(changes)
-    return dataclasses.replace(request, model=request.model and _beside(row.file.parent, request.model)), changes
+        changes["instance"] = _instance_in(folder, changes["instance"])
+    parse_options(changes)  # A bad value fails here, before any row's model is loaded.
+    return dataclasses.replace(request, model=request.reference.resolve_in(folder).text), changes
 
 
-def programs_for(rows: Sequence[Measurement], progress: Callable[[str], None]) -> Iterator[tuple[int, Program]]:
-    """With each row's position. Rows of one shape are taken together, so that it is captured once."""
-    loader = GraphLoader()
-    parsed = []
+def _loading_order(request: Request) -> tuple[str, int]:
+    """Return a key that puts requests for one model together, and within those, requests for one batch size."""
+    return repr(dataclasses.replace(request, batch=None)), request.batch or 0
+
+
+def programs_for(
+    rows: Sequence[Measurement], parse_arguments: ParseArguments, progress: Callable[[str], None]
+) -> Iterator[tuple[int, Program]]:
+    """Yield each row's position and its program. Rows of one shape are taken together, so that it is captured once."""
+    set_ups = []
     for row in rows:
         with _blaming(row):
-            parsed.append(_parsed(row))
-    for done, index in enumerate(sorted(range(len(rows)), key=lambda index: repr(parsed[index][0]))):
+            set_ups.append(_set_up_of(row, parse_arguments))
+    keys = [_loading_order(request) for request, _ in set_ups]
+    order = sorted(range(len(rows)), key=lambda index: keys[index])
+    loader = GraphLoader()
+    for done, index in enumerate(order):
         progress(f"Row {done + 1} of {len(rows)}")
-        request, changes = parsed[index]
+        request, changes = set_ups[index]
         with _blaming(rows[index]):
             graph, stored = loader.load(request, changes.get("microbatches", 1))
             options = parse_options(changes, stored)
@@ -78,13 +94,18 @@ def programs_for(rows: Sequence[Measurement], progress: Callable[[str], None]) -
 
 
 def time_ms(program: Program, execution: Execution, metric: str) -> float:
+    """Return the emulated time that corresponds to a measurement's metric."""
     record = program_record(program, execution, set())
-    return {"latency": record.latency_ns, "interval": record.interval_ns, "device": record.device_ns}[metric] / 1e6
+    times_ns = {"latency": record.latency_ns, "interval": record.interval_ns, "device": record.device_ns}
+    return times_ns[metric] / 1e6
 
 
-def predict(rows: Sequence[Measurement], progress: Callable[[str], None]) -> list[Prediction]:
+def predict(
+    rows: Sequence[Measurement], parse_arguments: ParseArguments, progress: Callable[[str], None]
+) -> list[Prediction]:
+    """Emulate the set-up of each row, and return the predictions in the order of the rows."""
     predictions = {}
-    for index, program in programs_for(rows, progress):
+    for index, program in programs_for(rows, parse_arguments, progress):
         with _blaming(rows[index]):
             execution = schedule_execution(program, program_work(program), program.device)
         predictions[index] = Prediction(rows[index], time_ms(program, execution, rows[index].metric))

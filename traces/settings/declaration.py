@@ -9,9 +9,9 @@ The field gives the name, the type and the default, and the kind checks a value.
 import re
 import shlex
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from functools import cache
-from typing import Any, get_type_hints
+from typing import Any, ClassVar, get_type_hints
 
 from neuronscope.traces.errors import InputError, unknown_name
 from neuronscope.traces.settings.dtypes import canonical_dtype, parse_dtype
@@ -21,12 +21,29 @@ from neuronscope.traces.settings.dtypes import canonical_dtype, parse_dtype
 class Option:
     """An option of this base kind takes any text."""
 
+    given_as: ClassVar[Any] = str
+    """The command line gives the value in this type."""
+
     help: str
     metavar: str | None = None
+    _: KW_ONLY
+    when_unset: str | None = None
+    """Where the field's default is None, the help names this as the default."""
+    listed_last: bool = False
+    """The help and the rows of a sweep name such an option after the others."""
 
     def parse(self, name: str, value: Any) -> Any:
         """Check a value as a user spelled it, and return it as the field holds it."""
         return str(value)
+
+    def split_list(self, name: str, given: Any) -> list[Any]:
+        """Return the values that `sweep` should try. Free text is one value, whatever commas it holds."""
+        return [given]
+
+    def describe(self, default: Any) -> str:
+        """Return the help text, for a field with this default."""
+        shown = self.when_unset if default is None else default
+        return self.help if shown is None else f"{self.help} Default: {shown}."
 
 
 @dataclass(frozen=True)
@@ -36,18 +53,36 @@ class Name(Option):
     def parse(self, name: str, value: Any) -> str:
         return str(value).strip()
 
+    def split_list(self, name: str, given: str) -> list[Any]:
+        items = _list_items(given)
+        if not items:
+            raise InputError(f"{flag_of(name)} takes a value, and not '{given}'.")
+        return items
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, kw_only=True)
 class Switch(Option):
     """An option that is on or off."""
 
+    given_as = bool
+
+    has_negative: bool = True
+    """The command line also has a `--no-` flag for it."""
+
     def parse(self, name: str, value: Any) -> bool:
         return bool(value)
+
+    def describe(self, default: bool | None) -> str:
+        if default is None or not self.has_negative:
+            return super().describe(None)
+        return super().describe("on" if default else "off")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Count(Option):
     """A whole number of at least 1."""
+
+    given_as = int
 
     most: int | None = None
     why_limited: str = ""
@@ -58,16 +93,24 @@ class Count(Option):
             raise InputError(f"{flag_of(name)} may be at most {self.most:,}, and not {count:,}. {self.why_limited}")
         return count
 
+    def split_list(self, name: str, given: str) -> list[Any]:
+        items = _list_items(given)
+        if not items or not all(re.fullmatch(r"[1-9][0-9]{0,11}", item) for item in items):
+            raise InputError(
+                f"{flag_of(name)} takes whole numbers from 1 with commas between, as in 1,8,1024, and not '{given}'."
+            )
+        return [int(item) for item in items]
+
 
 @dataclass(frozen=True, kw_only=True)
-class Choice(Option):
+class Choice(Name):
     """One of a few words, in any letter case. A word that names an element type may be spelled as PyTorch does."""
 
     choices: tuple[str, ...]
     unset_by: str | None = None
     """This word stands for None, so that a user can take back what a stored program was compiled with."""
 
-    def parse(self, name: str, value: Any) -> str | None:
+    def parse(self, name: str, value: Any) -> Any:
         as_dtype = canonical_dtype(value).removesuffix("_e4m3")
         allowed = self.choices if self.unset_by is None else (self.unset_by, *self.choices)
         choice = parse_choice(name, as_dtype if as_dtype in allowed else value, allowed)
@@ -89,23 +132,47 @@ class DtypeChoice(Choice):
 class Repeated(Option):
     """An option whose repeats add up. The field holds all of them as one string."""
 
+    given_as = list[str]
+
     normalize: Callable[[str], str]
-    """It is given the values with commas between them, and returns that string."""
+    """This function is given the values with commas between them, and returns that string."""
+    is_swept: bool = True
+    """Where this is False, `sweep` takes all the repeats together as one value."""
 
     def parse(self, name: str, value: Any) -> str | None:
         text = ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
         return self.normalize(text) or None
 
+    def split_list(self, name: str, given: list[str]) -> list[Any]:
+        """Commas separate the values of the first flag, and each further flag adds to all of them."""
+        if not self.is_swept:
+            return [",".join(given)]
+        first, *further = given
+        return [" ".join([value, *further]) for value in first.split(",")]
+
+    def describe(self, default: Any) -> str:
+        return f"{super().describe(default)} It may be repeated."
+
+
+def _list_items(text: str) -> list[str]:
+    items = [item.strip() for item in re.split("[,;]", text)]
+    return [item for item in items if item]
+
 
 @cache
 def declared_options(record: type) -> dict[str, Option]:
-    """Return the options that a record's fields declare, by name."""
-    return {
-        name: annotation
-        for name, hint in get_type_hints(record, include_extras=True).items()
-        for annotation in getattr(hint, "__metadata__", ())
-        if isinstance(annotation, Option)
-    }
+    """Return the options that a record's fields declare, by name, in the order of the fields."""
+    options = {}
+    for name, hint in get_type_hints(record, include_extras=True).items():
+        for annotation in getattr(hint, "__metadata__", ()):
+            if isinstance(annotation, Option):
+                options[name] = annotation
+    return options
+
+
+def listed_options(record: type) -> dict[str, Option]:
+    """Return a record's options in the order in which a user sees them."""
+    return dict(sorted(declared_options(record).items(), key=lambda entry: entry[1].listed_last))
 
 
 def parse_values(record: type, values: Mapping[str, Any]) -> dict[str, Any]:
@@ -135,6 +202,7 @@ def parse_count(name: str, value: object) -> int:
 
 
 def split_patterns(text: str | None) -> list[str]:
+    """Split a list of module patterns, which commas or spaces separate."""
     return re.findall(r"[^\s,]+", text or "")
 
 

@@ -2,7 +2,7 @@
 
 from neuronscope.traces.errors import unknown_name
 
-# name: (bytes, PyTorch's name for the type that holds it)
+# Each type has its size in bytes, and PyTorch's name for the type that holds it.
 _TYPES = {
     "fp64": (8, "float64"),
     "fp32": (4, "float32"),
@@ -15,7 +15,14 @@ _TYPES = {
     "complex64": (8, "complex64"),
     "complex128": (16, "complex128"),
     "bool": (1, "bool"),
-    **{f"{sign}int{bits}": (bits // 8, f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)},
+    "int8": (1, "int8"),
+    "int16": (2, "int16"),
+    "int32": (4, "int32"),
+    "int64": (8, "int64"),
+    "uint8": (1, "uint8"),
+    "uint16": (2, "uint16"),
+    "uint32": (4, "uint32"),
+    "uint64": (8, "uint64"),
 }
 SIZE_BYTES = {name: size for name, (size, _) in _TYPES.items()}
 TORCH_NAMES = {name: torch_name for name, (_, torch_name) in _TYPES.items()}
@@ -24,6 +31,7 @@ NARROW_FLOATS = frozenset(("tf32", "bf16", "fp16", "fp8_e4m3", "fp8_e5m2"))
 FLOATS = NARROW_FLOATS | {"fp64", "fp32"}
 
 OWN_NAMES = {torch_name: name for name, torch_name in reversed(TORCH_NAMES.items())}
+"""This maps PyTorch's names to ours. Where one PyTorch type holds two of ours, the first in the table wins."""
 _SPELLINGS = OWN_NAMES | {
     "float": "fp32",
     "f32": "fp32",
@@ -35,7 +43,7 @@ _SPELLINGS = OWN_NAMES | {
 
 
 def canonical_dtype(text: object) -> str:
-    """Accept `BF16`, `bfloat16`, `torch.bfloat16` and so on."""
+    """Return our name for a type that is spelled as `BF16`, `bfloat16`, `torch.bfloat16` and so on."""
     name = str(text).strip().lower().removeprefix("torch.").replace("-", "_")
     return _SPELLINGS.get(name, name)
 

@@ -52,7 +52,8 @@ class Options(Struct, frozen=True, forbid_unknown_fields=True):
         bool, Switch("Quantize the other side of each product too, where the chip gains from it.")
     ] = False
     kv_dtype: Annotated[
-        str | None, Choice("How the cache is stored. Default: as the model.", choices=CACHE_FORMATS, unset_by="none")
+        str | None,
+        Choice("How the cache is stored.", choices=CACHE_FORMATS, unset_by="none", when_unset="as the model"),
     ] = None
     keep: Annotated[
         str | None,
@@ -62,17 +63,17 @@ class Options(Struct, frozen=True, forbid_unknown_fields=True):
             normalize=_normalize_patterns,
         ),
     ] = None
-    attention: Annotated[str, Choice("Whether the score matrix is stored.", choices=("flash", "materialized"))] = (
-        "flash"
-    )
-    fusion: Annotated[bool, Switch("Fuse operators into kernels.")] = True
-    overlap: Annotated[bool, Switch("Overlap DMA with compute, and prefetch weights.")] = True
+    attention: Annotated[
+        str, Choice("Whether the score matrix is stored.", choices=("flash", "materialized"), listed_last=True)
+    ] = "flash"
+    fusion: Annotated[bool, Switch("Fuse operators into kernels.", listed_last=True)] = True
+    overlap: Annotated[bool, Switch("Overlap DMA with compute, and prefetch weights.", listed_last=True)] = True
     tp: Annotated[int, Count("Tensor parallel: cores that share each layer.")] = 1
     pp: Annotated[int, Count("Pipeline parallel: stages.")] = 1
     dp: Annotated[int, Count("Data parallel: replicas.")] = 1
     microbatches: Annotated[int, Count("Parts of the batch that follow one another through a pipeline.")] = 1
     optimizer: Annotated[
-        str | None, Choice("For --phase train. Default: adamw.", choices=("adamw", "sgd", "momentum", "none"))
+        str | None, Choice("For --phase train.", choices=("adamw", "sgd", "momentum", "none"), when_unset="adamw")
     ] = None
     grad_accum: Annotated[
         int,
@@ -82,20 +83,24 @@ class Options(Struct, frozen=True, forbid_unknown_fields=True):
             why_limited="Time grows in proportion.",
         ),
     ] = 1
-    lnc: Annotated[int | None, Count("Cores in a logical core. Default: 2 on Trn2 and Trn3.", "1|2")] = None
+    lnc: Annotated[int | None, Count("Cores in a logical core.", "1|2", when_unset="2 on Trn2 and Trn3")] = None
     price: Annotated[
-        str | None, Repeated("Your own price for an hour.", "INSTANCE=USD", normalize=_normalize_prices)
+        str | None,
+        Repeated(
+            "Your own price for an hour.", "INSTANCE=USD", normalize=_normalize_prices, is_swept=False, listed_last=True
+        ),
     ] = None
     device_text: str | None = None
     """Where `instance` is a file, this is its content, so that a stored program does not depend on that file."""
 
     @property
     def at_full_precision(self) -> "Options":
+        """Return the same options without any quantizing or casting."""
         return replace(self, quantize="none", quantize_activations=False, kv_dtype=None, auto_cast="none", keep=None)
 
     @property
     def rounds(self) -> bool:
-        """These options quantize or cast the modules, so that `keep` spares them from that."""
+        """Tell whether these options quantize or cast the modules, which is what `keep` spares a module from."""
         return self.quantize != "none" or self.auto_cast != "none"
 
     @property

@@ -1,17 +1,23 @@
 """`neuron-profile capture`."""
 
-from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from neuronscope.runtime.frontends.models.reference import output_stem_of
 from neuronscope.traces.errors import InputError
 from neuronscope.traces.files import replace_file
 from neuronscope.viewer.cli.flags import CompileFlags, ShapeOnly, ViewFlags
 from neuronscope.viewer.cli.messages import say, working
 from neuronscope.viewer.cli.outputs import Outputs, check_outputs, command_line
 from neuronscope.viewer.cli.requests import checked_options
+
+
+def _files_by_name(words: list[str]) -> dict[str, Path]:
+    if len(words) % 2:
+        raise InputError("Inputs come in pairs of a name and a file, as in `input_ids ids.npy`.")
+    return {name: Path(file) for name, file in zip(words[::2], words[1::2], strict=True)}
 
 
 def capture(
@@ -34,11 +40,9 @@ def capture(
     view_flags: ViewFlags,
 ) -> None:
     """Run a compiled program, and record its trace."""
-    inputs = inputs or []
-    if len(inputs) % 2:
-        raise InputError("Inputs come in pairs of a name and a file, as in `input_ids ids.npy`.")
+    input_files = _files_by_name(inputs or [])
     checked_options(compile_flags)
-    outputs = Outputs.plan(session_file, view_flags, str(program))
+    outputs = Outputs.plan(session_file, view_flags, stem=output_stem_of(str(program)), reading=program)
     if save_output_npy:
         check_outputs(Path("output0.npy"))
     with working() as progress:
@@ -50,18 +54,15 @@ def capture(
         from neuronscope.runtime.executor.kernels import widen
         from neuronscope.traces.combine import combine
 
-        job = open_program(program, asdict(compile_flags), shape_only=bool(shape_only))
-        if job.captured.values is None and (inputs or save_output_npy):
+        job = open_program(program, compile_flags, shape_only=bool(shape_only))
+        if job.captured.values is None and (input_files or save_output_npy):
             raise InputError(
                 f"{program} runs shape-only, so it takes no inputs and gives no outputs. Compile it with weights."
             )
-        trace, results = run_single_call(
-            with_input_files(job, dict(zip(inputs[::2], map(Path, inputs[1::2]), strict=True))),
-            progress,
-            advice=view_flags.advice,
-        )
+        trace, results = run_single_call(with_input_files(job, input_files), progress, advice=view_flags.advice)
     outputs.deliver(combine([trace], [0] * num_exec, command_line(invocation.obj)))
-    for index, tensor in enumerate(results if save_output_npy else ()):
-        with replace_file(f"output{index}.npy") as file:
-            np.save(file, widen(tensor).numpy())
-        say(f"Saved output{index}.npy")
+    if save_output_npy:
+        for index, tensor in enumerate(results):
+            with replace_file(f"output{index}.npy") as file:
+                np.save(file, widen(tensor).numpy())
+            say(f"Saved output{index}.npy")

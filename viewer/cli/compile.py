@@ -1,6 +1,5 @@
 """`neuron-profile compile`."""
 
-from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
@@ -9,7 +8,7 @@ import typer
 from neuronscope.traces.units import format_bytes, plural
 from neuronscope.viewer.cli.flags import CompileFlags, Model, ModelFlags
 from neuronscope.viewer.cli.messages import say, working
-from neuronscope.viewer.cli.outputs import check_outputs, file_stem
+from neuronscope.viewer.cli.outputs import check_outputs
 from neuronscope.viewer.cli.requests import checked_request
 
 
@@ -24,8 +23,9 @@ def compile_model(
 ) -> None:
     """Compile a model to a .nsprog, which runs without its Python code."""
     request = checked_request(model, model_flags, compile_flags)
-    output = output or Path(f"{file_stem(model)}.nsprog")
-    check_outputs(output, reading=model)
+    reference = request.reference
+    output = output or Path(f"{reference.output_stem}.nsprog")
+    check_outputs(output, reading=reference.path)
     with working() as progress:
         progress("Loading PyTorch")
         from neuronscope.profiler.running.fit import estimate_fitting
@@ -33,19 +33,19 @@ def compile_model(
         from neuronscope.runtime.frontends.stored.program_file import save_program
         from neuronscope.viewer.wording.labels import describe_unmodelled
 
-        job = prepare(request, asdict(compile_flags), progress, must_be_quick=False)
+        job = prepare(request, compile_flags, progress, must_be_quick=False)
         progress("Compiling")
         program, _ = estimate_fitting(job.captured.graph, job.options)
         progress(f"Writing {output}")
         save_program(job.captured, job.options, output)
     kernels = [kernel for stage in program.stages for kernel in stage.kernels]
+    operators = [operator for kernel in kernels for operator in kernel]
     for note in program.graph.notes:
         say(str(note))
-    if unmodelled := {operator.node.op for kernel in kernels for operator in kernel if not operator.work.modelled}:
+    unmodelled = {operator.node.op for operator in operators if not operator.work.modelled}
+    if unmodelled:
         say(describe_unmodelled(sorted(unmodelled)), "yellow")
     if job.why_shape_only:
         say(f"Shape-only, because {job.why_shape_only}: the program can be timed, but computes nothing.")
-    contents = (
-        f"{plural(sum(map(len, kernels)), 'operator')} in {plural(len(kernels), 'kernel')} for {program.device.name}"
-    )
+    contents = f"{plural(len(operators), 'operator')} in {plural(len(kernels), 'kernel')} for {program.device.name}"
     say(f"Saved {output} ({format_bytes(output.stat().st_size)}): {contents}")

@@ -1,7 +1,6 @@
 """`neuron-profile debug`."""
 
 import math
-from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
@@ -12,7 +11,7 @@ from neuronscope.traces.files import replace_file
 from neuronscope.traces.units import parse_share, plural
 from neuronscope.viewer.cli.flags import CompileFlags, Model, ModelFlags, TraceOutput, ViewFlags
 from neuronscope.viewer.cli.messages import say, working
-from neuronscope.viewer.cli.outputs import Outputs, check_outputs, command_line, file_stem
+from neuronscope.viewer.cli.outputs import Outputs, check_outputs, command_line
 from neuronscope.viewer.cli.requests import checked_request
 
 
@@ -38,11 +37,14 @@ def debug(
     """Find the cause of a NaN or of drift, and what the device cannot run."""
     request = checked_request(model, model_flags, compile_flags)
     limit = None if tolerance is None else parse_share("--tolerance", tolerance, math.inf)
-    outputs, patterns = Outputs.plan(output, view_flags, model, "-debug"), " ".join(dump or ()).strip()
+    reference = request.reference
+    outputs = Outputs.plan(output, view_flags, stem=f"{reference.output_stem}-debug", reading=reference.path)
+    patterns = " ".join(dump or ()).strip()
     if not patterns and (dump or dump_file):
         raise InputError("Say what to save, as in --dump 'layer.0.*'.")
-    dump_file = (dump_file or Path(f"{file_stem(model)}-dump.safetensors")) if patterns else None
-    check_outputs(outputs.trace, outputs.html, view_flags.chrome, dump_file, reading=model)
+    if patterns and dump_file is None:
+        dump_file = Path(f"{reference.output_stem}-dump.safetensors")
+    check_outputs(outputs.trace, outputs.html, view_flags.chrome, dump_file, reading=reference.path)
     with working() as progress:
         progress("Loading PyTorch")
         import safetensors.torch
@@ -50,7 +52,7 @@ def debug(
         from neuronscope.profiler.debugging.inquiry import investigate
         from neuronscope.profiler.running.loading import prepare
 
-        job = prepare(request, asdict(compile_flags), progress, must_be_quick=False, for_reference=True)
+        job = prepare(request, compile_flags, progress, must_be_quick=False, for_reference=True)
         command = command_line(invocation.obj)
         trace, tensors = investigate(
             job, progress, tolerance=limit, dump=patterns, advice=view_flags.advice, command=command

@@ -4,7 +4,7 @@ import json
 import re
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -15,13 +15,29 @@ from neuronscope.viewer.cli.messages import say
 from neuronscope.viewer.cli.outputs import check_outputs, open_in_browser
 from neuronscope.viewer.terminal.blocks import make_console
 
+if TYPE_CHECKING:
+    from neuronscope.profiler.analysis.diff import Diff
+
 
 def parse_percentage(text: str) -> float:
+    """Return the value of `--fail-above` as a share, so that 5% is 0.05."""
     found = re.fullmatch(r"\+?(\d*[.,]?\d+)\s*(%?)", text.strip())
-    value = float(found[1].replace(",", ".")) if found else 0
-    if found is None or (not found[2] and 0 < value < 1):  # 0.05 may be meant as 5% or as 0.05%.
-        raise InputError(f"--fail-above takes a percentage, such as 5%, and not '{text}'.")
-    return value / 100
+    if found:
+        percent = float(found[1].replace(",", "."))
+        is_ambiguous = not found[2] and 0 < percent < 1  # A bare 0.05 may be meant as 5% or as 0.05%.
+        if not is_ambiguous:
+            return percent / 100
+    raise InputError(f"--fail-above takes a percentage, such as 5%, and not '{text}'.")
+
+
+def _as_json(result: "Diff") -> str:
+    from neuronscope.profiler.analysis.tables import JSON_FORMAT, records_of
+
+    document: dict[str, Any] = {"format": JSON_FORMAT, "latency_change": result.latency_change}
+    for name, side in (("before", result.before), ("after", result.after)):
+        document[name] = {"origin": side.origin, "summary": asdict(side.summary), "busy_shares": side.busy_shares}
+    document["ops"] = records_of(result.ops)
+    return json.dumps(document)
 
 
 def diff(
@@ -38,29 +54,22 @@ def diff(
 ) -> None:
     """Show what got slower, faster or changed bound between two traces."""
     limit = None if fail_above is None else parse_percentage(fail_above)
-    html = html or (Path(f"{before.stem}-against-{after.stem}.html") if open_report else None)
+    if html is None and open_report:
+        html = Path(f"{before.stem}-against-{after.stem}.html")
     for path in before, after:
         check_outputs(html, reading=path)
     from neuronscope.profiler.analysis.diff import Diff
-    from neuronscope.profiler.analysis.tables import JSON_FORMAT, Analysis, records_of
+    from neuronscope.profiler.analysis.tables import Analysis
     from neuronscope.profiler.measured.open_file import open_trace
     from neuronscope.viewer.report.page import render_diff
     from neuronscope.viewer.terminal.diff import print_diff
 
-    result, names = (
-        Diff(Analysis(open_trace(before, instance)).main, Analysis(open_trace(after, instance)).main),
-        (str(before), str(after)),
-    )
+    earlier = Analysis(open_trace(before, instance)).main
+    later = Analysis(open_trace(after, instance)).main
+    result = Diff(earlier, later)
+    names = (str(before), str(after))
     if as_json:
-        sides = {
-            name: {"origin": side.origin, "summary": asdict(side.summary), "busy_shares": side.busy_shares}
-            for name, side in (("before", result.before), ("after", result.after))
-        }
-        print(
-            json.dumps(
-                {"format": JSON_FORMAT, "latency_change": result.latency_change, **sides, "ops": records_of(result.ops)}
-            )
-        )
+        print(_as_json(result))
     else:
         print_diff(make_console(), result, names)
     if html:

@@ -1,6 +1,5 @@
 """`neuron-profile generate`."""
 
-from dataclasses import asdict
 from typing import Annotated, Any
 
 import typer
@@ -15,6 +14,7 @@ from neuronscope.viewer.cli.requests import checked_request
 
 MAX_NEW_TOKENS = 100_000
 MAX_GUESSES = 64
+DEFAULT_SPECULATION_LENGTH = 4
 
 
 def _size(help_text: str, *names: str, least: int = 1) -> Any:
@@ -48,21 +48,26 @@ def generate(
 ) -> None:
     """Decode greedily through compiled programs, plainly or with speculation."""
     request = checked_request(model, model_flags, compile_flags)
-    sizes = {name: size for name, size in (("window", window), ("ngram", ngram), ("guesses", guesses)) if size}
-    conflicts = {
-        "--draft and --lookahead are two ways to guess. Choose one.": draft and lookahead,
-        "--speculation-length needs --draft MODEL.": speculation_length and not draft,
-        "The --lookahead-… sizes need --lookahead.": sizes and not lookahead,
-        "--acceptance is about guesses. Add --draft MODEL or --lookahead.": acceptance and not (draft or lookahead),
-        "--acceptance is for shape-only runs, and real ones measure it. Leave one out.": acceptance
-        and request.shape_only is False,
-        "generate runs both phases, and sizes the cache itself. Leave out --phase and --context.": request.phase,
-        "generate takes whole batches. Leave out --microbatches.": (compile_flags.microbatches or 1) > 1,
-    }
-    for message in filter(conflicts.get, conflicts):
-        raise InputError(message)
+    given_sizes = {"window": window, "ngram": ngram, "guesses": guesses}
+    sizes = {name: size for name, size in given_sizes.items() if size is not None}
+    if draft and lookahead:
+        raise InputError("--draft and --lookahead are two ways to guess. Choose one.")
+    if speculation_length and not draft:
+        raise InputError("--speculation-length needs --draft MODEL.")
+    if sizes and not lookahead:
+        raise InputError("The --lookahead-… sizes need --lookahead.")
+    if acceptance and not (draft or lookahead):
+        raise InputError("--acceptance is about guesses. Add --draft MODEL or --lookahead.")
+    if acceptance and request.shape_only is False:
+        raise InputError("--acceptance is for shape-only runs, and real ones measure it. Leave one out.")
+    if request.phase:
+        raise InputError("generate runs both phases, and sizes the cache itself. Leave out --phase and --context.")
+    options = parse_options(compile_flags)
+    if options.microbatches > 1:
+        raise InputError("generate takes whole batches. Leave out --microbatches.")
     rate = None if acceptance is None else parse_share("--acceptance", acceptance)
-    options, outputs = parse_options(asdict(compile_flags)), Outputs.plan(output, view_flags, model)
+    reference = request.reference
+    outputs = Outputs.plan(output, view_flags, stem=reference.output_stem, reading=reference.path)
     check_device(options)
     with counting() as progress:
         progress("Loading PyTorch", 0, 0)
@@ -71,7 +76,7 @@ def generate(
         plan = generate.Plan(
             max_new_tokens=max_new_tokens,
             draft=draft,
-            speculation_length=speculation_length or 4,
+            speculation_length=speculation_length or DEFAULT_SPECULATION_LENGTH,
             lookahead=strategies.Lookahead(**sizes) if lookahead else None,
             acceptance=rate,
         )

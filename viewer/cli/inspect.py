@@ -12,8 +12,10 @@ from typing import Annotated
 import msgspec
 import typer
 
+from neuronscope.runtime.frontends.models.reference import output_stem_of
 from neuronscope.traces.errors import InputError
 from neuronscope.viewer.cli.flags import CompileFlags, ViewFlags
+from neuronscope.viewer.cli.launch_settings import LaunchSettings
 from neuronscope.viewer.cli.messages import say
 from neuronscope.viewer.cli.outputs import Outputs, command_line
 from neuronscope.viewer.cli.requests import checked_options
@@ -22,7 +24,10 @@ _USAGE = "as in `neuron-profile inspect python script.py`"
 
 
 def _interpreter(name: str) -> str:
-    """A bare `python` that lacks neuronscope, as when its environment is not activated, stands for this one."""
+    """Return the path of the Python to run the script with.
+
+    A bare `python` that lacks neuronscope, as when its environment is not activated, stands for this interpreter.
+    """
     found = shutil.which(name)
     if found and subprocess.run([found, "-P", "-c", "import neuronscope"], capture_output=True).returncode == 0:
         return found
@@ -33,20 +38,39 @@ def _interpreter(name: str) -> str:
 
 
 def _split_command(command: list[str]) -> tuple[list[str], list[str]]:
-    """The interpreter with its own flags, and the script, `-m` module or `-c` code with its arguments."""
+    """Return the interpreter with its own flags, and the script, `-m` module or `-c` code with its arguments."""
     if command[0].endswith(".py"):
         command = [sys.executable, *command]
     if not Path(command[0]).name.lower().startswith("python"):
         raise InputError(f"inspect runs Python scripts, and '{command[0]}' is not Python. Call it {_USAGE}.")
     first = 1
     while first < len(command) and command[first].startswith("-") and command[first] not in ("-m", "-c"):
-        first += 2 if command[first] in ("-W", "-X") else 1
+        takes_a_value = command[first] in ("-W", "-X")
+        first += 2 if takes_a_value else 1
     target = command[first:]
     if not target or target in (["-m"], ["-c"]):
         raise InputError(f"Name the script to run, {_USAGE}.")
     if target[0] not in ("-m", "-c") and not Path(target[0]).exists():
         raise InputError(f"There is no script {target[0]}. Check the path.")
     return [_interpreter(command[0]), *command[1:first]], target
+
+
+def _name_of(target: list[str]) -> str:
+    """Return the script or module after which the results are named."""
+    if target[0] == "-c":
+        return "profile"
+    return target[1] if target[0] == "-m" else target[0]
+
+
+def _run_script(launch: list[str], *, keep_stdout_clear: bool) -> int:
+    """Run a command to its end, and return its exit status."""
+    with subprocess.Popen(launch, stdout=sys.__stderr__ if keep_stdout_clear else None) as script:
+        # Ctrl-C reaches the script too, which then saves what it has recorded.
+        earlier_handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
+        try:
+            return script.wait()
+        finally:
+            signal.signal(signal.SIGINT, earlier_handler)
 
 
 def inspect(
@@ -63,22 +87,20 @@ def inspect(
     """Profile an unchanged Python script. Each top-level module call is one execution."""
     options = checked_options(compile_flags)
     python, target = _split_command(command)
-    outputs = Outputs.plan(output, view_flags, "profile" if target[0] == "-c" else target[target[0] == "-m"])
+    name = _name_of(target)
+    outputs = Outputs.plan(output, view_flags, stem=output_stem_of(name), reading=Path(name))
     from neuronscope.traces.store import load_trace
 
     with tempfile.TemporaryDirectory() as folder:
         recording = Path(folder, "recording.nstrace")
-        settings = msgspec.json.encode(
-            (options, view_flags.advice, os.fspath(recording), command_line(invocation.obj))
-        ).decode()
-        launch = [*python, "-P", "-m", "neuronscope.viewer.cli.launcher", settings, *target]
-        with subprocess.Popen(launch, stdout=sys.__stderr__ if view_flags.json else None) as script:
-            # Ctrl-C reaches the script too, which then saves what it has recorded.
-            earlier = signal.signal(signal.SIGINT, signal.SIG_IGN)
-            try:
-                status = script.wait()
-            finally:
-                signal.signal(signal.SIGINT, earlier)
+        settings = LaunchSettings(
+            options=options,
+            advice=view_flags.advice,
+            trace_path=os.fspath(recording),
+            command=command_line(invocation.obj),
+        )
+        launch = [*python, "-P", "-m", "neuronscope.viewer.cli.launcher", msgspec.json.encode(settings).decode()]
+        status = _run_script([*launch, *target], keep_stdout_clear=view_flags.json)
         trace = load_trace(recording) if recording.exists() else None
     if trace is not None and trace.manifest.programs:
         outputs.deliver(trace)
@@ -86,4 +108,5 @@ def inspect(
         raise InputError("The script ran no PyTorch model in its own process, so there is nothing to profile.")
     if status:
         say(f"The script ended with status {status}.", "red")
+        # A negative status is the signal that ended the script, which shells report as 128 plus its number.
         raise typer.Exit(status if status > 0 else 128 - status)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from rich.table import Column
+from rich.table import Column, Table
 from rich.text import Text
 
 from neuronscope.runtime.hardware.catalog import instance_names
@@ -38,6 +38,50 @@ def _describe(device: Device) -> dict[str, Any]:
     }
 
 
+def _measure_host(output: Path) -> None:
+    check_outputs(output)
+    with working() as progress:
+        progress("Measuring this machine")
+        from neuronscope.profiler.measured.host import host_device_file
+
+        write_text(output, host_device_file())
+    say(f"Saved {output}. Give it to `view` as --instance.")
+
+
+def _for_each_dtype(figures: dict[str, float], dtypes: list[str], unit: float = 1) -> str:
+    """Join the figures of some types with slashes. A type that the chip lacks gets a dash."""
+    return "/".join(format_number(figures[dtype] / unit) if dtype in figures else "-" for dtype in dtypes)
+
+
+def _as_table(rows: list[dict[str, Any]], dtypes: list[str]) -> Table:
+    types = "/".join(dtypes)
+    headers = ("\nCores", "\nGiB", "\nGB/s", f"TFLOP/s\n{types}", f"Ridge\n{types}", "\n$/hour")
+    table = make_table(Column("\nInstance", no_wrap=True), *map(number_column, headers), Column("Vali-\ndated"))
+    for row in rows:
+        table.add_row(
+            plain(row["instance"]),
+            str(row["cores"]),
+            f"{row['memory_bytes'] / GIB:.3g}",
+            format_number(row["bandwidth_bytes_per_s"] / 1e9),
+            _for_each_dtype(row["peak_flops_per_s"], dtypes, unit=1e12),
+            _for_each_dtype(row["ridge"], dtypes),
+            Text(UNKNOWN, "dim") if row["usd_per_hour"] is None else f"{row['usd_per_hour']:.3f}",
+            Text("yes", "green") if row["validated"] else Text("no", "dim"),
+        )
+    return table
+
+
+def _footer(rows: list[dict[str, Any]]) -> str:
+    footer = (
+        "\nMemory, bandwidth and peaks are one logical core's; on Trn2 and Trn3 that is two cores, unless --lnc 1. "
+        "The ridge is the FLOP/byte at which a matmul turns compute-bound. Validated means checked against "
+        "measurements of at least three models on that core generation."
+    )
+    for date in {row["price_date"] for row in rows} - {None}:
+        footer += f" Prices are on-demand rates of {date}."
+    return footer
+
+
 def ls(
     *,
     instance: Annotated[
@@ -56,45 +100,14 @@ def ls(
         raise InputError("--measure-host writes its device file to -o, and takes no --instance.")
     if measure_host:
         output = output or Path("host.toml")
-        check_outputs(output)
-        with working() as progress:
-            progress("Measuring this machine")
-            from neuronscope.profiler.measured.host import host_device_file
-
-            write_text(output, host_device_file())
-        say(f"Saved {output}. Give it to `view` as --instance.")
+        _measure_host(output)
         instance = str(output.resolve())
-    rows = [
-        _describe(device_for(parse_options({"instance": name})))
-        for name in ([instance] if instance else instance_names())
-    ]
+    names = [instance] if instance else instance_names()
+    rows = [_describe(device_for(parse_options({"instance": name}))) for name in names]
     if as_json:
         print(json.dumps(rows, indent=2))
         return
     dtypes = list(rows[0]["ridge"]) if instance else ["bf16", "fp32"]
-    headers = ("\nCores", "\nGiB", "\nGB/s", f"TFLOP/s\n{'/'.join(dtypes)}", f"Ridge\n{'/'.join(dtypes)}", "\n$/hour")
-    table = make_table(Column("\nInstance", no_wrap=True), *map(number_column, headers), Column("Vali-\ndated"))
-    for row in rows:
-        peaks, ridges = (
-            "/".join(format_number(row[key][dtype] / unit) if dtype in row[key] else "-" for dtype in dtypes)
-            for key, unit in (("peak_flops_per_s", 1e12), ("ridge", 1))
-        )
-        table.add_row(
-            plain(row["instance"]),
-            str(row["cores"]),
-            f"{row['memory_bytes'] / GIB:.3g}",
-            format_number(row["bandwidth_bytes_per_s"] / 1e9),
-            peaks,
-            ridges,
-            Text(UNKNOWN, "dim") if row["usd_per_hour"] is None else f"{row['usd_per_hour']:.3f}",
-            Text("yes", "green") if row["validated"] else Text("no", "dim"),
-        )
     console = make_console()
-    console.print(table)
-    footer = (
-        "\nMemory, bandwidth and peaks are one logical core's; on Trn2 and Trn3 that is two cores, unless --lnc 1. "
-        "The ridge is the FLOP/byte at which a matmul turns compute-bound. Validated means checked against "
-        "measurements of at least three models on that core generation."
-    )
-    dates = {row["price_date"] for row in rows} - {None}
-    console.print(Text(footer + "".join(f" Prices are on-demand rates of {date}." for date in dates), "dim"))
+    console.print(_as_table(rows, dtypes))
+    console.print(Text(_footer(rows), "dim"))

@@ -17,8 +17,9 @@ def say(message: str, style: str = "") -> None:
 
 @contextmanager
 def working() -> Iterator[Callable[[str], None]]:
-    """Shows each step that it is told of. What the model's own code prints meanwhile goes to standard error too."""
-    console, started_s = make_console(stderr=True), time.monotonic()
+    """Yield a function that shows the current step. Whatever the model prints meanwhile goes to standard error too."""
+    console = make_console(stderr=True)
+    started_s = time.monotonic()
 
     def log(step: str) -> None:
         if time.monotonic() - started_s > QUIET_FOR_S:
@@ -34,18 +35,20 @@ def working() -> Iterator[Callable[[str], None]]:
 
 @contextmanager
 def counting() -> Iterator[Callable[[str, int, int], None]]:
-    """The same for work that can be counted: it is told the step, how much is done, and how much there is."""
+    """Yield a function that shows counted work. It takes the step, how much is done, and how much there is."""
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-    console, said_s = make_console(stderr=True), [time.monotonic()]
+    console = make_console(stderr=True)
+    last_said_s = time.monotonic()
     columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
     bar = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
     task = bar.add_task("Starting", total=None)
 
     def show(step: str, done: int, total: int) -> None:
+        nonlocal last_said_s
         bar.update(task, description=step, completed=done, total=total or None)
-        if not console.is_terminal and time.monotonic() - said_s[0] > QUIET_FOR_S:
-            said_s[0] = time.monotonic()
+        if not console.is_terminal and time.monotonic() - last_said_s > QUIET_FOR_S:
+            last_said_s = time.monotonic()
             say(f"{step}… {done} of {total} done" if total else f"{step}…")
 
     with redirect_stdout(sys.stderr), bar:

@@ -1,6 +1,5 @@
 """Where a command's results go: checked before the work starts, and written after it."""
 
-import re
 import shlex
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,12 +14,6 @@ if TYPE_CHECKING:
     from neuronscope.traces.schema import Trace
 
 
-def file_stem(model: str | None) -> str:
-    """A name for the results, such as `bert-base-uncased` or `mlp-build`."""
-    name = re.sub(r"\.(py|nsprog|pt2)\b", "", Path(model or "demo").resolve().name)
-    return re.sub(r"[^\w.-]+", "-", name).strip("-.") or "profile"
-
-
 def command_line(arguments: list[str]) -> str:
     return shlex.join(["neuron-profile", *arguments])
 
@@ -32,38 +25,51 @@ def open_in_browser(path: Path) -> None:
         say(f"No browser could be started here. Copy {path} to a machine that has one; it needs no other file.")
 
 
-def check_outputs(*paths: Path | None, reading: str | Path | None = None) -> None:
-    """Each can be written, and none would replace another, or the file being read."""
-    taken = (
-        {Path(str(reading).rpartition(":")[0] if ".py:" in str(reading) else reading).resolve()} if reading else set()
-    )
-    for path in filter(None, paths):
+def check_outputs(*paths: Path | None, reading: Path | None = None) -> None:
+    """Raise unless each path can be written, and none would replace another or the file that is being read."""
+    taken = {reading.resolve()} if reading else set()
+    for path in paths:
+        if path is None:
+            continue
         check_writable(path)
         if path.resolve() in taken and not path.is_char_device():
             raise InputError(f"{path} is named twice, so one file would replace another. Give each its own name.")
         taken.add(path.resolve())
 
 
+def say_saved(*paths: Path | None) -> None:
+    """Name the files that were written, if there are any."""
+    written = [str(path) for path in paths if path]
+    if written:
+        say(f"Saved {', '.join(written)}")
+
+
 @dataclass(frozen=True)
 class Outputs:
+    """The files that a command will write from its trace. A file that is None is not written."""
+
     trace: Path | None
     html: Path | None
     flags: ViewFlags
 
     @staticmethod
-    def plan(trace: Path | None, flags: ViewFlags, model: str | None, ending: str = "") -> "Outputs":
+    def plan(trace: Path | None, flags: ViewFlags, *, stem: str, reading: Path | None) -> "Outputs":
+        """Name with `stem` the files that the user did not name, and check that all can be written."""
         html = flags.html
+        default_name = f"{stem}.nstrace"
         if trace is not None and trace.is_dir():
-            trace /= f"{file_stem(model)}{ending}.nstrace"
+            trace /= default_name
         if flags.open and flags.json and html is None:
             raise InputError("--open needs a report, and with --json only named files are written. Add --html PATH.")
         if not flags.json:
-            trace = trace or Path(f"{file_stem(model)}{ending}.nstrace")
-            html = html or (None if trace.is_char_device() else trace.with_suffix(".html"))
-        check_outputs(trace, html, flags.chrome, reading=model)
+            trace = trace or Path(default_name)
+            if html is None and not trace.is_char_device():
+                html = trace.with_suffix(".html")
+        check_outputs(trace, html, flags.chrome, reading=reading)
         return Outputs(trace, html, flags)
 
     def deliver(self, trace: "Trace") -> None:
+        """Write the files, and print the summary or the JSON."""
         from neuronscope.profiler.analysis.tables import Analysis
         from neuronscope.traces.store import save_trace
         from neuronscope.viewer.export.chrome import export_chrome_trace
@@ -85,7 +91,6 @@ class Outputs:
         else:
             print_summary(make_console(), analysis)
             print(flush=True)
-        if written := [str(path) for path in (self.trace, self.html, self.flags.chrome) if path]:
-            say(f"Saved {', '.join(written)}")
+        say_saved(self.trace, self.html, self.flags.chrome)
         if self.flags.open and self.html:
             open_in_browser(self.html)

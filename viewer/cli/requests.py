@@ -1,7 +1,5 @@
 """Check what the user typed before PyTorch, which takes seconds, is imported."""
 
-from dataclasses import asdict
-
 from msgspec.structs import replace
 
 from neuronscope.runtime.frontends.models.request import Request
@@ -11,11 +9,13 @@ from neuronscope.viewer.cli.flags import CompileFlags, ModelFlags
 
 
 def checked_options(flags: CompileFlags) -> Options:
-    options = parse_options(asdict(flags))
+    """Parse the compiler's options, and check that their instance exists."""
+    options = parse_options(flags)
     check_device(replace(options, tp=1, pp=1, dp=1, lnc=None))  # A stored program may bring its own instance.
     return options
 
 
 def checked_request(model: str | None, model_flags: ModelFlags, compile_flags: CompileFlags) -> Request:
+    """Check all the options, and return the request for the model."""
     checked_options(compile_flags)
-    return Request(model=model, **asdict(model_flags))
+    return Request(model=model, **model_flags)

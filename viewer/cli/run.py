@@ -1,7 +1,5 @@
 """`neuron-profile run`."""
 
-from dataclasses import asdict
-
 import typer
 
 from neuronscope.viewer.cli.flags import CompileFlags, Model, ModelFlags, TraceOutput, ViewFlags
@@ -21,14 +19,14 @@ def run(
 ) -> None:
     """Compile and execute a model, and say where its time goes."""
     request = checked_request(model, model_flags, compile_flags)
-    outputs = Outputs.plan(output, view_flags, model)
+    reference = request.reference
+    outputs = Outputs.plan(output, view_flags, stem=reference.output_stem, reading=reference.path)
     with working() as progress:
         progress("Loading PyTorch")
         from neuronscope.profiler.recording.single_call import run_single_call
         from neuronscope.profiler.running.loading import prepare
         from neuronscope.traces.combine import combine
 
-        trace, _ = run_single_call(
-            prepare(request, asdict(compile_flags), progress), progress, advice=view_flags.advice
-        )
+        job = prepare(request, compile_flags, progress)
+        trace, _ = run_single_call(job, progress, advice=view_flags.advice)
     outputs.deliver(combine([trace], [0], command_line(invocation.obj)))

@@ -13,7 +13,7 @@ from neuronscope.viewer.cli.messages import say
 
 INTERRUPTED_STATUS = 130
 COLLECT_AFTER_OBJECTS = 200_000
-"""Importing PyTorch and building graphs make millions of objects that stay, which the default would keep scanning."""
+"""Importing PyTorch and building graphs make millions of lasting objects, which Python would keep scanning."""
 
 
 def make_app() -> typer.Typer:
@@ -25,9 +25,10 @@ def make_app() -> typer.Typer:
 
 
 def run_command(app: typer.Typer, name: str, arguments: list[str] | None) -> None:
+    """Run a command, on the arguments of this process unless others are given."""
     arguments = sys.argv[1:] if arguments is None else arguments
     gc.set_threshold(COLLECT_AFTER_OBJECTS)
-    atexit.register(gc.freeze)  # A last collection of all that would take a second.
+    atexit.register(gc.freeze)  # Collecting those objects at exit would take a second.
     for stream in sys.stdout, sys.stderr:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")

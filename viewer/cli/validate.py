@@ -13,6 +13,7 @@ from rich.text import Text
 
 from neuronscope.traces.units import format_number
 from neuronscope.viewer.cli.messages import working
+from neuronscope.viewer.cli.row_arguments import parse_row_arguments
 from neuronscope.viewer.terminal.blocks import make_console, make_table, number_column, plain, section
 
 if TYPE_CHECKING:
@@ -22,22 +23,46 @@ LARGE_ERROR = 0.25
 
 
 def _as_json(item: "Prediction") -> dict[str, Any]:
-    row = item.row
-    measured = {"family": row.family, "args": row.args, "metric": row.metric, "measured_ms": row.measured_ms}
-    return measured | {"predicted_ms": item.predicted_ms, "error": item.error}
+    return {
+        "family": item.row.family,
+        "args": item.row.args,
+        "metric": item.row.metric,
+        "measured_ms": item.row.measured_ms,
+        "predicted_ms": item.predicted_ms,
+        "error": item.error,
+    }
+
+
+def _shared_flags(arguments: list[list[str]]) -> list[str]:
+    """Return the flags, with their values, that every row has. A lone row shares nothing."""
+    if len(arguments) < 2:
+        return []
+    first_flags = arguments[0][1:]  # The model comes before the flags.
+    return [flag for flag in first_flags if all(flag in others for others in arguments)]
 
 
 def _as_table(items: Sequence["Prediction"]) -> list[RenderableType]:
-    """Options that every row has are given once, above the table."""
-    parts = [re.split(r"\s+(?=--)", item.row.args) for item in items]
-    shared = [part for part in parts[0][1:] if len(items) > 1 and all(part in others for others in parts)]
+    """Tabulate the rows of one family. Options that every row has are given once, above the table."""
+    arguments = [re.split(r"\s+(?=--)", item.row.args) for item in items]
+    shared = _shared_flags(arguments)
     table = make_table(Column("Set-up", overflow="fold"), *map(number_column, ("Measured ms", "Predicted ms", "Error")))
-    for item, own in zip(items, parts, strict=True):
+    for item, own in zip(items, arguments, strict=True):
         label = plain(" ".join(part for part in own if part not in shared).removeprefix("models/"))
+        if item.row.metric != "latency":
+            label.append(f" ({item.row.metric})", "dim")
         error = Text(f"{item.error:+.1%}", "yellow" if abs(item.error) > LARGE_ERROR else "")
-        label.append(f" ({item.row.metric})" * (item.row.metric != "latency"), "dim")
         table.add_row(label, format_number(item.row.measured_ms), format_number(item.predicted_ms), error)
     return [plain(f"All with {' '.join(shared)}", "dim"), table] if shared else [table]
+
+
+def _print_families(predictions: Sequence["Prediction"], medians: dict[str, float]) -> None:
+    console = make_console()
+    summary = make_table(Column("Family"), number_column("Rows"), number_column("Median error"))
+    for family, error in medians.items():
+        own = [item for item in predictions if item.row.family == family]
+        console.print(section(plain(family).plain, *_as_table(own)))
+        summary.add_row(plain(family), str(len(own)), f"{error:.1%}")
+    console.print(section("Emulated against measured", summary))
 
 
 def validate(
@@ -62,26 +87,20 @@ def validate(
         progress("Loading PyTorch")
         from neuronscope.profiler.validation.predict import median_errors, predict
 
-        predictions = predict(rows, progress)
-        points = [] if file else predict(read_measurements(SINGLE_POINTS), progress)
-    medians = median_errors([*predictions, *points])
+        predictions = predict(rows, parse_row_arguments, progress)
+        single_points = [] if file else predict(read_measurements(SINGLE_POINTS), parse_row_arguments, progress)
+    medians = median_errors(predictions + single_points)
     if as_json:
-        document = {"rows": [*map(_as_json, predictions)], "median_abs_error": medians}
-        print(json.dumps(document | ({} if file else {"single_points": [*map(_as_json, points)], "credit": CREDIT})))
+        document: dict[str, Any] = {"rows": [_as_json(item) for item in predictions], "median_abs_error": medians}
+        if not file:
+            document["single_points"] = [_as_json(item) for item in single_points]
+            document["credit"] = CREDIT
+        print(json.dumps(document))
         return
-    console = make_console()
-    summary = make_table(Column("Family"), number_column("Rows"), number_column("Median error"))
-    for family, error in medians.items():
-        own = [item for item in (*predictions, *points) if item.row.family == family]
-        console.print(section(plain(family).plain, *_as_table(own)))
-        summary.add_row(plain(family), str(len(own)), f"{error:.1%}")
-    console.print(section("Emulated against measured", summary))
+    _print_families(predictions + single_points, medians)
     if not file:
-        console.print(
-            Text(
-                f"\n{CREDIT} The constants were fitted to all but training and the single points; docs/accuracy.md "
-                f"gives their "
-                "sources, and the error on models left out of the fit.",
-                "dim",
-            )
+        footer = (
+            f"\n{CREDIT} The constants were fitted to all but training and the single points; docs/accuracy.md gives "
+            "their sources, and the error on models left out of the fit."
         )
+        make_console().print(Text(footer, "dim"))

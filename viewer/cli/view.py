@@ -12,7 +12,7 @@ from neuronscope.viewer.cli.flags import MeasuredOn, Open
 from neuronscope.viewer.cli.messages import say
 from neuronscope.viewer.cli.outputs import check_outputs, open_in_browser
 
-# For each format, the ending of its default file. Those without one print.
+# Each format has the suffix of its default file. A format without one is printed.
 _SUFFIXES = {
     "html": ".html",
     "summary-text": None,
@@ -26,12 +26,18 @@ _SUFFIXES = {
 
 
 def _beside(file: Path, suffix: str) -> Path:
-    """Never over a measurement, which may be JSON or Parquet itself, or among the tables of an export."""
+    """Return the default path for a view of `file`.
+
+    It never replaces a measurement, which may be JSON or Parquet itself, and never lies among the tables of an export.
+    """
     if file.is_dir() or file.suffix == ".parquet":
         folder = (file if file.is_dir() else file.parent).resolve()
         return folder.with_name(folder.name + suffix)
-    stem = file.name.removesuffix(".gz")
-    return file.with_name(Path(stem).stem + ".neuronscope" * stem.endswith(suffix) + suffix)
+    name = file.name.removesuffix(".gz")
+    stem = Path(name).stem
+    if name.endswith(suffix):
+        stem += ".neuronscope"
+    return file.with_name(stem + suffix)
 
 
 def view(
@@ -64,7 +70,8 @@ def view(
 
     analysis = Analysis(open_trace(file, instance))
     suffix = _SUFFIXES[output_format]
-    output_file = output_file or (_beside(file, suffix) if suffix else None)
+    if output_file is None and suffix is not None:
+        output_file = _beside(file, suffix)
     if output_file is None:
         print_view(analysis, output_format, sys.stdout)
     else:

@@ -1,4 +1,4 @@
-"""A model of any framework as a PyTorch one."""
+"""Present a model of any framework as a PyTorch model."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from neuronscope.traces.notes import Note
 
 
 def as_pytorch(model: Any, example: Any) -> tuple[Any, Any, tuple[Note, ...]]:
-    """With its example, and notes on what was assumed."""
+    """Return a PyTorch callable for the model, its example inputs, and notes on what was assumed."""
     if not is_jax_call(model, example):
         return model, example, ()
     from neuronscope.runtime.frontends.jax.function import JaxFunction

@@ -1,4 +1,4 @@
-"""A Hugging Face id, or a folder with a `config.json`."""
+"""Load a Hugging Face model, by its id or from a folder with a `config.json`."""
 
 import difflib
 import os
@@ -15,14 +15,16 @@ import transformers
 from transformers.initialization import no_init_weights
 
 from neuronscope.runtime.executor.arguments import TORCH_DTYPES
+from neuronscope.runtime.fences.transformers import model_from_config
 from neuronscope.runtime.frontends.models.causal import causal_call
 from neuronscope.runtime.frontends.models.factory import weights_of
 from neuronscope.runtime.frontends.models.made_up_inputs import forward_call
+from neuronscope.runtime.frontends.models.reference import MODEL_FORMS, HubId, LocalFolder
 from neuronscope.runtime.frontends.models.request import Built, NoWeightsError, Request, Unrounded
 from neuronscope.runtime.frontends.pytorch.weightless import without_weights
 from neuronscope.traces.errors import InputError, describe, unknown_name
 
-# Only for suggestions after a typing error, beside the models that this machine has already downloaded.
+# After a typing error, these are suggested along with the models that this machine has already downloaded.
 _WELL_KNOWN = (
     "google-bert/bert-base-uncased",
     "distilbert/distilbert-base-uncased",
@@ -47,75 +49,103 @@ def _remote_code_explained(name: str) -> Iterator[None]:
         ) from error
 
 
+def _nearest_models(name: str) -> list[str]:
+    """Return the well-known, downloaded and neighbouring models whose names are closest to this one."""
+    known = set(_WELL_KNOWN)
+    for snapshots in Path(huggingface_hub.constants.HF_HUB_CACHE).glob("models--*/snapshots"):
+        known.add(snapshots.parent.name.removeprefix("models--").replace("--", "/"))
+    for config in Path(name).parent.glob("*/config.json"):
+        known.add(str(config.parent))
+    return difflib.get_close_matches(name, sorted(known - {name}), n=3, cutoff=0.6)
+
+
 def _not_found(name: str, error: BaseException) -> InputError:
-    cached = Path(huggingface_hub.constants.HF_HUB_CACHE).glob("models--*/snapshots")
-    known = {*_WELL_KNOWN, *(path.parent.name.removeprefix("models--").replace("--", "/") for path in cached)}
-    known |= {str(path.parent) for path in Path(name).parent.glob("*/config.json")}
-    nearest = difflib.get_close_matches(name, sorted(known - {name}), n=3, cutoff=0.6)
     if "gated" in str(error):
         return InputError(f"The model '{name}' is gated. Accept its terms on huggingface.co, then run `hf auth login`.")
     cause = "the Hub cannot be reached" if "connect" in str(error) else "the Hub has no such model that you may read"
-    return InputError(
-        f"Unknown model '{name}': there is no such folder, and {cause}. "
-        + (f"Did you mean {' or '.join(nearest)}? " if nearest else "")
-        + "MODEL is a Hugging Face id, a folder with a config.json, file.py:name, a .nsprog or a .pt2."
-    )
+    nearest = _nearest_models(name)
+    hint = f"Did you mean {' or '.join(nearest)}? " if nearest else ""
+    return InputError(f"Unknown model '{name}': there is no such folder, and {cause}. {hint}MODEL is {MODEL_FORMS}.")
+
+
+def _configure_transformers() -> None:
+    # On a CPU, transformers would copy grouped key and value heads, or hide query heads among the positions.
+    os.environ["TRANSFORMERS_SDPA_FORCE_GQA"] = "1"
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    huggingface_hub.utils.enable_progress_bars()  # Downloads keep their progress bars.
+
+
+def _is_causal_language_model(config: Any) -> bool:
+    if config.is_encoder_decoder:
+        return False
+    if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False):
+        return False
+    return type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or hasattr(config, "auto_map")
+
+
+def _holds_weights(folder: Path) -> bool:
+    return any(path.suffix in (".safetensors", ".bin") for path in folder.iterdir())
 
 
 class HuggingFaceSource:
+    """The loader of a Hugging Face model. It reads the configuration at once, and the weights only when asked."""
+
     takes_batch = True
 
-    def __init__(self, location: str, request: Request) -> None:
-        self.location, self.request = location, request
-        self._is_folder = Path(location).is_dir()
-        self.name = Path(location).resolve().name if self._is_folder else location
+    def __init__(self, reference: LocalFolder | HubId, request: Request) -> None:
+        self.request = request
+        self._folder = reference.folder if isinstance(reference, LocalFolder) else None
+        self.location = str(self._folder) if self._folder else reference.text
+        """This is the folder or the id, as transformers takes it."""
+        self.name = self._folder.resolve().name if self._folder else reference.text
         self._trust = {"trust_remote_code": request.trust_remote_code}
-        # On a CPU, transformers would copy grouped key and value heads, or hide query heads among the positions.
-        os.environ["TRANSFORMERS_SDPA_FORCE_GQA"] = "1"
-        transformers.logging.set_verbosity_error()
-        transformers.logging.disable_progress_bar()
-        huggingface_hub.utils.enable_progress_bars()  # Downloads keep theirs.
-        if self._is_folder and not Path(location, "config.json").is_file():
-            raise InputError(f"The folder {location} has no config.json. Name the folder that save_pretrained wrote.")
-        try:
-            with _remote_code_explained(self.name):
-                self._config = transformers.AutoConfig.from_pretrained(location, **self._trust)
-        except InputError:
-            raise
-        except Exception as error:
-            if isinstance(error, OSError) and not self._is_folder:
-                raise _not_found(location, error) from error
-            raise InputError(
-                f"Cannot read the config.json of {location} ({describe(error)}). Mend that file."
-            ) from error
+        _configure_transformers()
+        self._config = self._read_config()
         self._own_dtype = self._config.dtype or self._config.get_text_config().dtype or torch.float32
         self._dtype = TORCH_DTYPES[request.dtype] if request.dtype else self._own_dtype
         self._class = self._model_class()
 
+    def _read_config(self) -> Any:
+        if self._folder and not (self._folder / "config.json").is_file():
+            raise InputError(
+                f"The folder {self.location} has no config.json. Name the folder that save_pretrained wrote."
+            )
+        try:
+            with _remote_code_explained(self.name):
+                return transformers.AutoConfig.from_pretrained(self.location, **self._trust)
+        except InputError:
+            raise
+        except Exception as error:
+            if isinstance(error, OSError) and not self._folder:
+                raise _not_found(self.location, error) from error
+            raise InputError(
+                f"Cannot read the config.json of {self.location} ({describe(error)}). Mend that file."
+            ) from error
+
     def _model_class(self) -> Any:
         config = self._config
-        architecture = (config.architectures or [None])[0]
-        named = getattr(transformers, architecture, None) if architecture else None
-        if self.request.phase in ("prefill", "decode"):
-            is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or hasattr(config, "auto_map")
-            is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(
-                config, "is_decoder", False
-            )
-            if config.is_encoder_decoder or is_encoder or not is_causal:
+        if self.request.uses_cache:
+            if not _is_causal_language_model(config):
                 raise InputError(
                     f"Prefill and decode need a causal language model, and {self.name} is not one. Use `run` "
                     "without --phase."
                 )
             return transformers.AutoModelForCausalLM
-        remote = [auto for auto, path in getattr(config, "auto_map", {}).items() if path.endswith(f".{architecture}")]
-        if remote and (self.request.trust_remote_code or named is None):
-            return getattr(transformers, remote[0])
-        if architecture and named is None:
+        if not config.architectures or not config.architectures[0]:
+            return transformers.AutoModel
+        architecture = config.architectures[0]
+        built_in = getattr(transformers, architecture, None)
+        if self.request.trust_remote_code or built_in is None:
+            # A model with its own code says which Auto class loads each of its classes.
+            for auto_class, own_class in getattr(config, "auto_map", {}).items():
+                if own_class.endswith(f".{architecture}"):
+                    return getattr(transformers, auto_class)
+        if built_in is None:
             prefix = type(config).__name__.removesuffix("Config")
-            raise unknown_name(
-                "architecture", architecture, [name for name in dir(transformers) if name.startswith(prefix)]
-            )
-        return named or transformers.AutoModel
+            same_family = [name for name in dir(transformers) if name.startswith(prefix)]
+            raise unknown_name("architecture", architecture, same_family)
+        return built_in
 
     @property
     def text_config(self) -> Any:
@@ -132,19 +162,20 @@ class HuggingFaceSource:
 
     def build(self, *, shape_only: bool, batch: int | None = None) -> Built:
         model = self.model(shape_only=shape_only)
-        call = causal_call if self.request.phase in ("prefill", "decode") else forward_call
+        call = causal_call if self.request.uses_cache else forward_call
         built = call(model, self.location, replace(self.request, batch=batch or self.request.batch))
         return replace(built, unrounded=Unrounded(lambda: weights_of(self._pretrained(self._own_dtype))))
 
     @cached_property
     def _skeleton(self) -> Any:
+        """Build the model without weights, once for all its batch sizes."""
         is_auto = hasattr(self._class, "from_config")
         try:
             with without_weights(), no_init_weights():
                 if is_auto:
                     model = self._class.from_config(self._config, dtype=self._dtype, **self._trust)
                 else:
-                    model = self._class._from_config(self._config, dtype=self._dtype)
+                    model = model_from_config(self._class, self._config, self._dtype)
                 model.tie_weights()
         except (TypeError, RuntimeError, ImportError, KeyError, ValueError, ZeroDivisionError) as error:
             if "trust_remote_code" in str(error):
@@ -153,14 +184,12 @@ class HuggingFaceSource:
         return model
 
     def _pretrained(self, dtype: torch.dtype) -> Any:
-        if self._is_folder and not any(
-            path.suffix in (".safetensors", ".bin") for path in Path(self.location).iterdir()
-        ):
+        if self._folder and not _holds_weights(self._folder):
             raise NoWeightsError("its folder holds no weights")
         try:
             return self._class.from_pretrained(self.location, config=self._config, dtype=dtype, **self._trust)
         except Exception as error:
-            if isinstance(error, OSError) and not self._is_folder:
+            if isinstance(error, OSError) and not self._folder:
                 raise NoWeightsError("its weights could not be downloaded") from error
             raise InputError(
                 f"Cannot load the weights of {self.name} ({describe(error)}). Replace them, or pass --shape-only."

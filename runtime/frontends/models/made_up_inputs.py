@@ -2,70 +2,53 @@
 
 import inspect
 import json
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
-from transformers.utils import cached_file
 
-from neuronscope.runtime.frontends.models.request import Built, Request
+from neuronscope.runtime.fences.transformers import find_model_file
+from neuronscope.runtime.frontends.models.request import DEFAULT_TOKENS, Built, Request
+from neuronscope.runtime.frontends.models.tokenizer import tokenizer_for_prompt
 from neuronscope.runtime.frontends.pytorch.call import has_meta_weights
-from neuronscope.traces.errors import InputError, describe
+from neuronscope.traces.errors import InputError
 from neuronscope.traces.notes import Note
 from neuronscope.traces.settings.workload import Workload
 
-DEFAULT_TOKENS = 128
 DEFAULT_IMAGE_SIDE = 224
 DEFAULT_AUDIO_SAMPLES = 16_000
+_AUDIO_INPUTS = ("input_features", "input_values")
 
 
 def position_limit(config: Any) -> int | None:
+    """Return the most positions that a model allows, or None if it names no limit."""
     limit = getattr(config, "max_target_positions", None) or getattr(config, "max_position_embeddings", None)
     return limit if isinstance(limit, int) and limit > 0 else None
 
 
 def check_positions(config: Any, positions: int, flag: str) -> None:
-    if positions > (position_limit(config) or positions):
+    limit = position_limit(config)
+    if limit is not None and positions > limit:
         raise InputError(
-            f"A sequence of {positions} tokens is longer than the model allows: it has {position_limit(config)} "
-            f"positions. Use a shorter {flag}."
+            f"A sequence of {positions} tokens is longer than the model allows: it has {limit} positions. "
+            f"Use a shorter {flag}."
         )
 
 
 def random_tokens(config: Any, batch: int, length: int) -> torch.Tensor:
-    """Ids from the middle of the vocabulary, since special tokens lie at its ends."""
-    low, high = config.vocab_size // 4, max(config.vocab_size // 2, config.vocab_size // 4 + 1)
+    """Draw ids from the middle of the vocabulary, since special tokens lie at its ends."""
+    low = config.vocab_size // 4
+    high = max(config.vocab_size // 2, low + 1)
     return torch.randint(low, high, (batch, length), generator=torch.Generator().manual_seed(0))
 
 
-def _tokenizer(location: str, trust_remote_code: bool) -> Any:
-    tokenizer = transformers.AutoTokenizer.from_pretrained(location, trust_remote_code=trust_remote_code)
-    if len(tokenizer) <= len(tokenizer.all_special_ids):
-        raise FileNotFoundError("it has no vocabulary")
-    return tokenizer
-
-
-def find_tokenizer(location: str, request: Request) -> Any:
-    """None where the model comes without one."""
-    with suppress(Exception):
-        return _tokenizer(location, request.trust_remote_code)
-    return None
-
-
 def text_inputs(config: Any, location: str, request: Request, *, pad_left: bool = False) -> dict[str, torch.Tensor]:
+    """Return the tokens of the prompt, padded to `--seq` with a mask, or random tokens if there is no prompt."""
     batch = request.batch or 1
     if request.prompt is None:
         length = request.seq or min(DEFAULT_TOKENS, position_limit(config) or DEFAULT_TOKENS)
         check_positions(config, length, "--seq")
         return {"input_ids": random_tokens(config, batch, length)}
-    try:
-        tokenizer = _tokenizer(location, request.trust_remote_code)
-    except Exception as error:
-        raise InputError(
-            f"--prompt needs the tokenizer of {location} ({describe(error)}). Use --seq instead."
-        ) from error
+    tokenizer = tokenizer_for_prompt(location, request)
     ids = tokenizer(request.prompt)["input_ids"]
     length = request.seq or len(ids)
     if not ids:
@@ -83,72 +66,97 @@ def text_inputs(config: Any, location: str, request: Request, *, pad_left: bool 
     }
 
 
-def _image_shape(config: Any, location: str) -> tuple[int, ...]:
-    file = cached_file(location, "preprocessor_config.json", _raise_exceptions_for_missing_entries=False)
-    processor = json.loads(Path(file).read_bytes()) if file else {}
+def _image_size(config: Any, location: str) -> tuple[int, ...]:
+    """Return the height and width that the model's preprocessor gives, or else those that its configuration names."""
+    file = find_model_file(location, "preprocessor_config.json")
+    processor = json.loads(file.read_bytes()) if file else {}
     size = (
         processor.get("crop_size") or processor.get("size") or getattr(config, "image_size", None) or DEFAULT_IMAGE_SIDE
     )
     if isinstance(size, dict):
-        size = (size["height"], size["width"]) if "height" in size else size.get("shortest_edge", DEFAULT_IMAGE_SIDE)
-    frames = (config.num_frames,) if hasattr(config, "num_frames") else ()
-    return *frames, getattr(config, "num_channels", 3), *((size, size) if isinstance(size, int) else size)
+        if "height" in size:
+            return size["height"], size["width"]
+        size = size.get("shortest_edge", DEFAULT_IMAGE_SIDE)
+    return (size, size) if isinstance(size, int) else tuple(size)
+
+
+def _image_shape(config: Any, location: str) -> tuple[int, ...]:
+    """Return the shape of one image, or of one clip for a video model."""
+    shape = (getattr(config, "num_channels", 3), *_image_size(config, location))
+    return (config.num_frames, *shape) if hasattr(config, "num_frames") else shape
 
 
 def _audio_shape(config: Any, name: str, length: int | None) -> tuple[int, ...]:
+    """Return the shape of one sample of the audio input of this name."""
     bins = getattr(config, "num_mel_bins", None)
-    if name == "input_values":  # A waveform, or for spectrogram transformers a fixed window of it.
-        channels = (config.audio_channels,) if hasattr(config, "audio_channels") else ()
-        return (config.max_length, bins) if bins else (*channels, length or DEFAULT_AUDIO_SAMPLES)
+    if name == "input_values":
+        if bins:  # A spectrogram transformer takes a fixed window, and any other model a waveform.
+            return config.max_length, bins
+        samples = length or DEFAULT_AUDIO_SAMPLES
+        return (config.audio_channels, samples) if hasattr(config, "audio_channels") else (samples,)
     if bins and hasattr(config, "max_source_positions"):  # The encoder's stem halves the frames.
         return bins, 2 * config.max_source_positions
     width = bins or getattr(config, "feature_projection_input_dim", None) or config.input_feat_per_channel
     return length or DEFAULT_TOKENS, width
 
 
-def forward_call(model: Any, location: str, request: Request) -> Built:
-    config, batch = model.config, request.batch or 1
+def _random_values(model: Any, batch: int, shape: tuple[int, ...]) -> torch.Tensor:
+    device = "meta" if has_meta_weights(model) else "cpu"
+    return torch.randn(batch, *shape, generator=torch.Generator().manual_seed(0), device=device).to(model.dtype)
+
+
+def _text_config(config: Any) -> Any:
+    return config.get_text_config(decoder=True) if hasattr(config, "decoder") else config.get_text_config()
+
+
+def _main_inputs(model: Any, main: str, location: str, request: Request) -> dict[str, Any]:
+    """Make up the text, image or audio for a model whose main input is named `main`."""
+    config = model.config
+    batch = request.batch or 1
     accepted = inspect.signature(model.forward).parameters
-    main = model.main_input_name if isinstance(model.main_input_name, str) else model.main_input_name[0]
-    text_config = config.get_text_config(decoder=True) if hasattr(config, "decoder") else config.get_text_config()
+    encoder_config = getattr(config, "encoder", config)
     # A model that compares text with images needs both. A chat model is profiled on text alone.
-    is_paired = (
-        "input_ids" in accepted and "pixel_values" in accepted and (main != "input_ids" or not model.can_generate())
-    )
+    takes_both = "input_ids" in accepted and "pixel_values" in accepted
+    needs_both = takes_both and (main != "input_ids" or not model.can_generate())
     inputs: dict[str, Any] = {}
-    shapes: dict[str, tuple[int, ...]] = {}
-    notes = []
-    if main == "input_ids" or is_paired:
-        inputs |= text_inputs(text_config, location, request)
-        if "pixel_values" in accepted and not is_paired:
-            notes.append(Note("The inputs are text only, so the image encoder did not run."))
-    if main == "pixel_values" or is_paired:
-        shapes["pixel_values"] = _image_shape(
-            getattr(config, "vision_config", None) or getattr(config, "encoder", config), location
-        )
-    elif main in ("input_features", "input_values"):
-        shapes[main] = _audio_shape(
-            getattr(config, "encoder", config), main, None if config.is_encoder_decoder else request.seq
-        )
+    if main == "input_ids" or needs_both:
+        inputs |= text_inputs(_text_config(config), location, request)
+    if main == "pixel_values" or needs_both:
+        vision_config = getattr(config, "vision_config", None) or encoder_config
+        inputs["pixel_values"] = _random_values(model, batch, _image_shape(vision_config, location))
+    elif main in _AUDIO_INPUTS:
+        length = None if config.is_encoder_decoder else request.seq  # With a decoder, --seq counts its tokens.
+        inputs[main] = _random_values(model, batch, _audio_shape(encoder_config, main, length))
     elif main != "input_ids":
         raise InputError(
             f"Inputs named {main} cannot be made up. Pass the model as file.py:name, with its own example inputs."
         )
-    generator, device = torch.Generator().manual_seed(0), "meta" if has_meta_weights(model) else "cpu"
-    for name, shape in shapes.items():
-        inputs[name] = torch.randn(batch, *shape, generator=generator, device=device).to(model.dtype)
+    return inputs
 
+
+def forward_call(model: Any, location: str, request: Request) -> Built:
+    """Make up the inputs for one call of a model without a cache."""
+    config = model.config
+    accepted = inspect.signature(model.forward).parameters
+    main = model.main_input_name if isinstance(model.main_input_name, str) else model.main_input_name[0]
+    inputs = _main_inputs(model, main, location, request)
     tokens = inputs.get("input_ids")
+    notes = []
+    if tokens is not None and "pixel_values" in accepted and "pixel_values" not in inputs:
+        notes.append(Note("The inputs are text only, so the image encoder did not run."))
     if config.is_encoder_decoder and "decoder_input_ids" in accepted:
-        if tokens is not None and request.prompt is None and isinstance(getattr(config, "eos_token_id", None), int):
-            tokens[:, -1] = config.eos_token_id  # Their classifiers look for it.
-        tokens = text_inputs(text_config, location, request)["input_ids"] if tokens is None else tokens.clone()
-        inputs["decoder_input_ids"] = tokens
+        if tokens is None:
+            tokens = text_inputs(_text_config(config), location, request)["input_ids"]
+            inputs["decoder_input_ids"] = tokens
+        else:
+            if request.prompt is None and isinstance(getattr(config, "eos_token_id", None), int):
+                tokens[:, -1] = config.eos_token_id  # An encoder-decoder's classifier looks for this token.
+            inputs["decoder_input_ids"] = tokens.clone()
     if tokens is None:
-        request.refuse("it takes no text", "prompt")
+        request.check_not_given("prompt", reason="it takes no text")
         if request.seq and main == "pixel_values":
             notes.append(Note("--seq has no effect on a model that takes only images."))
     if "use_cache" in accepted:
         inputs["use_cache"] = False
-    workload = Workload(batch=batch, seq=None if tokens is None else tokens.shape[1])
+    workload = Workload(batch=request.batch or 1, seq=None if tokens is None else tokens.shape[1])
     return Built(model=model, kwargs=inputs, workload=workload, notes=tuple(notes))

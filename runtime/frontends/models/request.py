@@ -1,52 +1,80 @@
-"""Which model to load, and at what size."""
+"""Which model to load, and at what size. Each of the model's options is declared here, and nowhere else."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Annotated, Any, NamedTuple, Protocol
 
+from neuronscope.runtime.frontends.models.reference import ModelReference, parse_model
 from neuronscope.traces.errors import InputError
 from neuronscope.traces.notes import Note
-from neuronscope.traces.settings.declaration import parse_choice, parse_count
-from neuronscope.traces.settings.dtypes import NARROW_FLOATS, parse_dtype
+from neuronscope.traces.settings.declaration import (
+    Choice,
+    Count,
+    DtypeChoice,
+    Option,
+    Switch,
+    declared_options,
+    flag_of,
+    parse_values,
+)
+from neuronscope.traces.settings.dtypes import NARROW_FLOATS
 from neuronscope.traces.settings.workload import PHASES, Workload
 
 MODEL_DTYPES = ("fp32", "bf16", "fp16")
+DEFAULT_TOKENS = 128
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Request:
+    """A MODEL with its options. An option that the user did not give is None, so that a loader can tell."""
+
     model: str | None = None
-    """None is the built-in demo."""
-    phase: str | None = None
-    batch: int | None = None
-    seq: int | None = None
-    context: int | None = None
-    dtype: str | None = None
-    prompt: str | None = None
-    shape_only: bool | None = None
-    """None leaves the choice to the loader."""
-    trust_remote_code: bool = False
+    """None stands for the built-in demo."""
+    batch: Annotated[int | None, Count("Samples in a call.", when_unset="1")] = None
+    seq: Annotated[int | None, Count("Tokens in a sample.", when_unset=str(DEFAULT_TOKENS))] = None
+    phase: Annotated[str | None, Choice("What one call does.", choices=PHASES, when_unset="forward")] = None
+    context: Annotated[int | None, Count("Positions in the cache, for prefill and decode.")] = None
+    prompt: Annotated[str | None, Option("Real text, in place of made-up tokens.", "TEXT")] = None
+    dtype: Annotated[
+        str | None, DtypeChoice("Load the model in this type.", choices=MODEL_DTYPES, when_unset="its own")
+    ] = None
+    shape_only: Annotated[
+        bool | None,
+        Switch(
+            "No weights and no outputs; the same timing. Automatic where weights are absent or the model is too big "
+            "for this machine."
+        ),
+    ] = None
+    trust_remote_code: Annotated[
+        bool, Switch("Let a Hugging Face model run its own Python code.", has_negative=False)
+    ] = False
 
     def __post_init__(self) -> None:
-        if self.dtype is not None:
-            object.__setattr__(self, "dtype", parse_dtype(self.dtype, MODEL_DTYPES))
-        if self.phase is not None:
-            object.__setattr__(self, "phase", parse_choice("phase", self.phase, PHASES))
-        for name in "batch", "seq", "context":
-            if getattr(self, name) is not None:
-                parse_count(f"--{name}", getattr(self, name))
-        if self.context is not None and self.phase not in ("prefill", "decode"):
+        given = {name: getattr(self, name) for name in declared_options(Request)}
+        for name, value in parse_values(Request, given).items():
+            object.__setattr__(self, name, value)
+        if self.context is not None and not self.uses_cache:
             raise InputError("--context sizes the cache of a language model. Add --phase decode or --phase prefill.")
 
     @property
+    def reference(self) -> ModelReference:
+        return parse_model(self.model)
+
+    @property
+    def uses_cache(self) -> bool:
+        """Tell whether the phase is one of the two in which a language model works against its cache."""
+        return self.phase in ("prefill", "decode")
+
+    @property
     def narrow_dtype(self) -> str | None:
+        """Return the type that was asked for, if it is narrower than FP32."""
         return self.dtype if self.dtype in NARROW_FLOATS else None
 
-    def refuse(self, reason: str, *names: str) -> None:
-        """Fail on options that this form of MODEL would otherwise ignore."""
+    def check_not_given(self, *names: str, reason: str) -> None:
+        """Fail on options that this form of MODEL would otherwise ignore. Any form can run forward or train."""
         for name in names:
             if getattr(self, name) not in (None, "forward", "train"):
-                raise InputError(f"--{name} cannot be used with {self.model or 'the demo'}: {reason}.")
+                raise InputError(f"{flag_of(name)} cannot be used with {self.model or 'the demo'}: {reason}.")
 
 
 class Unrounded(NamedTuple):
@@ -58,24 +86,26 @@ class Unrounded(NamedTuple):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Built:
+    """A model with the example inputs to call it on."""
+
     model: Callable[..., Any]
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
     workload: Workload | None = None
-    """None where only the inputs' shapes can tell."""
+    """The workload is None where only the shapes of the inputs can tell it."""
     notes: tuple[Note, ...] = ()
     unrounded: Unrounded | None = None
 
 
 class Source(Protocol):
-    """One form of MODEL."""
+    """A loader for one form of MODEL."""
 
     name: str
     request: Request
     takes_batch: bool
 
     def build(self, *, shape_only: bool, batch: int | None = None) -> Built:
-        """`batch` replaces the request's."""
+        """Build the model and its example inputs. A `batch` replaces that of the request."""
 
 
 class NoWeightsError(InputError):

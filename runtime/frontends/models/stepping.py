@@ -9,7 +9,7 @@ import torch
 import transformers
 from transformers.cache_utils import StaticLayer, StaticSlidingWindowLayer
 
-from neuronscope.runtime.frontends.models.causal import cache_argument, move_to
+from neuronscope.runtime.frontends.models.causal import cache_argument, set_write_position
 from neuronscope.runtime.frontends.models.made_up_inputs import position_limit, random_tokens
 from neuronscope.runtime.frontends.pytorch.call import has_meta_weights, warm_up
 
@@ -17,17 +17,45 @@ from neuronscope.runtime.frontends.pytorch.call import has_meta_weights, warm_up
 def _step(
     model: Any, input_ids: torch.Tensor, cache: Any, last: torch.Tensor | None = None, **inputs: Any
 ) -> torch.Tensor:
-    """The next token after each position, or after the `last` alone. It is chosen on the device."""
-    is_built_in = last is not None and "logits_to_keep" in inspect.signature(model.forward).parameters
-    inputs |= {cache_argument(model): cache} | ({"logits_to_keep": last} if is_built_in else {})
+    """Return the next token after each position, or only after the position `last`. The device chooses it."""
+    model_selects_last = last is not None and "logits_to_keep" in inspect.signature(model.forward).parameters
+    inputs[cache_argument(model)] = cache
+    if model_selects_last:
+        inputs["logits_to_keep"] = last
     logits: torch.Tensor = model(input_ids=input_ids, use_cache=True, **inputs).logits
-    return (logits if last is None or is_built_in else logits[:, last]).argmax(-1)
+    if last is not None and not model_selects_last:
+        logits = logits[:, last]
+    return logits.argmax(-1)
+
+
+def _zero_state(layer: Any) -> None:
+    """Erase the values that a layer of the cache holds, but not its position."""
+    for name, value in vars(layer).items():
+        if name == "cumulative_length":
+            continue
+        items = value.values() if isinstance(value, dict) else [value]
+        for item in items:
+            if isinstance(item, torch.Tensor):
+                item.zero_()
+
+
+def _visibility(parents: list[int]) -> torch.Tensor:
+    """Return which tokens of a tree each token may attend to: itself and its ancestors."""
+    sees = torch.eye(len(parents), dtype=torch.bool)
+    for index, parent in enumerate(parents):
+        if parent >= 0:
+            sees[index] |= sees[parent]
+    return sees
 
 
 class Stepper:
+    """A causal model with its cache. It makes the inputs of each pass, and `step` is the function to capture."""
+
     def __init__(self, model: Any, batch: int) -> None:
-        self.step, self.batch = MethodType(_step, model), batch
-        self.config, self._dtype = model.config.get_text_config(decoder=True), model.dtype
+        self.step = MethodType(_step, model)
+        self.batch = batch
+        self.config = model.config.get_text_config(decoder=True)
+        self._dtype = model.dtype
         self.is_shape_only = has_meta_weights(model)
         self.takes_positions = "position_ids" in inspect.signature(model.forward).parameters
         self.cache = transformers.StaticCache(config=model.config, max_cache_len=1)
@@ -37,26 +65,26 @@ class Stepper:
         layers[:] = [StaticLayer(1) if type(layer) is StaticSlidingWindowLayer else layer for layer in layers]
         self.can_go_back = all(type(layer) is StaticLayer for layer in layers)
         """A recurrent state cannot forget a token, so it can take neither padding nor guesses."""
+        # The cache learns its shapes from the first call that uses it.
         warm_up(
             model,
             {"input_ids": random_tokens(self.config, batch, 1), cache_argument(model): self.cache, "use_cache": True},
         )
         for layer in layers:
-            move_to(layer, is_decode=False)
-            for name, value in vars(layer).items() if not self.is_shape_only else ():
-                for tensor in value.values() if isinstance(value, dict) else [value]:
-                    if isinstance(tensor, torch.Tensor) and name != "cumulative_length":
-                        tensor.zero_()
+            set_write_position(layer, is_decode=False)
+            if not self.is_shape_only:
+                _zero_state(layer)
 
     def cache_of(self, context: int, position: int) -> Any:
-        """The cache with room for `context` positions, set to write from `position`. What it holds is kept."""
+        """Return the cache with room for `context` positions, set to write from `position`. Its contents are kept."""
         cache = copy.copy(self.cache)
         cache.layers = [copy.copy(layer) for layer in cache.layers]
         for layer in cache.layers:
             if getattr(layer, "keys", None) is not None and layer.max_cache_len != context:
-                layer.keys, layer.values = (self._resized(tensor, context) for tensor in (layer.keys, layer.values))
+                layer.keys = self._resized(layer.keys, context)
+                layer.values = self._resized(layer.values, context)
                 layer.max_cache_len = context
-            move_to(layer, is_decode=position > 0)
+            set_write_position(layer, is_decode=position > 0)
             if hasattr(layer, "cumulative_length"):
                 layer.cumulative_length = torch.tensor(position)
         return cache
@@ -75,15 +103,16 @@ class Stepper:
         last: int | None = None,
         parents: list[int] | None = None,
     ) -> dict[str, Any]:
-        """With `parents`, the tokens form a tree: each follows the one at that index, or the cache where it is -1."""
+        """Return the arguments of `step` for a pass over `tokens`, which are written from `position`.
+
+        With `parents`, the tokens form a tree: each follows the token at that index, or the cache where it is -1.
+        """
         depths = torch.arange(len(tokens))
         inputs = {"input_ids": torch.tensor([tokens] * self.batch), "cache": self.cache_of(context, position)}
         if last is not None:
             inputs["last"] = torch.tensor([last])
         if parents is not None:
-            sees = torch.eye(len(tokens), dtype=torch.bool)
-            for index, parent in enumerate(parents):
-                sees[index] |= sees[parent] & (parent >= 0)
+            sees = _visibility(parents)
             depths = sees.sum(1) - 1
             mask = torch.full((1, 1, len(tokens), context), torch.finfo(self._dtype).min, dtype=self._dtype)
             mask[..., :position] = 0

@@ -1,4 +1,5 @@
 import json
+import shutil
 import sys
 import textwrap
 from pathlib import Path
@@ -83,6 +84,8 @@ def test_every_form_of_model_gives_the_same_figures(cli):
     torch.export.save(torch.export.export(mlp(), (torch.randn(3, 64),)), "mlp.pt2")
     Path("mlp.py").write_text("import torch\nfrom helpers import mlp\nbuild = lambda: (mlp(), torch.randn(3, 64))")
     cli("compile", "mlp.py:build", "-o", "mlp.nsprog")
+    shutil.copy("mlp.py", "upper.PY")
+    shutil.copy("mlp.pt2", "upper.PT2")
 
     forms = [
         ["mlp.py:build"],
@@ -90,6 +93,8 @@ def test_every_form_of_model_gives_the_same_figures(cli):
         ["mlp.pt2"],
         ["mlp.pt2", "--shape-only"],
         ["mlp.nsprog"],
+        ["upper.PY:build"],
+        ["upper.PT2"],
     ]
     documents = [cli("run", *form, "--json").json() for form in forms]
 

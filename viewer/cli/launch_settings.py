@@ -1,0 +1,13 @@
+"""What `inspect` tells its launcher. The launcher imports PyTorch, so this record has a module of its own."""
+
+from typing import NamedTuple
+
+from neuronscope.traces.settings.options import Options
+
+
+class LaunchSettings(NamedTuple):
+    options: Options
+    advice: bool
+    trace_path: str
+    command: str
+    """The trace keeps this as the command line that made it."""
