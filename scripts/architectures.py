@@ -55,7 +55,12 @@ def outcome(folder, phase, tp, loader):
         return f"no: {type(error).__name__}: {error}"
     ops = trace.tables["ops"].to_pandas()
     unmodelled, on_host = (sorted(set(ops.loc[rows, "op"])) for rows in (~ops["modelled"], ops["limiter"] == "host"))
-    return "yes" + f", unmodelled {unmodelled}" * bool(unmodelled) + f", on the host {on_host}" * bool(on_host)
+    outcome = "yes"
+    if unmodelled:
+        outcome += f", unmodelled {unmodelled}"
+    if on_host:
+        outcome += f", on the host {on_host}"
+    return outcome
 
 
 if __name__ == "__main__":

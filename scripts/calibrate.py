@@ -25,6 +25,7 @@ from neuronscope.runtime.emulator.execution import program_work, schedule_execut
 from neuronscope.runtime.emulator.timing import KernelWork
 from neuronscope.runtime.hardware.catalog import constants_from
 from neuronscope.runtime.hardware.error_band import MIN_MODELS
+from neuronscope.viewer.cli.row_arguments import parse_row_arguments
 
 ROOT = Path(__file__).parents[1]
 HEADER = "# Calibrated: written by scripts/calibrate.py. device.py says what each constant means."
@@ -197,7 +198,7 @@ def as_toml(values: Values, bands: Bands) -> str:
 
 def load_cases(path: Path) -> list[Case]:
     rows = read_measurements(path)
-    programs = dict(programs_for(rows, lambda step: print(step, end="\r", flush=True)))
+    programs = dict(programs_for(rows, parse_row_arguments, lambda step: print(step, end="\r", flush=True)))
     return [Case(row, programs[index], program_work(programs[index])) for index, row in enumerate(rows)]
 
 

@@ -21,7 +21,7 @@ from neuronscope.traces.live.monitor_reader import read_stream
 from neuronscope.traces.live.monitor_writer import monitor_report
 from neuronscope.viewer.cli.main import app
 from neuronscope.viewer.terminal.blocks import make_console
-from neuronscope.viewer.top.panels import plain_report
+from neuronscope.viewer.top.plain_report import plain_report
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 12))
 FIXTURES = ROOT / "tests/fixtures"

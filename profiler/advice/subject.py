@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from neuronscope.profiler.analysis.tables import ProgramTables
+from neuronscope.profiler.analysis.program import ProgramTables
 from neuronscope.traces.settings.options import Options
 from neuronscope.traces.settings.workload import Workload
 

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from neuronscope.profiler.advice.diagnoses import DIAGNOSES
 from neuronscope.profiler.advice.subject import Change, Diagnosis, Subject
-from neuronscope.profiler.analysis.tables import ProgramTables
+from neuronscope.profiler.analysis.program import ProgramTables
 from neuronscope.profiler.running.estimate import compile_program, record_of
 from neuronscope.profiler.running.loading import Recapture
 from neuronscope.runtime.compiler.program import Program

@@ -121,7 +121,7 @@ class ProgramTables:
         return float(memory_s / total_s) if total_s else None
 
     @cached_property
-    def weight_products(self) -> WeightMatmuls | None:
+    def weight_matmuls(self) -> WeightMatmuls | None:
         """This places the matmuls that stream weights on the roofline. It is None if the program has none."""
         matmuls = self.ops.query("model_flops > 0 and weight_bytes > 0 and engine == 'tensor'")
         if matmuls.empty:

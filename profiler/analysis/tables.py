@@ -8,15 +8,12 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from neuronscope.profiler.analysis.document import JSON_FORMAT, run_document
+from neuronscope.profiler.analysis.document import run_document
 from neuronscope.profiler.analysis.operators import PUBLIC_COLUMNS
 from neuronscope.profiler.analysis.program import ProgramTables
-from neuronscope.profiler.analysis.records import records_of
 from neuronscope.traces.errors import InputError
 from neuronscope.traces.schema import Trace
 from neuronscope.traces.units import NS_PER_S
-
-__all__ = ["JSON_FORMAT", "Analysis", "ProgramTables", "Totals", "records_of", "totals_of"]
 
 
 class Analysis:

@@ -19,7 +19,7 @@ from typing import NamedTuple
 import torch
 from msgspec.structs import replace
 
-from neuronscope.profiler.debugging.execution import ROUNDING_OPS, DebugExecution
+from neuronscope.profiler.debugging.execution import DebugExecution, is_rounding
 from neuronscope.profiler.running.precision import result_views
 from neuronscope.runtime.compiler.cast import in_fp32, reinterpreted_buffers
 from neuronscope.runtime.executor.interpreter import is_rounded
@@ -27,11 +27,11 @@ from neuronscope.runtime.executor.kernels import widen
 from neuronscope.runtime.executor.memory import Memory, Tensors
 from neuronscope.runtime.executor.tensors import as_reals, is_finite
 from neuronscope.runtime.ir.graph import FIXED_KINDS, Graph, Node, View
+from neuronscope.runtime.ops import operator_of
 from neuronscope.traces.debugging import Drift
 from neuronscope.traces.settings.dtypes import FLOATS, LARGEST, NARROW_FLOATS
 
 CHUNK_ELEMENTS = 2**20
-_SUMS = ("aten.add", "aten.add_", "aten.sub", "aten.sub_", "aten.cat")
 
 
 class Comparison(NamedTuple):
@@ -78,7 +78,7 @@ def compare(
         results = actual.attempt(position)
         if comparer is not None:
             comparer.follow(position, results)
-        if position >= len(graph.prelude) and node.op not in ROUNDING_OPS:
+        if position >= len(graph.prelude) and not is_rounding(node):
             on_result(node, results)
         return results
 
@@ -107,9 +107,7 @@ def reference_graph(graph: Graph, values: dict[int, torch.Tensor]) -> Graph:
 
 def _without_rounding(nodes: Sequence[Node], stand_in: str) -> tuple[Node, ...]:
     """Replace each cast or quantization by the operator `stand_in`, so that all nodes keep their positions."""
-    return tuple(
-        Node(stand_in, {"self": node["self"]}, node.outputs) if node.op in ROUNDING_OPS else node for node in nodes
-    )
+    return tuple(Node(stand_in, {"self": node["self"]}, node.outputs) if is_rounding(node) else node for node in nodes)
 
 
 def _chunks(*tensors: torch.Tensor) -> Iterator[Tensors]:
@@ -173,7 +171,7 @@ class _Comparer:
         """Take the reference through one node, whose actual `results` are about to be stored."""
         reference_results = self.reference.attempt(position)
         if position >= len(self.actual.graph.prelude):
-            if self.actual.nodes[position].op in ROUNDING_OPS:
+            if is_rounding(self.actual.nodes[position]):
                 self._remember_unrounded(position)
             else:
                 self._link_to_sources(position)
@@ -215,7 +213,7 @@ class _Comparer:
         for source in sources:
             error = self._whole_errors[source]
             # A sum's error is absolute, so a small branch counts for little in a large residual stream.
-            if node.op in _SUMS:
+            if operator_of(node).sums_operands:
                 error *= self._norms[source]
             weights[source] = error**2
         self._sources[position] = weights
@@ -253,7 +251,7 @@ class _Comparer:
         for view, reference_view in zip(node.operands, self.reference.nodes[position].operands, strict=True):
             buffer = self.actual.graph.buffers[view.buffer]
             is_cast_weight = buffer.kind in FIXED_KINDS and (buffer.stored_as or view.dtype != reference_view.dtype)
-            if view.buffer in self._rounded or (is_cast_weight and node.op != "aten.embedding"):
+            if view.buffer in self._rounded or (is_cast_weight and not operator_of(node).is_embedding):
                 yield _lost_shares(self.actual.load(view), widen(self._local_operand(reference_view)))
 
     def _output_shares(self) -> dict[int, float]:

@@ -4,7 +4,7 @@ from collections import Counter
 
 import torch
 
-from neuronscope.profiler.debugging.execution import ROUNDING_OPS
+from neuronscope.profiler.debugging.execution import is_rounding
 from neuronscope.runtime.executor.memory import Tensors
 from neuronscope.runtime.ir.graph import Graph, Node
 from neuronscope.runtime.ir.patterns import check_patterns, matcher
@@ -18,7 +18,7 @@ class Dump:
         self._is_chosen = matcher(patterns)
         self._counts: Counter[str] = Counter()
         self._folded_norms = _folded_norms(graph)
-        names = {name for node in graph.nodes if node.op not in ROUNDING_OPS for name in self._names(node)}
+        names = {name for node in graph.nodes if not is_rounding(node) for name in self._names(node)}
         check_patterns("--dump", patterns, names)
 
     def take(self, node: Node, results: Tensors) -> None:
@@ -46,6 +46,6 @@ def _folded_norms(graph: Graph) -> dict[int, str]:
     """Return the module of each folded batch norm, by the buffers that hold its bias or a rounded form of that."""
     modules = {node.output.buffer: node.module for node in graph.prelude if node.op == "neuronscope.fold_norm_bias"}
     for node in graph.prelude:
-        if node.op in ROUNDING_OPS and node["self"].buffer in modules:
+        if is_rounding(node) and node["self"].buffer in modules:
             modules[node.output.buffer] = modules[node["self"].buffer]
     return modules

@@ -11,8 +11,13 @@ from neuronscope.runtime.executor.calls import Load, arguments_of, call_operator
 from neuronscope.runtime.executor.loop import Instruction, execute, instructions_for
 from neuronscope.runtime.executor.memory import Memory, Tensors
 from neuronscope.runtime.ir.graph import Graph, Node, View
+from neuronscope.runtime.ops import operator_of
 
-ROUNDING_OPS = ("neuronscope.cast", "neuronscope.quantize")
+
+def is_rounding(node: Node) -> bool:
+    """Say whether the compiler inserted this node to cast or to quantize."""
+    return operator_of(node).family == "rounding"
+
 
 ChooseResults = Callable[[int], Tensors]
 """A function that takes a node's position, and returns the tensor to keep for each view that the node writes."""
@@ -77,7 +82,7 @@ class DebugExecution:
 
     def _as_captured(self, node: Node, view: View, tensor: torch.Tensor) -> torch.Tensor:
         """Give a result the shape and type that it had at capture."""
-        if "empty" in node.op:  # What memory held before may look like NaN.
+        if operator_of(node).family == "allocation":  # What memory held before may look like NaN.
             tensor = torch.zeros_like(tensor)
         if tensor.shape != view.shape:
             self.resized.append(node)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from msgspec.structs import replace
 
-from neuronscope.profiler.debugging.execution import ROUNDING_OPS, DebugExecution
+from neuronscope.profiler.debugging.execution import DebugExecution, is_rounding
 from neuronscope.runtime.executor.arguments import TORCH_DTYPES, decode_scalar
 from neuronscope.runtime.executor.calls import Load, arguments_of, call_operator, function_for
 from neuronscope.runtime.executor.kernels import widen
@@ -14,6 +14,7 @@ from neuronscope.runtime.executor.memory import Tensors
 from neuronscope.runtime.executor.tensors import is_finite
 from neuronscope.runtime.hardware.device import Device
 from neuronscope.runtime.ir.graph import Node, Symbol, View, views_in
+from neuronscope.runtime.ops import operator_of
 from neuronscope.traces.debugging import Operand, Site
 from neuronscope.traces.errors import InputError
 from neuronscope.traces.settings.dtypes import FLOATS
@@ -124,7 +125,7 @@ class Explainer:
         nodes = self._execution.nodes
         owner = nodes[position]
         for later in nodes[position + 1 :]:
-            if owner.op not in ROUNDING_OPS and not _is_folding(owner):
+            if not is_rounding(owner) and not _is_folding(owner):
                 break
             if any(view.buffer == owner.output.buffer for view in later.operands):
                 owner = later
@@ -162,7 +163,7 @@ def _largest(operand: Operand) -> float:
 
 
 def _is_folding(node: Node) -> bool:
-    return node.op.startswith("neuronscope.fold")
+    return operator_of(node).family == "norm folding"
 
 
 def _has_infinite_argument(node: Node) -> bool:
@@ -190,7 +191,7 @@ def _bad_folding(site: Site, node: Node) -> Site:
 def _bad_arithmetic(site: Site, node: Node, load: Load) -> Site:
     """Tell an overflow from an undefined result, by whether the operator also fails in FP64."""
     past_limit = f"past {site.output.dtype}'s limit of {format_value(site.limit)}"
-    if node.op in ROUNDING_OPS:
+    if is_rounding(node):
         operand = site.inputs[0]
         reach = format_value(_largest(operand))
         explanation = f"Its operand {operand.name} reaches {reach}, and the cast takes that {past_limit}."

@@ -19,8 +19,6 @@ from neuronscope.traces.schema import Trace
 from neuronscope.traces.settings.options import Options
 from neuronscope.traces.units import format_bytes
 
-__all__ = ["Plan", "generate"]
-
 Progress = Callable[[str, int, int], None]
 """A progress callback takes the name of a step, the tokens done and the tokens in all."""
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
+from neuronscope.profiler.analysis.program import ProgramTables
 from neuronscope.profiler.analysis.summary import usd_for
-from neuronscope.profiler.analysis.tables import ProgramTables
 from neuronscope.profiler.generation.acceptance import expected_tokens
 from neuronscope.profiler.generation.decoder import Decoder
 from neuronscope.profiler.generation.loading import Loaded
@@ -76,7 +76,7 @@ def _compare_guess_counts(
     greedy_pass_ns = target.path_for_timing(1, position).record.latency_ns
     for count in counts:
         path = target.path_for_timing(count + 1, position)
-        intensity, ridge = ProgramTables(path.trace, 0, 1).weight_products or (None, None)
+        intensity, ridge = ProgramTables(path.trace, 0, 1).weight_matmuls or (None, None)
         # Look-ahead spreads its guesses over several n-grams, and only one of those can be accepted.
         guesses_in_a_row = min(count, plan.lookahead.depth) if plan.lookahead else count
         tokens_per_pass = expected_tokens(acceptance, guesses_in_a_row)

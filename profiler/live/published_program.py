@@ -5,7 +5,8 @@ import weakref
 from dataclasses import dataclass
 from typing import Protocol
 
-from neuronscope.profiler.analysis.tables import ProgramTables, records_of
+from neuronscope.profiler.analysis.program import ProgramTables
+from neuronscope.profiler.analysis.records import records_of
 from neuronscope.runtime.compiler.program import Program
 from neuronscope.runtime.hardware.device import Device
 from neuronscope.traces.live.snapshots import Machine, OperatorGroup, ProgramState
@@ -118,6 +119,7 @@ def _machine_of(device: Device) -> Machine:
 
 def _figures_of(emulated: Publishable) -> Figures:
     (record,) = emulated.trace.manifest.programs
+    assert record.model_flops is not None  # Only a measurement can lack it.
     working_ns = record.queued_ns or record.device_ns / record.stages
     working_share = min(working_ns / max(record.device_ns, 1), 1)
     peak_bytes = emulated.program.peak_memory_bytes
@@ -128,6 +130,6 @@ def _figures_of(emulated: Publishable) -> Figures:
         device_s=record.device_ns / NS_PER_S,
         model_flops=record.model_flops,
         core_share=working_share / record.replicas,
-        weight_bytes=record.weight_bytes,
+        weight_bytes=emulated.program.weight_bytes,
         memory_bytes={"weights": core_weight_bytes, "tensors": peak_bytes - core_weight_bytes},
     )

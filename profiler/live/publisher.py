@@ -118,7 +118,7 @@ class Publisher:
         except Exception as error:
             # A bug is identified by where it was raised, since its message may hold values that change.
             places = tuple((frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__))
-            if self._is_new_failure((type(error), places)):
+            if self._is_new_failure(places):
                 _logger.exception("neuronscope cannot publish live figures, because of a bug of its own.")
 
     def _is_new_failure(self, failure: Hashable) -> bool:

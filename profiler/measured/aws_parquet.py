@@ -10,7 +10,7 @@ import pandas as pd
 import pyarrow.parquet as pq
 from msgspec.structs import replace
 
-from neuronscope.profiler.analysis.tables import records_of
+from neuronscope.profiler.analysis.records import records_of
 from neuronscope.profiler.measured.aws_summary import aws_record, number_in
 from neuronscope.profiler.measured.timeline import measured_trace
 from neuronscope.runtime.emulator.operator_rows import Row

@@ -36,7 +36,7 @@ MAX_RESULTS = 3
 """The backward operator of attention has the most results."""
 
 
-class Recorded(Struct):
+class RecordedInputs(Struct):
     """The fields that `record_shapes=True` adds. PyTorch has recorded values since 2.1, and strides since 2.4."""
 
     shapes: list[Any] | None = field(name="Input Dims", default=None)
@@ -45,7 +45,7 @@ class Recorded(Struct):
     values: list[str] = field(name="Concrete Inputs", default=[])
 
 
-def counted(op: str, recorded: Recorded, list_dtype: str) -> Row:
+def count_operator(op: str, recorded: RecordedInputs, list_dtype: str) -> Row:
     """Return those columns of an operator's row that can be known.
 
     The profiler gives no type for a list of tensors, so `list_dtype` is assumed.
@@ -70,7 +70,7 @@ def counted(op: str, recorded: Recorded, list_dtype: str) -> Row:
         return row  # An argument that the rule needs was not recorded.
 
 
-def _arguments(recorded: Recorded, list_dtype: str) -> Iterator[Argument]:
+def _arguments(recorded: RecordedInputs, list_dtype: str) -> Iterator[Argument]:
     buffers = count()
     columns = zip_longest(recorded.shapes or (), recorded.types, recorded.strides, recorded.values)
     for shape, kind, strides, text in columns:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from neuronscope.profiler.measured.counting import Recorded, counted
+from neuronscope.profiler.measured.counting import RecordedInputs, count_operator
 from neuronscope.profiler.measured.kineto import Frame, dotted_name
 from neuronscope.runtime.emulator.operator_rows import Row
 
@@ -49,17 +49,17 @@ class RowCollector:
         assert event is not None
         if id(event) not in self._row_by_event_id:
             op = dotted_name(event.name)
-            columns = self._count(op, msgspec.json.decode(event.args, type=Recorded))
+            columns = self._count(op, msgspec.json.decode(event.args, type=RecordedInputs))
             self._row_by_event_id[id(event)] = self.add_row(op, frame, modelled=frame.is_countable, **columns)
         return self._row_by_event_id[id(event)]
 
-    def _count(self, op: str, recorded: Recorded) -> Row:
+    def _count(self, op: str, recorded: RecordedInputs) -> Row:
         """Return the FLOPs, bytes and shapes of a call. Most calls repeat, so each distinct one is counted once."""
         if recorded.shapes is not None:
             self.has_shapes = True
         call = msgspec.msgpack.encode((op, recorded, self._list_dtype))
         if call not in self._columns_by_call:
-            self._columns_by_call[call] = counted(op, recorded, self._list_dtype)
+            self._columns_by_call[call] = count_operator(op, recorded, self._list_dtype)
         columns = self._columns_by_call[call]
         if columns.get("engine") == "tensor":
             self._list_dtype = columns["dtype"]

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 
 from neuronscope.profiler.running.estimate import compile_program, record_of
-from neuronscope.runtime.compiler.shard.axes import PRODUCTS
 from neuronscope.runtime.executor.tensors import as_reals
 from neuronscope.runtime.ir.graph import PERSISTENT_KINDS, Graph, View
+from neuronscope.runtime.ops import operator_of
 from neuronscope.traces.debugging import OutputError
 from neuronscope.traces.schema import Precision
 from neuronscope.traces.settings.options import Options
@@ -23,7 +23,7 @@ def result_views(graph: Graph) -> list[View]:
 def _logit_positions(graph: Graph) -> list[int]:
     """Return the positions of the outputs that are named logits, or of a lone unnamed one that a matmul gives."""
     paths = list(graph.output_tree.tensor_paths())
-    matmul_results = {node.output.buffer for node in graph.nodes if node.op in PRODUCTS}
+    matmul_results = {node.output.buffer for node in graph.nodes if operator_of(node).takes_weight}
     positions = []
     for position, (path, view) in enumerate(zip(paths, graph.outputs, strict=True)):
         is_logits = "logits" in path or (paths == [""] and view.buffer in matmul_results)

@@ -8,7 +8,7 @@ from typing import Literal
 import msgspec
 from msgspec.structs import replace
 
-from neuronscope.profiler.analysis.tables import ProgramTables
+from neuronscope.profiler.analysis.program import ProgramTables
 from neuronscope.profiler.running.estimate import compile_program
 from neuronscope.profiler.running.fit import check_keep
 from neuronscope.profiler.sweep.rows import SweepRow

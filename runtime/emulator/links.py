@@ -33,7 +33,7 @@ class _Levels(NamedTuple):
     servers: _Level
 
 
-def link_ns(op: str, size_bytes: int, ranks: int, device: Device, cores_apart: int = 1) -> float:
+def link_ns(kind: str, size_bytes: int, ranks: int, device: Device, cores_apart: int = 1) -> float:
     """Return the time of a collective among `ranks` cores, on a buffer whose whole size is `size_bytes`.
 
     A `send` goes to one neighbour, from `ranks` cores at once. If the members lie several cores apart, the cores
@@ -42,12 +42,12 @@ def link_ns(op: str, size_bytes: int, ranks: int, device: Device, cores_apart: i
     constants = device.constants
     fixed_ns = constants.collective_us * NS_PER_US
     hop_ns = constants.hop_us * NS_PER_US
-    if op == "neuronscope.send":
+    if kind == "send":
         senders_per_chip = min(ranks, device.cores_per_chip)
         bytes_per_s = _chip_link_bytes_per_s(device) * _port_share(2, device)
         return fixed_ns + hop_ns + size_bytes * senders_per_chip / bytes_per_s * NS_PER_S
 
-    is_all_reduce = op == "neuronscope.all_reduce"
+    is_all_reduce = kind == "all_reduce"
     levels = _levels_of(ranks, cores_apart, device)
     passes = 2 if is_all_reduce else 1
     hops = _hops(levels.chips.members, device) + levels.servers.members - 1

@@ -27,7 +27,7 @@ class EngineStep(Struct, frozen=True, gc=False):
 class Collective(Struct, frozen=True, gc=False):
     """An exchange of one buffer among a group of cores."""
 
-    op: str
+    kind: str
     size_bytes: int
     """The size is that of the whole buffer, and not of one rank's part."""
     ranks: int

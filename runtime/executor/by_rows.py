@@ -10,20 +10,19 @@ import torch
 
 from neuronscope.runtime.executor.kernels import run_as_eager, widen
 from neuronscope.runtime.fences.pytorch import map_tensors
-from neuronscope.runtime.ops.matmul import FACTORS
-
-_WITH_WEIGHTS = ("aten.linear", "aten.addmm", "aten.mm", "aten.matmul")
+from neuronscope.runtime.ops import operator_named
 
 
 def run_by_rows(func: Any, op: str, named: dict[str, Any]) -> Any:
     """Call an operator as `run_as_eager` does, but so that no token's result depends on the number of tokens."""
+    entry = operator_named(op)
     if op == "aten.scaled_dot_product_attention" and named.get("attn_mask") is not None:
         queries = named["query"].shape[-2]
         return torch.cat([_attend(func, named, row) for row in range(queries)], -2)
-    if op in ("aten.bmm", "aten.baddbmm", "aten.matmul") and _right_factor(op, named).dim() > 2:
+    if entry.multiplies_batches and _right_factor(op, named).dim() > 2:
         # This is attention that is written out. In FP64, the order of a sum cannot reach the 16 bits that are kept.
         return func(**map_tensors(torch.Tensor, torch.Tensor.double, named))
-    if op in _WITH_WEIGHTS and _right_factor(op, named).dim() == 2:
+    if entry.takes_weight and not entry.routes_to_experts and _right_factor(op, named).dim() == 2:
         has_bias_for_each_row = op == "aten.addmm" and named["self"].dim() > 1
         if not has_bias_for_each_row:
             return _multiply_each_row(func, op, named)
@@ -31,14 +30,14 @@ def run_by_rows(func: Any, op: str, named: dict[str, Any]) -> Any:
 
 
 def _right_factor(op: str, named: dict[str, Any]) -> Any:
-    right_name = FACTORS[op][1]
+    right_name = operator_named(op).factors[1]
     return named[right_name]
 
 
 def _multiply_each_row(func: Any, op: str, named: dict[str, Any]) -> torch.Tensor:
     if op != "aten.linear":
         named = map_tensors(torch.Tensor, widen, named)
-    left_name = FACTORS[op][0]
+    left_name = operator_named(op).factors[0]
     left = named[left_name]
     rows = left.reshape(-1, 1, left.shape[-1])
     results = [func(**named | {left_name: row.clone()}) for row in rows]

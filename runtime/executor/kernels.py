@@ -10,14 +10,11 @@ import torch
 from neuronscope.runtime.executor.arguments import TORCH_DTYPES
 from neuronscope.runtime.executor.rounding import quantize
 from neuronscope.runtime.fences.pytorch import map_tensors
+from neuronscope.runtime.ops import operator_named
 from neuronscope.traces.settings.dtypes import LARGEST
 
 _HALVES = (torch.bfloat16, torch.float16)
 _NARROW = (*_HALVES, torch.float8_e4m3fn, torch.float8_e5m2)
-# On a CPU without 16-bit arithmetic these are far faster in FP32, which is also how they accumulate.
-_FASTER_IN_FP32 = frozenset(
-    f"aten.{name}" for name in ("linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "convolution")
-)
 
 
 def widen(tensor: torch.Tensor) -> torch.Tensor:
@@ -27,11 +24,14 @@ def widen(tensor: torch.Tensor) -> torch.Tensor:
 
 def run_as_eager(func: Any, op: str, named: dict[str, Any]) -> Any:
     """Call an operator, and return the result that eager PyTorch gives, by a faster route where there is one."""
-    if op == "aten._grouped_mm" and (named["self"].dim(), named["mat2"].dim()) == (2, 3):
+    entry = operator_named(op)
+    if entry.routes_to_experts and (named["self"].dim(), named["mat2"].dim()) == (2, 3):
         return _experts(named["self"], named["mat2"], named["offs"].tolist())
     if op in ("aten.mm", "aten.bmm") and "out_dtype" in named:  # PyTorch has this kernel for GPUs only.
         return (widen(named["self"]) @ widen(named["mat2"])).to(named["out_dtype"])
-    if op in _FASTER_IN_FP32 and "out" not in named:
+    is_dense_layer = entry.quantization is not None and not entry.routes_to_experts
+    if is_dense_layer and "out" not in named:
+        # On a CPU without 16-bit arithmetic these are far faster in FP32, which is also how they accumulate.
         tensors = [value for value in named.values() if isinstance(value, torch.Tensor)]
         first = tensors[0]
         is_one_row = op == "aten.linear" and first.numel() == first.shape[-1]

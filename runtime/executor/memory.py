@@ -22,17 +22,20 @@ def has_layout(tensor: torch.Tensor, view: View) -> bool:
 class Memory:
     """The live buffers of an execution. A `varying` buffer has a tensor for each rank, and all ranks share the rest."""
 
-    def __init__(self, buffers: Sequence[Buffer], varying: AbstractSet[int] = frozenset()) -> None:
+    def __init__(
+        self,
+        buffers: Sequence[Buffer],
+        varying: AbstractSet[int] = frozenset(),
+        tensors: dict[int, dict[int, torch.Tensor]] | None = None,
+    ) -> None:
         self._buffers = buffers
         self._varying = varying
-        self._tensors: dict[int, dict[int, torch.Tensor]] = {}
+        self._tensors = dict(tensors or {})
         """For each buffer and rank, this holds a tensor that starts at the buffer's first element."""
 
     def copy(self) -> "Memory":
         """Return a memory that shares these tensors, but gains and frees buffers on its own."""
-        other = Memory(self._buffers, self._varying)
-        other._tensors = dict(self._tensors)
-        return other
+        return Memory(self._buffers, self._varying, self._tensors)
 
     def store_values(self, values: dict[int, torch.Tensor]) -> None:
         """Store the weights, constants and state that were captured, each in its buffer's type.

@@ -22,7 +22,7 @@ from neuronscope.runtime.ops import (  # noqa: F401  (importing a family declare
 from neuronscope.runtime.ops.accesses import Access, accesses_of, min_bytes, reads_of, unread_bytes
 from neuronscope.runtime.ops.costing import model_flops, work_of
 from neuronscope.runtime.ops.entry import Operator
-from neuronscope.runtime.ops.registry import forward_operator_of, names_where, operator_named, operator_of, rule_for
+from neuronscope.runtime.ops.registry import forward_operator_of, names_where, operator_named, operator_of
 
 __all__ = [
     "Access",
@@ -35,7 +35,6 @@ __all__ = [
     "operator_named",
     "operator_of",
     "reads_of",
-    "rule_for",
     "unread_bytes",
     "work_of",
 ]

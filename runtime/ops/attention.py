@@ -6,7 +6,7 @@ from neuronscope.runtime.ir.graph import Node
 from neuronscope.runtime.ops.axes import Axes, elementwise_axes
 from neuronscope.runtime.ops.entry import Operator, StepsAndSamples
 from neuronscope.runtime.ops.normalization import softmax_passes
-from neuronscope.runtime.ops.registry import declare, declare_measured, names_where
+from neuronscope.runtime.ops.registry import declare, declare_measured
 from neuronscope.runtime.ops.signature import Arguments, Signature, backward_node, node_with_result
 from neuronscope.runtime.ops.work import ElementPass, Matmul, Pairing, Step, Work
 
@@ -104,5 +104,3 @@ def attention_weights_work(node: Node) -> Work:
 declare(
     "neuronscope.attention_weights", Operator(family="softmax", work=attention_weights_work, gives_probabilities=True)
 )
-
-ATTENTION_OPS = names_where(lambda entry: entry.family == "attention")

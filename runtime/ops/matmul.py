@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from neuronscope.runtime.ir.graph import Node, View
 from neuronscope.runtime.ops.axes import Axes
 from neuronscope.runtime.ops.entry import Operator, Quantization, WeightAxes
-from neuronscope.runtime.ops.registry import declare, names_where, operator_named, operator_of
+from neuronscope.runtime.ops.registry import declare, operator_named, operator_of
 from neuronscope.runtime.ops.signature import Arguments, Signature, node_with_result
 from neuronscope.runtime.ops.work import ElementPass, Matmul, Pairing, Step, Work, even_matmuls
 
@@ -216,5 +216,3 @@ declare("addr", _MATMUL, work=outer_product_work)
 declare("bilinear", _MATMUL, work=bilinear_work, multiplied=("input1", "input2", "weight"), is_kept_whole=True)
 declare("linalg_solve_triangular", _MATMUL, work=substitution_work)
 declare("_euclidean_dist", _MATMUL, work=distance_work)
-
-FACTORS = {op: operator_named(op).factors for op in names_where(lambda entry: entry.family == "matmul")}

@@ -11,8 +11,6 @@ from neuronscope.runtime.ops.registry import declare
 from neuronscope.runtime.ops.signature import Arguments, Signature, node_with_result
 from neuronscope.runtime.ops.work import ElementPass, Matmul, Step, Work, ceil_div, even_matmuls
 
-RECURRENT_OPS = ("aten.lstm", "aten.gru", "aten.rnn_tanh", "aten.rnn_relu")
-
 
 class _Cell(NamedTuple):
     """What a kind of cell computes for each hidden unit."""

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from neuronscope.runtime.ir.graph import Node
 from neuronscope.runtime.ops.axes import elementwise_axes
-from neuronscope.runtime.ops.entry import Operator, Rule
+from neuronscope.runtime.ops.entry import Operator
 from neuronscope.runtime.ops.pointwise import function_work
 from neuronscope.runtime.ops.signature import Signature
 
@@ -63,7 +63,3 @@ def forward_operator_of(node: Node) -> Operator:
 def names_where(condition: Callable[[Operator], bool]) -> frozenset[str]:
     """Return the names of the declared operators that meet a condition, for filtering a table by its `op` column."""
     return frozenset(op for op, entry in _DECLARED.items() if condition(entry))
-
-
-def rule_for(op: str, *, is_pointwise: bool) -> Rule | None:
-    return operator_named(op, is_pointwise).work

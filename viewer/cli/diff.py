@@ -31,7 +31,8 @@ def parse_percentage(text: str) -> float:
 
 
 def _as_json(result: "Diff") -> str:
-    from neuronscope.profiler.analysis.tables import JSON_FORMAT, records_of
+    from neuronscope.profiler.analysis.document import JSON_FORMAT
+    from neuronscope.profiler.analysis.records import records_of
 
     document: dict[str, Any] = {"format": JSON_FORMAT, "latency_change": result.latency_change}
     for name, side in (("before", result.before), ("after", result.after)):

@@ -72,8 +72,9 @@ def generate(
     with counting() as progress:
         progress("Loading PyTorch", 0, 0)
         from neuronscope.profiler.generation import generate, strategies
+        from neuronscope.profiler.generation.plan import Plan
 
-        plan = generate.Plan(
+        plan = Plan(
             max_new_tokens=max_new_tokens,
             draft=draft,
             speculation_length=speculation_length or DEFAULT_SPECULATION_LENGTH,

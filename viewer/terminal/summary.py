@@ -46,10 +46,10 @@ _OPERATORS_LEGEND = "Intensity and ridge are FLOP/byte. Under the ridge is memor
 
 def print_summary(console: Console, analysis: Analysis) -> None:
     lacks_colour = console.color_system is None or console.no_color
-    console.print(summary_of(analysis, analysis.main, console.width, textured=lacks_colour))
+    console.print(render_summary(analysis, analysis.main, console.width, textured=lacks_colour))
 
 
-def summary_of(analysis: Analysis, program: ProgramTables, width: int, *, textured: bool) -> Group:
+def render_summary(analysis: Analysis, program: ProgramTables, width: int, *, textured: bool) -> Group:
     """Render the summary of one program of a run. `textured` tells the causes apart without colour."""
     manifest, record = analysis.trace.manifest, program.record
     if manifest.debugging:

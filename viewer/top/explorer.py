@@ -8,9 +8,10 @@ from textual.binding import Binding, BindingType
 from textual.containers import Vertical, VerticalScroll
 from textual.widgets import ContentSwitcher, Static
 
-from neuronscope.profiler.analysis.tables import Analysis, records_of
+from neuronscope.profiler.analysis.records import records_of
+from neuronscope.profiler.analysis.tables import Analysis
 from neuronscope.viewer.terminal.blocks import MAX_WIDTH, plain
-from neuronscope.viewer.terminal.summary import summary_of
+from neuronscope.viewer.terminal.summary import render_summary
 from neuronscope.viewer.top.base_app import TopApp
 from neuronscope.viewer.top.pages import fill_module_tree, memory_page, operator_detail, operator_row
 from neuronscope.viewer.top.plots.roofline import draw_roofline
@@ -106,7 +107,7 @@ Emulated times are estimates, and each operator's is inferred. Esc closes this."
 
     def _show_summary(self) -> None:
         width = min(self.size.width - 1, MAX_WIDTH)
-        self._summary.update(summary_of(self._analysis, self._program, width, textured=self.no_color))
+        self._summary.update(render_summary(self._analysis, self._program, width, textured=self.no_color))
 
     def _show_program(self) -> None:
         program = self._program

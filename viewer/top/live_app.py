@@ -19,7 +19,7 @@ from neuronscope.viewer.top.cores_panel import CoreKey, cores_panel, utilization
 from neuronscope.viewer.top.figures_panel import figures_panel
 from neuronscope.viewer.top.memory_tree import MemoryNode, TreePath, memory_tree
 from neuronscope.viewer.top.operators_panel import operator_rows
-from neuronscope.viewer.top.panels import NOTHING_RUNNING
+from neuronscope.viewer.top.plain_report import NOTHING_RUNNING
 from neuronscope.viewer.top.text import fit_to_width, join_lines
 from neuronscope.viewer.top.widgets import descendants
 

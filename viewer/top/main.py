@@ -23,7 +23,7 @@ from neuronscope.viewer.cli.messages import say
 from neuronscope.viewer.cli.runner import make_app, run_command
 from neuronscope.viewer.terminal.blocks import make_console
 from neuronscope.viewer.top.demo import WORKLOADS, demo_running
-from neuronscope.viewer.top.panels import NOTHING_RUNNING, plain_report
+from neuronscope.viewer.top.plain_report import NOTHING_RUNNING, plain_report
 from neuronscope.viewer.top.prometheus import Exporter
 
 SCREEN_PERIOD_S = 1.0

@@ -8,7 +8,8 @@ from rich.text import Text
 from textual.widgets import Tree
 
 from neuronscope.profiler.analysis.modules import module_tree
-from neuronscope.profiler.analysis.tables import ProgramTables, records_of
+from neuronscope.profiler.analysis.program import ProgramTables
+from neuronscope.profiler.analysis.records import records_of
 from neuronscope.traces.units import NS_PER_S, format_bytes, format_flops, format_seconds, format_share
 from neuronscope.viewer.terminal.blocks import fitted_table, plain
 from neuronscope.viewer.top.plots.memory import draw_memory

@@ -3,14 +3,16 @@
 from collections.abc import Iterator
 
 from neuronscope.profiler.advice.subject import NOTABLE_SHARE, Diagnosis, Subject, layer_name
+from neuronscope.runtime.ops import names_where
 from neuronscope.traces.units import format_bytes, format_share
 
 
 def materialized_attention(subject: Subject) -> Iterator[Diagnosis]:
     """Suggest flash attention, where a module has a softmax beside batched matmuls."""
     ops = subject.tables.ops
-    softmaxes = ops[ops["op"].isin(("neuronscope.attention_weights", "aten._softmax", "aten._safe_softmax"))]
-    matmuls = ops[ops["module"].isin(softmaxes["module"]) & ops["op"].isin(("aten.matmul", "aten.bmm", "aten.baddbmm"))]
+    softmaxes = ops[ops["op"].isin(names_where(lambda entry: entry.gives_probabilities))]
+    is_batched_matmul = ops["op"].isin(names_where(lambda entry: entry.multiplies_batches))
+    matmuls = ops[ops["module"].isin(softmaxes["module"]) & is_batched_matmul]
     if matmuls.empty:
         return
     rows = ops[ops["kernel"].isin([*matmuls["kernel"], *softmaxes["kernel"]])]

@@ -5,7 +5,7 @@ from math import ceil
 from typing import Any
 
 from neuronscope.profiler.advice.subject import NOTABLE_SHARE, Diagnosis, Subject, layer_name
-from neuronscope.profiler.analysis.tables import ProgramTables
+from neuronscope.profiler.analysis.program import ProgramTables
 from neuronscope.traces.units import format_bytes, format_number, format_share
 
 _HEAVY_SPILL_SHARE = 0.3

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import pandas as pd
 
 from neuronscope.profiler.advice.subject import NOTABLE_SHARE, Diagnosis, Subject, power_of_two_at_most
-from neuronscope.runtime.compiler.training.update import UPDATE_OPS
+from neuronscope.runtime.ops import names_where
 from neuronscope.traces.settings.options import MAX_GRAD_ACCUM
 from neuronscope.traces.units import NS_PER_S, format_seconds, format_share, plural
 
@@ -48,7 +48,8 @@ def collectives(subject: Subject) -> Iterator[Diagnosis]:
 def weight_updates(subject: Subject) -> Iterator[Diagnosis]:
     """Suggest gradient accumulation, where updating the weights is a large part of a training step."""
     ops = subject.tables.ops
-    share = subject.time_share(ops[ops["op"].isin(UPDATE_OPS)])
+    is_update = ops["op"].isin(names_where(lambda entry: entry.is_update))
+    share = subject.time_share(ops[is_update])
     if share >= NOTABLE_SHARE:
         cause = "The optimizer and averaging the gradients take" if subject.options.dp > 1 else "The optimizer takes"
         yield Diagnosis(

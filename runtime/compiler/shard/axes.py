@@ -1,10 +1,8 @@
 """Find which slices of an operator's arguments give one slice of its result."""
 
 from neuronscope.runtime.ir.graph import Node
-from neuronscope.runtime.ops import names_where, operator_of
+from neuronscope.runtime.ops import operator_of
 from neuronscope.runtime.ops.axes import Axes
-
-PRODUCTS = names_where(lambda entry: entry.takes_weight)
 
 
 def argument_axes(node: Node, axis: int) -> Axes | None:

@@ -6,12 +6,13 @@ from typing import Literal
 from msgspec.structs import replace
 
 from neuronscope.runtime.ir.graph import FIXED_KINDS, Argument, Buffer, Graph, Node, View, flat_view
-from neuronscope.runtime.ops import names_where, operator_named
+from neuronscope.runtime.ops import operator_named
 from neuronscope.traces.settings.options import Options
 
-STATES = {name: operator_named(f"neuronscope.{name}").optimizer_states or 0 for name in ("adamw", "sgd", "momentum")}
+OPTIMIZER_STATES = {
+    name: operator_named(f"neuronscope.{name}").optimizer_states or 0 for name in ("adamw", "sgd", "momentum")
+}
 """This gives the number of tensors that each value of `--optimizer` keeps for each weight."""
-UPDATE_OPS = names_where(lambda entry: entry.is_update)
 
 
 def with_update(graph: Graph, gradients: dict[int, int], options: Options) -> Graph:
@@ -86,8 +87,10 @@ class _Update:
     def _optimizer_node(self, optimizer: str, weight: View, gradient: View, module: str) -> Node:
         arguments: dict[str, Argument] = {"self": weight, "grad": gradient}
         mutates = ["self"]
-        if STATES[optimizer]:
-            arguments["state"] = tuple(self._zeros_like(weight, "optimizer state") for _ in range(STATES[optimizer]))
+        if OPTIMIZER_STATES[optimizer]:
+            arguments["state"] = tuple(
+                self._zeros_like(weight, "optimizer state") for _ in range(OPTIMIZER_STATES[optimizer])
+            )
             mutates.append("state")
         return Node(f"neuronscope.{optimizer}", arguments, mutates=tuple(mutates), module=module)
 

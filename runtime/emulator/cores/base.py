@@ -17,6 +17,7 @@ from neuronscope.runtime.emulator.timing import Collective, EngineStep, KernelWo
 from neuronscope.runtime.emulator.traffic import kernel_traffic
 from neuronscope.runtime.hardware.device import Device
 from neuronscope.runtime.ir.graph import Graph, Node
+from neuronscope.runtime.ops import operator_of
 from neuronscope.traces.schema import HOST_ACTIVITIES
 from neuronscope.traces.settings.options import Options
 from neuronscope.traces.units import NS_PER_S, NS_PER_US
@@ -114,7 +115,7 @@ class Core(ABC):
 
     def send_ns(self, size_bytes: int, ranks: int) -> float:
         """Return how long one stage of `ranks` cores takes to send a buffer to the next."""
-        return link_ns("neuronscope.send", size_bytes, ranks, self.device)
+        return link_ns("send", size_bytes, ranks, self.device)
 
     def _device_work(self, stage: Stage, index: int, graph: Graph, options: Options) -> KernelWork:
         kernel = stage.kernels[index]
@@ -150,7 +151,9 @@ class Core(ABC):
     def _step_duration_ns(self, step: EngineStep, collective: Collective | None) -> int:
         device = self.device
         if collective:
-            return ceil(link_ns(collective.op, collective.size_bytes, collective.ranks, device, collective.cores_apart))
+            return ceil(
+                link_ns(collective.kind, collective.size_bytes, collective.ranks, device, collective.cores_apart)
+            )
         return ceil(step.ideal_ns + step.ns_per_stall_cycle * device.constants.tile_stall_cycles)
 
     def _time_fallback(self, fallback: HostFallback) -> Timing:
@@ -178,6 +181,8 @@ def _host_work(node: Node, fallback: HostFallback) -> KernelWork:
 def _collective_of(node: Node, graph: Graph, options: Options) -> Collective:
     """Find the group that an operator exchanges data in: the replicas for gradients, and otherwise a layer's ranks."""
     size_bytes = sum(graph.buffers[view.buffer].size_bytes for view in node.written)
-    if node.op == "neuronscope.average_gradients":
-        return Collective("neuronscope.all_reduce", size_bytes, ranks=options.dp, cores_apart=options.tp)
-    return Collective(node.op, size_bytes, ranks=options.tp)
+    entry = operator_of(node)
+    assert entry.collective is not None
+    if entry.among == "replicas":
+        return Collective(entry.collective, size_bytes, ranks=options.dp, cores_apart=options.tp)
+    return Collective(entry.collective, size_bytes, ranks=options.tp)

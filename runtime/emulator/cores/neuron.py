@@ -21,6 +21,7 @@ from neuronscope.runtime.emulator.timing import EngineStep
 from neuronscope.runtime.hardware.device import ARRAY_FLOPS_PER_CYCLE, ARRAY_SIZE
 from neuronscope.runtime.ir.graph import Graph, Node
 from neuronscope.runtime.ir.storage import FORMATS
+from neuronscope.runtime.ops import forward_operator_of, operator_of
 from neuronscope.runtime.ops.work import MOVES, ElementPass, Matmul, Routine, Step, ceil_div, computed_share
 from neuronscope.traces.errors import InputError
 from neuronscope.traces.settings.dtypes import SIZE_BYTES
@@ -84,7 +85,7 @@ class NeuronCore(Core):
         """List the steps that prepare a matmul's operands, and then the multiplication itself."""
         steps = []
         # The array needs the inner axis across its partitions. Weights and images lie so already; tokens do not.
-        if matmul.rows > 1 and "convolution" not in node.op:
+        if matmul.rows > 1 and forward_operator_of(node).family != "convolution":
             left_elements = matmul.count * matmul.rows * matmul.inner
             steps = self._transposing_steps(position, left_elements, matmul.dtype, share)
         cost = matmul_cost(self._padded_to_tile_depth(matmul))
@@ -196,7 +197,7 @@ def _lane_share(anchor: CountedNode) -> float:
 
     A convolution's result has one channel in each lane, so what follows it leaves lanes idle if channels are few.
     """
-    if "convolution" not in anchor.node.op or anchor.node.gradient:
+    if operator_of(anchor.node).family != "convolution" or anchor.node.gradient:
         return 1.0
     channels = anchor.node.output.shape[1]
     return channels / (ceil_div(channels, ARRAY_SIZE) * ARRAY_SIZE)

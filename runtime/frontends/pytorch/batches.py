@@ -3,9 +3,8 @@
 import torch
 
 from neuronscope.runtime.frontends.pytorch.builder import is_cache_path
-from neuronscope.runtime.ir.graph import Graph, Node, Tree
-from neuronscope.runtime.ops.attention import ATTENTION_OPS
-from neuronscope.runtime.ops.recurrent import RECURRENT_OPS
+from neuronscope.runtime.ir.graph import Graph, Tree
+from neuronscope.runtime.ops import operator_of
 from neuronscope.traces.errors import InputError
 
 MAX_ROUNDING_ERROR = 0.02
@@ -26,23 +25,12 @@ def leading_lengths(tensors: list[torch.Tensor], tree: Tree) -> tuple[int, ...]:
 def batch_of(lengths: tuple[int, ...], graph: Graph) -> int:
     """Return the first of the leading lengths, unless the model's first sequence layer shows that time comes first."""
     for node in graph.nodes:
-        steps_and_samples = _steps_and_samples(node)
+        rule = operator_of(node).steps_and_samples
+        steps_and_samples = rule(node) if rule else None
         if steps_and_samples:
             is_time_first = steps_and_samples == lengths
             return lengths[1] if is_time_first else lengths[0]
     return lengths[0]
-
-
-def _steps_and_samples(node: Node) -> tuple[int, ...] | None:
-    """Return the sequence length and the batch size of an attention or recurrent layer, or None for other nodes."""
-    if node.op in ATTENTION_OPS and len(node["query"].shape) == 4:
-        samples, _heads, steps, _width = node["query"].shape
-        return steps, samples
-    if node.op in (*RECURRENT_OPS, "aten.mkldnn_rnn_layer") and node.get("input"):
-        lengths = tuple(node["input"].shape[:2])
-        is_batch_first = node.op in RECURRENT_OPS and node["batch_first"]
-        return lengths[::-1] if is_batch_first else lengths
-    return None
 
 
 def check_divisible(

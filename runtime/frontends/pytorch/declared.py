@@ -8,7 +8,7 @@ import torch
 
 from neuronscope.runtime.fences.pytorch import OpInfo, map_tensors, operator_name, registered_operators
 from neuronscope.runtime.ir.graph import Declared
-from neuronscope.runtime.ops import rule_for
+from neuronscope.runtime.ops import operator_named
 from neuronscope.traces.errors import InputError, describe, unknown_name
 from neuronscope.traces.schema import ENGINES
 from neuronscope.traces.settings.declaration import parse_choice
@@ -40,7 +40,7 @@ def register_cost(op: Any, *, flops: Amount, bytes_moved: Amount | None = None, 
     if name not in known:
         own_operators_first = sorted(known, key=lambda other: (other.startswith("aten."), other))
         raise unknown_name("operator", name, own_operators_first)
-    if rule_for(name, is_pointwise=False):
+    if operator_named(name).work:
         raise InputError(f"{name} has a cost rule already. Wrap it in an operator of your own to give it another.")
     for what, amount in ("flops", flops), ("bytes_moved", bytes_moved or 0):
         if not callable(amount):

@@ -15,18 +15,9 @@ from neuronscope.runtime.executor.tensors import tensors_in
 from neuronscope.runtime.fences.pytorch import DispatchMode, in_backward_pass, in_jit_trace, is_higher_order, op_info
 from neuronscope.runtime.frontends.pytorch.declared import is_declared
 from neuronscope.runtime.frontends.pytorch.recording import Recording
+from neuronscope.runtime.ops import operator_named
 from neuronscope.traces.errors import CaptureError
 
-# The pieces of these composite operators would hide what they are, or would differ from one CPU to the next.
-_KEPT_WHOLE = frozenset(
-    f"aten.{name}"
-    for group in (
-        "linear matmul bilinear scaled_dot_product_attention lstm gru rnn_tanh rnn_relu",
-        "layer_norm rms_norm batch_norm group_norm instance_norm",
-        "max_pool1d max_pool2d max_pool3d one_hot embedding_bag isfinite",
-    )
-    for name in group.split()
-)
 # PyTorch reads these arguments' values in C++, where no operator shows it.
 _READ_IN_CPP = {
     "aten._pack_padded_sequence": "lengths",
@@ -75,7 +66,7 @@ class OperatorMode(DispatchMode):
             # This form makes one pass and keeps a mask of bytes, as an accelerator does.
             result, _mask = self.reenter(torch.native_dropout, *args)
             return result
-        if info.is_composite and info.name not in _KEPT_WHOLE and not is_declared(info.name):
+        if info.is_composite and not operator_named(info.name).is_kept_whole and not is_declared(info.name):
             return self.expand(func, args, kwargs)
         if info.name in _MADE_PHYSICAL and not recording.watching:
             return self.reenter(_MADE_PHYSICAL[info.name], *args)

@@ -11,7 +11,7 @@ import torch
 from msgspec.structs import replace
 
 from neuronscope.runtime.compiler.dead_code import drop_dead_code
-from neuronscope.runtime.compiler.training.update import STATES
+from neuronscope.runtime.compiler.training.update import OPTIMIZER_STATES
 from neuronscope.runtime.frontends.pytorch.builder import GraphBuilder
 from neuronscope.runtime.frontends.pytorch.function_mode import RECORDING_KEY
 from neuronscope.runtime.frontends.pytorch.recording import Recording
@@ -166,5 +166,5 @@ def optimizer_name(optimizer: torch.optim.Optimizer) -> str:
         weight = max(optimizer.state, key=lambda tensor: tensor.numel())
         tensors = [item for item in optimizer.state[weight].values() if isinstance(item, torch.Tensor)]
         state_count = len([tensor for tensor in tensors if tensor.shape == weight.shape])
-    candidates = [name for name, count in STATES.items() if count <= state_count]
-    return max(candidates, key=lambda name: STATES[name])
+    candidates = [name for name, count in OPTIMIZER_STATES.items() if count <= state_count]
+    return max(candidates, key=lambda name: OPTIMIZER_STATES[name])

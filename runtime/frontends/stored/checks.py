@@ -6,7 +6,7 @@ from math import isfinite, prod
 from neuronscope.runtime.executor.arguments import decode_scalar
 from neuronscope.runtime.fences.pytorch import argument_types, find_operator
 from neuronscope.runtime.ir.graph import FIXED_KINDS, Argument, Buffer, Graph, Node, Scalar, Symbol, Tree, View
-from neuronscope.runtime.ops import work_of
+from neuronscope.runtime.ops import operator_of, work_of
 from neuronscope.traces.errors import DamageError, FileError, NeuronscopeError, describe
 from neuronscope.traces.files import PathLike
 from neuronscope.traces.settings.dtypes import NARROW_FLOATS, SIZE_BYTES
@@ -58,7 +58,7 @@ def _why_not_storable(node: Node) -> str | None:
         and _WORD_BUT_NOT_DUNDER.fullmatch(node.overload)
     )
     is_internal = _NOT_COMPUTING.match(name) if namespace == "aten" else _INTERNAL_NAMESPACE.match(namespace)
-    if node.gradient or not has_plain_name or (is_internal and node.op != "neuronscope.digest"):
+    if node.gradient or not has_plain_name or (is_internal and operator_of(node).family != "guard"):
         return "which is not such an operator"
     return None
 

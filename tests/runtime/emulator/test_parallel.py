@@ -90,17 +90,17 @@ def test_too_many_cores_names_an_instance_that_has_them():
     ("size_bytes", "measured_us"), [(1024, 58), (4 * 2**20, 107), (64 * 2**20, 1214), (2**30, 18_930)]
 )
 def test_two_cores_on_one_chip_match_the_published_all_reduce(size_bytes, measured_us):
-    assert link_ns("neuronscope.all_reduce", size_bytes, 2, find_device("trn1.2xlarge")) / 1000 == pytest.approx(
+    assert link_ns("all_reduce", size_bytes, 2, find_device("trn1.2xlarge")) / 1000 == pytest.approx(
         measured_us, rel=0.25
     )
 
 
 def test_a_torus_beats_a_ring_and_a_gather_moves_half_as_much():
     ring, torus = find_device("inf2.48xlarge"), find_device("trn1.32xlarge")
-    reduce_ns = link_ns("neuronscope.all_reduce", 2**30, 24, ring)
+    reduce_ns = link_ns("all_reduce", 2**30, 24, ring)
 
-    assert link_ns("neuronscope.all_reduce", 2**30, 32, torus) < reduce_ns
-    assert link_ns("neuronscope.all_gather", 2**30, 24, ring) == pytest.approx(reduce_ns / 2, rel=0.01)
+    assert link_ns("all_reduce", 2**30, 32, torus) < reduce_ns
+    assert link_ns("all_gather", 2**30, 24, ring) == pytest.approx(reduce_ns / 2, rel=0.01)
 
 
 def test_prefill_gives_the_last_logits_and_decode_reads_the_whole_cache(cli, tmp_path):

@@ -23,7 +23,7 @@ from neuronscope.traces.live.snapshots import OperatorGroup
 from neuronscope.traces.store import load_trace
 from neuronscope.viewer.top.explorer import Explorer
 from neuronscope.viewer.top.live_app import LiveApp
-from neuronscope.viewer.top.panels import plain_report
+from neuronscope.viewer.top.plain_report import plain_report
 from neuronscope.viewer.top.prometheus import Exporter
 
 GIB = 2**30

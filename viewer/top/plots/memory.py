@@ -5,7 +5,7 @@ import pandas as pd
 from rich.text import Text
 
 from neuronscope.profiler.analysis.memory import memory_curve
-from neuronscope.profiler.analysis.tables import ProgramTables
+from neuronscope.profiler.analysis.program import ProgramTables
 from neuronscope.traces.units import format_bytes
 from neuronscope.viewer.top.plots.canvas import MARGIN, Canvas, time_axis
 from neuronscope.viewer.wording.labels import MEMORY_COLOURS

@@ -6,8 +6,9 @@ from typing import Any
 
 from rich.text import Text
 
+from neuronscope.profiler.analysis.program import ProgramTables
+from neuronscope.profiler.analysis.records import records_of
 from neuronscope.profiler.analysis.roofline import roofline_points, roofs
-from neuronscope.profiler.analysis.tables import ProgramTables, records_of
 from neuronscope.traces.units import format_bandwidth, format_flops, format_number, format_seconds
 from neuronscope.viewer.terminal.blocks import plain, shorten
 from neuronscope.viewer.top.plots.canvas import MARGIN, Canvas, horizontal_axis

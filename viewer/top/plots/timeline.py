@@ -4,7 +4,8 @@ import numpy as np
 from numpy.typing import NDArray
 from rich.text import Text
 
-from neuronscope.profiler.analysis.tables import ProgramTables, records_of
+from neuronscope.profiler.analysis.program import ProgramTables
+from neuronscope.profiler.analysis.records import records_of
 from neuronscope.profiler.analysis.utilization import busy_until_ns
 from neuronscope.traces.schema import LANES
 from neuronscope.traces.units import format_share
