@@ -2,15 +2,46 @@
 
 from neuronscope.traces.units import UNKNOWN, format_number, is_unknown
 
-# These come from Okabe and Ito's palette for colour-blind readers. Each is legible on white and on black.
-CAUSE_COLOURS = {
-    "compute": "#E69F00",
+# A bound is the roofline's verdict. The first three colours come from Okabe and Ito's palette for colour-blind readers.
+# Time on the host and overhead have no place on the roofline, and go by their limiter's word and colour.
+BOUND_COLOURS = {
     "memory": "#2B8FD0",
+    "compute": "#E69F00",
     "communication": "#CC79A7",
+    "host": "#96694A",
     "overhead": "#8C8C8C",
+    "idle": "#B4B4B4",
     "unclassified": "#A89F7C",
 }
-# These are listed from the bottom of a stack up. None is a cause's colour, and neighbours differ in lightness too.
+BOUND_NAMES = {
+    "memory": "memory-bound",
+    "compute": "compute-bound",
+    "communication": "communication",
+    "host": "on the host",
+    "overhead": "overhead",
+    "idle": "idle",
+    "unclassified": "unclassified",
+}
+# A limiter is the hardware that was waited for, and so is a lane of the timeline. The engines are shades of green.
+LIMITER_COLOURS = {
+    "tensor": "#17876A",
+    "vector": "#7DB83A",
+    "scalar": "#5CC9B4",
+    "gpsimd": "#6B7A1E",
+    "kernels": BOUND_COLOURS["unclassified"],
+    "dma": "#8266D4",
+    "link": "#CF4A40",
+    "host": BOUND_COLOURS["host"],
+    "overhead": BOUND_COLOURS["overhead"],
+    "idle": BOUND_COLOURS["idle"],
+    "unclassified": BOUND_COLOURS["unclassified"],
+}
+BOUND_LEGEND = "The bound is the roofline's verdict: an operator's FLOP/byte against its engine's ridge."
+LIMITER_LEGEND = "The limiter is the hardware that the time was spent waiting for."
+CAUSE_COLOURS = {
+    cause: BOUND_COLOURS[cause] for cause in ("compute", "memory", "communication", "overhead", "unclassified")
+}
+# These are listed from the bottom of a stack up. None is a bound's colour, and neighbours differ in lightness too.
 MEMORY_COLOURS = {
     "weights": "#5d6b98",
     "optimizer state": "#9fb0e0",
@@ -60,6 +91,10 @@ def describe_module(module: str | None) -> str:
 
 def describe_limiter(limiter: str | None) -> str:
     return LANE_NAMES.get(limiter, limiter) if limiter else UNKNOWN
+
+
+def limiter_colour(limiter: str | None) -> str:
+    return LIMITER_COLOURS[limiter or "unclassified"]
 
 
 def describe_bound(bound: str | None, limiter: str | None) -> str:
