@@ -9,11 +9,25 @@ import pyarrow.compute as pc
 
 from neuronscope.traces.errors import DamageError
 from neuronscope.traces.notes import encode_note
-from neuronscope.traces.schema import COUNT_COLUMNS, ENGINES, LANES, ProgramRecord, Trace
+from neuronscope.traces.schema import (
+    COUNT_COLUMNS,
+    ENGINES,
+    LANES,
+    OPTIONAL_TEXT_COLUMNS,
+    STEP_PARTS,
+    ProgramRecord,
+    Trace,
+)
 
 MAX_FIGURE = 2**62
-_MAY_BE_NULL = {*COUNT_COLUMNS, "source", "shapes", "dtype", "limiter", "engine", "engine_dtype", "host_reason"}
-_CHOICES = {"lane": LANES, "limiter": (*LANES, "overhead"), "engine": ENGINES, "space": ("hbm", "sbuf")}
+_MAY_BE_NULL = {*COUNT_COLUMNS, *OPTIONAL_TEXT_COLUMNS}
+_CHOICES = {
+    "lane": LANES,
+    "limiter": (*LANES, "overhead"),
+    "engine": ENGINES,
+    "space": ("hbm", "sbuf"),
+    "step_part": STEP_PARTS,
+}
 _UNBOUNDED_FIELDS = ("debugging", "error")
 """In these fields, a tensor's values and a cosine may be negative, and a type's limit or an error may be huge."""
 
@@ -26,7 +40,7 @@ def check_trace(trace: Trace) -> None:
         _check_table(name, table, len(manifest.programs))
     _require(manifest.programs, "it has no program")
 
-    ops = trace.tables["ops"].select(["row", "time_ns", "limiter"])
+    ops = trace.tables["ops"].select(["row", "stage", "time_ns", "limiter"])
     op_rows = trace.rows_by_program["ops"]
     for record, rows in zip(manifest.programs, op_rows, strict=True):
         is_emulated = record.measured is None
@@ -76,7 +90,10 @@ def _check_table(name: str, table: pa.Table, programs: int) -> None:
 def _check_record(record: ProgramRecord, ops: pa.Table) -> None:
     is_numbered = len(ops) > 0 and np.array_equal(ops["row"], np.arange(len(ops)))
     _require(is_numbered, "its operators are not numbered in order")
-    _require(pc.sum(ops["time_ns"]).as_py() == record.device_ns, "its operators' times do not add up")
+    _require(pc.max(ops["stage"]).as_py() < record.stages, "an operator has no stage")
+    # A pipeline's stages work at once, so only each stage's own time is within the device's.
+    stage_times_ns = ops.group_by("stage").aggregate([("time_ns", "sum")])["time_ns_sum"].to_pylist()
+    _require(max(stage_times_ns) <= record.device_ns <= sum(stage_times_ns), "its operators' times do not add up")
     has_cores = min(record.ranks, record.stages, record.replicas) > 0
     _require(has_cores and record.latency_ns < MAX_FIGURE, "a count is out of range")
     if record.measured is None:

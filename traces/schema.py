@@ -16,11 +16,12 @@ from neuronscope.traces.settings.options import Options
 from neuronscope.traces.settings.workload import Workload
 from neuronscope.traces.units import NS_PER_S
 
-FORMAT = 1
+FORMAT = 2
 OVERHEAD_ROW = "(overhead)"
 ENGINES = ("tensor", "vector", "scalar", "gpsimd")
 WHOLE_GRAPH_ROW = "(whole graph)"
 LANES = (*ENGINES, "kernels", "dma", "link", "host")
+STEP_PARTS = ("forward", "backward", "optimizer", "collective")
 HOST_ACTIVITIES = ("copy to host", "compute", "copy to device", "launch")
 
 
@@ -112,6 +113,13 @@ class ProgramRecord(Struct, frozen=True, kw_only=True):
     """The findings are None where none were looked for."""
     precision: Precision | None = None
     measured: Measured | None = None
+    has_critical_path_times: bool = False
+    """The rows of a pipeline that was recorded in format 1 hold only their time on the critical path."""
+
+    @property
+    def concurrent_stages(self) -> int:
+        """The operators' times are spread over this many stages, each of which has the device's whole time."""
+        return 1 if self.has_critical_path_times else self.stages
 
     @property
     def knows_host(self) -> bool:
@@ -200,13 +208,14 @@ def _columns(*, text: Sequence[str] = (), whole: Sequence[str] = (), flag: Seque
 
 
 _FLOP_COLUMNS = ("model_flops", "flops", "engine_flops", "tensor_flops", "padded_flops")
-_BYTE_COLUMNS = ("min_bytes", "hbm_bytes", "weight_bytes", "spill_bytes", "written_bytes")
+_BYTE_COLUMNS = ("min_bytes", "hbm_bytes", "weight_bytes", "cache_bytes", "spill_bytes", "written_bytes")
 COUNT_COLUMNS = _FLOP_COLUMNS + _BYTE_COLUMNS
+OPTIONAL_TEXT_COLUMNS = ("source", "shapes", "dtype", "limiter", "engine", "engine_dtype", "host_reason", "step_part")
 
 # docs/formats.md describes each column.
 TABLES: dict[str, pa.Schema] = {
     "ops": _columns(
-        text=["op", "module", "source", "shapes", "dtype", "limiter", "engine", "engine_dtype", "host_reason"],
+        text=["op", "module", *OPTIONAL_TEXT_COLUMNS],
         whole=["row", "kernel", "stage", "ranks", *COUNT_COLUMNS, "start_ns", "duration_ns", "time_ns"],
         flag=["modelled"],
     ),

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from neuronscope.traces.checks import check_trace
 from neuronscope.traces.errors import FileError
 from neuronscope.traces.files import MANIFEST, PathLike, as_damage, member, open_container, read_member, replace_file
+from neuronscope.traces.migration import ADDED_IN_FORMAT_2, from_format_1
 from neuronscope.traces.notes import encode_note
 from neuronscope.traces.schema import FORMAT, TABLES, Manifest, Trace
 from neuronscope.traces.units import GIB
@@ -31,7 +32,7 @@ def parquet_bytes(table: pa.Table) -> bytes:
 
 
 def _stored_manifest(manifest: Manifest) -> bytes:
-    """Encode a manifest. Format 1 holds the unknown options and workload of a measurement as empty objects."""
+    """Encode a manifest. The unknown options and workload of a measurement are stored as empty objects."""
     document = msgspec.to_builtins(manifest, enc_hook=encode_note)
     for program in document["programs"]:
         program["options"] = program["options"] or {}
@@ -73,11 +74,15 @@ def read_parquet(source: Any, name: str, columns: Sequence[str] | None = None) -
     return file.read(columns)
 
 
-def _read_table(archive: zipfile.ZipFile, name: str, path: PathLike) -> pa.Table:
+def _read_table(archive: zipfile.ZipFile, name: str, path: PathLike, absent: Sequence[str]) -> pa.Table:
+    """Read one table. Those of its columns that are `absent` from the file's format are left empty."""
     schema = TABLES[name]
     stored = read_member(archive, f"{name}.parquet")
     with as_damage(*_PARQUET_ERRORS):
         table = read_parquet(pa.BufferReader(stored), f"{name} of {path}", schema.names)
+        for column in schema.names:
+            if column in absent:
+                table = table.append_column(column, pa.nulls(len(table)))
         table = table.select(schema.names).cast(schema)
         table.validate(full=True)  # Reading alone does not check that text is UTF-8.
     return table
@@ -86,7 +91,9 @@ def _read_table(archive: zipfile.ZipFile, name: str, path: PathLike) -> pa.Table
 def load_trace(path: PathLike) -> Trace:
     """Read a `.nstrace` file, and check that its content is consistent."""
     with open_container(path, "nstrace", FORMAT, Manifest) as (manifest, archive):
-        tables = {name: _read_table(archive, name, path) for name in TABLES}
-        trace = Trace(_loaded_manifest(manifest), tables)
+        is_format_1 = manifest.format == 1
+        absent = ADDED_IN_FORMAT_2 if is_format_1 else ()
+        tables = {name: _read_table(archive, name, path, absent) for name in TABLES}
+        trace = Trace(replace(_loaded_manifest(manifest), format=FORMAT), tables)
         check_trace(trace)
-        return trace
+        return from_format_1(trace) if is_format_1 else trace

@@ -51,7 +51,7 @@ class Subject:
 
     def time_share(self, rows: pd.DataFrame) -> float:
         """Return the share of the latency that these operators take."""
-        return float(rows["time_s"].sum() / self.tables.whole_s)
+        return self.tables.share_of_latency(float(rows["time_s"].sum()))
 
     def dma_share(self, bytes_column: str) -> float:
         """Return the share of the latency that is spent waiting for one kind of traffic, such as "weight_bytes".
@@ -61,7 +61,7 @@ class Subject:
         rows = self.tables.ops.query("limiter == 'dma'")
         kernels = rows.groupby("kernel")
         traffic_shares = kernels[bytes_column].transform("sum") / kernels["hbm_bytes"].transform("sum")
-        return float((rows["time_s"] * traffic_shares).sum() / self.tables.whole_s)
+        return self.tables.share_of_latency(float((rows["time_s"] * traffic_shares).sum()))
 
     def fitting_batch(self, wanted: int) -> int:
         """Return `wanted` in whole microbatches if it seems to fit in memory.

@@ -121,5 +121,5 @@ def slowest_types(program: ProgramTables, limit: int) -> list[TypeTime]:
         total_s = row.sum()
         if total_s:
             by_cause_s = {cause: time_s for cause, time_s in row.items() if time_s}
-            found.append(TypeTime(op, total_s, program.share_of_device_time(total_s), by_cause_s))
+            found.append(TypeTime(op, total_s, program.share_of_work(total_s), by_cause_s))
     return found

@@ -28,6 +28,9 @@ PUBLIC_COLUMNS = [
     "start_s",
     "duration_s",
     "time_s",
+    "roof_flops",
+    "fused_into",
+    "step_part",
 ]
 CAUSES = ("compute", "memory", "communication", "overhead")
 UNCLASSIFIED = "unclassified"
@@ -48,7 +51,11 @@ def is_whole_graph(ops: pd.DataFrame) -> bool:
 def operator_table(ops: pd.DataFrame, program: ProgramRecord) -> pd.DataFrame:
     """Add to one program's stored rows the columns that follow from them."""
     is_counted = ops["engine_flops"].notna() & ops["modelled"] & (ops["op"] != OVERHEAD_ROW)
-    intensity = _kernel_intensity(ops, program).where(is_counted)
+    # PyTorch's profiler counts no traffic, so there the least that an operator must move stands in.
+    is_from_pytorch = program.measured is not None and program.measured.tool == "pytorch"
+    roof_bytes = ops["min_bytes"] if is_from_pytorch else ops["hbm_bytes"]
+    roof_flops = ops["engine_flops"].astype("Int64").where(ops["modelled"] & (ops["limiter"] != "host"))
+    intensity = (roof_flops.astype(float) / roof_bytes.astype(float)).where(is_counted & (roof_bytes.astype(float) > 0))
     ridge = _ridge(ops, program.hardware)
 
     has_bound = is_counted
@@ -59,6 +66,9 @@ def operator_table(ops: pd.DataFrame, program: ProgramRecord) -> pd.DataFrame:
     ops = ops.assign(
         folded=fold_modules(ops),
         program=program.name,
+        roof_flops=roof_flops,
+        roof_bytes=roof_bytes,
+        fused_into=None if program.measured else _fused_into(ops),
         intensity=intensity,
         ridge=ridge,
         bound=bound,
@@ -67,18 +77,17 @@ def operator_table(ops: pd.DataFrame, program: ProgramRecord) -> pd.DataFrame:
         duration_s=ops["duration_ns"].astype(float) / NS_PER_S,
         time_s=ops["time_ns"].astype(float) / NS_PER_S,
     )
-    like_operators = ops.groupby(["op", "folded", "shapes", "bound"], dropna=False, sort=False)
+    like_operators = ops.groupby(
+        ["op", "folded", "shapes", "bound", "fused_into", "step_part"], dropna=False, sort=False
+    )
     return ops.assign(group=like_operators.ngroup())
 
 
-def _kernel_intensity(ops: pd.DataFrame, program: ProgramRecord) -> pd.Series:
-    """Return the FLOP/byte of each operator's kernel. It is unknown where the kernel moves no bytes."""
-    # PyTorch's profiler counts no traffic, so there the least that an operator must move stands in.
-    is_from_pytorch = program.measured is not None and program.measured.tool == "pytorch"
-    traffic_bytes = ops["min_bytes"] if is_from_pytorch else ops["hbm_bytes"]
-    kernel_bytes = traffic_bytes.astype(float).groupby(ops["kernel"]).transform("sum")
-    kernel_flops = ops["engine_flops"].astype(float).groupby(ops["kernel"]).transform("sum")
-    return (kernel_flops / kernel_bytes).where(kernel_bytes > 0)
+def _fused_into(ops: pd.DataFrame) -> pd.Series:
+    """Name the leader of each operator's kernel, except for that leader: its first matmul, or its first operator."""
+    is_matmul = ops["engine"] == "tensor"
+    leaders = is_matmul.groupby(ops["kernel"]).transform("idxmax")
+    return leaders.map(ops["op"]).where(leaders != ops.index)
 
 
 def _ridge(ops: pd.DataFrame, hardware: Hardware) -> pd.Series:

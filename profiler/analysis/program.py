@@ -9,9 +9,16 @@ import pyarrow as pa
 from neuronscope.profiler.analysis.debugging import Support, support_of
 from neuronscope.profiler.analysis.memory import Peak, group_by_layer, peak_memory
 from neuronscope.profiler.analysis.operators import is_whole_graph, operator_groups, operator_table
+from neuronscope.profiler.analysis.stages import (
+    StageFigures,
+    bubble_ns,
+    stage_figures,
+    step_part_spans,
+    step_part_times_s,
+)
 from neuronscope.profiler.analysis.summary import Summary, summarize
 from neuronscope.profiler.analysis.utilization import utilization
-from neuronscope.traces.schema import Trace
+from neuronscope.traces.schema import LANES, Trace
 from neuronscope.traces.units import NS_PER_S
 
 
@@ -103,8 +110,45 @@ class ProgramTables:
     def share_of_whole(self, time_s: float) -> float:
         return time_s / self.whole_s
 
-    def share_of_device_time(self, time_s: float) -> float:
-        return time_s / self.summary.device_time_s
+    @cached_property
+    def work_s(self) -> float:
+        """This is the time of all the rows. It exceeds the device's time where a pipeline's stages work at once."""
+        return int(self.ops["time_ns"].sum()) / NS_PER_S
+
+    def share_of_work(self, rows_s: float) -> float:
+        """Return the share that some rows have of the time of all the rows."""
+        return rows_s / self.work_s
+
+    def share_of_latency(self, rows_s: float) -> float:
+        """Return the share of the whole time that a core spends on some rows, averaged over the stages."""
+        return self.share_of_whole(rows_s / self.record.concurrent_stages)
+
+    @cached_property
+    def bubble_s(self) -> float:
+        """A pipeline's stage is idle for this long, on average."""
+        return bubble_ns(self.record, self.ops) / NS_PER_S
+
+    @cached_property
+    def stages(self) -> list[StageFigures]:
+        return stage_figures(self.record, self.ops, self.buffers)
+
+    @cached_property
+    def step_parts(self) -> dict[str, float]:
+        """Each part of a training step takes this many seconds."""
+        return step_part_times_s(self.ops)
+
+    @cached_property
+    def step_part_spans(self) -> pd.DataFrame:
+        return step_part_spans(self.ops, self.intervals)
+
+    @cached_property
+    def lane_busy_ns(self) -> pd.DataFrame:
+        """Each operator keeps each lane busy for this long. The rows are those of `ops`, and the columns are lanes."""
+        intervals = self.intervals
+        lengths_ns = intervals["end_ns"] - intervals["start_ns"]
+        busy_ns = lengths_ns.groupby([intervals["row"], intervals["lane"]]).sum().unstack(fill_value=0)
+        lanes = [lane for lane in LANES if lane in busy_ns.columns]
+        return busy_ns.reindex(index=self.ops.index, columns=lanes, fill_value=0)
 
     @cached_property
     def matmul_dtypes(self) -> list[str]:
@@ -126,10 +170,9 @@ class ProgramTables:
         matmuls = self.ops.query("model_flops > 0 and weight_bytes > 0 and engine == 'tensor'")
         if matmuls.empty:
             return None
-        traffic_bytes = self.ops.loc[self.ops["kernel"].isin(matmuls["kernel"]), "hbm_bytes"].sum()
         largest = matmuls["tensor_flops"].idxmax()
         return WeightMatmuls(
-            intensity=float(matmuls["tensor_flops"].sum() / traffic_bytes),
+            intensity=float(matmuls["tensor_flops"].sum() / matmuls["hbm_bytes"].sum()),
             ridge=float(matmuls.loc[largest, "ridge"]),
         )
 

@@ -1,4 +1,4 @@
-"""Where each kernel lies under its roof."""
+"""Where each operator lies under its roof."""
 
 import pandas as pd
 
@@ -7,42 +7,27 @@ from neuronscope.traces.units import NS_PER_S
 
 
 def roofline_points(program: ProgramTables) -> pd.DataFrame:
-    """Return the groups that do arithmetic, with the rate that their kernel's busiest engine attained."""
+    """Return the groups that do arithmetic, with the rate that each attained on its own engine."""
     groups = program.groups
-    points = groups[groups["ridge"].notna() & (groups["total_s"] > 0)]
-    if program.record.measured:
-        points = points.assign(flops_per_s=points["kernel"].map(_measured_rates(program)))
-        return points[points["bound"].notna() & (points["flops_per_s"] > 0)]
-    points = points.assign(flops_per_s=points["kernel"].map(_emulated_rates(program)))
-    return points.dropna(subset="flops_per_s")
+    points = groups[groups["ridge"].notna() & groups["bound"].notna() & (groups["total_s"] > 0)]
+    rates = program.ops["roof_flops"].astype(float) / _running_ns(program).where(lambda ns: ns > 0) * NS_PER_S
+    points = points.assign(flops_per_s=points["row"].map(rates))
+    return points[points["flops_per_s"] > 0]
 
 
-def _measured_rates(program: ProgramTables) -> pd.Series:
-    """Return each kernel's FLOP/s. A measured kernel ran for as long as its busiest lane was at work on it."""
-    ops, intervals = program.ops, program.intervals
-    lengths_ns = intervals["end_ns"] - intervals["start_ns"]
-    busy_ns = lengths_ns.groupby(intervals["row"]).sum().reindex(ops.index).fillna(ops["time_ns"])
-    kernel_ns = busy_ns.groupby(ops["kernel"]).max()
-    kernel_flops = ops["engine_flops"].astype(float).groupby(ops["kernel"]).sum()
-    return kernel_flops / kernel_ns * NS_PER_S
+def _running_ns(program: ProgramTables) -> pd.Series:
+    """Return how long each operator ran.
 
-
-def _emulated_rates(program: ProgramTables) -> pd.Series:
-    """Return each kernel's FLOP/s.
-
-    A kernel's time here includes its prefetched transfers, or it could seem to beat the memory roof.
+    That is more than its `time_ns` where its work hid behind another's, as prefetched weights do. Without the hidden
+    part, it could seem to beat its roof.
     """
     ops = program.ops
-    intervals = program.intervals.assign(
-        kernel=program.intervals["row"].map(ops["kernel"]),
-        length_ns=program.intervals["end_ns"] - program.intervals["start_ns"],
-    )
-    dma_ns = intervals[intervals["lane"] == "dma"].groupby("kernel")["length_ns"].sum()
-    runs = intervals[intervals["activity"] != "prefetch weights"].groupby(["kernel", "microbatch"])
-    span_ns = (runs["end_ns"].max() - runs["start_ns"].min()).groupby("kernel").sum()
-    kernel_ns = pd.concat([dma_ns, span_ns], axis=1).max(axis=1)
-    kernel_flops = ops.groupby("kernel")["engine_flops"].sum()
-    return kernel_flops / kernel_ns * NS_PER_S
+    times_ns = [ops["time_ns"], program.lane_busy_ns]
+    bandwidth_bytes_per_s = program.record.hardware.bandwidth_bytes_per_s
+    if bandwidth_bytes_per_s and not program.record.measured:
+        # A prefetch is listed under one operator of its kernel, although it may carry the weights of several.
+        times_ns.append(ops["hbm_bytes"] / bandwidth_bytes_per_s * NS_PER_S)
+    return pd.concat(times_ns, axis=1).max(axis=1).astype(float)
 
 
 def roofs(program: ProgramTables, points: pd.DataFrame) -> pd.DataFrame:

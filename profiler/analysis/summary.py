@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import pandas as pd
 
 from neuronscope.profiler.analysis.operators import CAUSES, UNCLASSIFIED, is_whole_graph
+from neuronscope.profiler.analysis.stages import bubble_ns
 from neuronscope.traces.schema import Hardware, ProgramRecord
 from neuronscope.traces.units import NS_PER_S
 
@@ -70,8 +71,10 @@ def summarize(program: ProgramRecord, ops: pd.DataFrame, peak_memory_bytes: int)
 
 def _time_by_cause_s(program: ProgramRecord, ops: pd.DataFrame) -> dict[str, float | None]:
     """Total the time by cause. A cause without time is unknown, and not zero, if unclassified time may hide it."""
-    times_ns = dict.fromkeys(CAUSES, 0) | ops.groupby("cause")["time_ns"].sum().to_dict()
-    times_ns["overhead"] += program.host_ns
+    # A pipeline's causes are averaged over its stages, whose idle time counts as overhead.
+    mean_ns = ops.groupby("cause")["time_ns"].sum() / program.concurrent_stages
+    times_ns: dict[str, float] = dict.fromkeys(CAUSES, 0.0) | mean_ns.to_dict()
+    times_ns["overhead"] += program.host_ns + bubble_ns(program, ops)
 
     may_be_hidden: tuple[str, ...] = ()
     if is_whole_graph(ops):
@@ -82,7 +85,7 @@ def _time_by_cause_s(program: ProgramRecord, ops: pd.DataFrame) -> dict[str, flo
     times_s: dict[str, float | None] = {}
     for cause, time_ns in times_ns.items():
         is_unknown = not time_ns and cause in may_be_hidden
-        times_s[cause] = None if is_unknown else int(time_ns) / NS_PER_S
+        times_s[cause] = None if is_unknown else time_ns / NS_PER_S
     return times_s
 
 

@@ -23,6 +23,8 @@ class Execution(Struct, frozen=True, kw_only=True):
     looped_kernels: int | None
     """With accumulated gradients, this many kernels run at each of those starts. The rest follow only the last."""
     device_ns: int
+    busy_ns: list[int]
+    """Each stage is busy for this long. The first one's time has the device's start, and the last one's its finish."""
     queued_ns: int | None
     """With calls queued, one completes this often. It is None where each call needs the last one's result."""
     launch_ns: int
@@ -53,24 +55,27 @@ def schedule_execution(program: Program, works: list[list[KernelWork]], device: 
         for stage_works, stage in zip(works, program.stages, strict=True)
     ]
 
-    slowest_stage_ns = max(schedule.duration_ns for schedule in schedules)
+    busy_ns = [schedule.duration_ns * options.microbatches for schedule in schedules]
     if looped_kernels:
         gap_ns = round(device.constants.kernel_gap_us * NS_PER_US)
         loop_ns = schedules[0].slots[looped_kernels - 1].end_ns + gap_ns
         starts_ns = [[core.start_ns + loop_ns * repeat for repeat in range(options.grad_accum)]]
-        slowest_stage_ns += loop_ns * (options.grad_accum - 1)
-        end_ns = core.start_ns + slowest_stage_ns
+        busy_ns[0] += loop_ns * (options.grad_accum - 1)
+        end_ns = core.start_ns + busy_ns[0]
     else:
         starts_ns = _pipeline_starts_ns(schedules, options.microbatches, core.start_ns)
         end_ns = starts_ns[-1][-1] + schedules[-1].duration_ns
 
-    queued_ns = core.start_ns + slowest_stage_ns * options.microbatches + core.finish_ns
+    queued_ns = core.start_ns + max(busy_ns) + core.finish_ns
+    busy_ns[0] += core.start_ns
+    busy_ns[-1] += core.finish_ns
     input_bytes = sum(buffer.size_bytes for buffer in graph.buffers if buffer.kind == "input")
     return Execution(
         schedules=schedules,
         starts_ns=starts_ns,
         looped_kernels=looped_kernels,
         device_ns=end_ns + core.finish_ns,
+        busy_ns=busy_ns,
         queued_ns=None if graph.workload.phase == "decode" else queued_ns,
         launch_ns=round(device.constants.launch_us * NS_PER_US),
         input_copy_ns=copy_ns(input_bytes * options.microbatches * options.grad_accum, device),

@@ -1,6 +1,6 @@
 """The trace's `ops` table: each operator's work, and its part of the time. docs/formats.md describes the columns."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -8,7 +8,7 @@ from neuronscope.runtime.compiler.fuse import CountedNode, Kernel
 from neuronscope.runtime.compiler.program import Program
 from neuronscope.runtime.emulator.critical_path import Blame, blame_kernels
 from neuronscope.runtime.emulator.execution import Execution
-from neuronscope.runtime.emulator.timing import KernelWork, Timing
+from neuronscope.runtime.emulator.timing import EngineStep, KernelWork, Timing
 from neuronscope.runtime.ir.graph import Node
 from neuronscope.runtime.ops.work import is_multiplication, split
 from neuronscope.traces.schema import COUNT_COLUMNS, OVERHEAD_ROW
@@ -22,15 +22,11 @@ def operator_rows(program: Program, stage: int, works: Sequence[KernelWork], exe
     schedule = execution.schedules[stage]
     kernels = program.stages[stage].kernels
     first_kernel = sum(len(earlier.kernels) for earlier in program.stages[:stage])
-    stage_durations_ns = [each.duration_ns for each in execution.schedules]
-    is_slowest_stage = stage == stage_durations_ns.index(max(stage_durations_ns))
+    is_training = program.graph.workload.phase == "train"
     blames = blame_kernels(schedule)
 
     for index, (kernel, work, slot) in enumerate(zip(kernels, works, schedule.slots, strict=True)):
         starts_ns = execution.starts_of(stage, index)
-        repeats = len(starts_ns)
-        # The critical path runs through every stage once, and through the slowest for every microbatch.
-        critical_repeats = repeats if is_slowest_stage else 1
         place = {
             "kernel": first_kernel + index,
             "stage": stage,
@@ -38,43 +34,44 @@ def operator_rows(program: Program, stage: int, works: Sequence[KernelWork], exe
             "start_ns": starts_ns[0] + slot.start_ns,
             "duration_ns": starts_ns[-1] - starts_ns[0] + slot.end_ns - slot.start_ns,
         }
-        for row in _kernel_rows(kernel, work, slot.timing, blames[index], repeats, critical_repeats):
-            yield row | place
+        rows = _kernel_rows(kernel, work, slot.timing, blames[index], repeats=len(starts_ns))
+        for operator, row in zip(kernel, rows, strict=True):
+            yield row | place | {"step_part": _step_part(operator) if is_training else None}
 
 
-def overhead_row(ops: list[Row], device_ns: int, ranks: int) -> Row:
-    """Make the row for the time that no operator has: the device's start and finish, and the gaps between kernels."""
+def overhead_row(ops: list[Row], stage: int, execution: Execution, ranks: int) -> Row:
+    """Make the row for the time in which a stage is busy outside its operators. The caller numbers its kernel."""
+    operators_ns = sum(row["time_ns"] for row in ops if row["stage"] == stage)
     return dict.fromkeys(COUNT_COLUMNS, 0) | {
         "op": OVERHEAD_ROW,
         "module": "",
-        "kernel": ops[-1]["kernel"] + 1 if ops else 0,
-        "stage": 0,
+        "stage": stage,
         "ranks": ranks,
         "limiter": "overhead",
         "start_ns": 0,
-        "duration_ns": device_ns,
-        "time_ns": device_ns - sum(row["time_ns"] for row in ops),
+        "duration_ns": execution.device_ns,
+        "time_ns": execution.busy_ns[stage] - operators_ns,
         "modelled": True,
     }
 
 
-def _kernel_rows(
-    kernel: Kernel, work: KernelWork, timing: Timing, blame: Blame, repeats: int, critical_repeats: int
-) -> Iterator[Row]:
-    """Yield the rows of a kernel that runs `repeats` times, of which `critical_repeats` hold up the result."""
-    engine, engine_dtype = _main_engine(work, timing)
+def _step_part(operator: CountedNode) -> str:
+    if operator.work.role == "collective":
+        return "collective"
+    for part in ("backward", "optimizer"):
+        if part in operator.node.traits:
+            return part
+    return "forward"
+
+
+def _kernel_rows(kernel: Kernel, work: KernelWork, timing: Timing, blame: Blame, repeats: int) -> Iterator[Row]:
+    """Yield the rows of a kernel that runs `repeats` times. Their FLOPs, bytes and times cover all those runs."""
     busy_ns = _busy_ns(len(kernel), work, timing)
-
-    # The operators share the kernel's time in proportion to how long each keeps the limiting hardware busy.
-    own_ns = [by_engine.total() for by_engine in busy_ns]
-    if blame.is_dma:
-        for transfer, duration_ns in zip(work.transfers, timing.transfer_ns, strict=True):
-            own_ns[transfer.position] += duration_ns
-    times_ns = split(blame.time_ns * critical_repeats, own_ns)
-
+    times_ns = _share_time_ns(blame, busy_ns, work, timing)
     is_limited_by_dma = blame.is_dma and not work.collective
     for position, operator in enumerate(kernel):
         node = operator.node
+        engine, engine_dtype = _own_engine([step for step in work.steps if step.position == position])
         counts = _counts(operator, position, work, engine)
         row: Row = {name: None if count is None else count * repeats for name, count in counts.items()}
         yield row | {
@@ -86,22 +83,41 @@ def _kernel_rows(
             "engine": engine,
             "engine_dtype": engine_dtype,
             "limiter": "dma" if is_limited_by_dma else _busiest_engine(busy_ns, position),
-            "time_ns": times_ns[position],
+            "time_ns": times_ns[position] * repeats,
             "modelled": operator.work.modelled,
             "host_reason": node.host_reason,
         }
 
 
-def _main_engine(work: KernelWork, timing: Timing) -> tuple[str | None, str | None]:
-    """Return the engine that spends the longest on a kernel's arithmetic, and the type of its longest step."""
-    arithmetic_ns: Counter[str] = Counter()
-    for step, (start_ns, end_ns) in zip(work.steps, timing.step_spans_ns, strict=True):
+def _share_time_ns(blame: Blame, busy_ns: list[Counter[str]], work: KernelWork, timing: Timing) -> list[int]:
+    """Divide a kernel's time among its operators.
+
+    A matmul first gets all its time on the Tensor engine, so that what overlaps it cannot make it seem faster than
+    the peak. The rest goes by how long each operator keeps the other limiting hardware busy.
+    """
+    tensor_ns = [by_engine["tensor"] for by_engine in busy_ns]
+    other_ns = [by_engine.total() - by_engine["tensor"] for by_engine in busy_ns]
+    if blame.is_dma:
+        for transfer, duration_ns in zip(work.transfers, timing.transfer_ns, strict=True):
+            other_ns[transfer.position] += duration_ns
+    first_ns = min(blame.time_ns, sum(tensor_ns))
+    parts_ns = zip(split(first_ns, tensor_ns), split(blame.time_ns - first_ns, other_ns), strict=True)
+    return [first + rest for first, rest in parts_ns]
+
+
+def _own_engine(steps: list[EngineStep]) -> tuple[str | None, str | None]:
+    """Return the engine under whose roof an operator lies, and the type of its longest step there.
+
+    That is Tensor for any operator with a matmul, and otherwise the engine that spends longest on its arithmetic.
+    """
+    arithmetic_ns: dict[str, float] = defaultdict(float)
+    for step in steps:
         if step.flops:
-            arithmetic_ns[step.engine] += end_ns - start_ns
+            arithmetic_ns[step.engine] += step.ideal_ns
     if not arithmetic_ns:
         return None, None
-    engine = max(arithmetic_ns, key=arithmetic_ns.__getitem__)
-    own_steps = [step for step in work.steps if step.engine == engine and step.flops]
+    engine = "tensor" if "tensor" in arithmetic_ns else max(arithmetic_ns, key=arithmetic_ns.__getitem__)
+    own_steps = [step for step in steps if step.engine == engine and step.flops]
     return engine, max(own_steps, key=lambda step: step.ideal_ns).dtype
 
 
@@ -119,7 +135,7 @@ def _busiest_engine(busy_ns: list[Counter[str]], position: int) -> str:
     return max(by_engine, key=by_engine.__getitem__, default="dma")
 
 
-def _counts(operator: CountedNode, position: int, work: KernelWork, main_engine: str | None) -> dict[str, int | None]:
+def _counts(operator: CountedNode, position: int, work: KernelWork, own_engine: str | None) -> dict[str, int | None]:
     """Return the `COUNT_COLUMNS` of one run of an operator. Its FLOPs are unknown if it has no cost rule."""
     steps = [step for step in work.steps if step.position == position]
     transfers = [transfer for transfer in work.transfers if transfer.position == position]
@@ -127,12 +143,13 @@ def _counts(operator: CountedNode, position: int, work: KernelWork, main_engine:
     return {
         "model_flops": round(operator.work.model_flops * operator.node.unique_share) if is_modelled else None,
         "flops": operator.work.flops if is_modelled else None,
-        "engine_flops": sum(step.flops for step in steps if step.engine == main_engine),
+        "engine_flops": sum(step.flops for step in steps if step.engine == own_engine),
         "tensor_flops": sum(step.flops for step in steps if step.engine == "tensor"),
         "padded_flops": sum(step.padded_flops for step in steps),
         "min_bytes": sum(access.size_bytes for access in (*operator.reads, *operator.writes)),
         "hbm_bytes": sum(transfer.size_bytes for transfer in transfers),
         "weight_bytes": sum(transfer.size_bytes for transfer in transfers if transfer.kind == "weights"),
+        "cache_bytes": sum(transfer.size_bytes for transfer in transfers if transfer.kind == "cache"),
         "spill_bytes": sum(transfer.size_bytes for transfer in transfers if transfer.kind == "activations"),
         "written_bytes": sum(transfer.size_bytes for transfer in transfers if transfer.is_store),
     }

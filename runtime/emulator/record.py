@@ -28,7 +28,9 @@ def emulate(program: Program) -> Trace:
         intervals.extend(interval_tables(program, stage, stage_works, execution, first_row=len(ops)))
         ops.extend(operator_rows(program, stage, stage_works, execution))
         buffers.extend(buffer_rows(program, stage, stage_works, execution))
-    ops.append(overhead_row(ops, execution.device_ns, program.options.tp))
+    kernel_count = sum(len(stage.kernels) for stage in program.stages)
+    for stage in range(len(works)):
+        ops.append(overhead_row(ops, stage, execution, program.options.tp) | {"kernel": kernel_count + stage})
     for number, row in enumerate(ops):
         row["row"] = number
     for row in ops + buffers:

@@ -97,7 +97,7 @@ class Symbol(Struct, frozen=True, tag="symbol", gc=False):
 Scalar = bool | int | float | str | View | Symbol | None
 Argument = Scalar | tuple[Scalar, ...]
 BufferKind = Literal["parameter", "constant", "state", "input", "cache", "activation"]
-Trait = Literal["pointwise", "random", "executor", "dynamic"]
+Trait = Literal["pointwise", "random", "executor", "dynamic", "backward", "optimizer"]
 
 FIXED_KINDS = ("parameter", "constant")
 """Buffers of these kinds are known before any call."""

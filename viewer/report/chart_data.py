@@ -72,12 +72,8 @@ def _encode_column(values: Iterable[Any]) -> dict[str, list[Any]]:
 
 def _ops(program: ProgramTables, listing: Listing) -> dict[str, Any]:
     rows = records_of(listing.ops)
-    kernel_sizes = listing.ops["kernel"].map(program.ops["kernel"].value_counts())
     is_measured = program.origin == "measured"
-    explanations = [
-        explain_bound(row, is_fused=kernel_size > 1, is_measured=is_measured)
-        for row, kernel_size in zip(rows, kernel_sizes, strict=True)
-    ]
+    explanations = [explain_bound(row, is_measured=is_measured) for row in rows]
     columns = {
         "name": [labels.short_op(row["op"]) for row in rows],
         "limiter": [labels.describe_limiter(row["limiter"]) for row in rows],

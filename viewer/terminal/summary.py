@@ -120,7 +120,7 @@ def _operator_cells(group: dict[str, Any], program: ProgramTables, *, is_wide: b
     shown_bound = "comms" if bound == "communication" and not is_wide else bound
     return {
         "Time": format_seconds(group["total_s"]),
-        "Share": format_share(program.share_of_device_time(group["total_s"])),
+        "Share": format_share(program.share_of_work(group["total_s"])),
         "Operator": shorten(plain(labels.counted_op(group["op"], group["count"])), _OPERATOR_WIDTH),
         "Module": plain(labels.describe_module(group["module"])),
         "Bound": Text(shown_bound, CAUSE_COLOURS.get(bound, "yellow")),

@@ -16,7 +16,7 @@ from neuronscope.viewer.top.plots.memory import draw_memory
 from neuronscope.viewer.top.rows import Cell, Row, bound_cell, operator_cell, ridge_cell
 from neuronscope.viewer.top.text import bar, fit_to_width, join_lines
 from neuronscope.viewer.wording import labels
-from neuronscope.viewer.wording import summary as wording
+from neuronscope.viewer.wording.operators import explain_bound
 
 _OPEN_ABOVE_SHARE = 0.2
 """A module starts open if it takes more than this share of the device's time."""
@@ -78,7 +78,7 @@ def operator_detail(program: ProgramTables, group: dict[str, Any]) -> Group:
     """Return the explanation that is shown under the table, for the row at the cursor."""
     ops = program.ops
     fused_ops = ops.loc[(ops["kernel"] == group["kernel"]) & (ops["row"] != group["row"]), "op"]
-    explanation = wording.explain_bound(group, is_fused=not fused_ops.empty, is_measured=program.origin == "measured")
+    explanation = explain_bound(group, is_measured=program.origin == "measured")
     facts = {
         "Each": (
             f"{format_flops(group['flops'])} and {format_bytes(group['hbm_bytes'])} of traffic, in "

@@ -16,7 +16,6 @@ from neuronscope.traces.units import (
 )
 from neuronscope.viewer.wording.figures import Figure
 from neuronscope.viewer.wording.labels import LANE_NAMES
-from neuronscope.viewer.wording.operators import explain_bound as explain_bound
 
 _ACTIVITIES: dict[Activity, str] = {
     "weights": "streaming weights",

@@ -59,7 +59,8 @@ class _Differentiator:
         totals = self._trainable_totals()
         self._mark_saved_activations()
         forward_nodes = [node for group in self._forward for node in group]
-        nodes = (*forward_nodes, *gradients.nodes)
+        backward_nodes = [replace(node, traits=(*node.traits, "backward")) for node in gradients.nodes]
+        nodes = (*forward_nodes, *backward_nodes)
         return Differentiated(replace(graph, buffers=tuple(self._buffers), nodes=nodes), totals)
 
     def _trainable_totals(self) -> dict[int, int]:

@@ -78,10 +78,12 @@ class _Update:
             overload="Tensor",
             mutates=("self",),
             module=module,
-            traits=("pointwise",),
+            traits=("pointwise", "backward"),
         )
         self._accumulations[self._last_write[gradient.buffer]].append(add)
-        self._resets.append(Node("aten.zero_", {"self": total}, mutates=("self",), module=module))
+        self._resets.append(
+            Node("aten.zero_", {"self": total}, mutates=("self",), module=module, traits=("optimizer",))
+        )
         return total
 
     def _optimizer_node(self, optimizer: str, weight: View, gradient: View, module: str) -> Node:
@@ -92,7 +94,7 @@ class _Update:
                 self._zeros_like(weight, "optimizer state") for _ in range(OPTIMIZER_STATES[optimizer])
             )
             mutates.append("state")
-        return Node(f"neuronscope.{optimizer}", arguments, mutates=tuple(mutates), module=module)
+        return Node(f"neuronscope.{optimizer}", arguments, mutates=tuple(mutates), module=module, traits=("optimizer",))
 
     def _zeros_like(self, weight: View, purpose: Literal["gradients", "optimizer state"]) -> View:
         """Add a buffer that lasts from step to step, and is filled with zeros when the program is loaded."""

@@ -48,7 +48,7 @@ def test_microbatches_fill_the_bubbles():
     assert four.record.device_ns == one.record.device_ns + 3 * slowest_ns
     assert four.summary.model_flops == 4 * one.summary.model_flops == four.ops["model_flops"].sum()
     assert four.ops["weight_bytes"].sum() == 4 * four.summary.weight_bytes
-    assert four.ops["time_ns"].sum() == four.record.device_ns
+    assert list(four.ops.query("model_flops > 0")["time_ns"]) == list(4 * one.ops.query("model_flops > 0")["time_ns"])
 
 
 def test_microbatches_compute_the_whole_batch_and_must_divide_it():
