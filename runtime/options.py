@@ -25,9 +25,14 @@ def parse_options(changes: Mapping[str, Any], base: Options = _DEFAULTS) -> Opti
         return replace(options, device_text=str(device_text).strip())
     if changes.get("instance") is None:
         return options
-    path = Path(options.instance)
-    is_file = path.suffix.lower() == ".toml" or len(path.parts) > 1
-    return replace(options, device_text=read_device_text(path) if is_file else gpu_file(options.instance))
+    path = device_file_of(options.instance)
+    return replace(options, device_text=gpu_file(options.instance) if path is None else read_device_text(path))
+
+
+def device_file_of(instance: str) -> Path | None:
+    """Return the file that a value of `--instance` names, or None if it is the name of built-in hardware."""
+    path = Path(instance)
+    return path if path.suffix.lower() == ".toml" or len(path.parts) > 1 else None
 
 
 def device_for(options: Options) -> Device:

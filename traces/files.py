@@ -7,7 +7,7 @@ import tempfile
 import zipfile
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, TypeVar
 
@@ -55,9 +55,16 @@ def check_writable(path: Path) -> None:
         if path.is_dir():
             raise FileError(f"Cannot write {path}: it is a folder. Name a file.")
         if not _is_stream(path):
-            tempfile.TemporaryFile(dir=path.resolve().parent).close()
+            tempfile.TemporaryFile(dir=Path(os.path.realpath(path)).parent).close()
     except OSError as error:
         raise _write_error(path, error) from error
+
+
+def make_folder(path: Path) -> None:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise FileError(f"Cannot make the folder {path}: {error.strerror}. Name another.") from error
 
 
 def _write_error(path: Path, error: OSError) -> FileError:
@@ -70,11 +77,14 @@ def _write_error(path: Path, error: OSError) -> FileError:
 def replace_file(path: PathLike) -> Iterator[BinaryIO]:
     """Write to a temporary name, then rename, so that a failure leaves any earlier file whole."""
     named = Path(path)
-    target = named.resolve()
+    if os.fspath(path).endswith(os.sep):
+        raise FileError(f"Cannot write {path}: it names a folder. Name a file.")
+    target = Path(os.path.realpath(named))
     temporary = target.with_name(f".neuronscope-{secrets.token_hex(6)}.tmp")
     try:
         if _is_stream(named):
-            with named.open("wb") as file:
+            # The reader of a pipe, such as `head`, may leave when it has had enough.
+            with suppress(BrokenPipeError), named.open("wb") as file:
                 yield file
             return
         try:

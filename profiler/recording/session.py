@@ -44,7 +44,7 @@ class Session:
         with self._lock:
             if key not in self._numbers:
                 self._programs.append(emulate())
-                self._numbers[key] = len(self._numbers)
+                self._numbers[key] = len(self._programs) - 1
             self.executions.append(self._numbers[key])
             self.changes += 1
             return cast(E, self._programs[self._numbers[key]])
@@ -58,13 +58,13 @@ class Session:
             del self.executions[last]
             self.changes += 1
 
-    def trace(self, command: str | None = None) -> Trace:
+    def trace(self, command: str | None = None, *, advice: bool = True) -> Trace:
         """Combine the executions into one trace. Only the program with the most time in all gets findings."""
         with self._lock:
             executions = np.array(self.executions, dtype=int)
             used, order, calls = np.unique(executions, return_inverse=True, return_counts=True)
             traces = [self._programs[number].trace for number in used]
-            if traces and self._advice:
+            if traces and advice and self._advice:
                 latencies_ns = [trace.manifest.programs[0].latency_ns for trace in traces]
                 main = int(np.argmax(calls * latencies_ns))
                 traces[main] = self._programs[used[main]].advised_trace

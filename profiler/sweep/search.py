@@ -3,6 +3,7 @@
 import gc
 import multiprocessing
 import os
+import signal
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, Future, ProcessPoolExecutor, wait
 from contextlib import contextmanager
@@ -29,16 +30,31 @@ Progress = Callable[[str, int, int], None]
 
 
 @contextmanager
+def _stop_signals_blocked() -> Iterator[None]:
+    """Processes that start meanwhile never see a signal to the whole group. It is for the parent, which ends them."""
+    earlier = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM, signal.SIGHUP))
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, earlier)
+
+
+@contextmanager
 def _local_workers() -> Iterator[Executor]:
-    pool = ProcessPoolExecutor(
-        max_workers=min(os.cpu_count() or 1, MAX_WORKERS),
-        mp_context=multiprocessing.get_context("spawn"),
-        initializer=start_worker,
-        initargs=(gc.get_threshold()[0],),
-    )
+    other_children = set(multiprocessing.active_children())
+    with _stop_signals_blocked():  # Making a pool starts Python's resource tracker.
+        pool = ProcessPoolExecutor(
+            max_workers=min(os.cpu_count() or 1, MAX_WORKERS),
+            mp_context=multiprocessing.get_context("spawn"),
+            initializer=start_worker,
+            initargs=(gc.get_threshold()[0],),
+        )
     try:
         yield pool
     finally:
+        # Shutting down alone would wait for the set-ups in progress, whose rows nobody will read.
+        for worker in set(multiprocessing.active_children()) - other_children:
+            worker.kill()
         pool.shutdown(cancel_futures=True)
 
 
@@ -56,7 +72,11 @@ def _dask_workers(scheduler: str) -> Iterator[Executor]:
             "its address, such as tcp://127.0.0.1:8786."
         ) from error
     with client:
-        yield client.get_executor(pure=False)
+        pool = client.get_executor(pure=False)
+        try:
+            yield pool
+        finally:
+            pool.shutdown(wait=False)  # This cancels the set-ups that are not done.
 
 
 def _result(future: Future[SweepRow]) -> SweepRow:
@@ -109,7 +129,8 @@ class _Search:
         encoded_graph = msgspec.msgpack.encode(graph, enc_hook=encode_note)
         for setting in self._grid.settings(shape, graph, stored):
             options = parse_options(options_for(Options, setting), stored)
-            self.futures.append(pool.submit(evaluate, encoded_graph, options, _blank_row(setting)))
+            with _stop_signals_blocked():  # A local pool starts its workers on demand.
+                self.futures.append(pool.submit(evaluate, encoded_graph, options, _blank_row(setting)))
 
     def _started(self) -> int:
         return len(self.refused) + len(self.futures)
@@ -136,8 +157,6 @@ def sweep(
         except KeyboardInterrupt:
             is_complete = False
         rows = search.refused + [_result(future) for future in search.futures if future.done()]
-        for future in search.futures:
-            future.cancel()
     if max_latency_s is not None:
         rows = [replace(row, meets_target=row.fits and (row.latency_s or 0) <= max_latency_s) for row in rows]
     return Sweep(name=search.name, rows=ranked(rows), max_latency_s=max_latency_s, is_complete=is_complete)

@@ -1,7 +1,9 @@
 """Compile and emulate one set-up. It runs in another process, or on another machine, and needs no PyTorch."""
 
 import gc
-import signal
+import multiprocessing
+import os
+import threading
 from functools import lru_cache
 from typing import Literal
 
@@ -21,8 +23,16 @@ from neuronscope.traces.settings.options import Options
 from neuronscope.traces.units import format_bytes
 
 
+def _end_with_parent() -> None:
+    """Wait for the parent to end, which a pipe to it tells even if it was killed, and then end this process."""
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(1)
+
+
 def start_worker(collect_after_objects: int) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which keeps what is done.
+    threading.Thread(target=_end_with_parent, daemon=True).start()
     gc.set_threshold(collect_after_objects)
 
 

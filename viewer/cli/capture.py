@@ -9,8 +9,9 @@ from neuronscope.runtime.frontends.models.reference import output_stem_of
 from neuronscope.traces.errors import InputError
 from neuronscope.traces.files import replace_file
 from neuronscope.viewer.cli.flags import CompileFlags, ShapeOnly, ViewFlags
+from neuronscope.viewer.cli.inputs import device_files
 from neuronscope.viewer.cli.messages import say, working
-from neuronscope.viewer.cli.outputs import Outputs, check_outputs, command_line
+from neuronscope.viewer.cli.outputs import Outputs, command_line
 from neuronscope.viewer.cli.requests import checked_options
 
 
@@ -28,7 +29,7 @@ def capture(
         list[str] | None, typer.Argument(metavar="[NAME FILE.npy]...", help="Inputs, in place of the stored examples.")
     ] = None,
     session_file: Annotated[
-        Path | None,
+        str | None,
         typer.Option("-s", "--session-file", "-o", metavar="PATH", help="The trace. Default: named after the program."),
     ] = None,
     num_exec: Annotated[int, typer.Option(min=1, max=1_000_000, metavar="N", help="Executions to record.")] = 1,
@@ -42,9 +43,10 @@ def capture(
     """Run a compiled program, and record its trace."""
     input_files = _files_by_name(inputs or [])
     checked_options(compile_flags)
-    outputs = Outputs.plan(session_file, view_flags, stem=output_stem_of(str(program)), reading=program)
+    reading = [program, *input_files.values(), *device_files(compile_flags.get("instance"))]
+    outputs = Outputs.plan(session_file, view_flags, stem=output_stem_of(str(program)), reading=reading)
     if save_output_npy:
-        check_outputs(Path("output0.npy"))
+        outputs.check(Path("output0.npy"))
     with working() as progress:
         progress(f"Reading {program}")
         import numpy as np
@@ -60,9 +62,10 @@ def capture(
                 f"{program} runs shape-only, so it takes no inputs and gives no outputs. Compile it with weights."
             )
         trace, results = run_single_call(with_input_files(job, input_files), progress, advice=view_flags.advice)
+    arrays = {Path(f"output{index}.npy"): tensor for index, tensor in enumerate(results)} if save_output_npy else {}
+    outputs.check(*arrays)
     outputs.deliver(combine([trace], [0] * num_exec, command_line(invocation.obj)))
-    if save_output_npy:
-        for index, tensor in enumerate(results):
-            with replace_file(f"output{index}.npy") as file:
-                np.save(file, widen(tensor).numpy())
-            say(f"Saved output{index}.npy")
+    for path, tensor in arrays.items():
+        with replace_file(path) as file:
+            np.save(file, widen(tensor).numpy())
+        say(f"Saved {path}")

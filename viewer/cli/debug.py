@@ -1,7 +1,6 @@
 """`neuron-profile debug`."""
 
 import math
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -10,8 +9,9 @@ from neuronscope.traces.errors import InputError
 from neuronscope.traces.files import replace_file
 from neuronscope.traces.units import parse_share, plural
 from neuronscope.viewer.cli.flags import CompileFlags, Model, ModelFlags, TraceOutput, ViewFlags
+from neuronscope.viewer.cli.inputs import DUMP_SUFFIX, device_files, model_files
 from neuronscope.viewer.cli.messages import say, working
-from neuronscope.viewer.cli.outputs import Outputs, check_outputs, command_line
+from neuronscope.viewer.cli.outputs import Outputs, command_line, output_path
 from neuronscope.viewer.cli.requests import checked_request
 
 
@@ -27,7 +27,7 @@ def debug(
         typer.Option(metavar="PATTERN", help="Save the results of these modules or operators. It may be repeated."),
     ] = None,
     dump_file: Annotated[
-        Path | None, typer.Option(metavar="PATH", help="The safetensors file. Default: named after the model.")
+        str | None, typer.Option(metavar="PATH", help="The safetensors file. Default: named after the model.")
     ] = None,
     model_flags: ModelFlags,
     compile_flags: CompileFlags,
@@ -38,13 +38,13 @@ def debug(
     request = checked_request(model, model_flags, compile_flags)
     limit = None if tolerance is None else parse_share("--tolerance", tolerance, math.inf)
     reference = request.reference
-    outputs = Outputs.plan(output, view_flags, stem=f"{reference.output_stem}-debug", reading=reference.path)
+    reading = model_files(model) + device_files(compile_flags.get("instance"))
+    outputs = Outputs.plan(output, view_flags, stem=f"{reference.output_stem}-debug", reading=reading)
     patterns = " ".join(dump or ()).strip()
     if not patterns and (dump or dump_file):
         raise InputError("Say what to save, as in --dump 'layer.0.*'.")
-    if patterns and dump_file is None:
-        dump_file = Path(f"{reference.output_stem}-dump.safetensors")
-    check_outputs(outputs.trace, outputs.html, view_flags.chrome, dump_file, reading=reference.path)
+    dump_path = output_path(dump_file, reference.output_stem + DUMP_SUFFIX) if patterns else None
+    outputs.check(dump_path)
     with working() as progress:
         progress("Loading PyTorch")
         import safetensors.torch
@@ -58,9 +58,9 @@ def debug(
             job, progress, tolerance=limit, dump=patterns, advice=view_flags.advice, command=command
         )
     outputs.deliver(trace)
-    if dump_file:
-        with replace_file(dump_file) as file:
+    if dump_path:
+        with replace_file(dump_path) as file:
             file.write(safetensors.torch.save(tensors))
-        say(f"Saved {plural(len(tensors), 'tensor')} in {dump_file}")
+        say(f"Saved {plural(len(tensors), 'tensor')} in {dump_path}")
     if trace.manifest.debugging and trace.manifest.debugging.passed is False:
         raise typer.Exit(1)

@@ -11,8 +11,9 @@ import typer
 from neuronscope.traces.errors import InputError
 from neuronscope.traces.files import write_text
 from neuronscope.viewer.cli.flags import MeasuredOn, Open
+from neuronscope.viewer.cli.inputs import device_files, trace_files
 from neuronscope.viewer.cli.messages import say
-from neuronscope.viewer.cli.outputs import check_outputs, open_in_browser
+from neuronscope.viewer.cli.outputs import check_outputs, open_in_browser, output_path
 from neuronscope.viewer.terminal.blocks import make_console
 
 if TYPE_CHECKING:
@@ -48,17 +49,17 @@ def diff(
     fail_above: Annotated[
         str | None, typer.Option(metavar="N%", help="Exit 1 if B's latency is more than this above A's.")
     ] = None,
-    html: Annotated[Path | None, typer.Option(metavar="PATH", help="Also write the comparison as a page.")] = None,
+    html: Annotated[str | None, typer.Option(metavar="PATH", help="Also write the comparison as a page.")] = None,
     instance: MeasuredOn = None,
     open_report: Open = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document.")] = False,
 ) -> None:
     """Show what got slower, faster or changed bound between two traces."""
     limit = None if fail_above is None else parse_percentage(fail_above)
-    if html is None and open_report:
-        html = Path(f"{before.stem}-against-{after.stem}.html")
-    for path in before, after:
-        check_outputs(html, reading=path)
+    page = None
+    if html is not None or open_report:
+        page = output_path(html, f"{before.stem}-against-{after.stem}.html")
+    check_outputs(page, reading=trace_files(before) + trace_files(after) + device_files(instance), prints_json=as_json)
     from neuronscope.profiler.analysis.diff import Diff
     from neuronscope.profiler.analysis.tables import Analysis
     from neuronscope.profiler.measured.open_file import open_trace
@@ -73,11 +74,11 @@ def diff(
         print(_as_json(result))
     else:
         print_diff(make_console(), result, names)
-    if html:
-        write_text(html, render_diff(result, names))
-        say(f"Saved {html}")
+    if page:
+        write_text(page, render_diff(result, names))
+        say(f"Saved {page}")
         if open_report:
-            open_in_browser(html)
+            open_in_browser(page)
     if limit is not None and result.latency_change > limit:
         say(f"Failed: latency rose by {result.latency_change:.2%}, and the limit is {limit * 100:g}%.", "red")
         raise typer.Exit(1)

@@ -5,7 +5,6 @@ import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 from typer import Argument, Option
@@ -31,8 +30,10 @@ MeasuredOn = Annotated[
         help="For a measurement's roofline: an instance, v100, a100, a100-80gb, h100, mi250 or a TOML file.",
     ),
 ]
+# Outputs are taken as text, since `Path` would drop the slash that marks a folder.
 TraceOutput = Annotated[
-    Path | None, Option("-o", "--output", metavar="PATH", help="The trace. Default: named after the model.")
+    str | None,
+    Option("-o", "--output", metavar="PATH", help="The trace. Default: named after the model."),
 ]
 Open = Annotated[bool, Option("--open", help="Open the report in a browser.")]
 ShapeOnly = Annotated[bool | None, typer_option(Request, "shape_only")]
@@ -44,8 +45,8 @@ CompileFlags = Annotated[dict[str, Any], FlagsOf(Options)]
 class ViewFlags:
     """The flags that say how to present a trace."""
 
-    html: Annotated[Path | None, Option(metavar="PATH", help="The report. Default: beside the trace.")] = None
-    chrome: Annotated[Path | None, Option(metavar="PATH", help="Also write a Chrome trace (.json or .json.gz).")] = None
+    html: Annotated[str | None, Option(metavar="PATH", help="The report. Default: beside the trace.")] = None
+    chrome: Annotated[str | None, Option(metavar="PATH", help="Also write a Chrome trace (.json or .json.gz).")] = None
     open: Open = False
     advice: Annotated[
         bool, Option("--advice/--no-advice", help="Try changes that might help, and report what they give.")

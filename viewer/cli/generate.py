@@ -8,6 +8,7 @@ from neuronscope.runtime.options import check_device, parse_options
 from neuronscope.traces.errors import InputError
 from neuronscope.traces.units import parse_share
 from neuronscope.viewer.cli.flags import CompileFlags, ModelFlags, TraceOutput, ViewFlags
+from neuronscope.viewer.cli.inputs import device_files, model_files
 from neuronscope.viewer.cli.messages import counting
 from neuronscope.viewer.cli.outputs import Outputs, command_line
 from neuronscope.viewer.cli.requests import checked_request
@@ -66,8 +67,8 @@ def generate(
     if options.microbatches > 1:
         raise InputError("generate takes whole batches. Leave out --microbatches.")
     rate = None if acceptance is None else parse_share("--acceptance", acceptance)
-    reference = request.reference
-    outputs = Outputs.plan(output, view_flags, stem=reference.output_stem, reading=reference.path)
+    reading = model_files(model) + model_files(draft) + device_files(compile_flags.get("instance"))
+    outputs = Outputs.plan(output, view_flags, stem=request.reference.output_stem, reading=reading)
     check_device(options)
     with counting() as progress:
         progress("Loading PyTorch", 0, 0)

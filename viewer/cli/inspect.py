@@ -6,7 +6,9 @@ import signal
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
+from types import FrameType
 from typing import Annotated
 
 import msgspec
@@ -15,10 +17,12 @@ import typer
 from neuronscope.runtime.frontends.models.reference import output_stem_of
 from neuronscope.traces.errors import InputError
 from neuronscope.viewer.cli.flags import CompileFlags, ViewFlags
+from neuronscope.viewer.cli.inputs import device_files, python_files
 from neuronscope.viewer.cli.launch_settings import LaunchSettings
 from neuronscope.viewer.cli.messages import say
 from neuronscope.viewer.cli.outputs import Outputs, command_line
 from neuronscope.viewer.cli.requests import checked_options
+from neuronscope.viewer.cli.signals import handling_stop_signals
 
 _USAGE = "as in `neuron-profile inspect python script.py`"
 
@@ -62,15 +66,43 @@ def _name_of(target: list[str]) -> str:
     return target[1] if target[0] == "-m" else target[0]
 
 
-def _run_script(launch: list[str], *, keep_stdout_clear: bool) -> int:
-    """Run a command to its end, and return its exit status."""
-    with subprocess.Popen(launch, stdout=sys.__stderr__ if keep_stdout_clear else None) as script:
-        # Ctrl-C reaches the script too, which then saves what it has recorded.
-        earlier_handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
-        try:
-            return script.wait()
-        finally:
-            signal.signal(signal.SIGINT, earlier_handler)
+def _script_files(target: list[str]) -> list[Path]:
+    """Return the files of the script or module, and any that its arguments may name."""
+    code = []
+    if target[0] == "-m":
+        module = Path(target[1].replace(".", os.sep))
+        code = python_files(Path(f"{module}.py")) + python_files(module / "__main__.py")
+    elif target[0] != "-c":
+        code = python_files(Path(target[0]))
+    words = [*target[1:], *(word.partition("=")[2] for word in target[1:])]
+    # `Path.is_file` would raise for a word that is too long to be a name.
+    return code + [Path(word) for word in words if os.path.isfile(word)]  # noqa: PTH113
+
+
+def _is_in_foreground() -> bool:
+    """Tell whether the terminal's Ctrl-C reaches this process's group."""
+    try:
+        with Path("/dev/tty").open("rb", buffering=0) as terminal:
+            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    except OSError:
+        return False
+
+
+def _pass_on(script: subprocess.Popen[bytes], number: int, frame: FrameType | None) -> None:
+    """Pass a signal on to the script, which then saves what it has recorded. It gets the terminal's Ctrl-C itself."""
+    if number != signal.SIGINT or not _is_in_foreground():
+        script.send_signal(number)
+
+
+def _deliver_recording(recording: Path, outputs: Outputs) -> None:
+    if not recording.exists():
+        say("Nothing was recorded: the script's process ended before a recording could be saved.", "yellow")
+    elif recording.stat().st_size == 0:
+        say("Nothing was recorded: the script ran no PyTorch model in its own process.", "yellow")
+    else:
+        from neuronscope.traces.store import load_trace
+
+        outputs.deliver(load_trace(recording))
 
 
 def inspect(
@@ -78,7 +110,7 @@ def inspect(
     invocation: typer.Context,
     command: Annotated[list[str], typer.Argument(metavar="python SCRIPT [ARGUMENTS]...")],
     output: Annotated[
-        Path | None,
+        str | None,
         typer.Option("-o", "--output", "--output-dir", metavar="PATH", help="The trace, or a folder for it."),
     ] = None,
     compile_flags: CompileFlags,
@@ -88,9 +120,8 @@ def inspect(
     options = checked_options(compile_flags)
     python, target = _split_command(command)
     name = _name_of(target)
-    outputs = Outputs.plan(output, view_flags, stem=output_stem_of(name), reading=Path(name))
-    from neuronscope.traces.store import load_trace
-
+    reading = _script_files(target) + device_files(compile_flags.get("instance"))
+    outputs = Outputs.plan(output, view_flags, stem=output_stem_of(name), reading=reading)
     with tempfile.TemporaryDirectory() as folder:
         recording = Path(folder, "recording.nstrace")
         settings = LaunchSettings(
@@ -100,12 +131,11 @@ def inspect(
             command=command_line(invocation.obj),
         )
         launch = [*python, "-P", "-m", "neuronscope.viewer.cli.launcher", msgspec.json.encode(settings).decode()]
-        status = _run_script([*launch, *target], keep_stdout_clear=view_flags.json)
-        trace = load_trace(recording) if recording.exists() else None
-    if trace is not None and trace.manifest.programs:
-        outputs.deliver(trace)
-    elif status == 0:
-        raise InputError("The script ran no PyTorch model in its own process, so there is nothing to profile.")
+        script = subprocess.Popen([*launch, *target], stdout=sys.__stderr__ if view_flags.json else None)
+        # A signal that comes after the script's end goes nowhere, so it cannot cost the recording.
+        with handling_stop_signals(partial(_pass_on, script)):
+            status = script.wait()
+            _deliver_recording(recording, outputs)
     if status:
         say(f"The script ended with status {status}.", "red")
         # A negative status is the signal that ended the script, which shells report as 128 plus its number.

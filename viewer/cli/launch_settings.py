@@ -9,5 +9,6 @@ class LaunchSettings(NamedTuple):
     options: Options
     advice: bool
     trace_path: str
+    """The launcher leaves an empty file here if the script ran no model."""
     command: str
     """The trace keeps this as the command line that made it."""

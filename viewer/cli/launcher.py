@@ -1,6 +1,8 @@
 """Start a profile, run a script, and save the trace. `inspect` runs this module in the script's own interpreter."""
 
+import os
 import runpy
+import signal
 import sys
 import traceback
 from pathlib import Path
@@ -13,6 +15,7 @@ from neuronscope.traces.errors import NeuronscopeError
 from neuronscope.traces.store import save_trace
 from neuronscope.viewer.cli.launch_settings import LaunchSettings
 from neuronscope.viewer.cli.messages import say
+from neuronscope.viewer.cli.signals import Interrupter, handling_stop_signals
 
 
 def _run_as_main(target: list[str]) -> None:
@@ -31,12 +34,28 @@ def _run_as_main(target: list[str]) -> None:
         runpy.run_path(target[0], run_name="__main__")
 
 
-def main() -> None:
-    settings = msgspec.json.decode(sys.argv[1], type=LaunchSettings)
+def _save(session: Session, settings: LaunchSettings, interrupter: Interrupter) -> None:
+    """Save the recording at once, and then again with advice, which takes long enough to be interrupted."""
+    with handling_stop_signals(lambda number, frame: None):
+        if not session.executions:
+            Path(settings.trace_path).touch()
+            return
+        save_trace(session.trace(settings.command, advice=False), settings.trace_path)
+    if settings.advice:
+        try:
+            with handling_stop_signals(interrupter):  # The script may have left handlers of its own.
+                save_trace(session.trace(settings.command), settings.trace_path)
+        except KeyboardInterrupt:
+            say("Interrupted while trying changes, so the recording has no advice.")
+            raise
+
+
+def _record(settings: LaunchSettings, target: list[str], interrupter: Interrupter) -> None:
     session = Session(advice=settings.advice)
+    own_pid = os.getpid()
     try:
         with recording(session, settings.options):
-            _run_as_main(sys.argv[2:])
+            _run_as_main(target)
     except NeuronscopeError as error:
         say(f"Error: {error}", "red")
         sys.exit(error.exit_status)
@@ -48,7 +67,20 @@ def main() -> None:
         ]
         sys.exit("".join(report.format()).rstrip())
     finally:
-        save_trace(session.trace(settings.command), settings.trace_path)
+        if os.getpid() == own_pid:  # A child that the script forked ends here too.
+            _save(session, settings, interrupter)
+
+
+def main() -> None:
+    settings = msgspec.json.decode(sys.argv[1], type=LaunchSettings)
+    interrupter = Interrupter()
+    try:
+        with handling_stop_signals(interrupter):
+            _record(settings, sys.argv[2:], interrupter)
+    except KeyboardInterrupt:
+        sys.exit(interrupter.status)
+    if interrupter.received in (signal.SIGTERM, signal.SIGHUP):  # The script took it for Ctrl-C, and caught it.
+        sys.exit(interrupter.status)
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from neuronscope.traces.errors import InputError
 from neuronscope.traces.files import write_text
 from neuronscope.traces.units import GIB, UNKNOWN, format_number
 from neuronscope.viewer.cli.messages import say, working
-from neuronscope.viewer.cli.outputs import check_outputs
+from neuronscope.viewer.cli.outputs import check_outputs, output_path
 from neuronscope.viewer.terminal.blocks import make_console, make_table, number_column, plain
 
 
@@ -38,13 +38,14 @@ def _describe(device: Device) -> dict[str, Any]:
     }
 
 
-def _measure_host(output: Path) -> None:
-    check_outputs(output)
+def _measure_host(output: Path, *, prints_json: bool) -> None:
+    check_outputs(output, prints_json=prints_json)
     with working() as progress:
         progress("Measuring this machine")
         from neuronscope.profiler.measured.host import host_device_file
 
-        write_text(output, host_device_file())
+        text = host_device_file()
+    write_text(output, text)
     say(f"Saved {output}. Give it to `view` as --instance.")
 
 
@@ -92,16 +93,16 @@ def ls(
         bool, typer.Option("--measure-host", help="Measure this machine's CPU, and write a device file for it.")
     ] = False,
     output: Annotated[
-        Path | None, typer.Option("-o", "--output", metavar="PATH", help="That file. Default: host.toml.")
+        str | None, typer.Option("-o", "--output", metavar="PATH", help="That file. Default: host.toml.")
     ] = None,
 ) -> None:
     """List the instances, with their peaks, ridge points and prices."""
     if (measure_host and instance) or (output and not measure_host):
         raise InputError("--measure-host writes its device file to -o, and takes no --instance.")
     if measure_host:
-        output = output or Path("host.toml")
-        _measure_host(output)
-        instance = str(output.resolve())
+        path = output_path(output, "host.toml")
+        _measure_host(path, prints_json=as_json)
+        instance = str(path.resolve())
     names = [instance] if instance else instance_names()
     rows = [_describe(device_for(parse_options({"instance": name}))) for name in names]
     if as_json:

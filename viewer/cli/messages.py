@@ -1,10 +1,12 @@
 """Messages and progress, which go to standard error."""
 
-import sys
 import time
+import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager
 
+from neuronscope.traces.errors import InputError
+from neuronscope.viewer.cli.streams import stdout_to_stderr
 from neuronscope.viewer.terminal.blocks import make_console, plain
 
 QUIET_FOR_S = 5
@@ -13,6 +15,21 @@ QUIET_FOR_S = 5
 
 def say(message: str, style: str = "") -> None:
     make_console(stderr=True).print(plain(message, style), soft_wrap=True)
+
+
+@contextmanager
+def _running_a_model() -> Iterator[None]:
+    """Keep a model's code from printing into the command's result, and from ending the command without one."""
+    try:
+        with stdout_to_stderr():
+            yield
+    except SystemExit as ending:
+        frames = traceback.extract_tb(ending.__traceback__)
+        caller = [frame for frame in frames if not frame.filename.startswith("<frozen")][-1]  # `exit` has a frame.
+        raise InputError(
+            f"The model's code called sys.exit({ending.code!r}) at {caller.filename}:{caller.lineno}, so there is no "
+            "result. Remove that call, or use `neuron-profile inspect` for a whole script."
+        ) from ending
 
 
 @contextmanager
@@ -25,7 +42,7 @@ def working() -> Iterator[Callable[[str], None]]:
         if time.monotonic() - started_s > QUIET_FOR_S:
             say(f"{step}…")
 
-    with redirect_stdout(sys.stderr):
+    with _running_a_model():
         if console.is_terminal:
             with console.status("Starting") as status:
                 yield lambda step: status.update(plain(step))
@@ -51,5 +68,5 @@ def counting() -> Iterator[Callable[[str, int, int], None]]:
             last_said_s = time.monotonic()
             say(f"{step}… {done} of {total} done" if total else f"{step}…")
 
-    with redirect_stdout(sys.stderr), bar:
+    with _running_a_model(), bar:
         yield show

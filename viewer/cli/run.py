@@ -3,6 +3,7 @@
 import typer
 
 from neuronscope.viewer.cli.flags import CompileFlags, Model, ModelFlags, TraceOutput, ViewFlags
+from neuronscope.viewer.cli.inputs import device_files, model_files
 from neuronscope.viewer.cli.messages import working
 from neuronscope.viewer.cli.outputs import Outputs, command_line
 from neuronscope.viewer.cli.requests import checked_request
@@ -19,8 +20,8 @@ def run(
 ) -> None:
     """Compile and execute a model, and say where its time goes."""
     request = checked_request(model, model_flags, compile_flags)
-    reference = request.reference
-    outputs = Outputs.plan(output, view_flags, stem=reference.output_stem, reading=reference.path)
+    reading = model_files(model) + device_files(compile_flags.get("instance"))
+    outputs = Outputs.plan(output, view_flags, stem=request.reference.output_stem, reading=reading)
     with working() as progress:
         progress("Loading PyTorch")
         from neuronscope.profiler.recording.single_call import run_single_call

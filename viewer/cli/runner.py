@@ -2,16 +2,15 @@
 
 import atexit
 import gc
-import io
-import os
 import sys
 
 import typer
 
 from neuronscope.traces.errors import NeuronscopeError, describe
 from neuronscope.viewer.cli.messages import say
+from neuronscope.viewer.cli.signals import INTERRUPTED_STATUS, Interrupter, handling_stop_signals
+from neuronscope.viewer.cli.streams import end_result, reopen_standard_streams
 
-INTERRUPTED_STATUS = 130
 COLLECT_AFTER_OBJECTS = 200_000
 """Importing PyTorch and building graphs make millions of lasting objects, which Python would keep scanning."""
 
@@ -29,15 +28,19 @@ def run_command(app: typer.Typer, name: str, arguments: list[str] | None) -> Non
     arguments = sys.argv[1:] if arguments is None else arguments
     gc.set_threshold(COLLECT_AFTER_OBJECTS)
     atexit.register(gc.freeze)  # Collecting those objects at exit would take a second.
-    for stream in sys.stdout, sys.stderr:
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="replace")
+    reopen_standard_streams()
+    interrupter = Interrupter()
     try:
-        app(arguments, prog_name=name, obj=arguments)
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # The reader, such as `head`, has had enough.
+        try:
+            with handling_stop_signals(interrupter):
+                app(arguments, prog_name=name, obj=arguments)
+        finally:
+            end_result()
     except KeyboardInterrupt:
-        sys.exit(INTERRUPTED_STATUS)
+        sys.exit(interrupter.status)
+    except SystemExit as ending:
+        # typer gives every interruption the status of Ctrl-C.
+        sys.exit(interrupter.status if ending.code == INTERRUPTED_STATUS else ending.code)
     except Exception as error:
         if "--verbose" in arguments:
             import traceback

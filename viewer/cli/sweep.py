@@ -1,6 +1,5 @@
 """`neuron-profile sweep`."""
 
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -12,9 +11,17 @@ from neuronscope.traces.settings.options import Options
 from neuronscope.traces.units import parse_seconds
 from neuronscope.viewer.cli.declared_flags import FlagsOf
 from neuronscope.viewer.cli.flags import Model, Open
+from neuronscope.viewer.cli.inputs import device_files, model_files
 from neuronscope.viewer.cli.messages import counting
-from neuronscope.viewer.cli.outputs import check_outputs, command_line, open_in_browser, say_saved
-from neuronscope.viewer.cli.runner import INTERRUPTED_STATUS
+from neuronscope.viewer.cli.outputs import (
+    check_outputs,
+    command_line,
+    open_in_browser,
+    optional_output_path,
+    output_path,
+    say_saved,
+)
+from neuronscope.viewer.cli.signals import INTERRUPTED_STATUS
 
 
 def sweep(
@@ -26,10 +33,10 @@ def sweep(
     max_latency: Annotated[str | None, typer.Option(metavar="TIME", help="The target, such as 30ms.")] = None,
     scheduler: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run on this Dask cluster.")] = None,
     output: Annotated[
-        Path | None, typer.Option("-o", "--output", "--csv", metavar="PATH", help="The rows as CSV, or as .json.")
+        str | None, typer.Option("-o", "--output", "--csv", metavar="PATH", help="The rows as CSV, or as .json.")
     ] = None,
     html: Annotated[
-        Path | None, typer.Option(metavar="PATH", help="The report. Default: named after the model.")
+        str | None, typer.Option(metavar="PATH", help="The report. Default: named after the model.")
     ] = None,
     open_report: Open = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, and write only the files named.")] = False,
@@ -43,10 +50,13 @@ def sweep(
 
     grid = Grid(model_lists | compile_lists)
     max_latency_s = None if max_latency is None else parse_seconds("--max-latency", max_latency)
-    reference = parse_model(model)
-    if html is None and (open_report or not as_json):
-        html = Path(f"{reference.output_stem}-sweep.html")
-    check_outputs(output, html, reading=reference.path)
+    stem = f"{parse_model(model).output_stem}-sweep"
+    table = optional_output_path(output, f"{stem}.csv")
+    page = None
+    if html is not None or open_report or not as_json:
+        page = output_path(html, f"{stem}.html")
+    reading = model_files(model) + device_files(*compile_lists.get("instance", ()))
+    check_outputs(table, page, reading=reading, prints_json=as_json)
 
     from neuronscope.profiler.sweep import search
     from neuronscope.viewer.export import sweep as sweep_export
@@ -56,16 +66,16 @@ def sweep(
 
     with counting() as progress:
         result = search.sweep(model, grid, max_latency_s, scheduler, progress)
-    if output:
-        write_text(output, sweep_export.as_json(result) if output.suffix == ".json" else sweep_export.as_csv(result))
-    if html:
-        write_text(html, render_sweep(result, command_line(invocation.obj)))
+    if table:
+        write_text(table, sweep_export.as_json(result) if table.suffix == ".json" else sweep_export.as_csv(result))
+    if page:
+        write_text(page, render_sweep(result, command_line(invocation.obj)))
     if as_json:
         print(sweep_export.as_json(result))
     else:
         print_sweep(make_console(), result)
-    say_saved(output, html)
-    if html and open_report:
-        open_in_browser(html)
+    say_saved(table, page)
+    if page and open_report:
+        open_in_browser(page)
     if not result.is_complete:
         raise typer.Exit(INTERRUPTED_STATUS)

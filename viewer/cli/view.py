@@ -9,20 +9,22 @@ import typer
 from neuronscope.traces.errors import InputError
 from neuronscope.traces.settings.declaration import parse_choice
 from neuronscope.viewer.cli.flags import MeasuredOn, Open
+from neuronscope.viewer.cli.inputs import device_files, trace_files
 from neuronscope.viewer.cli.messages import say
-from neuronscope.viewer.cli.outputs import check_outputs, open_in_browser
+from neuronscope.viewer.cli.outputs import check_outputs, open_in_browser, output_path
 
-# Each format has the suffix of its default file. A format without one is printed.
 _SUFFIXES = {
     "html": ".html",
-    "summary-text": None,
-    "summary-json": None,
-    "json": None,
+    "summary-text": ".txt",
+    "summary-json": ".summary.json",
+    "json": ".result.json",
     "chrome": ".json",
     "perfetto": ".json",
-    "csv": None,
+    "csv": ".csv",
     "parquet": ".parquet",
 }
+_PRINTED = ("summary-text", "summary-json", "json", "csv")
+"""These formats go to standard output, unless a file or folder is named."""
 
 
 def _beside(file: Path, suffix: str) -> Path:
@@ -51,7 +53,7 @@ def view(
     ] = None,
     output_format: Annotated[str, typer.Option(metavar="FORMAT", help=f"One of {', '.join(_SUFFIXES)}.")] = "html",
     output_file: Annotated[
-        Path | None,
+        str | None,
         typer.Option(metavar="PATH", help="Default: standard output for text, JSON and CSV; otherwise beside FILE."),
     ] = None,
     instance: MeasuredOn = None,
@@ -69,14 +71,13 @@ def view(
     from neuronscope.viewer.export.formats import print_view, write_view
 
     analysis = Analysis(open_trace(file, instance))
-    suffix = _SUFFIXES[output_format]
-    if output_file is None and suffix is not None:
-        output_file = _beside(file, suffix)
-    if output_file is None:
+    if output_file is None and output_format in _PRINTED:
         print_view(analysis, output_format, sys.stdout)
-    else:
-        check_outputs(output_file, reading=file)
-        write_view(analysis, output_format, output_file)
-        say(f"Saved {output_file}")
-        if open_report:
-            open_in_browser(output_file)
+        return
+    default = _beside(file, _SUFFIXES[output_format])
+    path = default if output_file is None else output_path(output_file, default.name)
+    check_outputs(path, reading=trace_files(file) + device_files(instance))
+    write_view(analysis, output_format, path)
+    say(f"Saved {path}")
+    if open_report:
+        open_in_browser(path)

@@ -8,6 +8,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -21,6 +22,7 @@ from neuronscope.traces.units import parse_seconds
 from neuronscope.viewer.cli.flags import MeasuredOn, with_flag_groups
 from neuronscope.viewer.cli.messages import say
 from neuronscope.viewer.cli.runner import make_app, run_command
+from neuronscope.viewer.cli.streams import reader_has_left
 from neuronscope.viewer.terminal.blocks import make_console
 from neuronscope.viewer.top.demo import WORKLOADS, demo_running
 from neuronscope.viewer.top.plain_report import NOTHING_RUNNING, plain_report
@@ -168,22 +170,49 @@ def _paced(readings: Iterator[Reading], period_s: float) -> Iterator[Reading]:
 def _show_live(readings: Iterator[Reading], period_s: float, *, is_piped: bool, demo: bool) -> None:
     from neuronscope.viewer.top.live_app import LiveApp
 
+    failures: list[Exception] = []
+
+    def read_or_quit() -> Reading | None:
+        try:
+            return read()
+        except Exception as error:
+            failures.append(error)
+            screen.exit()
+            return None
+
+    read: Callable[[], Reading | None]
     if is_piped:
         _take_keys_from_the_terminal()
-        LiveApp(_read_in_background(readings), PIPE_POLL_PERIOD_S).run()
+        read = _read_in_background(readings)
+        screen = LiveApp(read_or_quit, PIPE_POLL_PERIOD_S)
     else:
-        when_empty = "Starting the demo's workloads…" if demo else NOTHING_RUNNING
-        LiveApp(lambda: next(readings), period_s, when_empty).run()
+        read = partial(next, readings)
+        screen = LiveApp(read_or_quit, period_s, "Starting the demo's workloads…" if demo else NOTHING_RUNNING)
+    screen.run()
+    if failures:  # It is reported like any other error, now that the terminal is back to normal.
+        raise failures[0]
 
 
 def _read_in_background(readings: Iterator[Reading]) -> Callable[[], Reading | None]:
-    """Start a thread that reads, and return a function that takes the newest reading, if one has arrived."""
-    newest: deque[Reading] = deque(maxlen=1)
+    """Start a thread that reads, and return a function that takes the newest reading, if one has arrived.
+
+    If the thread fails, that function raises its error.
+    """
+    newest: deque[Reading | Exception] = deque(maxlen=1)
+
+    def read_all() -> None:
+        try:
+            newest.extend(readings)
+        except Exception as error:
+            newest.append(error)
 
     def take_newest() -> Reading | None:
-        return newest.pop() if newest else None
+        taken = newest.pop() if newest else None
+        if isinstance(taken, Exception):
+            raise taken
+        return taken
 
-    threading.Thread(target=newest.extend, args=(readings,), daemon=True).start()
+    threading.Thread(target=read_all, daemon=True).start()
     return take_newest
 
 
@@ -201,6 +230,8 @@ def _print_reports(readings: Iterator[Reading], *, as_json: bool, once: bool) ->
         for reading in readings:
             if as_json:
                 _print_json(reading)
+            if reader_has_left():
+                return
     elif as_json:
         _print_json(_first_whole_reading(readings))
     else:

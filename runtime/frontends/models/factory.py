@@ -30,6 +30,11 @@ def _failure(what: str, filename: str, error: BaseException) -> InputError:
     """Describe an error in the user's code, with the last line of their file that it passed through."""
     lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == filename]
     where = f" at line {lines[-1]}" if lines else ""
+    if isinstance(error, SystemExit):
+        return InputError(
+            f"{what} called sys.exit({error.code!r}){where}, so there is no model. Remove that call, or put it under "
+            '`if __name__ == "__main__":`.'
+        )
     if isinstance(error, NeuronscopeError):
         return InputError(f"{what} failed{where}. {error}")
     return InputError(f"{what} failed{where}: {describe(error)}. Mend that; --verbose shows the traceback.")

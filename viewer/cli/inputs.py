@@ -1,0 +1,62 @@
+"""The files that a command reads, which none of its outputs may replace."""
+
+from pathlib import Path
+
+from neuronscope.runtime.frontends.models.reference import LocalFolder, PythonFunction, parse_model
+from neuronscope.runtime.options import device_file_of
+
+# transformers reads these from a model's folder: configurations, weights, the tokenizer and the model's own code.
+# Results that a user keeps in the same folder are not among them, so a second run can replace those.
+_MODEL_FOLDER_FILES = (
+    "*config.json",
+    "*.index.json",
+    "*.safetensors",
+    "*.bin",
+    "*.gguf",
+    "*.py",
+    "tokenizer*.json",
+    "tekken.json",
+    "*vocab*.json",
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "normalizer.json",
+    "chat_template.json",
+    "*.jinja",
+    "*.txt",
+    "*.model",
+    "*.spm",
+    "*.codes",
+    "*.tiktoken",
+)
+DUMP_SUFFIX = "-dump.safetensors"
+
+
+def python_files(script: Path) -> list[Path]:
+    """Return a Python file and its neighbours, any of which it may import."""
+    return [script, *script.resolve().parent.glob("*.py")]
+
+
+def model_files(model: str | None) -> list[Path]:
+    """Return the files from which a MODEL is loaded."""
+    reference = parse_model(model)
+    if isinstance(reference, LocalFolder):
+        found = [path for pattern in _MODEL_FOLDER_FILES for path in reference.folder.glob(pattern)]
+        return [path for path in found if not path.name.endswith(DUMP_SUFFIX)]
+    if isinstance(reference, PythonFunction):
+        return python_files(reference.path)
+    return [reference.path] if reference.path else []
+
+
+def device_files(*instances: str | None) -> list[Path]:
+    """Return the device files among these values of `--instance`."""
+    paths = [device_file_of(instance.strip()) for instance in instances if instance]
+    return [path.expanduser() for path in paths if path is not None]
+
+
+def trace_files(path: Path) -> list[Path]:
+    """Return the files of a trace or a measurement. An export of AWS's is a folder of tables with capitalized names."""
+    if path.is_dir():
+        return list(path.glob("[A-Z]*.parquet"))
+    if path.suffix.lower() == ".parquet":
+        return [path, *trace_files(path.parent)]
+    return [path]
