@@ -16,6 +16,7 @@ import pytest
 
 from helpers import ROOT
 from measurements import aws_parquet, aws_summary, gpu_trace
+from neuronscope.profiler.measured.open_file import open_trace
 from neuronscope.traces.errors import NeuronscopeError
 from neuronscope.traces.live.monitor_reader import read_stream
 from neuronscope.traces.live.monitor_writer import monitor_report
@@ -139,6 +140,14 @@ def test_a_damaged_file_gives_a_result_or_one_clear_error(kind):
 
     assert not failures, "\n".join(f"seed {seed}: {error}" for error, seed in failures.items())
     assert refused
+
+
+@pytest.mark.parametrize(("make", "reader"), [(gpu_trace, "read_pytorch_trace"), (aws_parquet, "read_aws_parquet")])
+def test_a_bug_in_a_reader_is_not_blamed_on_the_file(monkeypatch, make, reader):
+    monkeypatch.setattr(f"neuronscope.profiler.measured.open_file.{reader}", lambda *arguments: int("a bug"))
+
+    with pytest.raises(ValueError, match="a bug"):
+        open_trace(make())
 
 
 def test_a_damaged_monitor_stream_still_gives_a_reading_for_each_line():

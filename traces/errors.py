@@ -38,7 +38,7 @@ class DamageError(Exception):
     """A stored file is malformed or contradicts itself.
 
     The code that reads or checks a file's content raises this without knowing the file's name. It never reaches the
-    user, since `files.open_container` turns it into a `FileError`.
+    user, since the code that opened the file turns it into a `FileError`.
     """
 
 

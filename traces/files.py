@@ -132,6 +132,12 @@ def as_damage(*errors: type[Exception]) -> Iterator[None]:
         raise DamageError(describe(error)) from error
 
 
+def damaged_file_error(path: PathLike, error: DamageError) -> FileError:
+    """Name the damaged file, and quote the library's exception or else what one of our own checks found."""
+    cause = error.__cause__ or ValueError(error)
+    return FileError(f"{path} is cut off or damaged ({describe(cause)}). Copy or create it again.")
+
+
 def read_member(archive: zipfile.ZipFile, name: str) -> bytes:
     """Read one file of a container. Raise `DamageError` if it is missing or cannot be unpacked."""
     with as_damage(KeyError, *_ZIP_ERRORS):
@@ -154,9 +160,7 @@ def open_container(
             _check_header(_decode(stored, _Header), path, kind, newest_format)
             yield _decode(stored, manifest_type), archive
     except DamageError as error:
-        # The message quotes the library's exception, or else what one of our own checks found.
-        cause = error.__cause__ or ValueError(error)
-        raise FileError(f"{path} is cut off or damaged ({describe(cause)}). Copy or create it again.") from error
+        raise damaged_file_error(path, error) from error
     except FileError:
         raise
     except NeuronscopeError as error:

@@ -22,7 +22,7 @@ MAX_TABLE_BYTES = 4 * GIB
 
 # Besides its own errors, PyArrow raises OSError for broken metadata or pages, KeyError for a column that is missing or
 # repeated, and UnicodeDecodeError for a column's name.
-_PARQUET_ERRORS = (pa.ArrowException, OSError, KeyError, UnicodeDecodeError)
+PARQUET_ERRORS = (pa.ArrowException, OSError, KeyError, UnicodeDecodeError)
 
 
 def parquet_bytes(table: pa.Table) -> bytes:
@@ -78,7 +78,7 @@ def _read_table(archive: zipfile.ZipFile, name: str, path: PathLike, absent: Seq
     """Read one table. Those of its columns that are `absent` from the file's format are left empty."""
     schema = TABLES[name]
     stored = read_member(archive, f"{name}.parquet")
-    with as_damage(*_PARQUET_ERRORS):
+    with as_damage(*PARQUET_ERRORS):
         table = read_parquet(pa.BufferReader(stored), f"{name} of {path}", schema.names)
         for column in schema.names:
             if column in absent:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pyarrow.parquet as pq
 from msgspec.structs import replace
 
@@ -15,10 +16,11 @@ from neuronscope.profiler.measured.aws_summary import aws_record, number_in
 from neuronscope.profiler.measured.timeline import measured_trace
 from neuronscope.runtime.emulator.operator_rows import Row
 from neuronscope.runtime.hardware.device import Device
-from neuronscope.traces.errors import FileError
+from neuronscope.traces.errors import DamageError, FileError
+from neuronscope.traces.files import as_damage
 from neuronscope.traces.notes import Note
 from neuronscope.traces.schema import ENGINES, LANES, Trace
-from neuronscope.traces.store import MAX_ROWS, read_parquet
+from neuronscope.traces.store import MAX_ROWS, PARQUET_ERRORS, read_parquet
 from neuronscope.traces.units import NS_PER_S
 
 SCHEMA_VERSION = 7
@@ -33,6 +35,9 @@ _LANE_BY_ENGINE = {
 }
 _TIME_COLUMNS = ["start_ts", "end_ts"]
 _COUNT_COLUMNS = ["raw_flops", "adjusted_flops", "flops_transpose", "hbm_read_bytes", "hbm_write_bytes"]
+_MAX_NUMBER = 2**62
+_MAX_SUM = 2**63
+"""A trace keeps its counts in 64-bit columns."""
 _NO_LAYER = "(no layer)"
 
 
@@ -59,13 +64,40 @@ def read_aws_parquet(folder: Path, device: Device | None) -> Trace:
 def _read_table(folder: Path, table: str, columns: Sequence[str] | None = None) -> pd.DataFrame:
     """Read a table. The export leaves out a table without data, and optional columns, so those come back empty."""
     paths = table_files(folder, table)
-    if sum(pq.read_metadata(path).num_rows for path in paths) > MAX_ROWS:
+    with as_damage(*PARQUET_ERRORS):
+        row_count = sum(pq.read_metadata(path).num_rows for path in paths)
+    if row_count > MAX_ROWS:
         raise FileError(
             f"{folder} has over {MAX_ROWS:,} rows in {table}. Profile a shorter run, or export summary-json."
         )
-    parts = [read_parquet(path, str(path), columns).to_pandas() for path in paths]
+    parts = [_read_part(path, columns) for path in paths]
     whole = pd.concat(parts, ignore_index=True) if parts else pd.DataFrame()
     return whole.reindex(columns=list(columns)) if columns else whole
+
+
+def _read_part(path: Path, columns: Sequence[str] | None) -> pd.DataFrame:
+    """Read one file of a table, and check that its columns hold what their names promise."""
+    with as_damage(*PARQUET_ERRORS):
+        table = read_parquet(path, str(path), columns).replace_schema_metadata()
+        table.validate(full=True)  # Reading alone does not check that text is UTF-8.
+    for field in table.schema if columns else ():
+        if pa.types.is_nested(field.type):
+            raise DamageError(f"{field.name} in {path.name} holds lists or records")
+    with as_damage(*PARQUET_ERRORS):
+        part = table.to_pandas()
+    for name in (*_TIME_COLUMNS, *_COUNT_COLUMNS):
+        if columns and name in part:
+            part[name] = _checked_numbers(part[name], f"{name} in {path.name}")
+    return part
+
+
+def _checked_numbers(column: pd.Series, name: str) -> pd.Series:
+    """Return a column of times or counts as numbers. It may have gaps."""
+    with as_damage(ValueError, TypeError):
+        numbers = pd.to_numeric(column)
+    if (numbers.astype(float).abs() >= _MAX_NUMBER).any():
+        raise DamageError(f"{name} holds a number that is out of range")
+    return numbers
 
 
 def _read_metrics(folder: Path) -> dict[str, Any]:
@@ -79,8 +111,10 @@ def _read_metrics(folder: Path) -> dict[str, Any]:
 
 def _check_schema_version(folder: Path, metrics: dict[str, Any]) -> None:
     version = str(metrics.get("profile_schema_version", SCHEMA_VERSION))
-    major_version = int(version.lstrip("v").partition(".")[0])
-    if major_version > SCHEMA_VERSION:
+    major_version = re.match(r"\s*v?(\d{1,9})\b", version)
+    if major_version is None:
+        raise DamageError(f"its schema version is '{version[:40]}'")
+    if int(major_version[1]) > SCHEMA_VERSION:
         raise FileError(
             f"{folder} has profile schema {version}, and this reads up to {SCHEMA_VERSION}. Export summary-json "
             "instead."
@@ -151,6 +185,8 @@ def _rows_and_spans(work: pd.DataFrame) -> tuple[list[Row], pd.DataFrame]:
     work = work.sort_values("kernel", kind="stable")
     groups = work.astype(dict.fromkeys(_COUNT_COLUMNS, float)).groupby(["layer", "lane", "kernel"], sort=False)
     totals = groups[_COUNT_COLUMNS].sum(min_count=1)
+    if totals.abs().sum(axis="columns").max() >= _MAX_SUM:
+        raise DamageError("a layer's counts are out of range")
     rows = [
         _row(str(layer), lane, int(kernel), counts)
         for (layer, lane, kernel), counts in zip(totals.index, records_of(totals), strict=True)

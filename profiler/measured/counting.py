@@ -56,7 +56,7 @@ def count_operator(op: str, recorded: RecordedInputs, list_dtype: str) -> Row:
         arguments = list(_arguments(recorded, list_dtype))
         views = [view for argument in arguments for view in views_in(argument)]
         row: Row = {"shapes": _describe_shapes(views)}
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         return {}
     signature = signature_of(op)
     if signature is None:
@@ -66,7 +66,7 @@ def count_operator(op: str, recorded: RecordedInputs, list_dtype: str) -> Row:
     buffers += buffers[:1] * MAX_RESULTS
     try:
         return row | _work_columns(_nodes(op, signature, arguments), buffers)
-    except (LookupError, TypeError, ValueError, AttributeError, StopIteration, RuntimeError, ZeroDivisionError):
+    except (LookupError, TypeError, ValueError, AttributeError, StopIteration, RuntimeError, ArithmeticError):
         return row  # An argument that the rule needs was not recorded.
 
 

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-import pyarrow as pa
 
 from neuronscope.profiler.measured.aws_parquet import read_aws_parquet, table_files
 from neuronscope.profiler.measured.aws_summary import read_aws_summary
@@ -19,8 +18,8 @@ from neuronscope.profiler.measured.kineto import Event, TraceFile
 from neuronscope.profiler.measured.pytorch import read_pytorch_trace
 from neuronscope.runtime.hardware.device import Device
 from neuronscope.runtime.options import device_for, parse_options
-from neuronscope.traces.errors import FileError, NeuronscopeError, describe
-from neuronscope.traces.files import PathLike
+from neuronscope.traces.errors import DamageError, FileError
+from neuronscope.traces.files import PathLike, as_damage, damaged_file_error
 from neuronscope.traces.schema import Trace
 from neuronscope.traces.store import load_trace
 from neuronscope.traces.units import GIB, MIB
@@ -35,17 +34,8 @@ _ZIP_MAGIC = b"PK"
 _PARQUET_MAGIC = b"PAR1"
 _GZIP_MAGIC = b"\x1f\x8b"
 
-_DAMAGED_FILE_ERRORS = (
-    msgspec.MsgspecError,
-    pa.ArrowException,
-    zlib.error,
-    OSError,
-    EOFError,
-    ValueError,
-    TypeError,
-    OverflowError,
-    RecursionError,
-)
+_GZIP_ERRORS = (gzip.BadGzipFile, zlib.error, EOFError)
+_JSON_ERRORS = (msgspec.DecodeError, RecursionError)
 
 
 def open_trace(file: PathLike, instance: PathLike | None = None) -> Trace:
@@ -55,12 +45,10 @@ def open_trace(file: PathLike, instance: PathLike | None = None) -> Trace:
     _check_not_aws_binary(path)
     try:
         return _read_by_content(path, device)
-    except NeuronscopeError:
-        raise
-    except (FileNotFoundError, NotADirectoryError, PermissionError) as error:
+    except OSError as error:
         raise FileError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-    except _DAMAGED_FILE_ERRORS as error:
-        raise FileError(f"{path} is cut off or damaged ({describe(error)}). Copy or create it again.") from error
+    except DamageError as error:
+        raise damaged_file_error(path, error) from error
 
 
 def _check_not_aws_binary(path: Path) -> None:
@@ -85,7 +73,9 @@ def _read_by_content(path: Path, device: Device | None) -> Trace:
         return load_trace(path)
     if magic == _PARQUET_MAGIC:  # One table of an export stands for its folder.
         return _read_folder(path.parent, device)
-    build_trace = _parse_json(path, device, is_gzip=magic.startswith(_GZIP_MAGIC))
+    # An event's arguments are decoded only when they are needed, so the decoder may fail at any point in here.
+    with as_damage(*_JSON_ERRORS):
+        build_trace = _parse_json(path, device, is_gzip=magic.startswith(_GZIP_MAGIC))
     return build_trace()
 
 
@@ -136,14 +126,14 @@ def _read_unpacked(path: Path, *, is_gzip: bool) -> bytes:
         raise FileError(
             f"{path} unpacks to more than the limit of {MAX_UNPACKED_BYTES // GIB} GiB. Record fewer steps."
         )
-    with gzip.open(path) if is_gzip else path.open("rb") as file:
+    with as_damage(*_GZIP_ERRORS), gzip.open(path) if is_gzip else path.open("rb") as file:
         return file.read(size_bytes)
 
 
 def _unpacked_size_bytes(path: Path) -> int:
     """Count the bytes in a gzip file, stopping once they are past the limit."""
     size_bytes = 0
-    with gzip.open(path) as file:
+    with as_damage(*_GZIP_ERRORS), gzip.open(path) as file:
         while size_bytes <= MAX_UNPACKED_BYTES and (chunk := file.read(MIB)):
             size_bytes += len(chunk)
     return size_bytes

@@ -15,7 +15,7 @@ from neuronscope.profiler.measured.timeline import measured_hardware, measured_t
 from neuronscope.runtime.emulator.operator_rows import Row
 from neuronscope.runtime.hardware.device import Device
 from neuronscope.runtime.options import device_for, parse_options
-from neuronscope.traces.errors import FileError
+from neuronscope.traces.errors import DamageError, FileError
 from neuronscope.traces.notes import Note
 from neuronscope.traces.schema import Measured, ProgramRecord, Trace
 from neuronscope.traces.units import plural
@@ -118,7 +118,7 @@ def _recording_ns(events: list[Event], first_us: float, last_us: float) -> int:
             last_us = max(last_us, event.ts + event.dur)
     length_us = last_us - first_us
     if length_us > MAX_RECORDING_S * 1e6:
-        raise ValueError("its events lie more than a week apart")
+        raise DamageError("its events lie more than a week apart")
     return round(length_us * _NS_PER_US)
 
 

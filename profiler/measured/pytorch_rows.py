@@ -57,7 +57,7 @@ class RowCollector:
         """Return the FLOPs, bytes and shapes of a call. Most calls repeat, so each distinct one is counted once."""
         if recorded.shapes is not None:
             self.has_shapes = True
-        call = msgspec.msgpack.encode((op, recorded, self._list_dtype))
+        call = msgspec.json.encode((op, recorded, self._list_dtype))
         if call not in self._columns_by_call:
             self._columns_by_call[call] = count_operator(op, recorded, self._list_dtype)
         columns = self._columns_by_call[call]

@@ -4,6 +4,7 @@ import csv
 import io
 import math
 import re
+import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +21,8 @@ TRAINING_ROWS = REFERENCE / "training.csv"
 CREDIT = "Measured and published by AWS in aws-neuron/aws-neuron-sdk (commit 81ce03a), CC BY-SA 4.0."
 MAX_FILE_BYTES = 4 * MIB
 METRICS = ("latency", "interval", "device")
+_ENCODINGS = ("utf_8", "utf_16", "cp1252")
+"""Excel writes these for "CSV UTF-8", for "Unicode text", and for plain "CSV" on a Western system."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -51,6 +54,11 @@ def _is_blank(cells: list[str]) -> bool:
     return not any(cell.strip() for cell in cells)
 
 
+def _is_comment(cells: list[str]) -> bool:
+    """A spreadsheet's error, such as #N/A or #DIV/0!, starts as a comment does, but its row must not be dropped."""
+    return cells[0].startswith("#") and not re.fullmatch(r"#(N/A|[A-Z/0]+[!?])", cells[0].strip())
+
+
 def _read_to_header(rows: Iterator[list[str]]) -> list[str] | None:
     """Skip any title rows, and return the header's column names, or None if no row is a header."""
     for row in rows:
@@ -79,7 +87,7 @@ def _records(path: Path, text: str) -> dict[int, dict[str, str]]:
             raise InputError(
                 f"{path}, line {reader.line_num} has more cells than the header. Quote a cell that holds '{delimiter}'."
             )
-        if _is_blank(row) or row[0].startswith("#") or _column_names(row) == header:
+        if _is_blank(row) or _is_comment(row) or _column_names(row) == header:
             continue
         records[reader.line_num] = {name: cell.strip() for name, cell in zip(header, row, strict=False)}
     return records
@@ -122,12 +130,12 @@ def _milliseconds(cell: str, decimal_mark: str) -> float:
 
 
 def _bare_number(cell: str) -> str:
-    """Remove the unit, and the spaces or apostrophes that group thousands."""
-    return re.sub(r"[\s'\u2019]|ms$", "", cell)
+    """Remove the unit, and the spaces or apostrophes that group thousands. Full-width digits become plain ones."""
+    return re.sub(r"[\s'\u2019]|ms$", "", unicodedata.normalize("NFKC", cell))
 
 
 def _read_text(path: Path) -> str:
-    """Read a file in whichever encoding it turns out to have."""
+    """Read a file in one of the encodings that spreadsheets write."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
@@ -135,10 +143,11 @@ def _read_text(path: Path) -> str:
         raise FileError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
     if len(data) > MAX_FILE_BYTES:
         raise FileError(f"{path} is over the limit of {MAX_FILE_BYTES // MIB} MiB. Split it.")
-    text = charset_normalizer.from_bytes(data).best()
-    if text is None or data.startswith(b"PK"):  # A workbook is a ZIP file, which starts with these bytes.
-        raise FileError(f"{path} is not a text file. Save the sheet as CSV.")
-    return str(text)
+    # With no threshold, any encoding that decodes the file is a match. Valid UTF-8 is never anything else.
+    matches = charset_normalizer.from_bytes(data, cp_isolation=list(_ENCODINGS), threshold=math.inf)
+    if not matches or data.startswith(b"PK"):  # A workbook is a ZIP file, which starts with these bytes.
+        raise FileError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save the sheet as CSV UTF-8.")
+    return str(min(matches, key=lambda match: _ENCODINGS.index(match.encoding)))
 
 
 def _check_row(row: Measurement, record: dict[str, str]) -> None:

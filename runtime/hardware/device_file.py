@@ -61,6 +61,8 @@ def parse_device(text: str, path: str) -> Device:
         peaks = {parse_dtype(name, tuple(SIZE_BYTES)): tflops * 1e12 for name, tflops in entry.peak_tflops.items()}
     except ValueError as error:
         cause = str(error).replace("$.", "").rstrip(".")
+        if isinstance(error, tomllib.TOMLDecodeError) and "\N{NO-BREAK SPACE}" in text:
+            cause += ". It holds a no-break space, as text copied from a web page may; type a plain one"
         raise InputError(
             f"The device file {path} cannot be used: {cause}. docs/hardware.md shows the format."
         ) from error

@@ -111,8 +111,9 @@ def inspect(
     command: Annotated[list[str], typer.Argument(metavar="python SCRIPT [ARGUMENTS]...")],
     output: Annotated[
         str | None,
-        typer.Option("-o", "--output", "--output-dir", metavar="PATH", help="The trace, or a folder for it."),
+        typer.Option("-o", "--output", metavar="PATH", help="The trace, or a folder for it."),
     ] = None,
+    output_dir: Annotated[str | None, typer.Option(metavar="PATH", help="A folder for the trace.")] = None,
     compile_flags: CompileFlags,
     view_flags: ViewFlags,
 ) -> None:
@@ -120,6 +121,9 @@ def inspect(
     options = checked_options(compile_flags)
     python, target = _split_command(command)
     name = _name_of(target)
+    if output is None and output_dir:
+        names_a_file = output_dir.endswith(".nstrace") or (Path(output_dir).exists() and not Path(output_dir).is_dir())
+        output = output_dir if names_a_file else output_dir + os.sep
     reading = _script_files(target) + device_files(compile_flags.get("instance"))
     outputs = Outputs.plan(output, view_flags, stem=output_stem_of(name), reading=reading)
     with tempfile.TemporaryDirectory() as folder:

@@ -1,10 +1,10 @@
 import csv
 import json
+import os
 import shlex
 import signal
 import subprocess
 import sys
-from functools import partial
 from pathlib import Path
 
 import pytest
@@ -133,7 +133,7 @@ def test_a_dask_cluster_gives_the_same_rows(cli, model):
     assert remote == cli(*arguments).json()
 
 
-def test_ctrl_c_keeps_what_is_done():
+def test_a_signal_to_the_whole_group_keeps_what_is_done():
     lists = [
         "--instance",
         "trn1.32xlarge",
@@ -147,13 +147,11 @@ def test_ctrl_c_keeps_what_is_done():
     more = ["--attention", "flash,materialized", "--auto-cast", "none,matmult,all", "--pp", "1,2,3,4,5,6,7,8"]
     command = [Path(sys.executable).with_name("neuron-profile"), "sweep", REFERENCE_MODELS / "bert-base", *lists, *more]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    # A shell's background job ignores Ctrl-C, and so would this process if the tests run as one.
-    as_in_a_terminal = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
-    with subprocess.Popen([*command, "--json"], preexec_fn=as_in_a_terminal, **pipes) as process:
+    with subprocess.Popen([*command, "--json"], start_new_session=True, **pipes) as process:
         next(line for line in process.stderr if "done" in line and " 0 of" not in line)
-        process.send_signal(signal.SIGINT)
+        os.killpg(process.pid, signal.SIGTERM)
         printed, messages = process.communicate()
     result = json.loads(printed)
 
-    assert (process.returncode, result["is_complete"], "Traceback" in messages) == (130, False, False)
+    assert (process.returncode, result["is_complete"], "Traceback" in messages) == (128 + 15, False, False)
     assert 0 < len(result["rows"]) < 1200

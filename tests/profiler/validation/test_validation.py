@@ -72,6 +72,7 @@ def test_rows_however_a_spreadsheet_saved_them(content):
         (b"args;measured_ms\na;1,234\n", "line 2: it is not clear whether the comma in 1,234"),
         (b"args,measured_ms\na,1,5\n", "line 2 has more cells"),
         (b"args,measured_ms\na,#N/A\n", "line 2: measured_ms is '#N/A'"),
+        (b"measured_ms,args\n# a note\n1,a\n#DIV/0!,b\n", "line 4: measured_ms is '#DIV/0!'"),
         (b"args,measured_ms\na,0\n", "line 2: measured_ms is '0'"),
         (b"args,measured_ms,metric\na,1,p99\n", "the metric is 'p99'"),
         (b"model,ms\na,1\n", "no header row"),
@@ -84,6 +85,25 @@ def test_rows_that_cannot_be_read_say_why(content, message):
 
     with pytest.raises(NeuronscopeError, match=message):
         read_measurements(Path("rows.csv"))
+
+
+@pytest.mark.parametrize(
+    ("name", "encoding"),
+    [
+        ("Modèles", "cp1252"),
+        ("größe", "cp1252"),
+        ("é", "cp1252"),
+        ("推論", "utf-8"),
+        ("à", "utf-8-sig"),
+        ("Łódź", "utf-16"),
+    ],
+)
+def test_names_keep_their_letters(name, encoding):
+    Path("rows.csv").write_bytes(f"family,args,measured_ms\r\n{name},{name} --tp 2,1.5\r\n".encode(encoding))
+
+    (row,) = read_measurements(Path("rows.csv"))
+
+    assert (row.family, row.args) == (name.lower(), f"{name} --tp 2")
 
 
 def band(phase, **changes):
