@@ -70,6 +70,8 @@ class Finding(Struct, frozen=True, kw_only=True):
     gain: float | None = None
     """The gain is the larger of the speed-up and the growth in throughput."""
     caveat: str | None = None
+    activity: str | None = None
+    """The finding speaks to the time of this activity, such as "streaming weights", if to any one."""
 
 
 class Precision(Struct, frozen=True, kw_only=True):
@@ -111,6 +113,8 @@ class ProgramRecord(Struct, frozen=True, kw_only=True):
     notes: tuple[Note, ...] = ()
     findings: tuple[Finding, ...] | None = None
     """The findings are None where none were looked for."""
+    max_latency_s: float | None = None
+    """The findings' changes keep the latency within this target."""
     precision: Precision | None = None
     measured: Measured | None = None
     has_critical_path_times: bool = False
@@ -133,6 +137,10 @@ class ProgramRecord(Struct, frozen=True, kw_only=True):
     @property
     def latency_ns(self) -> int:
         return self.host_ns + self.device_ns
+
+    @property
+    def meets_target(self) -> bool | None:
+        return None if self.max_latency_s is None else self.latency_ns / NS_PER_S <= self.max_latency_s
 
     @property
     def interval_ns(self) -> int:

@@ -69,7 +69,9 @@ def format_share(fraction: float | None) -> str:
         return UNKNOWN
     if 0 < fraction < 0.0005:
         return "<0.1%"
-    return f"{fraction:.1%}" if abs(fraction) < 0.0995 else f"{fraction:.0%}"
+    # A share just short of the whole keeps a decimal, or it would read as 100% beside a remainder of 0.3%.
+    needs_decimal = abs(fraction) < 0.0995 or 0.995 <= fraction < 0.9995
+    return f"{fraction:.1%}" if needs_decimal else f"{fraction:.0%}"
 
 
 def format_usd(usd: float | None) -> str:

@@ -6,9 +6,11 @@ from typing import Any
 
 import pandas as pd
 
+from neuronscope.profiler.analysis.activities import Activity
 from neuronscope.profiler.analysis.program import ProgramTables
 from neuronscope.traces.settings.options import Options
 from neuronscope.traces.settings.workload import Workload
+from neuronscope.traces.units import format_seconds, format_share
 
 NOTABLE_SHARE = 0.1
 """A problem that takes a smaller share of the latency than this is not worth a reader's attention."""
@@ -25,6 +27,8 @@ class Diagnosis:
 
     title: str
     evidence: str
+    activity: Activity | None = None
+    """The diagnosis speaks to the time of this activity, if to any one."""
     change: Change | None = None
     costs_accuracy: bool = False
     reported_without_gain: bool = False
@@ -49,19 +53,20 @@ class Subject:
     def is_training(self) -> bool:
         return self.workload.phase == "train"
 
-    def time_share(self, rows: pd.DataFrame) -> float:
-        """Return the share of the latency that these operators take."""
-        return self.tables.share_of_latency(float(rows["time_s"].sum()))
+    def share(self, activity: Activity, rows: pd.DataFrame | None = None) -> float:
+        """Return the share of the latency that an activity takes, in all or in these operators."""
+        if rows is None:
+            return self.tables.activity_share(activity)
+        return self.tables.share_of_latency(float(self.tables.activity_times_by_row[activity][rows.index].sum()))
 
-    def dma_share(self, bytes_column: str) -> float:
-        """Return the share of the latency that is spent waiting for one kind of traffic, such as "weight_bytes".
+    def describe_cost(self, activity: Activity) -> str:
+        """State an activity's time. Evidence quotes no other share of the latency, so that a page has one of each."""
+        time = format_seconds(self.tables.activities.get(activity, 0))
+        return f"{format_share(self.share(activity))} of the latency ({time}) goes to {activity.value}."
 
-        The time of a kernel that DMA limits is divided among the kinds in proportion to their bytes.
-        """
-        rows = self.tables.ops.query("limiter == 'dma'")
-        kernels = rows.groupby("kernel")
-        traffic_shares = kernels[bytes_column].transform("sum") / kernels["hbm_bytes"].transform("sum")
-        return self.tables.share_of_latency(float((rows["time_s"] * traffic_shares).sum()))
+    def describe_part(self, activity: Activity, rows: pd.DataFrame) -> str:
+        """Say how much of an activity's time these operators have, as in "40% of that"."""
+        return part_of_that(self.share(activity, rows) / self.share(activity))
 
     def fitting_batch(self, wanted: int) -> int:
         """Return `wanted` in whole microbatches if it seems to fit in memory.
@@ -79,6 +84,10 @@ class Subject:
         if wanted <= self.batch * most_growth:
             return wanted
         return self.batch * power_of_two_at_most(int(most_growth))
+
+
+def part_of_that(share: float) -> str:
+    return "All of that" if share >= 0.995 else f"{format_share(share)} of that"
 
 
 def layer_name(row: Any) -> str:

@@ -1,10 +1,12 @@
 """Compile and emulate each suggested change, so that a finding states what it really gives."""
 
 from functools import cache, cached_property
+from math import floor
 
 from msgspec.structs import replace
 
 from neuronscope.profiler.advice.diagnoses import DIAGNOSES
+from neuronscope.profiler.advice.diagnoses.largest import largest_activity
 from neuronscope.profiler.advice.subject import Change, Diagnosis, Subject
 from neuronscope.profiler.analysis.program import ProgramTables
 from neuronscope.profiler.running.estimate import compile_program, record_of
@@ -15,10 +17,11 @@ from neuronscope.runtime.options import parse_options
 from neuronscope.traces.errors import DoesNotFitError, NeuronscopeError
 from neuronscope.traces.schema import Finding, ProgramRecord, Trace
 from neuronscope.traces.settings.declaration import as_flags
-from neuronscope.traces.units import NS_PER_S
+from neuronscope.traces.units import NS_PER_S, format_seconds
 
 LEAST_GAIN = 1.02
 """A change must improve latency or throughput by this factor to count as a gain."""
+_MAX_BATCH_RETRIES = 3
 
 
 class _Trials:
@@ -27,6 +30,8 @@ class _Trials:
     def __init__(self, graph: Graph, program: Program, recapture: Recapture | None) -> None:
         self._graph = graph
         self._program = program
+        self.batch = graph.workload.batch
+        self.microbatches = program.options.microbatches
         self._recapture = cache(recapture) if recapture else None
 
     def can_try(self, change: Change) -> bool:
@@ -51,19 +56,45 @@ class _Trials:
         return record_of(program)
 
 
+def _within_target(change: Change, baseline: ProgramRecord, trials: _Trials) -> tuple[Change, ProgramRecord]:
+    """Emulate a change. If it is a batch that misses the latency target, look for a smaller one that meets it."""
+    tried = trials.emulate(change)
+    target_s = baseline.max_latency_s
+    if target_s is None or "batch" not in change:
+        return change, tried
+    own_batch, microbatches = trials.batch, trials.microbatches
+    for _ in range(_MAX_BATCH_RETRIES):
+        if tried.latency_ns / NS_PER_S <= target_s or tried.latency_ns == baseline.latency_ns:
+            break
+        # The latency is taken to lie on the line through the run and the last trial.
+        samples_per_ns = (change["batch"] - own_batch) / (tried.latency_ns - baseline.latency_ns)
+        batch = floor(own_batch + samples_per_ns * (target_s * NS_PER_S - baseline.latency_ns))
+        batch = max(batch // microbatches, 1) * microbatches
+        if batch == own_batch or batch >= change["batch"]:
+            break
+        change = change | {"batch": batch}
+        tried = trials.emulate(change)
+    return change, tried
+
+
+def _untried(diagnosis: Diagnosis) -> Finding:
+    activity = diagnosis.activity.value if diagnosis.activity else None
+    return Finding(title=diagnosis.title, evidence=diagnosis.evidence, activity=activity)
+
+
 def _try_diagnosis(diagnosis: Diagnosis, baseline: ProgramRecord, trials: _Trials) -> Finding | None:
     """Return the finding with what its change gives, or None if the diagnosis turns out not to be worth telling."""
-    untried = Finding(title=diagnosis.title, evidence=diagnosis.evidence)
+    untried = _untried(diagnosis)
     if diagnosis.change is None or not trials.can_try(diagnosis.change):
         return untried
-    flags = as_flags(diagnosis.change)
     try:
-        tried = trials.emulate(diagnosis.change)
+        change, tried = _within_target(diagnosis.change, baseline, trials)
     except DoesNotFitError:
-        return replace(untried, caveat=f"{flags} was tried, and does not fit in memory.")
+        return replace(untried, caveat=f"{as_flags(diagnosis.change)} was tried, and does not fit in memory.")
     except NeuronscopeError:
         return untried
 
+    flags = as_flags(change)
     latency_gain = baseline.latency_ns / tried.latency_ns
     throughput_gain = (tried.throughput_per_s or 0) / (baseline.throughput_per_s or 1)
     best_gain = max(latency_gain, throughput_gain)
@@ -72,13 +103,23 @@ def _try_diagnosis(diagnosis: Diagnosis, baseline: ProgramRecord, trials: _Trial
         if diagnosis.reported_without_gain:
             return replace(untried, caveat=f"{flags} was tried, and gains nothing.")
         return None
+    latency_s = tried.latency_ns / NS_PER_S
+    if baseline.max_latency_s is not None and latency_s > baseline.max_latency_s:
+        if latency_gain < LEAST_GAIN:
+            return None
+        return replace(
+            untried, caveat=f"{flags} was tried, and at {format_seconds(latency_s)} still misses the target."
+        )
+    caveat = _caveat(diagnosis, latency_gain, throughput_gain)
+    if change != diagnosis.change and baseline.meets_target:
+        caveat = f"The target limits the batch. {caveat or ''}".strip()
     return replace(
         untried,
         change=flags,
-        latency_s=tried.latency_ns / NS_PER_S,
+        latency_s=latency_s,
         throughput_per_s=tried.throughput_per_s,
         gain=best_gain,
-        caveat=_caveat(diagnosis, latency_gain, throughput_gain),
+        caveat=caveat,
     )
 
 
@@ -94,18 +135,21 @@ def _caveat(diagnosis: Diagnosis, latency_gain: float, throughput_gain: float) -
 
 
 def with_findings(graph: Graph, program: Program, trace: Trace, recapture: Recapture | None = None) -> Trace:
-    """Return the trace with its findings, ranked by gain. Those without a change that helps come last."""
+    """Return the trace with its findings, ranked by gain. Those without a change that helps come last.
+
+    At least one speaks to the largest activity. No change exceeds the record's latency target, if it has one.
+    """
     tables = ProgramTables(trace, 0, 1)
     if not tables.record.latency_ns:
         return trace.with_program(findings=())
     subject = Subject(tables, program.options, graph.workload)
     diagnoses = [diagnosis for diagnose in DIAGNOSES for diagnosis in diagnose(subject)]
     trials = _Trials(graph, program, recapture)
-    findings = []
-    for diagnosis in diagnoses:
-        finding = _try_diagnosis(diagnosis, tables.record, trials)
-        if finding is not None:
-            findings.append(finding)
+    tried = (_try_diagnosis(diagnosis, tables.record, trials) for diagnosis in diagnoses)
+    findings = [finding for finding in tried if finding is not None]
+    if all(finding.activity != tables.largest_activity.value for finding in findings):
+        diagnosis = largest_activity(subject)
+        findings.append(_try_diagnosis(diagnosis, tables.record, trials) or _untried(diagnosis))
     findings.sort(key=lambda finding: -(finding.gain or 0))
     return trace.with_program(findings=tuple(findings))
 

@@ -1,18 +1,23 @@
-"""Where a program's time goes: by cause, by lane and by type of operator."""
+"""Where a program's time goes: by bound, by limiter, by lane and by type of operator."""
 
-from typing import Literal, NamedTuple
-
-import pandas as pd
+from collections.abc import Mapping
+from typing import NamedTuple
 
 from neuronscope.profiler.analysis.operators import CAUSES, UNCLASSIFIED
 from neuronscope.profiler.analysis.program import ProgramTables
-from neuronscope.traces.schema import OVERHEAD_ROW
+from neuronscope.traces.schema import ENGINES, OVERHEAD_ROW
+from neuronscope.traces.units import NS_PER_S
 
-Activity = Literal["weights", "spills", "host fallback", "matmul", "element-wise"]
+_BOUNDS = ("memory", "compute", "communication", "overhead", UNCLASSIFIED)
+_LIMITERS = (*ENGINES, "dma", "link", "host", "overhead", "idle", UNCLASSIFIED)
 
-# A cause is mostly one activity if that activity has `_MOST` of it, or if the only other one has `_LITTLE`.
-_MOST = 0.8
-_LITTLE = 0.2
+
+class Part(NamedTuple):
+    """One of the parts that a time is split into."""
+
+    name: str
+    time_s: float
+    share: float
 
 
 class CauseTime(NamedTuple):
@@ -20,16 +25,6 @@ class CauseTime(NamedTuple):
     time_s: float
     share: float
     """The share is taken of the program's whole time."""
-
-
-class MainCause(NamedTuple):
-    """The cause with the most time."""
-
-    cause: str
-    share: float
-    """The share is taken of the program's whole time. For a host fallback, it counts only the fallback's time."""
-    mostly: Activity | None = None
-    """This activity makes up most of the cause. It is None if none does, and for a measurement."""
 
 
 class BusyLane(NamedTuple):
@@ -57,43 +52,32 @@ def cause_times(program: ProgramTables) -> list[CauseTime]:
     ]
 
 
-def main_cause(program: ProgramTables) -> MainCause:
-    """Find the cause with the most time, and what it mostly is. The program must take some time."""
-    times_s = {cause: time_s or 0 for cause, time_s in program.summary.time_by_cause_s.items()}
-    cause = max(times_s, key=lambda cause: times_s[cause])
-    time_s = times_s[cause]
-    share = program.share_of_whole(time_s)
-    if program.record.measured:
-        return MainCause(cause, share)
-
-    ops = program.ops[program.ops["cause"] == cause]
-    if cause == "memory":
-        return MainCause(cause, share, _main_traffic(ops))
-    host_s = float(ops.loc[ops["limiter"] == "host", "time_s"].sum())
-    if host_s > time_s / 2:
-        return MainCause(cause, program.share_of_whole(host_s), "host fallback")
-    if cause == "compute":
-        return MainCause(cause, share, _main_arithmetic(ops, time_s))
-    return MainCause(cause, share)
+def bound_times(program: ProgramTables) -> list[Part]:
+    """Split the device's time by bound."""
+    times_s = program.summary.time_by_bound_s
+    return _parts({bound: times_s.get(bound) for bound in _BOUNDS}, program.summary.device_time_s)
 
 
-def _main_traffic(ops: pd.DataFrame) -> Activity | None:
-    most_bytes = _MOST * ops["hbm_bytes"].sum()
-    if ops["weight_bytes"].sum() >= most_bytes:
-        return "weights"
-    if ops["spill_bytes"].sum() >= most_bytes:
-        return "spills"
-    return None
+def limiter_times(program: ProgramTables) -> list[Part]:
+    """Split the whole time by limiter. Launch and copies count as `host`, and a pipeline's bubbles as `idle`."""
+    ops, record = program.ops, program.record
+    rows_s = ops["time_s"].groupby(ops["limiter"].fillna(UNCLASSIFIED)).sum() / record.concurrent_stages
+    times_s = {limiter: float(rows_s.get(limiter, 0)) for limiter in _LIMITERS}
+    times_s["host"] += record.host_ns / NS_PER_S
+    times_s["idle"] += program.bubble_s
+    return _parts(times_s, program.whole_s)
 
 
-def _main_arithmetic(ops: pd.DataFrame, time_s: float) -> Activity | None:
-    is_matmul = ops["model_flops"].fillna(0) > 0
-    matmul_share = ops.loc[is_matmul, "time_s"].sum() / time_s
-    if matmul_share >= _MOST:
-        return "matmul"
-    if matmul_share <= _LITTLE:
-        return "element-wise"
-    return None
+def step_part_times(program: ProgramTables) -> list[Part]:
+    """Split a training step's latency. A part without time is listed too, and any other program has no parts."""
+    times_s = dict(program.step_parts)
+    if times_s:
+        times_s["host"] = program.record.host_ns / NS_PER_S
+    return [Part(name, time_s, program.share_of_whole(time_s)) for name, time_s in times_s.items()]
+
+
+def _parts(times_s: Mapping[str, float | None], whole_s: float) -> list[Part]:
+    return [Part(name, time_s, time_s / whole_s) for name, time_s in times_s.items() if time_s]
 
 
 def unclassified_share(program: ProgramTables) -> float | None:

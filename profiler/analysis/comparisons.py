@@ -7,9 +7,8 @@ from neuronscope.traces.schema import Finding, Precision
 
 Direction = Literal["better", "worse", "neither"]
 
-# A finding's figure counts as unchanged while its gain lies between these.
-_LEAST_GAIN = 1.001
-_LEAST_LOSS = 0.999
+_LEAST_CHANGE = 0.001
+"""A finding's figure counts as unchanged if it moves by a smaller share than this."""
 
 
 class Comparison(NamedTuple):
@@ -39,24 +38,24 @@ class FindingOutcome(NamedTuple):
 
 
 def finding_outcome(finding: Finding, program: ProgramTables) -> FindingOutcome:
-    """Compare a program with the figures that a finding's change gave. The finding must have a change."""
-    latency_s = finding.latency_s or 0
-    latency_ratio = latency_s / program.whole_s
-    old_throughput = program.summary.throughput_per_s
-    new_throughput = finding.throughput_per_s or 0
-    throughput_ratio = new_throughput / (old_throughput or 1)
+    """Compare a program with the figures that a finding's change gave. Without a change, they are unknown."""
     return FindingOutcome(
-        latency_s=Comparison(program.whole_s, latency_s, latency_ratio, _direction_of(1 / latency_ratio)),
-        throughput_per_s=Comparison(old_throughput, new_throughput, throughput_ratio, _direction_of(throughput_ratio)),
+        latency_s=_compare_finding(program.whole_s, finding.latency_s, prefer="lower"),
+        throughput_per_s=_compare_finding(program.summary.throughput_per_s, finding.throughput_per_s, prefer="higher"),
     )
 
 
-def _direction_of(gain: float) -> Direction:
-    if gain > _LEAST_GAIN:
-        return "better"
-    if gain < _LEAST_LOSS:
-        return "worse"
-    return "neither"
+def _compare_finding(before: float | None, after: float | None, *, prefer: Literal["lower", "higher"]) -> Comparison:
+    comparison = compare(before, after, prefer=prefer)
+    if comparison.ratio is not None and abs(comparison.ratio - 1) < _LEAST_CHANGE:
+        return comparison._replace(direction="neither")
+    return comparison
+
+
+def findings_in_reading_order(program: ProgramTables) -> list[Finding]:
+    """Put the findings on the largest activity first. Otherwise they keep their order, which is by gain."""
+    findings = program.record.findings or ()
+    return sorted(findings, key=lambda finding: finding.activity != program.largest_activity.value)
 
 
 class PrecisionSavings(NamedTuple):

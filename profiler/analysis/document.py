@@ -30,6 +30,7 @@ def run_document(
         "programs": [_program_entry(program) for program in programs],
         "ops": records_of(ops),
         "findings": msgspec.to_builtins(record.findings or ()),
+        "meets_target": record.meets_target,
         "memory_by_kind_bytes": None if record.measured else main.peak.bytes_by_kind,
         "busy_shares": main.busy_shares,
         "precision": msgspec.to_builtins(record.precision),

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import pandas as pd
 import pyarrow as pa
 
+from neuronscope.profiler.analysis.activities import Activity, activity_times_by_row, split_latency
 from neuronscope.profiler.analysis.debugging import Support, support_of
 from neuronscope.profiler.analysis.memory import Peak, group_by_layer, peak_memory
 from neuronscope.profiler.analysis.operators import is_whole_graph, operator_groups, operator_table
@@ -127,6 +128,23 @@ class ProgramTables:
     def bubble_s(self) -> float:
         """A pipeline's stage is idle for this long, on average."""
         return bubble_ns(self.record, self.ops) / NS_PER_S
+
+    @cached_property
+    def activity_times_by_row(self) -> dict[Activity, pd.Series]:
+        return activity_times_by_row(self.ops)
+
+    @cached_property
+    def activities(self) -> dict[Activity, float]:
+        """Each activity of an emulated program takes this many seconds of its latency. The largest comes first."""
+        return split_latency(self.record, self.activity_times_by_row, self.bubble_s)
+
+    @property
+    def largest_activity(self) -> Activity:
+        """The program must take some time."""
+        return next(iter(self.activities))
+
+    def activity_share(self, activity: Activity) -> float:
+        return self.share_of_whole(self.activities.get(activity, 0))
 
     @cached_property
     def stages(self) -> list[StageFigures]:

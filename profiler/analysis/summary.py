@@ -6,7 +6,7 @@ import pandas as pd
 
 from neuronscope.profiler.analysis.operators import CAUSES, UNCLASSIFIED, is_whole_graph
 from neuronscope.profiler.analysis.stages import bubble_ns
-from neuronscope.traces.schema import Hardware, ProgramRecord
+from neuronscope.traces.schema import WHOLE_GRAPH_ROW, Hardware, ProgramRecord
 from neuronscope.traces.units import NS_PER_S
 
 S_PER_HOUR = 3600
@@ -24,6 +24,7 @@ class Summary:
     usd_per_million: float | None
     error_band: float | None
     time_by_cause_s: dict[str, float | None]
+    time_by_bound_s: dict[str, float | None]
     model_flops: int | None
     parameters: int | None
     weight_bytes: int | None
@@ -56,7 +57,8 @@ def summarize(program: ProgramRecord, ops: pd.DataFrame, peak_memory_bytes: int)
         throughput_unit=program.unit,
         usd_per_million=usd_for(hardware, 1e6 / throughput_per_s) if throughput_per_s else None,
         error_band=program.error_band,
-        time_by_cause_s=_time_by_cause_s(program, ops),
+        time_by_cause_s=_total_times_s(program, ops, ops["cause"], program.host_ns),
+        time_by_bound_s=_total_times_s(program, ops, _bounds(ops), host_ns=0),
         model_flops=program.model_flops,
         parameters=program.parameters,
         weight_bytes=program.weight_bytes,
@@ -69,12 +71,20 @@ def summarize(program: ProgramRecord, ops: pd.DataFrame, peak_memory_bytes: int)
     )
 
 
-def _time_by_cause_s(program: ProgramRecord, ops: pd.DataFrame) -> dict[str, float | None]:
-    """Total the time by cause. A cause without time is unknown, and not zero, if unclassified time may hide it."""
-    # A pipeline's causes are averaged over its stages, whose idle time counts as overhead.
-    mean_ns = ops.groupby("cause")["time_ns"].sum() / program.concurrent_stages
+def _bounds(ops: pd.DataFrame) -> pd.Series:
+    """Return each row's bound. Time on the host or outside any operator has none, and counts as overhead."""
+    bounds = ops["bound"].where(ops["op"] != WHOLE_GRAPH_ROW).fillna(UNCLASSIFIED)
+    return bounds.mask(ops["cause"] == "overhead", "overhead")
+
+
+def _total_times_s(
+    program: ProgramRecord, ops: pd.DataFrame, kinds: pd.Series, host_ns: int
+) -> dict[str, float | None]:
+    """Total the rows' time by kind. A kind without time is unknown, and not zero, if unclassified time may hide it."""
+    # A pipeline's times are averaged over its stages, whose idle time counts as overhead.
+    mean_ns = ops["time_ns"].groupby(kinds).sum() / program.concurrent_stages
     times_ns: dict[str, float] = dict.fromkeys(CAUSES, 0.0) | mean_ns.to_dict()
-    times_ns["overhead"] += program.host_ns + bubble_ns(program, ops)
+    times_ns["overhead"] += host_ns + bubble_ns(program, ops)
 
     may_be_hidden: tuple[str, ...] = ()
     if is_whole_graph(ops):

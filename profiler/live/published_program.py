@@ -91,6 +91,9 @@ def details_of(trace: Trace) -> Details:
             bound=row["bound"],
             intensity=row["intensity"],
             ridge=row["ridge"],
+            roof_flops=row["roof_flops"],
+            roof_bytes=row["roof_bytes"],
+            fused_into=row["fused_into"],
         )
         for row in records_of(tables.groups.head(TOP_OPERATORS))
     )

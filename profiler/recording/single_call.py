@@ -14,7 +14,9 @@ from neuronscope.traces.notes import Note
 from neuronscope.traces.schema import Trace
 
 
-def run_single_call(job: Job, progress: Progress, *, advice: bool) -> tuple[Trace, list[torch.Tensor]]:
+def run_single_call(
+    job: Job, progress: Progress, *, advice: bool, max_latency_s: float | None = None
+) -> tuple[Trace, list[torch.Tensor]]:
     """Return the trace of one call, with a note on its outputs, and those outputs if there are weights."""
     progress("Compiling and emulating")
     path = CompiledPath(job.captured, job.options)
@@ -34,7 +36,7 @@ def run_single_call(job: Job, progress: Progress, *, advice: bool) -> tuple[Trac
             if job.captured.eager_outputs is None:
                 raise GuardError(f"{failure} Compile the model again with inputs like these.") from None
             note = Note(f"The outputs were not checked. {failure} Rounding or randomness has changed it.")
-    trace = path.trace
+    trace = path.trace.with_program(max_latency_s=max_latency_s)
     if advice:
         progress("Trying changes that might help")
         trace = with_findings(path.graph, path.program, trace, job.recapture)

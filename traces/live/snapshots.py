@@ -47,6 +47,10 @@ class OperatorGroup(Struct, frozen=True):
     bound: str | None
     intensity: float | None
     ridge: float | None
+    roof_flops: int | None = None
+    roof_bytes: int | None = None
+    """The intensity divides these two figures, which are those of one operator."""
+    fused_into: str | None = None
 
 
 class ProgramState(Struct, frozen=True, kw_only=True):

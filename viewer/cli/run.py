@@ -1,7 +1,10 @@
 """`neuron-profile run`."""
 
+from typing import Annotated
+
 import typer
 
+from neuronscope.traces.units import parse_seconds
 from neuronscope.viewer.cli.flags import CompileFlags, Model, ModelFlags, TraceOutput, ViewFlags
 from neuronscope.viewer.cli.inputs import device_files, model_files
 from neuronscope.viewer.cli.messages import working
@@ -15,10 +18,14 @@ def run(
     model: Model = None,
     model_flags: ModelFlags,
     compile_flags: CompileFlags,
+    max_latency: Annotated[
+        str | None, typer.Option(metavar="TIME", help="A target, such as 30ms, that the advice keeps within.")
+    ] = None,
     output: TraceOutput = None,
     view_flags: ViewFlags,
 ) -> None:
     """Compile and execute a model, and say where its time goes."""
+    max_latency_s = None if max_latency is None else parse_seconds("--max-latency", max_latency)
     request = checked_request(model, model_flags, compile_flags)
     reading = model_files(model) + device_files(compile_flags.get("instance"))
     outputs = Outputs.plan(output, view_flags, stem=request.reference.output_stem, reading=reading)
@@ -29,5 +36,5 @@ def run(
         from neuronscope.traces.combine import combine
 
         job = prepare(request, compile_flags, progress)
-        trace, _ = run_single_call(job, progress, advice=view_flags.advice)
+        trace, _ = run_single_call(job, progress, advice=view_flags.advice, max_latency_s=max_latency_s)
     outputs.deliver(combine([trace], [0], command_line(invocation.obj)))

@@ -8,6 +8,7 @@ import jinja2
 from markupsafe import Markup
 
 from neuronscope.profiler.analysis.causes import cause_times, slowest_types
+from neuronscope.profiler.analysis.comparisons import findings_in_reading_order
 from neuronscope.profiler.analysis.condensed import MAX_LISTED_ROWS
 from neuronscope.profiler.analysis.debugging import SUPPORT_CAVEAT
 from neuronscope.profiler.analysis.diff import Diff
@@ -16,7 +17,7 @@ from neuronscope.profiler.analysis.records import records_of
 from neuronscope.profiler.analysis.tables import Analysis, totals_of
 from neuronscope.traces import units
 from neuronscope.viewer.report.chart_data import chart_data, drift_chart_data
-from neuronscope.viewer.wording import advice, debugging, generation, labels, precision, settings, summary
+from neuronscope.viewer.wording import advice, breakdowns, debugging, generation, labels, precision, settings, summary
 from neuronscope.viewer.wording import diff as diff_wording
 
 MAX_DETAILED_PROGRAMS = 6
@@ -47,6 +48,7 @@ def _environment() -> jinja2.Environment:
     environment.globals |= {
         "labels": labels,
         "advice_wording": advice,
+        "breakdown_wording": breakdowns,
         "debug_wording": debugging,
         "diff_wording": diff_wording,
         "generation_wording": generation,
@@ -55,6 +57,7 @@ def _environment() -> jinja2.Environment:
         "summary_wording": summary,
         "SUPPORT_CAVEAT": SUPPORT_CAVEAT,
         "cause_times": cause_times,
+        "findings_in_reading_order": findings_in_reading_order,
         "slowest_types": slowest_types,
         "drift_chart_data": drift_chart_data,
         "records_of": records_of,

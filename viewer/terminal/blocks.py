@@ -2,10 +2,12 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 
 from rich import box
-from rich.console import Console, Group, RenderableType
+from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
 from rich.padding import Padding
+from rich.segment import Segment
 from rich.table import Column, Table
 from rich.text import Text
 
@@ -15,6 +17,7 @@ DIRECTION_STYLES = {"better": "green", "worse": "red", "neither": "dim"}
 
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 _COLUMN_GAP = 2
+_HEADER_LINES = 2
 _LEAST_SHRUNK_WIDTH = 8
 
 
@@ -95,3 +98,19 @@ def fitted_table(rows: Sequence[Mapping[str, object]], width: int, *, shrink: st
         cells[shrink] = shorten(cells[shrink], max(spare_width, _LEAST_SHRUNK_WIDTH))
         table.add_row(*cells.values())
     return table
+
+
+@dataclass(frozen=True)
+class RemarkedTable:
+    """A table from `fitted_table`, in which each row may have a remark under it that runs across the columns."""
+
+    table: Table
+    remarks: Sequence[Text | None]
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        lines = console.render_lines(self.table, options.update(height=None), pad=False)
+        for line, remark in zip(lines, [*[None] * _HEADER_LINES, *self.remarks], strict=False):
+            yield from line
+            yield Segment.line()
+            if remark:
+                yield remark

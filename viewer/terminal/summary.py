@@ -6,16 +6,16 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from neuronscope.profiler.analysis.causes import cause_times
+from neuronscope.profiler.analysis.comparisons import findings_in_reading_order
 from neuronscope.profiler.analysis.program import ProgramTables
 from neuronscope.profiler.analysis.records import records_of
 from neuronscope.profiler.analysis.tables import Analysis, totals_of
-from neuronscope.runtime.ops.work import split
-from neuronscope.traces.schema import OVERHEAD_ROW, Finding, Precision
-from neuronscope.traces.units import NS_PER_S, format_seconds, format_share
+from neuronscope.traces.schema import OVERHEAD_ROW, Precision
+from neuronscope.traces.units import format_bytes, format_flops, format_seconds, format_share
 from neuronscope.viewer.terminal.blocks import (
     DIRECTION_STYLES,
     INDENT,
+    RemarkedTable,
     bullets,
     figure_grid,
     fitted_table,
@@ -25,23 +25,25 @@ from neuronscope.viewer.terminal.blocks import (
     section,
     shorten,
 )
+from neuronscope.viewer.terminal.breakdowns import breakdown_sections
 from neuronscope.viewer.terminal.debugging import render_debugging
 from neuronscope.viewer.terminal.generation import render_generation
 from neuronscope.viewer.wording import advice as advice_wording
 from neuronscope.viewer.wording import labels
 from neuronscope.viewer.wording import precision as precision_wording
 from neuronscope.viewer.wording import summary as summary_wording
-from neuronscope.viewer.wording.labels import CAUSE_COLOURS
+from neuronscope.viewer.wording.operators import describe_fusion
 from neuronscope.viewer.wording.settings import describe_hardware, describe_workload
 
 TOP_OPERATORS = 10
 TOP_PROGRAMS = 8
 WIDE = 96
 """From this width on, the table of operators has room for the limiter and for whole words."""
-_MAX_BAR_WIDTH = 76
 _OPERATOR_WIDTH = 22
-_TEXTURES = {"compute": "█", "memory": "▓", "communication": "▒", "overhead": "░", "unclassified": "·"}
-_OPERATORS_LEGEND = "Intensity and ridge are FLOP/byte. Under the ridge is memory-bound; on-chip is no HBM traffic."
+_REMARK_INDENT = 18
+_INTENSITY_LEGEND = (
+    "Intensity is one operator's FLOPs over its HBM traffic. Under its engine's ridge, it is memory-bound."
+)
 
 
 def print_summary(console: Console, analysis: Analysis) -> None:
@@ -50,7 +52,7 @@ def print_summary(console: Console, analysis: Analysis) -> None:
 
 
 def render_summary(analysis: Analysis, program: ProgramTables, width: int, *, textured: bool) -> Group:
-    """Render the summary of one program of a run. `textured` tells the causes apart without colour."""
+    """Render the summary of one program of a run. `textured` tells the parts of a bar apart without colour."""
     manifest, record = analysis.trace.manifest, program.record
     if manifest.debugging:
         return render_debugging(manifest.debugging, program, width)
@@ -62,10 +64,10 @@ def render_summary(analysis: Analysis, program: ProgramTables, width: int, *, te
     parts.append(figure_grid(summary_wording.figure_rows(program)))
     if record.precision:
         parts.append(_precision_section(record.precision, program))
-    parts.append(_causes_section(program, width - 2 * INDENT, textured=textured))
+    parts += breakdown_sections(program, width - INDENT, textured=textured)
     parts.append(_operators_section(program, width - INDENT))
     if record.findings:
-        parts.append(_findings_section(record.findings, program))
+        parts.append(_findings_section(program))
     if len(analysis.executions) > 1:
         parts.append(_programs_section(analysis, program))
     parts.append(_notes_section(analysis, program))
@@ -73,12 +75,19 @@ def render_summary(analysis: Analysis, program: ProgramTables, width: int, *, te
 
 
 def _heading(program: ProgramTables) -> list[Text]:
-    origin = f"  ({labels.describe_origin(program.origin)})\n"
-    return [
+    origin = f"  ({labels.describe_origin(program.origin)})"
+    lines = [
         Text.assemble(plain(program.record.name, "bold"), " on ", plain(describe_hardware(program.record))),
         Text(describe_workload(program), "dim"),
         Text.assemble("\n", (summary_wording.verdict(program), "bold"), (origin, "dim")),
     ]
+    bounds = summary_wording.describe_bounds(program)
+    if bounds:
+        lines.append(Text(bounds))
+    target = advice_wording.describe_target(program)
+    if target:
+        lines.append(Text(target, "green" if program.record.meets_target else "red"))
+    return [*lines, Text()]
 
 
 def _precision_section(precision: Precision, program: ProgramTables) -> Group:
@@ -88,31 +97,22 @@ def _precision_section(precision: Precision, program: ProgramTables) -> Group:
     return section("Against full precision", grid, Text(precision_wording.describe_output_error(precision.error)))
 
 
-def _causes_section(program: ProgramTables, width: int, *, textured: bool) -> Group:
-    times = cause_times(program)
-    widths = split(min(width, _MAX_BAR_WIDTH), [round(item.time_s * NS_PER_S) for item in times])
-    bar = []
-    legend = []
-    for item, cells in zip(times, widths, strict=True):
-        block = _TEXTURES[item.cause] if textured else "█"
-        colour = CAUSE_COLOURS[item.cause]
-        bar.append(Text(block * cells, colour))
-        legend.append(Text(block, colour) + f"\N{NO-BREAK SPACE}{item.cause} {format_share(item.share)}")
-    busy = Text(f"Busy on the device: {summary_wording.describe_busy(program)}", "dim")
-    return section("Time by cause", Text().join(bar), Text("   ").join(legend), busy)
-
-
 def _operators_section(program: ProgramTables, width: int) -> Group:
+    slowest = records_of(program.groups[program.groups["op"] != OVERHEAD_ROW].head(TOP_OPERATORS))
     is_wide = width >= WIDE
     shows_limiter = is_wide and program.ops["limiter"].notna().all()
-    slowest = program.groups[program.groups["op"] != OVERHEAD_ROW].head(TOP_OPERATORS)
     rows = []
-    for group in records_of(slowest):
+    remarks = []
+    for group in slowest:
         cells = _operator_cells(group, program, is_wide=is_wide)
         if shows_limiter:
-            cells["Limiter"] = Text(labels.describe_limiter(group["limiter"]), CAUSE_COLOURS[group["cause"]])
+            cells["Limiter"] = Text(labels.describe_limiter(group["limiter"]), labels.limiter_colour(group["limiter"]))
         rows.append(cells)
-    return section("Top operators", fitted_table(rows, width, shrink="Module"), Text(_OPERATORS_LEGEND, "dim"))
+        remarks.append(_operator_remark(group))
+    table = RemarkedTable(fitted_table(rows, width, shrink="Module"), remarks)
+    whole = "that the stages are busy for, together" if program.stages else "on the device"
+    legend = f"Share is of the {format_seconds(program.work_s)} {whole}. {_INTENSITY_LEGEND}"
+    return section("Top operators", table, Text(legend, "dim"))
 
 
 def _operator_cells(group: dict[str, Any], program: ProgramTables, *, is_wide: bool) -> dict[str, str | Text]:
@@ -123,15 +123,28 @@ def _operator_cells(group: dict[str, Any], program: ProgramTables, *, is_wide: b
         "Share": format_share(program.share_of_work(group["total_s"])),
         "Operator": shorten(plain(labels.counted_op(group["op"], group["count"])), _OPERATOR_WIDTH),
         "Module": plain(labels.describe_module(group["module"])),
-        "Bound": Text(shown_bound, CAUSE_COLOURS.get(bound, "yellow")),
+        "Bound": Text(shown_bound, labels.BOUND_COLOURS.get(bound, "yellow")),
         "Intensity": labels.describe_intensity(group["intensity"], group["ridge"], bound),
         "Ridge": labels.describe_ridge(group["ridge"]),
     }
 
 
-def _findings_section(findings: tuple[Finding, ...], program: ProgramTables) -> Group:
+def _operator_remark(group: dict[str, Any]) -> Text | None:
+    """Give the two figures that the intensity divides, and the kernel that the operator rides in."""
+    remarks = []
+    if group["ridge"] is not None:
+        each = " each" if group["count"] > 1 else ""
+        traffic = f"over {format_bytes(group['roof_bytes'])}" if group["roof_bytes"] != 0 else "and no traffic"
+        remarks.append(f"{format_flops(group['roof_flops'])} {traffic}{each}")
+    fusion = describe_fusion(group)
+    if fusion:
+        remarks.append(fusion)
+    return plain(" " * _REMARK_INDENT + "; ".join(remarks), "dim") if remarks else None
+
+
+def _findings_section(program: ProgramTables) -> Group:
     grid = Table.grid(Column(no_wrap=True), Column(overflow="fold"), padding=(0, 1))
-    for rank, finding in enumerate(findings, 1):
+    for rank, finding in enumerate(findings_in_reading_order(program), 1):
         lines = [plain(finding.title, "bold"), plain(finding.evidence, "dim")]
         if finding.change:
             outcomes = [f"{row.after} ({row.change})" for row in advice_wording.figure_rows(finding, program)]

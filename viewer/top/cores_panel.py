@@ -10,7 +10,7 @@ from neuronscope.traces.live.reading import CoreUse, Instance, Process, Reading,
 from neuronscope.traces.units import UNKNOWN, format_bytes, format_number, format_share, plural
 from neuronscope.viewer.terminal.blocks import plain, shorten
 from neuronscope.viewer.top.text import bar, level_mark
-from neuronscope.viewer.wording.labels import CAUSE_COLOURS, LANE_NAMES
+from neuronscope.viewer.wording.labels import LANE_NAMES, MEMORY_COLOURS
 
 MANY_CORES = 5
 """An instance with at least this many cores gets a strip of all of them, and its identical cores share a line."""
@@ -222,5 +222,5 @@ def _memory_column(use: CoreUse, capacity_bytes: int | None, bar_width: int) -> 
     style = "bold red" if used_share > 1 else ""
     column = Text(f"{format_bytes(used_bytes):>10}/{format_bytes(capacity_bytes):<8} ", style)
     if bar_width:
-        column.append(bar(used_share, bar_width - 1, CAUSE_COLOURS["memory"]) + " ")
+        column.append(bar(used_share, bar_width - 1, MEMORY_COLOURS["weights"]) + " ")
     return column

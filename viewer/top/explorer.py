@@ -50,9 +50,10 @@ Keys
   n  the next program, where the trace has several
 
 Reading it
-  Intensity is a kernel's FLOPs for each byte of HBM traffic. Under the ridge
-  it is memory-bound, and only moving fewer bytes helps. The limiter is what
-  in fact set its time. Like operators in repeated layers share a row.
+  Intensity is an operator's FLOPs over its bytes of HBM traffic. Under its
+  engine's ridge it is memory-bound. The limiter is the hardware that in fact
+  set its time. ↳ marks an operator that is fused into another's kernel.
+  Like operators in repeated layers share a row.
 
 Emulated times are estimates, and each operator's is inferred. Esc closes this."""
 

@@ -58,8 +58,9 @@ The emulated clock
 The columns
   Ten, Vec, Sca, GpS, DMA and Lin are the shares of that clock for which each
   engine, DMA and the links were busy. An operator's load is its share of the
-  clock. Under the ridge, in FLOP/byte, it is memory-bound. Host CPU and
-  memory are the real process's, emulator included.
+  clock. Under the ridge, in FLOP/byte, it is memory-bound. ↳ marks one that
+  is fused into another's kernel. Host CPU and memory are the real process's,
+  emulator included.
 
 A stream from neuron-monitor is measured, on the real clock. Esc closes this."""
 

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 
+from msgspec.structs import asdict
+
 from neuronscope.traces.live.reading import LiveOperator, Process
 from neuronscope.traces.units import UNKNOWN, format_seconds, format_share
 from neuronscope.viewer.terminal.blocks import plain, shorten
-from neuronscope.viewer.top.rows import Cell, Row, bound_cell, operator_cell, ridge_cell
-from neuronscope.viewer.wording.labels import describe_intensity
+from neuronscope.viewer.top.rows import Cell, Row, bound_cell, operator_cell, roofline_cells, work_cells
 
 
 def operator_rows(processes: Sequence[Process]) -> list[Row]:
@@ -23,14 +24,15 @@ def _row(process: Process, operator: LiveOperator) -> Row:
         bound = "overhead"
     else:
         bound = UNKNOWN
+    fields = asdict(group)
     cells = {
         "Load": Cell(operator.load, format_share(operator.load)),
         "A call": Cell(group.time_s, format_seconds(group.time_s)),
-        "Operator": operator_cell(group.op, group.count),
+        "Operator": operator_cell(fields),
         "Module": Cell(group.module, plain(group.module or operator.model)),
         "Bound": bound_cell(bound),
-        "Intensity": Cell(group.intensity, describe_intensity(group.intensity, group.ridge, group.bound)),
-        "Ridge": ridge_cell(group.ridge),
+        **roofline_cells(fields),
         "Process": Cell(process.tag, shorten(plain(process.tag), 14)),
+        **work_cells(fields),
     }
-    return Row(key=(process.pid, operator.model, group.op, group.module), cells=cells)
+    return Row(key=(process.pid, operator.model, group.op, group.module, group.fused_into), cells=cells)

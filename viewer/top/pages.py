@@ -10,29 +10,30 @@ from textual.widgets import Tree
 from neuronscope.profiler.analysis.modules import module_tree
 from neuronscope.profiler.analysis.program import ProgramTables
 from neuronscope.profiler.analysis.records import records_of
-from neuronscope.traces.units import NS_PER_S, format_bytes, format_flops, format_seconds, format_share
+from neuronscope.traces.units import NS_PER_S, format_bytes, format_seconds, format_share
 from neuronscope.viewer.terminal.blocks import fitted_table, plain
 from neuronscope.viewer.top.plots.memory import draw_memory
-from neuronscope.viewer.top.rows import Cell, Row, bound_cell, operator_cell, ridge_cell
+from neuronscope.viewer.top.rows import Cell, Row, bound_cell, operator_cell, roofline_cells, work_cells
 from neuronscope.viewer.top.text import bar, fit_to_width, join_lines
 from neuronscope.viewer.wording import labels
-from neuronscope.viewer.wording.operators import explain_bound
+from neuronscope.viewer.wording.operators import describe_fusion, detail_rows, explain_bound
 
+_BAR_COLOUR = labels.LIMITER_COLOURS["overhead"]
+"""A module has operators of many bounds and limiters, so its bar is a neutral grey."""
 _OPEN_ABOVE_SHARE = 0.2
-"""A module starts open if it takes more than this share of the device's time."""
+"""A module starts open if it takes more than this share of all operators' time."""
 
 
 def fill_module_tree(tree: Tree[Any], program: ProgramTables) -> None:
     """Replace the tree's nodes with the program's modules and their operators, slowest first."""
     slowest_first = module_tree(program.ops).sort_values("time_ns", ascending=False)
     children = {parent: records_of(rows.reset_index()) for parent, rows in slowest_first.groupby("parent")}
-    device_ns = max(program.record.device_ns, 1)
     tree.clear()
     waiting = deque([(0, tree.root, 0)])
     while waiting:
         index, node, depth = waiting.popleft()
         for child in children.get(index, ()):
-            share = child["time_ns"] / device_ns
+            share = program.share_of_work(child["time_ns"] / NS_PER_S) if child["time_ns"] else 0
             is_operator = child["group"] >= 0
             label = _module_label(child, share, depth, is_operator=is_operator)
             child_node = node.add(label, expand=share > _OPEN_ABOVE_SHARE, allow_expand=not is_operator)
@@ -52,24 +53,21 @@ def _module_label(entry: dict[str, Any], share: float, depth: int, *, is_operato
     return Text.assemble(
         fit_to_width(name, name_width),
         f"{format_seconds(entry['time_ns'] / NS_PER_S):>9}{format_share(share):>7} ",
-        bar(share, 16, labels.CAUSE_COLOURS[entry["cause"]]),
+        bar(share, 16, _BAR_COLOUR),
     )
 
 
 def operator_row(index: int, group: dict[str, Any]) -> Row:
     """Return the table's row for a group of like operators. The row's key is `index`."""
-    intensity = labels.describe_intensity(group["intensity"], group["ridge"], group["bound"])
     limiter = labels.describe_limiter(group["limiter"])
     cells = {
         "Time": Cell(group["total_s"], format_seconds(group["total_s"])),
-        "Operator": operator_cell(group["op"], group["count"]),
+        "Operator": operator_cell(group),
         "Module": Cell(group["module"], plain(group["module"] or "(top level)")),
         "Bound": bound_cell(labels.describe_bound(group["bound"], group["limiter"])),
-        "Intensity": Cell(group["intensity"], intensity),
-        "Ridge": ridge_cell(group["ridge"]),
-        "Limiter": Cell(limiter, Text(limiter, labels.CAUSE_COLOURS[group["cause"]])),
-        "FLOPs": Cell(group["flops"], format_flops(group["flops"])),
-        "HBM bytes": Cell(group["hbm_bytes"], format_bytes(group["hbm_bytes"])),
+        **roofline_cells(group),
+        "Limiter": Cell(limiter, Text(limiter, labels.limiter_colour(group["limiter"]))),
+        **work_cells(group),
     }
     return Row(key=index, cells=cells)
 
@@ -77,18 +75,18 @@ def operator_row(index: int, group: dict[str, Any]) -> Row:
 def operator_detail(program: ProgramTables, group: dict[str, Any]) -> Group:
     """Return the explanation that is shown under the table, for the row at the cursor."""
     ops = program.ops
-    fused_ops = ops.loc[(ops["kernel"] == group["kernel"]) & (ops["row"] != group["row"]), "op"]
-    explanation = explain_bound(group, is_measured=program.origin == "measured")
-    facts = {
-        "Each": (
-            f"{format_flops(group['flops'])} and {format_bytes(group['hbm_bytes'])} of traffic, in "
-            f"{format_seconds(group['time_s'])}"
-        ),
-        "Shapes": group["shapes"],
-        "Fused with": ", ".join(dict.fromkeys(labels.short_op(op) for op in fused_ops)),
-        "Source": group["source"],
-    }
-    lines = [Text.assemble(plain(group["op"], "bold"), plain(f"  {group['module']}")), Text(explanation)]
+    riders = ops.loc[(ops["kernel"] == group["kernel"]) & (ops["row"] != group["row"]), "op"]
+    busy_s = (program.lane_busy_ns.loc[group["row"]] / NS_PER_S).to_dict()
+    facts = detail_rows(group, program.record.hardware, busy_s)
+    if group["count"] > 1:
+        facts["Time"] = f"{format_seconds(group['time_s'])} for the slowest of {group['count']}"
+    if not group["fused_into"]:
+        facts["Fused with"] = ", ".join(dict.fromkeys(labels.short_op(op) for op in riders))
+    facts |= {"Shapes": group["shapes"], "Source": group["source"]}
+    title = Text("  ").join(
+        [plain(group["op"], "bold"), plain(group["module"]), plain(describe_fusion(group) or "", "dim")]
+    )
+    lines = [title, plain(explain_bound(group, is_measured=program.origin == "measured"))]
     for name, value in facts.items():
         if value:
             lines.append(Text.assemble((f"{name}: ", "dim"), plain(value)))

@@ -1,14 +1,17 @@
 """A row of an operator table, and the cells that the live view and the explorer both have."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from rich.text import Text
 
-from neuronscope.traces.units import format_number
+from neuronscope.traces.units import format_bytes, format_flops
 from neuronscope.viewer.terminal.blocks import plain, shorten
-from neuronscope.viewer.wording.labels import CAUSE_COLOURS, counted_op
+from neuronscope.viewer.wording.labels import BOUND_COLOURS, counted_op, describe_intensity, describe_ridge, short_op
+from neuronscope.viewer.wording.operators import describe_fusion
+
+_FUSED_MARK = "↳"
 
 
 class Cell(NamedTuple):
@@ -36,13 +39,32 @@ class Row:
         return all(word in text for word in words)
 
 
-def operator_cell(op: str, count: int) -> Cell:
-    return Cell(op, shorten(plain(counted_op(op, count)), 18))
+def operator_cell(group: Mapping[str, Any]) -> Cell:
+    """A fused operator is marked, since a narrow screen has no room for the column that names its kernel."""
+    name = plain(counted_op(group["op"], group["count"]))
+    if group["fused_into"]:
+        return Cell(group["op"], Text.assemble((_FUSED_MARK, "dim"), shorten(name, 17)))
+    return Cell(group["op"], shorten(name, 18))
 
 
 def bound_cell(bound: str) -> Cell:
-    return Cell(bound, Text(bound, CAUSE_COLOURS.get(bound, "yellow")))
+    return Cell(bound, Text(bound, BOUND_COLOURS.get(bound, "yellow")))
 
 
-def ridge_cell(ridge: float | None) -> Cell:
-    return Cell(ridge, "-" if ridge is None else format_number(ridge))
+def roofline_cells(group: Mapping[str, Any]) -> dict[str, Cell]:
+    """Return the intensity and the ridge that it is compared with."""
+    intensity, ridge = group["intensity"], group["ridge"]
+    return {
+        "Intensity": Cell(intensity, describe_intensity(intensity, ridge, group["bound"])),
+        "Ridge": Cell(ridge, describe_ridge(ridge)),
+    }
+
+
+def work_cells(group: Mapping[str, Any]) -> dict[str, Cell]:
+    """Return the two figures that the intensity divides, and the kernel that the operator rides in."""
+    leader = short_op(group["fused_into"] or "")
+    return {
+        "FLOPs": Cell(group["roof_flops"], format_flops(group["roof_flops"]).removesuffix("FLOP").rstrip()),
+        "Bytes": Cell(group["roof_bytes"], format_bytes(group["roof_bytes"])),
+        "Fused into": Cell(describe_fusion(group), shorten(plain(leader), 14)),
+    }

@@ -7,6 +7,15 @@ from neuronscope.traces.units import format_number, format_seconds
 from neuronscope.viewer.wording.figures import ComparedFigure, compared_figure
 
 
+def describe_target(program: ProgramTables) -> str | None:
+    """Say whether the run meets the user's latency target, if there is one."""
+    record = program.record
+    if record.max_latency_s is None:
+        return None
+    outcome = "meets" if record.meets_target else "misses"
+    return f"It {outcome} the target of {format_seconds(record.max_latency_s)}."
+
+
 def figure_rows(finding: Finding, program: ProgramTables) -> list[ComparedFigure]:
     """Return the latency and the throughput, without and with a finding's change."""
 

@@ -36,6 +36,13 @@ LIMITER_COLOURS = {
     "idle": BOUND_COLOURS["idle"],
     "unclassified": BOUND_COLOURS["unclassified"],
 }
+STEP_PART_COLOURS = {
+    "forward": "#5D6B98",
+    "backward": "#A65FB5",
+    "optimizer": "#9FB0E0",
+    "collective": LIMITER_COLOURS["link"],
+    "overhead": LIMITER_COLOURS["overhead"],
+}
 BOUND_LEGEND = "The bound is the roofline's verdict: an operator's FLOP/byte against its engine's ridge."
 LIMITER_LEGEND = "The limiter is the hardware that the time was spent waiting for."
 CAUSE_COLOURS = {

@@ -1,6 +1,6 @@
 """A program's headline and its main figures, in words."""
 
-from neuronscope.profiler.analysis.causes import Activity, busiest_lane, main_cause, unclassified_share
+from neuronscope.profiler.analysis.causes import bound_times, busiest_lane, limiter_times, unclassified_share
 from neuronscope.profiler.analysis.program import ProgramTables
 from neuronscope.traces.schema import ProgramRecord
 from neuronscope.traces.settings.workload import Workload
@@ -15,36 +15,38 @@ from neuronscope.traces.units import (
     format_usd,
 )
 from neuronscope.viewer.wording.figures import Figure
-from neuronscope.viewer.wording.labels import LANE_NAMES
+from neuronscope.viewer.wording.labels import BOUND_NAMES, LANE_NAMES
 
-_ACTIVITIES: dict[Activity, str] = {
-    "weights": "streaming weights",
-    "spills": "spilling activations",
-    "host fallback": "falling back to the host",
-    "matmul": "matrix multiplication",
-    "element-wise": "element-wise work",
+_MEASURED_BOUNDS = BOUND_NAMES | {"overhead": "idle or overhead"}
+_MEASURED_LIMITERS = {lane: f"waiting for {name}" for lane, name in LANE_NAMES.items()} | {
+    "dma": "DMA alone",
+    "overhead": "idle or overhead",
 }
-# A cause that is missing from one of these tables goes by its own name.
-_EMULATED_CAUSES = {
-    "memory": "moving data to and from memory",
-    "communication": "communication between cores",
-    "overhead": "launch, host copies and other overhead",
-}
-_PYTORCH_CAUSES = {"compute": "compute-bound", "memory": "memory-bound", "overhead": "idle or overhead"}
-_AWS_CAUSES = {"memory": "DMA alone", "overhead": "idle or overhead"}
 
 
 def verdict(program: ProgramTables) -> str:
-    """Return a headline such as "4.1 ms a token; 71% of it is streaming weights"."""
+    """Return a headline such as "Fits. 4.1 ms a token; 71% of it is streaming weights"."""
     workload = program.record.workload
     if workload is None:
         return _measured_verdict(program)
     if not program.whole_s:
         return "The program does no work."
-    main = main_cause(program)
-    activity = _ACTIVITIES[main.mostly] if main.mostly else _EMULATED_CAUSES.get(main.cause, main.cause)
+    fit = "Does not fit" if program.exceeds_memory else "Fits"
     latency = f"{format_seconds(program.whole_s)} {_describe_call(workload)}"
-    return f"{latency}; {format_share(main.share)} of it is {activity}."
+    activity = program.largest_activity
+    return f"{fit}. {latency}; {format_share(program.activity_share(activity))} of it is {activity.value}."
+
+
+def describe_bounds(program: ProgramTables) -> str | None:
+    """Say how much of the device's time is memory-bound and compute-bound, the larger first, if either is known."""
+    parts = [part for part in bound_times(program) if part.name in ("memory", "compute")]
+    if not parts:
+        return None
+    first, *others = sorted(parts, key=lambda part: -part.share)
+    sentence = f"{format_share(first.share)} of the device's time is {BOUND_NAMES[first.name]}"
+    for other in others:
+        sentence += f", and {format_share(other.share)} is {BOUND_NAMES[other.name]}"
+    return f"{sentence}."
 
 
 def _describe_call(workload: Workload) -> str:
@@ -61,10 +63,13 @@ def _describe_call(workload: Workload) -> str:
 def _measured_verdict(program: ProgramTables) -> str:
     knows_host = program.record.knows_host
     whole = f"{format_seconds(program.whole_s)} {'recorded' if knows_host else 'on the device'}"
-    if program.has_operators:
-        main = main_cause(program)
-        names = _PYTORCH_CAUSES if knows_host else _AWS_CAUSES
-        return f"{whole}; {format_share(main.share)} of it is {names.get(main.cause, main.cause)}."
+    if program.has_operators and program.record.device_ns:
+        if knows_host and program.record.host_ns:
+            return f"{whole}; {format_seconds(program.summary.device_time_s)} of it is on the device."
+        names = _MEASURED_BOUNDS if knows_host else _MEASURED_LIMITERS
+        parts = bound_times(program) if knows_host else limiter_times(program)
+        main = max(parts, key=lambda part: part.time_s)
+        return f"{whole}; {format_share(main.share)} of it is {names.get(main.name, main.name)}."
     busiest = busiest_lane(program)
     if busiest is None:
         return f"{whole}."

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Iterator
 
-from neuronscope.profiler.advice.diagnoses import host, kernels, memory, parallelism, precision
+from neuronscope.profiler.advice.diagnoses import host, kernels, memory, parallelism, precision, target
 from neuronscope.profiler.advice.subject import Diagnosis, Subject
 
 DIAGNOSES: tuple[Callable[[Subject], Iterator[Diagnosis]], ...] = (
+    target.missed_target,
     host.host_fallback,
     precision.fp32_matmuls,
     memory.weight_streaming,

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from neuronscope.profiler.advice.subject import NOTABLE_SHARE, Diagnosis, Subject, layer_name
+from neuronscope.profiler.advice.subject import NOTABLE_SHARE, Diagnosis, Subject, layer_name, part_of_that
+from neuronscope.profiler.analysis.activities import Activity, materialized_attention_rows
 from neuronscope.runtime.ops import names_where
 from neuronscope.traces.units import format_bytes, format_share
 
@@ -10,43 +11,43 @@ from neuronscope.traces.units import format_bytes, format_share
 def materialized_attention(subject: Subject) -> Iterator[Diagnosis]:
     """Suggest flash attention, where a module has a softmax beside batched matmuls."""
     ops = subject.tables.ops
-    softmaxes = ops[ops["op"].isin(names_where(lambda entry: entry.gives_probabilities))]
-    is_batched_matmul = ops["op"].isin(names_where(lambda entry: entry.multiplies_batches))
-    matmuls = ops[ops["module"].isin(softmaxes["module"]) & is_batched_matmul]
-    if matmuls.empty:
+    rows = ops[materialized_attention_rows(ops)]
+    softmaxes = rows[rows["op"].isin(names_where(lambda entry: entry.gives_probabilities))]
+    share = subject.share(Activity.ATTENTION, rows)
+    if softmaxes.empty or not share:
         return
-    rows = ops[ops["kernel"].isin([*matmuls["kernel"], *softmaxes["kernel"]])]
-    share = subject.time_share(rows)
     # A user who asked for materialized attention is told its cost, however small.
     if share < NOTABLE_SHARE and subject.options.attention != "materialized":
         return
     evidence = (
-        f"Materialized attention stores every score, moves {format_bytes(rows['hbm_bytes'].sum())}, and takes "
-        f"{format_share(share)} of the time."
+        f"{subject.describe_cost(Activity.ATTENTION)} {subject.describe_part(Activity.ATTENTION, rows)} is "
+        f"materialized: it stores every score, and moves {format_bytes(rows['hbm_bytes'].sum())}."
     )
     if (softmaxes["op"] == "neuronscope.attention_weights").any():
-        yield Diagnosis("Use flash attention", evidence, change={"attention": "flash"})
+        yield Diagnosis("Use flash attention", evidence, activity=Activity.ATTENTION, change={"attention": "flash"})
     else:
         remedy = f" Call scaled_dot_product_attention at {softmaxes['source'].iloc[0]} instead."
-        yield Diagnosis("Write attention as one fused operator", evidence + remedy)
+        yield Diagnosis("Write attention as one fused operator", evidence + remedy, activity=Activity.ATTENTION)
 
 
 def tile_padding(subject: Subject) -> Iterator[Diagnosis]:
     """Point out matmuls and convolutions whose sizes leave much of the Tensor engine's tiles empty."""
     tables = subject.tables
-    groups = tables.groups.query("limiter == 'tensor' and padded_flops > 0")
-    padding_shares = 1 - groups["tensor_flops"] / groups["padded_flops"]
-    wasted_s = groups["total_s"] * padding_shares
-    if wasted_s.sum() < NOTABLE_SHARE * tables.whole_s:
+    rows = tables.ops.query("limiter == 'tensor' and padded_flops > 0")
+    padding_shares = 1 - rows["tensor_flops"] / rows["padded_flops"]
+    wasted_s = tables.activity_times_by_row[Activity.MATMUL][rows.index] * padding_shares
+    wasted_share = tables.share_of_latency(float(wasted_s.sum()))
+    if wasted_share < NOTABLE_SHARE:
         return
-    worst_index = wasted_s.idxmax()
-    worst = groups.loc[worst_index]
+    worst_index = wasted_s.groupby(rows["group"]).transform("sum").idxmax()
+    worst = tables.groups.set_index("group").loc[rows.loc[worst_index, "group"]]
     sizes = "channels" if "convolution" in worst["op"] else "lengths"
     yield Diagnosis(
         "Choose sizes that fill the 128 × 128 tiles",
-        f"Tile padding wastes {format_share(wasted_s.sum() / tables.whole_s)} of the time. {layer_name(worst)} "
-        f"({worst['shapes']}) fills {format_share(1 - padding_shares[worst_index])} of its tiles; {sizes} that are "
-        "multiples of 128 fill them all.",
+        f"{subject.describe_cost(Activity.MATMUL)} {part_of_that(wasted_share / subject.share(Activity.MATMUL))} is "
+        f"tile padding. {layer_name(worst)} ({worst['shapes']}) fills {format_share(1 - padding_shares[worst_index])} "
+        f"of its tiles; {sizes} that are multiples of 128 fill them all.",
+        activity=Activity.MATMUL,
     )
 
 

@@ -5,6 +5,7 @@ from math import ceil
 from typing import Any
 
 from neuronscope.profiler.advice.subject import NOTABLE_SHARE, Diagnosis, Subject, layer_name
+from neuronscope.profiler.analysis.activities import Activity
 from neuronscope.profiler.analysis.program import ProgramTables
 from neuronscope.traces.units import format_bytes, format_number, format_share
 
@@ -16,24 +17,28 @@ _NOTABLE_MBU = 0.3
 def weight_streaming(subject: Subject) -> Iterator[Diagnosis]:
     """Suggest smaller weights or a larger batch, where reading the weights sets the pace."""
     ops = subject.tables.ops
-    waiting_share = subject.dma_share("weight_bytes")
-    under_ridge_share = subject.time_share(ops.query("model_flops > 0 and weight_bytes > 0 and bound == 'memory'"))
-    if max(waiting_share, under_ridge_share) < NOTABLE_SHARE:
-        return
-    streamed_bytes = ops["weight_bytes"].sum() / subject.options.pp
-    evidence = f"Each core streams {format_bytes(streamed_bytes)} of weights in a call"
-    if waiting_share >= NOTABLE_SHARE:
-        evidence += f", and waits for them for {format_share(waiting_share)} of the time."
-    else:
-        evidence += f", and layers under their ridge take {format_share(under_ridge_share)} of the time."
-    if waiting_share >= NOTABLE_SHARE and subject.options.quantize == "none" and not subject.is_training:
-        yield Diagnosis(
-            "Quantize the weights, to stream fewer bytes", evidence, change={"quantize": "int8"}, costs_accuracy=True
+    streamed = format_bytes(ops["weight_bytes"].sum() / subject.options.pp)
+    under_ridge = ops.query("model_flops > 0 and weight_bytes > 0 and bound == 'memory'")
+    if subject.share(Activity.WEIGHTS) >= NOTABLE_SHARE:
+        evidence = f"{subject.describe_cost(Activity.WEIGHTS)} Each core reads {streamed} of them in a call."
+        if subject.options.quantize == "none" and not subject.is_training:
+            yield Diagnosis(
+                "Quantize the weights, to stream fewer bytes",
+                evidence,
+                activity=Activity.WEIGHTS,
+                change={"quantize": "int8"},
+                costs_accuracy=True,
+            )
+        yield _larger_batch(subject, Activity.WEIGHTS, evidence)
+    elif subject.share(Activity.MATMUL, under_ridge) >= NOTABLE_SHARE:
+        evidence = (
+            f"{subject.describe_cost(Activity.MATMUL)} {subject.describe_part(Activity.MATMUL, under_ridge)} is in "
+            f"layers under their ridge, and each core streams {streamed} of weights in a call."
         )
-    yield _larger_batch(subject, evidence)
+        yield _larger_batch(subject, Activity.MATMUL, evidence)
 
 
-def _larger_batch(subject: Subject, evidence: str) -> Diagnosis:
+def _larger_batch(subject: Subject, activity: Activity, evidence: str) -> Diagnosis:
     """Suggest the batch at which the slowest memory-bound layer reaches its ridge, or else four times this one."""
     layer = _slowest_memory_bound_layer(subject.tables)
     ridge_batch = None if layer is None else _batch_at_ridge(layer, subject.batch)
@@ -48,6 +53,7 @@ def _larger_batch(subject: Subject, evidence: str) -> Diagnosis:
     return Diagnosis(
         "Use a larger batch, to share each weight that is streamed",
         evidence,
+        activity=activity,
         change={"batch": batch} if batch > subject.batch else None,
     )
 
@@ -74,13 +80,13 @@ def _batch_at_ridge(layer: Any, batch: int) -> int | None:
 
 def cache_streaming(subject: Subject) -> Iterator[Diagnosis]:
     """Suggest a narrower KV cache, where decoding waits for it."""
-    tables = subject.tables
-    share = subject.time_share(tables.ops.query("limiter == 'dma' and model_flops > 0 and weight_bytes == 0"))
+    share = subject.share(Activity.CACHE)
     if subject.workload.phase == "decode" and share >= NOTABLE_SHARE and not subject.options.kv_dtype:
         yield Diagnosis(
             "Store the cache in FP8, to stream fewer bytes",
-            f"Attention waits for {format_bytes(tables.peak.bytes_by_kind.get('cache'))} of cache on each core, for "
-            f"{format_share(share)} of the time.",
+            f"{subject.describe_cost(Activity.CACHE)} Each core holds "
+            f"{format_bytes(subject.tables.peak.bytes_by_kind.get('cache'))} of it.",
+            activity=Activity.CACHE,
             change={"kv_dtype": "fp8"},
             costs_accuracy=True,
         )
@@ -93,18 +99,19 @@ def spills(subject: Subject) -> Iterator[Diagnosis]:
         return
     spill_bytes = tables.ops["spill_bytes"].sum()
     traffic_share = spill_bytes / max(tables.ops["hbm_bytes"].sum(), 1)
-    is_slow = subject.dma_share("spill_bytes") >= NOTABLE_SHARE
+    is_slow = subject.share(Activity.SPILLS) >= NOTABLE_SHARE
     is_heavy = traffic_share > _HEAVY_SPILL_SHARE and (tables.summary.mbu or 0) > _NOTABLE_MBU
     if not (is_slow or is_heavy):
         return
 
-    evidence = _describe_spills(tables, spill_bytes, traffic_share)
+    evidence = f"{subject.describe_cost(Activity.SPILLS)} {_describe_spills(tables, spill_bytes, traffic_share)}"
     has_fp32_result = tables.ops["shapes"].str.contains("→ fp32", na=False)
     fp32_spill_bytes = tables.ops.loc[has_fp32_result, "spill_bytes"].sum()
     if subject.options.auto_cast != "all" and fp32_spill_bytes > spill_bytes / 2:
         yield Diagnosis(
             "Keep activations in 16 bits, so that fewer spill",
             evidence,
+            activity=Activity.SPILLS,
             change={"auto_cast": "all"},
             costs_accuracy=True,
             reported_without_gain=True,
@@ -115,6 +122,7 @@ def spills(subject: Subject) -> Iterator[Diagnosis]:
         yield Diagnosis(
             "Large activations spill; smaller inputs would stay on chip",
             evidence,
+            activity=Activity.SPILLS,
             change={"batch": half_batch} if half_batch else None,
             reported_without_gain=True,
             must_raise_throughput=True,
@@ -123,7 +131,7 @@ def spills(subject: Subject) -> Iterator[Diagnosis]:
 
 def _describe_spills(tables: ProgramTables, spill_bytes: int, traffic_share: float) -> str:
     evidence = (
-        f"Activations that do not fit in the {format_bytes(tables.record.hardware.sbuf_bytes)} of SBUF spill to HBM: "
+        f"Those that do not fit in the {format_bytes(tables.record.hardware.sbuf_bytes)} of SBUF go to HBM: "
         f"{format_bytes(spill_bytes)}, or {format_share(traffic_share)} of all traffic."
     )
     spilled = tables.buffers.query("space == 'hbm' and kind in ('activations', 'saved activations')")

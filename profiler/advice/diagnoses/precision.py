@@ -3,21 +3,27 @@
 from collections.abc import Iterator
 
 from neuronscope.profiler.advice.subject import NOTABLE_SHARE, Diagnosis, Subject
+from neuronscope.profiler.analysis.activities import Activity
 from neuronscope.runtime.ir.storage import ACTIVATION_FORMATS
-from neuronscope.traces.units import format_share
 
 
 def fp32_matmuls(subject: Subject) -> Iterator[Diagnosis]:
     """Suggest casting FP32 matmuls to 16 bits, where the device is faster in those."""
     peaks = subject.tables.record.hardware.peak_flops_per_s["tensor"]
-    share = subject.time_share(subject.tables.ops.query("model_flops > 0 and dtype == 'fp32'"))
+    rows = subject.tables.ops.query("model_flops > 0 and dtype == 'fp32'")
+    shares = {
+        activity: subject.share(activity, rows) for activity in (Activity.MATMUL, Activity.WEIGHTS, Activity.ATTENTION)
+    }
     faster_dtypes = [dtype for dtype in ("bf16", "fp16") if peaks.get(dtype, 0) > peaks.get("fp32", 0)]
-    if share >= NOTABLE_SHARE and faster_dtypes:
+    if sum(shares.values()) >= NOTABLE_SHARE and faster_dtypes:
         dtype = faster_dtypes[0]
+        activity = max(shares, key=shares.__getitem__)
         yield Diagnosis(
             f"Run the FP32 matmuls in {dtype.upper()}",
-            f"FP32 matmuls take {format_share(share)} of the time. In {dtype.upper()} their peak is "
-            f"{peaks[dtype] / peaks['fp32']:.3g} times as high, and their weights are half the size.",
+            f"{subject.describe_cost(activity)} {subject.describe_part(activity, rows)} is in FP32. In {dtype.upper()} "
+            f"the matmuls' peak is {peaks[dtype] / peaks['fp32']:.3g} times as high, and their weights are "
+            "half the size.",
+            activity=activity,
             change={"auto_cast": "matmult", "auto_cast_type": dtype},
             costs_accuracy=True,
         )
@@ -30,12 +36,14 @@ def bf16_matmuls(subject: Subject) -> Iterator[Diagnosis]:
     if subject.is_training or not quantized_dtypes:
         return
     fastest = max(quantized_dtypes, key=lambda dtype: peaks[dtype])
-    share = subject.time_share(subject.tables.ops.query("limiter == 'tensor' and weight_bytes > 0 and dtype == 'bf16'"))
-    if share >= 2 * NOTABLE_SHARE and peaks[fastest] > peaks["bf16"]:
+    rows = subject.tables.ops.query("limiter == 'tensor' and weight_bytes > 0 and dtype == 'bf16'")
+    if subject.share(Activity.MATMUL, rows) >= 2 * NOTABLE_SHARE and peaks[fastest] > peaks["bf16"]:
         yield Diagnosis(
             f"Multiply in {ACTIVATION_FORMATS[fastest].upper()}",
-            f"BF16 matmuls with weights take {format_share(share)} of the time. With both sides quantized, their peak "
-            f"is {peaks[fastest] / peaks['bf16']:.3g} times as high.",
+            f"{subject.describe_cost(Activity.MATMUL)} {subject.describe_part(Activity.MATMUL, rows)} is in BF16 "
+            "layers with weights. With both sides quantized, their peak is "
+            f"{peaks[fastest] / peaks['bf16']:.3g} times as high.",
+            activity=Activity.MATMUL,
             change={"quantize": ACTIVATION_FORMATS[fastest], "quantize_activations": True},
             costs_accuracy=True,
         )

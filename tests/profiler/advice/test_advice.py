@@ -115,3 +115,28 @@ def test_findings_are_saved_and_a_fixed_shape_offers_no_batch_to_pass():
     changes = {finding.title.split(",")[0]: finding.change for finding in neuronscope.load("run.nstrace").findings}
 
     assert (changes["Use a larger batch"], changes["Quantize the weights"]) == (None, "--quantize int8")
+
+
+def test_a_target_limits_the_batch_and_every_other_change(run):
+    free = run("wide")
+    target_s = 1.2 * free["summary"]["latency_s"]
+    limited = run(f"wide --max-latency {target_s:.9f}s")
+
+    def batch_of(document):
+        (finding,) = (finding for finding in document["findings"] if "larger batch" in finding["title"])
+        return int(finding["change"].removeprefix("--batch "))
+
+    assert (free["meets_target"], limited["meets_target"]) == (None, True)
+    assert max(finding["latency_s"] for finding in free["findings"]) > target_s
+    assert max(finding["latency_s"] for finding in limited["findings"]) <= target_s
+    assert 1 < batch_of(limited) < batch_of(free)
+
+
+def test_a_run_that_misses_its_target_is_told_what_meets_it(run, cli):
+    document = run("wide --batch 4096 --max-latency 10ms")
+    changes = {finding["change"]: finding["latency_s"] for finding in document["findings"] if finding["change"]}
+
+    assert document["meets_target"] is False
+    assert any(change.startswith("--batch") for change in changes)
+    assert max(changes.values()) <= 0.01
+    cli("run", "--max-latency", "soon", status=2)

@@ -1,14 +1,13 @@
 """The conclusions that the views put in words."""
 
-import pytest
 import torch
 from torch import nn
 
 from helpers import meta, profiled
-from neuronscope.profiler.analysis.causes import main_cause
-from neuronscope.profiler.analysis.comparisons import Comparison, compare
+from neuronscope.profiler.analysis.comparisons import Comparison, compare, finding_outcome
 from neuronscope.profiler.analysis.diff import Diff
 from neuronscope.profiler.sweep.rows import Sweep, SweepRow
+from neuronscope.traces.schema import Finding
 from neuronscope.viewer.wording.sweep import caveats
 
 
@@ -18,14 +17,13 @@ def linear_stack(rows, **options):
     return profiled(nn.Sequential(*layers), meta(rows, 8192, dtype=torch.bfloat16), **options)
 
 
-@pytest.mark.parametrize(("rows", "cause", "mostly"), [(1, "memory", "weights"), (1024, "compute", "matmul")])
-def test_the_main_cause_says_what_it_mostly_is(rows, cause, mostly):
-    tables = linear_stack(rows)
+def test_a_finding_without_a_change_has_an_unknown_outcome():
+    tables = linear_stack(1)
 
-    main = main_cause(tables)
+    outcome = finding_outcome(Finding(title="Do less", evidence=""), tables)
 
-    assert (main.cause, main.mostly) == (cause, mostly)
-    assert main.share == pytest.approx(tables.summary.time_by_cause_s[cause] / tables.summary.latency_s)
+    assert outcome.latency_s == Comparison(tables.summary.latency_s, None)
+    assert outcome.throughput_per_s == Comparison(tables.summary.throughput_per_s, None)
 
 
 def test_smaller_weights_save_memory_time_whichever_side_they_are_on():

@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import re
 import subprocess
 import sys
 import urllib.request
@@ -33,9 +34,17 @@ TOP = Path(sys.executable).with_name("neuron-top")
 def process(pid, tag, cores, utilization):
     memory = {"weights": 3 * GIB, "cache": GIB}
     groups = [
-        OperatorGroup("aten.linear", f"{tag}.layers.*.mlp.up", 32, 0.006, "memory", 1.0, 337.0),
+        OperatorGroup("aten.linear", f"{tag}.layers.*.mlp.up", 32, 0.006, "memory", 1.0, 337.0, 2**25, 2**25),
         OperatorGroup(
-            "aten.scaled_dot_product_attention", f"{tag}.layers.*.attention", 32, 0.002, "compute", 900.0, 337.0
+            "aten.scaled_dot_product_attention",
+            f"{tag}.layers.*.attention",
+            32,
+            0.002,
+            "compute",
+            900.0,
+            337.0,
+            900_000,
+            1000,
         ),
     ]
     return Process(
@@ -306,7 +315,9 @@ def test_exploring_a_trace():
 
     assert ("emulated estimate" in summary, "What to change" in summary) == (True, True)
     assert ("plain" in modules, AWKWARD_NAME[-11:] in modules) == (True, True)
-    assert "is under the ridge of 84.3: memory-bound" in ops
+    assert "is under the Tensor engine's ridge of 84.3: memory-bound" in ops
+    assert re.search(r"Intensity: [\d.]+ .FLOP ÷ [\d.]+ .iB = [\d.]+ FLOP/byte", ops)
+    assert "unfused, it would move" in ops
     assert "Source: torch/nn/modules/linear.py:" in ops
     assert ("◆" in roofline, "ridge 84.3" in roofline, "DMA│" in timeline) == (True, True, True)
     assert windows == [pytest.approx((0.425 * device_ns, 0.675 * device_ns)), (0, device_ns)]

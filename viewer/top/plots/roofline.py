@@ -12,7 +12,7 @@ from neuronscope.profiler.analysis.roofline import roofline_points, roofs
 from neuronscope.traces.units import format_bandwidth, format_flops, format_number, format_seconds
 from neuronscope.viewer.terminal.blocks import plain, shorten
 from neuronscope.viewer.top.plots.canvas import MARGIN, Canvas, horizontal_axis
-from neuronscope.viewer.wording.labels import CAUSE_COLOURS, LANE_NAMES, counted_op
+from neuronscope.viewer.wording.labels import BOUND_COLOURS, LANE_NAMES, counted_op
 
 _Point = dict[str, Any]
 """A point is a row of `roofline_points`, which lists the slowest first."""
@@ -32,7 +32,7 @@ class _Axes:
     height: int
 
     def column(self, intensity: float | None) -> int:
-        """A kernel with no HBM traffic has no intensity, and goes in the last column, past the scale."""
+        """An operator with no HBM traffic has no intensity, and goes in the last column, past the scale."""
         if intensity is None:
             return self.width - 1
         return round((log10(intensity) - self.left) / (self.right - self.left) * (self.width - 3))
@@ -119,7 +119,7 @@ def _draw_points(canvas: Canvas, axes: _Axes, points: list[_Point], numbered_cou
 
 
 def _style_of(point: _Point) -> str:
-    return f"bold {CAUSE_COLOURS[point['bound']]}"
+    return f"bold {BOUND_COLOURS[point['bound']]}"
 
 
 def _rate_labels(axes: _Axes) -> dict[int, str]:
@@ -144,8 +144,8 @@ def _intensity_labels(axes: _Axes, points: list[_Point]) -> dict[int, str]:
 
 def _key(bandwidth_bytes_per_s: float) -> Text:
     return Text.assemble(
-        ("● memory-bound ", CAUSE_COLOURS["memory"]),
-        ("■ compute-bound ", CAUSE_COLOURS["compute"]),
+        ("● memory-bound ", BOUND_COLOURS["memory"]),
+        ("■ compute-bound ", BOUND_COLOURS["compute"]),
         (f"FLOP/s against FLOP/byte; slope {format_bandwidth(bandwidth_bytes_per_s)}", "dim"),
     )
 

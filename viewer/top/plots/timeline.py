@@ -7,12 +7,12 @@ from rich.text import Text
 from neuronscope.profiler.analysis.program import ProgramTables
 from neuronscope.profiler.analysis.records import records_of
 from neuronscope.profiler.analysis.utilization import busy_until_ns
-from neuronscope.traces.schema import LANES
+from neuronscope.traces.schema import LANES, OVERHEAD_ROW, STEP_PARTS
 from neuronscope.traces.units import format_share
 from neuronscope.viewer.terminal.blocks import plain
 from neuronscope.viewer.top.plots.canvas import MARGIN, margin, time_axis
 from neuronscope.viewer.top.text import LEVELS
-from neuronscope.viewer.wording.labels import CAUSE_COLOURS, LANE_CAUSES, LANE_NAMES, short_op
+from neuronscope.viewer.wording.labels import LANE_NAMES, LIMITER_COLOURS, STEP_PART_COLOURS, short_op
 
 _SHARE_WIDTH = 5
 _MAX_LANE_HEIGHT = 3
@@ -29,13 +29,28 @@ def draw_timeline(program: ProgramTables, start_ns: float, end_ns: float, width:
     lane_height = max(min((height - 6) // max(len(stages_and_lanes), 1), _MAX_LANE_HEIGHT), 1)
 
     lines = [_describe_kernel_at(program, (start_ns + end_ns) / 2)]
+    if program.step_parts:
+        lines.extend(_step_part_lines(program, edges_ns))
     for stage, lane in stages_and_lanes:
         busy_ns = np.diff(busy_until_ns(intervals.get_group((stage, lane)), edges_ns))
         name = f"{stage} {LANE_NAMES[lane]}" if program.record.stages > 1 else LANE_NAMES[lane]
-        lines.extend(_lane_lines(name, CAUSE_COLOURS[LANE_CAUSES[lane]], busy_ns / np.diff(edges_ns), lane_height))
+        lines.extend(_lane_lines(name, LIMITER_COLOURS[lane], busy_ns / np.diff(edges_ns), lane_height))
     lines.append(Text(" " * (MARGIN + columns // 2) + "▲", "bold"))
     lines.append(time_axis(columns, start_ns, end_ns))
     return lines
+
+
+def _step_part_lines(program: ProgramTables, edges_ns: NDArray[np.float64]) -> list[Text]:
+    """Mark each column with the initial of the part of the training step that has most of it, under a key."""
+    spans = program.step_part_spans
+    parts = [part for part in STEP_PARTS if (spans["part"] == part).any()]
+    if not parts:
+        return []
+    times_ns = np.array([np.diff(busy_until_ns(spans[spans["part"] == part], edges_ns)) for part in parts])
+    marks = [Text(part[0].upper(), STEP_PART_COLOURS[part]) for part in parts]
+    columns = [marks[column_ns.argmax()] if column_ns.any() else Text(" ") for column_ns in times_ns.T]
+    key = Text("  ").join(mark + Text(f" {part}", "dim") for mark, part in zip(marks, parts, strict=True))
+    return [Text.assemble(margin(""), key), Text.assemble(margin("Step"), *columns)]
 
 
 def _lane_lines(name: str, colour: str, busy_shares: NDArray[np.float64], height: int) -> list[Text]:
@@ -54,7 +69,7 @@ def _lane_lines(name: str, colour: str, busy_shares: NDArray[np.float64], height
 
 
 def _describe_kernel_at(program: ProgramTables, time_ns: float) -> Text:
-    ops = program.ops.iloc[:-1]  # The last row is the overhead, which spans the whole execution.
+    ops = program.ops[program.ops["op"] != OVERHEAD_ROW]
     is_running = (ops["start_ns"] <= time_ns) & (time_ns < ops["start_ns"] + ops["duration_ns"])
     running = records_of(ops[is_running])
     if not running:

@@ -1,0 +1,92 @@
+"""The bars of the first screen, and the table of a pipeline's stages, as every view shows them."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from neuronscope.profiler.analysis.causes import Part, bound_times, limiter_times, step_part_times
+from neuronscope.profiler.analysis.program import ProgramTables
+from neuronscope.traces.schema import OVERHEAD_ROW
+from neuronscope.traces.units import format_bytes, format_seconds, format_share
+from neuronscope.viewer.wording import labels
+
+_BOUND_NAMES = labels.BOUND_NAMES | {"overhead": "no bound"}
+_ALSO_LIMITERS = ("communication", "overhead")
+"""The limiter's bar gives these times as shares of the latency, so the bound's bar gives them no second share."""
+_LEAST_LISTED_SHARE = 0.02
+
+
+class Segment(NamedTuple):
+    label: str
+    colour: str
+    time_s: float
+    share: float
+    shows_share: bool = True
+
+
+class Breakdown(NamedTuple):
+    """A bar, whose segments add up to one time."""
+
+    title: str
+    remark: str
+    """The remark says what the bar shows, and what its shares are taken of."""
+    segments: list[Segment]
+
+
+def breakdowns(program: ProgramTables) -> list[Breakdown]:
+    """Return the bars that a program has the figures for."""
+    device = f"{format_seconds(program.summary.device_time_s)} on the device"
+    whole = f"{format_seconds(program.whole_s)} in all"
+    bounds = [
+        Segment(
+            _BOUND_NAMES[part.name],
+            labels.BOUND_COLOURS[part.name],
+            part.time_s,
+            part.share,
+            shows_share=part.name not in _ALSO_LIMITERS,
+        )
+        for part in bound_times(program)
+    ]
+    bars = [Breakdown("Time by bound", f"each operator against its ridge; {device}", bounds)]
+    if program.ops.loc[program.ops["op"] != OVERHEAD_ROW, "limiter"].notna().any():
+        limiters = _segments(limiter_times(program), labels.LIMITER_COLOURS)
+        bars.append(Breakdown("Time by limiter", f"the hardware that was waited for; {whole}", limiters))
+    step_parts = _segments(step_part_times(program), labels.LIMITER_COLOURS | labels.STEP_PART_COLOURS)
+    bars.append(Breakdown("Time by part of the step", whole, step_parts))
+    return [bar for bar in bars if bar.segments]
+
+
+def _segments(parts: Sequence[Part], colours: Mapping[str, str]) -> list[Segment]:
+    return [Segment(labels.describe_limiter(part.name), colours[part.name], part.time_s, part.share) for part in parts]
+
+
+def activity_shares(program: ProgramTables) -> list[tuple[str, str]]:
+    """List an emulated program's activities with their shares of the latency. The small ones are taken together."""
+    if program.record.measured:
+        return []
+    shares = {activity.value: program.activity_share(activity) for activity in program.activities}
+    listed = {name: share for name, share in shares.items() if share >= _LEAST_LISTED_SHARE}
+    if len(shares) > len(listed) + 1:
+        shares = listed | {"the rest": sum(share for name, share in shares.items() if name not in listed)}
+    return [(name, format_share(share)) for name, share in shares.items()]
+
+
+def stage_rows(program: ProgramTables) -> list[dict[str, str]]:
+    """Return a row for each stage of a pipeline, with its cells by their headers."""
+    rows = []
+    for stage in program.stages:
+        first, last = labels.describe_module(stage.first_module), labels.describe_module(stage.last_module)
+        row = {
+            "Stage": str(stage.stage),
+            "Busy": format_seconds(stage.busy_s),
+            "Idle": format_seconds(stage.idle_s),
+            "Memory": format_bytes(stage.peak_memory_bytes),
+            "Operators": f"{stage.operators:,}",
+            "Modules": first if first == last else f"{first} to {last}",
+        }
+        rows.append(row)
+    return rows
+
+
+def explain_stages(program: ProgramTables) -> str:
+    device = format_seconds(program.summary.device_time_s)
+    return f"Each stage's busy and idle times add up to {device}. The bars above average the stages."
