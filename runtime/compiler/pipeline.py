@@ -18,6 +18,7 @@ from neuronscope.runtime.compiler.target import Target
 from neuronscope.runtime.compiler.training.backward import differentiate
 from neuronscope.runtime.compiler.training.update import with_update
 from neuronscope.runtime.compiler.weights import stored_parameters
+from neuronscope.runtime.hardware.device import Device
 from neuronscope.runtime.ir.graph import Graph
 from neuronscope.runtime.ops import model_flops, operator_of
 from neuronscope.traces.errors import InputError
@@ -99,6 +100,8 @@ def _apply_options(graph: Graph, options: Options, core: Target) -> Graph:
     device = core.device
     graph = quantize_weights(graph, options.quantize, options.keep, device)
     graph = shard(graph, options.tp)
+    if not device.supports_tp(options.tp):
+        graph = graph.noting(_unsupported_tp_warning(options.tp, device))
     if options.kv_dtype:
         graph = narrow_caches(graph, options.kv_dtype, device)
     if options.attention == "materialized":
@@ -110,6 +113,14 @@ def _apply_options(graph: Graph, options: Options, core: Target) -> Graph:
     if options.quantize == "none":
         return graph.noting(Note.warning("--quantize-activations has no effect without --quantize."))
     return quantize_activations(graph, options.quantize, device)
+
+
+def _unsupported_tp_warning(tp: int, device: Device) -> Note:
+    degrees = ", ".join(str(degree) for degree in device.recommended_tp())
+    return Note.warning(
+        f"AWS's runtime does not support --tp {tp} on {device.name}, so this set-up may not load. "
+        f"It supports {degrees}."
+    )
 
 
 def _cast(graph: Graph, options: Options, core: Target) -> Graph:

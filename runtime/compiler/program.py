@@ -31,12 +31,34 @@ class Program(Struct, frozen=True, kw_only=True):
     idle_weight_bytes: int
     """No kernel reads these parameters, as when they were folded into constants, but they are loaded with the rest."""
 
+    def _stage_peaks_bytes(self) -> list[int]:
+        peaks = [stage.plan.peak_hbm_bytes(self.options.microbatches) for stage in self.stages]
+        peaks[0] += self.idle_weight_bytes
+        return peaks
+
     @property
     def peak_memory_bytes(self) -> int:
         """The peak is that of the fullest core's memory plan. It needs no schedule, so a search can use it."""
-        peaks = [stage.plan.peak_hbm_bytes(self.options.microbatches) for stage in self.stages]
-        return max(peaks[0] + self.idle_weight_bytes, *peaks)
+        return max(self._stage_peaks_bytes())
+
+    @property
+    def memory_capacity_bytes(self) -> int:
+        """The fullest core has this much memory.
+
+        Where cores share a bank, it is what that core could take if all grew alike until some bank was full. That is
+        the whole bank for a core alone, and half of it for two that hold the same. Cores are taken in order: the ranks
+        of a stage, the stages of a replica, and then the replicas.
+        """
+        device = self.device
+        if device.cores_per_bank == 1:
+            return device.memory_bytes
+        cores = [peak for peak in self._stage_peaks_bytes() for _ in range(self.options.tp)] * self.options.dp
+        firsts = range(0, len(cores), device.cores_per_bank)
+        fullest_bank_bytes = max(sum(cores[first : first + device.cores_per_bank]) for first in firsts)
+        if not fullest_bank_bytes:
+            return device.bank_bytes
+        return device.bank_bytes * max(cores) // fullest_bank_bytes
 
     @property
     def fits(self) -> bool:
-        return self.peak_memory_bytes <= self.device.memory_bytes
+        return self.peak_memory_bytes <= self.memory_capacity_bytes

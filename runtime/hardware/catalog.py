@@ -6,7 +6,10 @@ from functools import cache
 from importlib.resources import files
 from typing import Any
 
-from neuronscope.runtime.hardware.device import ARRAY_FLOPS_PER_CYCLE, ARRAY_SIZE, Constants, Device
+import msgspec
+from msgspec.structs import replace
+
+from neuronscope.runtime.hardware.device import ARRAY_FLOPS_PER_CYCLE, ARRAY_SIZE, Constants, Device, Refusal
 from neuronscope.traces.errors import InputError, unknown_name
 from neuronscope.traces.units import GIB, MIB
 
@@ -47,6 +50,24 @@ def _checked_lnc(lnc: int | None, chip: Mapping[str, Any], instance: str) -> int
     return lnc or largest
 
 
+@cache
+def _refusals(generation: str, *, has_older_compiler: bool) -> tuple[Refusal, ...]:
+    """Return what a generation of core cannot run. The older compiler is assumed to refuse alike, without the codes."""
+    table = msgspec.convert(read_data("refusals.toml")["refusals"], list[Refusal])
+    refusals = [refusal for refusal in table if not refusal.cores or generation in refusal.cores]
+    if has_older_compiler:
+        return tuple(replace(refusal, code=None) for refusal in refusals)
+    return tuple(refusals)
+
+
+def _tp_degrees(chip: Mapping[str, Any], cores_per_bank: int) -> tuple[int, ...] | None:
+    """Return the degrees that AWS lists for a chip and, if its pairs are split, those that take the same hardware."""
+    if "tp_degrees" not in chip:
+        return None
+    listed = chip["tp_degrees"]
+    return tuple(sorted({*listed, *(tp * cores_per_bank for tp in listed)}))
+
+
 def find_device(instance: str, lnc: int | None = None) -> Device:
     """Describe a built-in Neuron instance, with `lnc` physical cores in each logical core."""
     name = instance.lower()
@@ -59,6 +80,8 @@ def find_device(instance: str, lnc: int | None = None) -> Device:
     core = specifications["cores"][chip["core"]]
     lnc = _checked_lnc(lnc, chip, name)
     cores_per_chip = chip["cores"] // lnc
+    cores_per_bank = chip.get("default_lnc", 1) // lnc
+    has_older_compiler = core.get("has_older_compiler", False)
     bf16_flops_per_s = ARRAY_FLOPS_PER_CYCLE * core["tensor_hz"] * lnc
     engines = [engine for engine in ("vector", "scalar", "gpsimd") if core[f"{engine}_hz"]]
     return Device(
@@ -81,15 +104,18 @@ def find_device(instance: str, lnc: int | None = None) -> Device:
         chip_bandwidth_bytes_per_s=chip["memory_gb_per_s"] * 1e9,
         memory_stacks=chip["memory_stacks"],
         memory_bytes=chip["memory_gib"] * GIB // cores_per_chip,
+        cores_per_bank=cores_per_bank,
         sbuf_bytes=core["sbuf_mib"] * MIB * lnc,
         pins_pipeline_weights=chip.get("pins_pipeline_weights", False),
         topology=entry.get("topology", "ring"),
         link_bytes_per_s=chip["link_gb_per_s"] * 1e9,
         server_chips=entry.get("server_chips"),
         server_link_bytes_per_s=entry["server_link_gb_per_s"] * 1e9 if "server_chips" in entry else None,
+        tp_degrees=_tp_degrees(chip, cores_per_bank),
         host_memory_bytes=entry["host_gib"] * GIB,
         usd_per_hour=entry.get("usd_per_hour"),
         price_date=catalog["price_date"] if "usd_per_hour" in entry else None,
-        unsupported_ops=tuple(specifications["unsupported_ops"]),
+        refusals=_refusals(chip["core"], has_older_compiler=has_older_compiler),
+        has_older_compiler=has_older_compiler,
         constants=constants_from(read_data("calibrated.toml")["constants"], chip["core"], entry["chip"]),
     )

@@ -47,6 +47,18 @@ class Constants(Struct, frozen=True, forbid_unknown_fields=True):
     """Operators on the host run at these two rates. They are assumed, as about what one server core sustains."""
 
 
+class Refusal(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """One kind of operator that a device cannot run. `refusals.toml` describes the fields."""
+
+    reason: str
+    code: str | None = None
+    ops: tuple[str, ...] = ("*",)
+    when: str | None = None
+    dtypes: tuple[str, ...] = ()
+    cores: tuple[str, ...] = ()
+    spares_routing: bool = False
+
+
 class Device(Struct, frozen=True, kw_only=True):
     """An instance, described from one logical core."""
 
@@ -77,6 +89,9 @@ class Device(Struct, frozen=True, kw_only=True):
     chip_bandwidth_bytes_per_s: float
     memory_stacks: int = 1
     memory_bytes: int
+    """This is a core's even share of the memory."""
+    cores_per_bank: int = 1
+    """This many neighbouring cores pool their shares, and each of them can reach the whole."""
     sbuf_bytes: int | None = None
     pins_pipeline_weights: bool = False
     """The stages of a pipeline keep their weights in SBUF from one call to the next."""
@@ -84,18 +99,37 @@ class Device(Struct, frozen=True, kw_only=True):
     link_bytes_per_s: float | None = None
     server_chips: int | None = None
     server_link_bytes_per_s: float | None = None
+    tp_degrees: tuple[int, ...] | None = None
+    """The runtime supports only these degrees of tensor parallelism. It is None where no limit is known."""
     host_memory_bytes: int | None = None
     usd_per_hour: float | None = None
     price_date: str | None = None
     unsupported_ops: tuple[str, ...] = ()
     """The device cannot run the operators that match these patterns."""
+    refusals: tuple[Refusal, ...] = ()
+    """AWS's compiler refuses these operators."""
+    has_older_compiler: bool = False
+    """Inf1 needs another compiler than the later chips, for which AWS lists no refusals."""
     constants: Constants = Constants()
+
+    @property
+    def bank_bytes(self) -> int:
+        """A core can use this much memory while its neighbours are idle."""
+        return self.memory_bytes * self.cores_per_bank
 
     def parallel_degrees(self, cores: int | None = None) -> list[int]:
         """List the useful ways to divide the cores: by a power of two, or by all or half of their number."""
         cores = cores or self.cores
         divisors = (degree for degree in range(1, cores + 1) if cores % degree == 0)
         return [degree for degree in divisors if degree.bit_count() == 1 or degree >= cores // 2]
+
+    def supports_tp(self, tp: int) -> bool:
+        """Say whether the runtime can split a layer over `tp` cores. Nothing may recommend a degree that it cannot."""
+        return tp <= self.cores and (self.tp_degrees is None or tp in self.tp_degrees)
+
+    def recommended_tp(self) -> list[int]:
+        """List the degrees of tensor parallelism that are worth offering, from the least."""
+        return [tp for tp in self.tp_degrees or self.parallel_degrees() if self.supports_tp(tp)]
 
     def matmul_dtype(self, dtype: str) -> str | None:
         """Return the type in which the device multiplies `dtype`: that type itself, or else a wider one that it has."""

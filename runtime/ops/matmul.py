@@ -201,6 +201,12 @@ def substitution_work(node: Node) -> Work:
     return Work((ElementPass("combine", node.output.elements, node.output.dtype, flops_each=row),), "alone")
 
 
+def inverse_work(node: Node) -> Work:
+    """Count Gauss-Jordan elimination, which updates the whole matrix once for each row. AWS's method is unpublished."""
+    rows = node.output.shape[-1]
+    return Work((ElementPass("combine", node.output.elements * rows, node.output.dtype, flops_each=2),), "alone")
+
+
 def distance_work(node: Node) -> Work:
     """Count Euclidean distances as a matmul, the addition of both squared norms, and a square root."""
     left, output = node["x1"], node.output
@@ -215,4 +221,5 @@ def distance_work(node: Node) -> Work:
 declare("addr", _MATMUL, work=outer_product_work)
 declare("bilinear", _MATMUL, work=bilinear_work, multiplied=("input1", "input2", "weight"), is_kept_whole=True)
 declare("linalg_solve_triangular", _MATMUL, work=substitution_work)
+declare("linalg_inv_ex", _MATMUL, work=inverse_work)
 declare("_euclidean_dist", _MATMUL, work=distance_work)

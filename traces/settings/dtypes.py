@@ -11,6 +11,8 @@ _TYPES = {
     "fp16": (2, "float16"),
     "fp8_e4m3": (1, "float8_e4m3fn"),
     "fp8_e5m2": (1, "float8_e5m2"),
+    "fp8_e4m3fnuz": (1, "float8_e4m3fnuz"),
+    "fp8_e5m2fnuz": (1, "float8_e5m2fnuz"),
     "mxfp8": (1, "float8_e4m3fn"),
     "complex64": (8, "complex64"),
     "complex128": (16, "complex128"),
@@ -27,7 +29,7 @@ _TYPES = {
 SIZE_BYTES = {name: size for name, (size, _) in _TYPES.items()}
 TORCH_NAMES = {name: torch_name for name, (_, torch_name) in _TYPES.items()}
 LARGEST = {"fp32": 3.4028234663852886e38, "bf16": 3.3895313892515355e38, "fp16": 65504.0}
-NARROW_FLOATS = frozenset(("tf32", "bf16", "fp16", "fp8_e4m3", "fp8_e5m2"))
+NARROW_FLOATS = frozenset(("tf32", "bf16", "fp16", "fp8_e4m3", "fp8_e5m2", "fp8_e4m3fnuz", "fp8_e5m2fnuz"))
 FLOATS = NARROW_FLOATS | {"fp64", "fp32"}
 
 OWN_NAMES = {torch_name: name for name, torch_name in reversed(TORCH_NAMES.items())}

@@ -27,7 +27,6 @@ from neuronscope.traces.errors import InputError
 from neuronscope.traces.settings.dtypes import SIZE_BYTES
 from neuronscope.traces.units import NS_PER_S
 
-_UNSUPPORTED_VALUES = {"fp64": "float64 values", "complex64": "complex values", "complex128": "complex values"}
 _DEQUANTIZING_ENGINES = ("scalar", "vector")
 
 
@@ -41,16 +40,8 @@ class NeuronCore(Core):
     least_transfer_ns = 600
 
     def why_on_host(self, node: Node) -> str | None:
-        if node.declared:
-            if node.declared.processors and "gpsimd" not in self.device.elements_per_s:
-                return "no GpSimd engine"
-        elif "dynamic" in node.traits:
-            return "data-dependent shape"
-        for view in (*node.operands, *node.written):
-            # A Python number arrives as a float64 without axes, and is folded into the instruction.
-            is_python_number = view.dtype == "fp64" and not view.shape
-            if view.dtype in _UNSUPPORTED_VALUES and not is_python_number:
-                return _UNSUPPORTED_VALUES[view.dtype]
+        if node.declared and node.declared.processors and "gpsimd" not in self.device.elements_per_s:
+            return "no GpSimd engine"
         return None
 
     def check_cast_type(self, dtype: str) -> None:

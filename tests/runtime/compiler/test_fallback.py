@@ -28,7 +28,7 @@ def on_host(tables):
         (lambda x: x + x.nonzero().sum(), "aten.nonzero", "data-dependent shape"),
         (lambda x: x.double().exp().float(), "aten.exp", "float64 values"),
         (lambda x: torch.fft.fft(x).real * 2, "aten._fft_r2c", "complex values"),
-        (lambda x: torch.linalg.inv(x), "aten.linalg_inv_ex", "no device form"),
+        (lambda x: torch.linalg.qr(x).Q, "aten.linalg_qr", "no device form"),
     ],
 )
 def test_each_kind_falls_back_and_time_still_adds_up(function, op, reason):
