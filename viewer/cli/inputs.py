@@ -1,8 +1,9 @@
 """The files that a command reads, which none of its outputs may replace."""
 
+import os
 from pathlib import Path
 
-from neuronscope.runtime.frontends.models.reference import LocalFolder, PythonFunction, parse_model
+from neuronscope.runtime.frontends.models.reference import HubId, LocalFolder, PythonFunction, parse_model
 from neuronscope.runtime.options import device_file_of
 
 # transformers reads these from a model's folder: configurations, weights, the tokenizer and the model's own code.
@@ -44,6 +45,11 @@ def model_files(model: str | None) -> list[Path]:
         return [path for path in found if not path.name.endswith(DUMP_SUFFIX)]
     if isinstance(reference, PythonFunction):
         return python_files(reference.path)
+    if isinstance(reference, HubId):
+        from huggingface_hub.constants import HF_HUB_CACHE
+
+        cached = Path(HF_HUB_CACHE, f"models--{reference.text.replace('/', '--')}")
+        return list(cached.glob("snapshots/*/*")) if os.path.isdir(cached) else []  # noqa: PTH112 - It never raises.
     return [reference.path] if reference.path else []
 
 

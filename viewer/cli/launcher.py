@@ -4,6 +4,7 @@ import os
 import runpy
 import signal
 import sys
+import threading
 import traceback
 from pathlib import Path
 
@@ -16,6 +17,8 @@ from neuronscope.traces.store import save_trace
 from neuronscope.viewer.cli.launch_settings import LaunchSettings
 from neuronscope.viewer.cli.messages import say
 from neuronscope.viewer.cli.signals import Interrupter, handling_stop_signals
+
+CLEAN_UP_WITHIN_S = 3
 
 
 def _run_as_main(target: list[str]) -> None:
@@ -71,6 +74,14 @@ def _record(settings: LaunchSettings, target: list[str], interrupter: Interrupte
             _save(session, settings, interrupter)
 
 
+def _exit_soon(status: int) -> None:
+    """Exit, without waiting for ever on threads that the script has left running."""
+    timer = threading.Timer(CLEAN_UP_WITHIN_S, os._exit, [status])
+    timer.daemon = True
+    timer.start()
+    sys.exit(status)
+
+
 def main() -> None:
     settings = msgspec.json.decode(sys.argv[1], type=LaunchSettings)
     interrupter = Interrupter()
@@ -79,8 +90,10 @@ def main() -> None:
             _record(settings, sys.argv[2:], interrupter)
     except KeyboardInterrupt:
         sys.exit(interrupter.status)
-    if interrupter.received in (signal.SIGTERM, signal.SIGHUP):  # The script took it for Ctrl-C, and caught it.
-        sys.exit(interrupter.status)
+    finally:
+        # Without `inspect`, these would have ended the script at once, whatever it does about Ctrl-C.
+        if interrupter.received in (signal.SIGTERM, signal.SIGHUP):
+            _exit_soon(interrupter.status)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from neuronscope.traces.errors import InputError
 from neuronscope.traces.files import check_writable, make_folder, write_text
 from neuronscope.viewer.cli.flags import ViewFlags
 from neuronscope.viewer.cli.messages import say
+from neuronscope.viewer.cli.streams import stdout_to_stderr
 
 if TYPE_CHECKING:
     from neuronscope.traces.schema import Trace
@@ -23,7 +24,9 @@ def command_line(arguments: list[str]) -> str:
 def open_in_browser(path: Path) -> None:
     import webbrowser
 
-    if not webbrowser.open(path.resolve().as_uri()):
+    with stdout_to_stderr():  # A browser may print as it starts.
+        has_opened = webbrowser.open(path.resolve().as_uri())
+    if not has_opened:
         say(f"No browser could be started here. Copy {path} to a machine that has one; it needs no other file.")
 
 

@@ -42,6 +42,8 @@ def run_command(app: typer.Typer, name: str, arguments: list[str] | None) -> Non
         # typer gives every interruption the status of Ctrl-C.
         sys.exit(interrupter.status if ending.code == INTERRUPTED_STATUS else ending.code)
     except Exception as error:
+        if interrupter.received:  # A library, as in the middle of an import, turned the interruption into an error.
+            sys.exit(interrupter.status)
         if "--verbose" in arguments:
             import traceback
 

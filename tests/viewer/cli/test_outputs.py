@@ -81,6 +81,13 @@ def test_a_view_never_replaces_a_table_of_an_export(cli):
     assert "would replace" in cli("view", folder, "--output-file", f"{folder}/Instruction_0.parquet", status=2).err
 
 
+def test_the_cached_files_of_a_hub_model_are_inputs(cli, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", "cache")
+    snapshot = shutil.copytree("model", "cache/models--org--name/snapshots/0")
+
+    assert "would replace" in cli("run", "org/name", "--chrome", f"{snapshot}/config.json", status=2).err
+
+
 def test_results_in_a_models_folder_are_not_its_inputs():
     for name in "model.nstrace", "model.html", "chrome.json", "model-dump.safetensors":
         Path("model", name).touch()
