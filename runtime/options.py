@@ -70,8 +70,14 @@ def _too_few_cores(device: Device, options: Options) -> InputError:
     flags = as_flags({name: degree for name, degree in degrees.items() if degree > 1})
     chip_prefix = device.name[:4]  # An instance's name starts with its chip, such as inf2 or trn1.
     same_chip = [name for name in instance_names() if name[:4] == chip_prefix]
-    larger = [name for name in same_chip if find_device(name).cores >= options.cores]
-    remedy = f"use --instance {larger[0]}" if larger else "use a larger instance"
+    lnc = device.lnc if device.core_kind == "neuron" else None
+    larger = [other for name in same_chip if (other := find_device(name, lnc)).cores >= options.cores]
+    remedy = "use a larger instance"
+    if larger:
+        remedy = f"use --instance {larger[0].name}"
+        if not larger[0].supports_tp(options.tp):
+            supported = ", ".join(str(tp) for tp in larger[0].recommended_tp())
+            remedy += f" with a --tp that AWS's runtime supports there: {supported}"
     return InputError(
         f"{flags} needs {options.cores} cores, and {device.name} has {device.cores}. Lower it, or {remedy}."
     )

@@ -8,6 +8,7 @@ import pandas as pd
 
 from neuronscope.profiler.analysis.activities import Activity
 from neuronscope.profiler.analysis.program import ProgramTables
+from neuronscope.runtime.hardware.device import Device
 from neuronscope.traces.settings.options import Options
 from neuronscope.traces.settings.workload import Workload
 from neuronscope.traces.units import format_seconds, format_share
@@ -44,6 +45,7 @@ class Subject:
     tables: ProgramTables
     options: Options
     workload: Workload
+    device: Device
 
     @property
     def batch(self) -> int:

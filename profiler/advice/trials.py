@@ -142,7 +142,7 @@ def with_findings(graph: Graph, program: Program, trace: Trace, recapture: Recap
     tables = ProgramTables(trace, 0, 1)
     if not tables.record.latency_ns:
         return trace.with_program(findings=())
-    subject = Subject(tables, program.options, graph.workload)
+    subject = Subject(tables, program.options, graph.workload, program.device)
     diagnoses = [diagnosis for diagnose in DIAGNOSES for diagnosis in diagnose(subject)]
     trials = _Trials(graph, program, recapture)
     tried = (_try_diagnosis(diagnosis, tables.record, trials) for diagnosis in diagnoses)

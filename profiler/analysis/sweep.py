@@ -18,14 +18,18 @@ def best_row(sweep: Sweep) -> SweepRow | None:
 
 
 def quickest_row(sweep: Sweep) -> SweepRow | None:
-    """Return the set-up with the lowest latency among those that fit."""
-    fitting = [row for row in sweep.rows if row.fits]
-    return min(fitting, key=lambda row: row.latency_s or 0, default=None)
+    """Return the set-up with the lowest latency among those that can be deployed."""
+    return min(sweep.deployable, key=lambda row: row.latency_s or 0, default=None)
 
 
 def slower_rows(sweep: Sweep) -> list[SweepRow]:
-    """Return the set-ups that fit, but miss the sweep's target."""
-    return [row for row in sweep.rows if row.fits and not row.meets_target]
+    """Return the deployable set-ups that miss the sweep's target."""
+    return [row for row in sweep.deployable if not row.meets_target]
+
+
+def unsupported_rows(sweep: Sweep) -> list[SweepRow]:
+    """Return the set-ups that fit, but at a `--tp` that AWS's runtime does not support."""
+    return [row for row in sweep.rows if row.fits and row.is_tp_supported is False]
 
 
 def refused_rows(sweep: Sweep) -> list[SweepRow]:

@@ -129,7 +129,7 @@ def _check_fit_together(decoders: list[Decoder]) -> None:
     """The draft shares the target's cores, so their memory must hold the largest program of each."""
     programs_by_decoder = [[path.program for path in decoder.paths.values()] for decoder in decoders]
     needed_bytes = [max(program.peak_memory_bytes for program in programs) for programs in programs_by_decoder]
-    capacity_bytes = programs_by_decoder[0][0].device.memory_bytes
+    capacity_bytes = programs_by_decoder[0][0].memory_capacity_bytes
     if sum(needed_bytes) > capacity_bytes:
         raise DoesNotFitError(
             f"The model ({format_bytes(needed_bytes[0])} a core) and its draft ({format_bytes(needed_bytes[1])}) do "

@@ -55,20 +55,33 @@ def _does_not_fit(graph: Graph, program: Program, trace: Trace) -> DoesNotFitErr
         )
     return DoesNotFitError(
         f"{graph.name} does not fit on {program.device.name}. Its fullest core needs {format_bytes(peak.size_bytes)} "
-        f"({parts}), and has {format_bytes(program.device.memory_bytes)}. {remedy}"
+        f"({parts}), and has {describe_capacity(program)}. {remedy}"
     )
 
 
+def describe_capacity(program: Program) -> str:
+    """Give the memory of the fullest core, and say so if a neighbour takes the rest of its bank."""
+    capacity = format_bytes(program.memory_capacity_bytes)
+    if program.memory_capacity_bytes == program.device.bank_bytes:
+        return capacity
+    return f"{capacity} of the {format_bytes(program.device.bank_bytes)} that the two cores of a pair share"
+
+
 def _set_ups(program: Program) -> Iterator[Options]:
-    """Yield the instances in the order of their device memory, each at the degrees that divide its cores."""
+    """Yield the instances in the order of their device memory, each at the degrees that its runtime supports."""
     devices = [find_device(name) for name in instance_names()]
     for device in sorted(devices, key=lambda device: device.cores * device.memory_bytes):
         if program.weight_bytes > (device.host_memory_bytes or 0):
             continue  # The weights pass through the host.
-        if device.generation == "v1" and program.device.generation != "v1":
-            continue  # Inf1 needs another compiler than the rest.
-        for tp in device.parallel_degrees():
-            yield replace(program.options, instance=device.name, device_text=None, tp=tp, price=None)
+        if device.has_older_compiler and not program.device.has_older_compiler:
+            continue
+        options = replace(program.options, instance=device.name, device_text=None, tp=1, price=None)
+        try:
+            degrees = device_for(options).recommended_tp()
+        except InputError:
+            continue  # The instance lacks the cores, or the pairs, that the other options ask for.
+        for tp in degrees:
+            yield replace(options, tp=tp)
 
 
 def smallest_fitting(graph: Graph, program: Program) -> Options | None:
@@ -79,12 +92,15 @@ def smallest_fitting(graph: Graph, program: Program) -> Options | None:
     for options in _set_ups(program):
         least_bytes = (program.weight_bytes + cache_bytes) / (options.tp * options.pp)
         try:
-            memory_bytes = device_for(options).memory_bytes
-            if needed_bytes_by_tp.get(options.tp, least_bytes) > memory_bytes:
+            device = device_for(options)
+            # Two ranks of one stage hold the same, so neither can have more than its share of their bank.
+            most_bytes = device.bank_bytes if options.tp == 1 else device.memory_bytes
+            if needed_bytes_by_tp.get(options.tp, least_bytes) > most_bytes:
                 continue
-            needed_bytes_by_tp[options.tp] = compile_program(graph, options).peak_memory_bytes
+            candidate = compile_program(graph, options)
         except InputError:
             continue  # The instance lacks the cores or the type that the other options ask for.
-        if needed_bytes_by_tp[options.tp] <= memory_bytes:
+        if candidate.fits:
             return options
+        needed_bytes_by_tp[options.tp] = candidate.peak_memory_bytes
     return None

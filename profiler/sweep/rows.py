@@ -13,6 +13,8 @@ class SweepRow(Struct, frozen=True, kw_only=True):
     args: str
     """These arguments reproduce the row under `run`."""
     fits: bool = False
+    is_tp_supported: bool | None = None
+    """A degree that AWS's runtime lacks is emulated, but never recommended. It is None for an invalid set-up."""
     meets_target: bool | None = None
     latency_s: float | None = None
     throughput_per_s: float | None = None
@@ -42,15 +44,20 @@ class Sweep(Struct, frozen=True, kw_only=True):
     is_complete: bool
 
     @property
+    def deployable(self) -> list[SweepRow]:
+        """Return the rows that fit, at a degree that the runtime supports."""
+        return [row for row in self.rows if row.fits and row.is_tp_supported is not False]
+
+    @property
     def eligible(self) -> list[SweepRow]:
-        """Return the rows that fit, and meet the target if there is one."""
-        return [row for row in self.rows if row.fits and row.meets_target is not False]
+        """Return the deployable rows that meet the target, or all of them if there is none."""
+        return [row for row in self.deployable if row.meets_target is not False]
 
     @property
     def frontier(self) -> list[SweepRow]:
         """Return the priced rows that no other beats in both latency and cost, quickest first."""
         best: list[SweepRow] = []
-        priced = (row for row in self.rows if row.usd_per_million is not None)
+        priced = (row for row in self.deployable if row.usd_per_million is not None)
         for row in sorted(priced, key=lambda row: (row.latency_s, row.usd_per_million)):
             if not best or (row.usd_per_million or 0) < (best[-1].usd_per_million or 0):
                 best.append(row)
@@ -68,11 +75,15 @@ class Sweep(Struct, frozen=True, kw_only=True):
 
 
 def ranked(rows: Iterable[SweepRow]) -> list[SweepRow]:
-    """Put the rows that meet the target first, then the others that fit. Cost orders each group, then throughput."""
+    """Put the eligible rows first, then the slower ones, and then those that fit at an unsupported degree.
+
+    Cost orders each group, and then throughput.
+    """
     return sorted(
         rows,
         key=lambda row: (
             not row.fits,
+            row.is_tp_supported is False,
             row.meets_target is False,
             inf if row.usd_per_million is None else row.usd_per_million,
             -(row.throughput_per_s or 0),

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from neuronscope.profiler.analysis.program import ProgramTables
 from neuronscope.profiler.running.estimate import compile_program
-from neuronscope.profiler.running.fit import check_keep
+from neuronscope.profiler.running.fit import check_keep, describe_capacity
 from neuronscope.profiler.sweep.rows import SweepRow
 from neuronscope.runtime.emulator.record import emulate
 from neuronscope.runtime.ir.graph import Graph
@@ -51,13 +51,13 @@ def evaluate(graph: bytes, options: Options, row: SweepRow) -> SweepRow:
     """Fill in a row with the figures of an encoded graph under these options, or with the reason it cannot run."""
     try:
         device = device_for(options)
+        row = replace(row, is_tp_supported=device.supports_tp(options.tp))
         check_keep(_decoded(graph), options)
         program = compile_program(_decoded(graph), options)
         needed_bytes = program.peak_memory_bytes
-        room_bytes = device.memory_bytes
-        row = replace(row, peak_memory_bytes=needed_bytes, memory_capacity_bytes=room_bytes)
+        row = replace(row, peak_memory_bytes=needed_bytes, memory_capacity_bytes=program.memory_capacity_bytes)
         if not program.fits:
-            sizes = f"its fullest core needs {format_bytes(needed_bytes)}, and has {format_bytes(room_bytes)}"
+            sizes = f"its fullest core needs {format_bytes(needed_bytes)}, and has {describe_capacity(program)}"
             return replace(row, reason=f"It does not fit: {sizes}.")
         tables = ProgramTables(emulate(program), 0, 1)
     except NeuronscopeError as error:

@@ -38,7 +38,7 @@ def _chart_data(sweep: Sweep, curves: list[list[SweepRow]], names: SetupNames) -
     priced_best = [best] if best is not None and best.usd_per_million is not None else []
     units = {row.throughput_unit for row in sweep.rows if row.throughput_unit}
     return {
-        "points": points([row for row in sweep.rows if row.usd_per_million]),
+        "points": points([row for row in sweep.deployable if row.usd_per_million]),
         "frontier": points(sweep.frontier),
         "best": points(priced_best),
         "curves": [{"name": names.name(curve[0], "batch"), "points": points(curve)} for curve in curves],

@@ -12,6 +12,7 @@ from neuronscope.profiler.analysis.sweep import (
     quickest_row,
     slower_rows,
     unpriced_instances,
+    unsupported_rows,
 )
 from neuronscope.profiler.sweep.rows import Sweep, SweepRow
 from neuronscope.traces.notes import Note, Severity
@@ -64,6 +65,8 @@ def _describe_option(name: str, value: Any) -> str:
 def verdict(sweep: Sweep) -> str:
     """Name the best set-up, or say why there is none."""
     quickest = quickest_row(sweep)
+    if quickest is None and unsupported_rows(sweep):
+        return "No set-up that fits has a --tp that AWS's runtime supports."
     if quickest is None:
         return "No set-up could be run." if sweep.rows else "No set-up was finished."
     names = SetupNames(sweep.rows)
@@ -102,7 +105,7 @@ def caveats(sweep: Sweep) -> list[Caveat]:
     if not sweep.is_complete:
         done = plural(len(sweep.rows), "set-up")
         found.append(Caveat(f"Interrupted: these are the {done} that were done.", "warning"))
-    if sweep.rows and not any(row.fits for row in sweep.rows):
+    if sweep.rows and not sweep.deployable:
         found.append(Caveat("Try --instance all, which finds the parallel degrees by itself."))
     best = best_row(sweep)
     if best is not None:
@@ -150,7 +153,8 @@ def describe_crossing(curve: Sequence[SweepRow]) -> str:
 
 def rankings_by_title(sweep: Sweep) -> dict[str, list[SweepRow]]:
     """Return the set-ups that fit, under the titles of their tables. A table may be empty."""
-    if sweep.max_latency_s is None:
-        return {"Cheapest first": sweep.eligible}
-    target = format_seconds(sweep.max_latency_s)
-    return {f"Within {target}, cheapest first": sweep.eligible, f"Slower than {target}": slower_rows(sweep)}
+    tables = {"Cheapest first": sweep.eligible}
+    if sweep.max_latency_s is not None:
+        target = format_seconds(sweep.max_latency_s)
+        tables = {f"Within {target}, cheapest first": sweep.eligible, f"Slower than {target}": slower_rows(sweep)}
+    return tables | {"At a --tp that AWS's runtime does not support": unsupported_rows(sweep)}

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from statistics import fmean
 
-from neuronscope.profiler.advice.subject import NOTABLE_SHARE, Diagnosis, Subject, power_of_two_at_most
+from neuronscope.profiler.advice.subject import NOTABLE_SHARE, Change, Diagnosis, Subject
 from neuronscope.profiler.analysis.activities import Activity
 from neuronscope.runtime.ops import names_where
 from neuronscope.traces.settings.options import MAX_GRAD_ACCUM
@@ -25,8 +25,16 @@ def idle_cores(subject: Subject) -> Iterator[Diagnosis]:
     layers = subject.tables.ops.query("model_flops > 0 and weight_bytes > 0")
     layer_share = subject.tables.share_of_latency(float(layers["time_s"].sum()))
     collective_share = subject.share(Activity.COLLECTIVES)
-    if 2 * options.cores <= available_cores and layer_share > 0.5 and collective_share < NOTABLE_SHARE:
-        yield Diagnosis("Split each layer over the idle cores", evidence, change={"tp": 2 * options.tp})
+    most_tp = available_cores // (options.pp * options.dp)
+    wider = [tp for tp in subject.device.recommended_tp() if options.tp < tp <= most_tp]
+    if wider and layer_share > 0.5 and collective_share < NOTABLE_SHARE:
+        at_least_double = next((tp for tp in wider if tp >= 2 * options.tp), wider[-1])
+        yield Diagnosis("Split each layer over the idle cores", evidence, change={"tp": at_least_double})
+
+
+def _widest_tp(subject: Subject, most: int) -> int:
+    """Return the largest degree up to `most` that the runtime supports."""
+    return max((tp for tp in subject.device.recommended_tp() if tp <= most), default=1)
 
 
 def collectives(subject: Subject) -> Iterator[Diagnosis]:
@@ -35,7 +43,7 @@ def collectives(subject: Subject) -> Iterator[Diagnosis]:
     rows = subject.tables.ops.query("limiter == 'link' and op in ('neuronscope.all_reduce', 'neuronscope.all_gather')")
     if subject.share(Activity.COLLECTIVES, rows) < NOTABLE_SHARE:
         return
-    smaller_tp = power_of_two_at_most(options.tp - 1)
+    smaller_tp = _widest_tp(subject, options.tp - 1)
     yield Diagnosis(
         "Split each layer over fewer cores, to spend less on collectives",
         f"{subject.describe_cost(Activity.COLLECTIVES)} {subject.describe_part(Activity.COLLECTIVES, rows)} is "
@@ -112,7 +120,10 @@ def _is_unbalanced(subject: Subject) -> bool:
 
 def _without_pipeline(subject: Subject, title: str, reason: str) -> Diagnosis:
     options = subject.options
-    change = {"pp": 1, "tp": options.tp * options.pp}
+    tp = _widest_tp(subject, options.tp * options.pp)
+    change: Change = {"pp": 1, "tp": tp}
+    if options.cores // tp > options.dp:  # Replicas take the cores that no supported degree can.
+        change["dp"] = options.cores // tp
     if options.microbatches > 1:
         change["microbatches"] = 1
     return Diagnosis(

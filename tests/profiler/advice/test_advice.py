@@ -69,6 +69,7 @@ def run(cli):
         ("handwritten", "one fused operator", None),
         ("ragged", "tiles", None),
         ("wide --instance trn1.32xlarge --tp 32", "collectives", "--tp 16 --dp 2"),
+        ("wide --instance trn1.32xlarge --tp 8", "collectives", "--tp 2 --dp 4"),  # Trn1 has no --tp 4.
         ("lopsided --pp 2", "unbalanced", "--pp 1 --tp 2"),
         ("wide --pp 2 --batch 4096", "bubbles", "--microbatches 4"),
         ("tiny", "launch overhead", "--batch 256"),

@@ -43,7 +43,9 @@ def test_rows_are_ranked_and_reproduce_under_run(cli, model):
     assert len(rows) == 24
     assert {row["reason"][:37] for row in rows[len(fitting) :]} == {"--tp 4 needs 4 cores, and inf2.xlarge"}
     assert all(row["meets_target"] == (row["latency_s"] <= 0.002) for row in fitting)
-    order = [(not row["meets_target"], row["usd_per_million"] or float("inf")) for row in fitting]
+    order = [
+        (not row["is_tp_supported"], not row["meets_target"], row["usd_per_million"] or float("inf")) for row in fitting
+    ]
     assert order == sorted(order)
     assert {row["options"]["instance"]: row["usd_per_hour"] for row in fitting} == {
         "inf2.xlarge": 0.5,
@@ -73,7 +75,7 @@ def test_all_instances_are_searched_at_degrees_that_can_hold_the_weights(cli, mo
     degrees = sorted(row["options"]["tp"] for row in rows if row["options"]["instance"] == "inf2.48xlarge")
 
     assert degrees == [4, 8, 12, 24]  # Just over 32 GiB of weights, and 16 GiB a core.
-    assert len({row["options"]["instance"] for row in rows}) == 16
+    assert len({row["options"]["instance"] for row in rows}) == 17
     assert "does not fit" in next(row["reason"] for row in rows if row["options"]["instance"] == "inf2.xlarge")
 
 
