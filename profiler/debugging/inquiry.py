@@ -29,6 +29,7 @@ from neuronscope.runtime.frontends.models.request import Request
 from neuronscope.runtime.frontends.pytorch.call import capture, split_example
 from neuronscope.runtime.ir.graph import Graph, Node, Tree, flat_view, new_view
 from neuronscope.runtime.ir.patterns import matcher
+from neuronscope.runtime.ops import operator_of
 from neuronscope.runtime.options import device_for, parse_options
 from neuronscope.traces.combine import combine
 from neuronscope.traces.debugging import Debugging, KeepTrial, OutputError, Site
@@ -99,6 +100,11 @@ def _examine_values(
     captured = job.captured
     assert captured.values is not None
     graph = _graph_to_execute(captured.graph, job.options)
+    if not graph.outputs or not (graph.nodes or graph.prelude):
+        reason = f"{graph.name} computes no result"
+        if tolerance is not None or dump:
+            raise InputError(f"{reason}, so there is nothing to compare or to dump. Have it return a tensor.")
+        return Debugging(notes=(Note(f"{reason}, so there was nothing to compare."),)), {}
     dumped = Dump(dump, graph)
     progress("Running beside the reference")
     unrounded = captured.unrounded_example or captured.example
@@ -120,8 +126,19 @@ def _graph_to_execute(graph: Graph, options: Options) -> Graph:
     """Compile a graph unsharded and without guards, so that it always takes the path that was captured."""
     is_training = graph.workload.phase == "train"
     unsharded = replace(options, tp=1, pp=1, dp=1, grad_accum=1, optimizer="none" if is_training else None)
-    graph = drop_dead_code(compile_program(graph, unsharded).graph, on_device=True)
-    return _returning_gradients(graph) if is_training else graph
+    graph = compile_program(graph, unsharded).graph
+    if is_training:
+        return _returning_gradients(drop_dead_code(graph, on_device=True))
+    return drop_dead_code(_returning_reads(graph), on_device=True)
+
+
+def _returning_reads(graph: Graph) -> Graph:
+    """Add what Python reads to a graph's outputs, so that it is compared like any other result."""
+    reads = graph.delivered[len(graph.outputs) :]
+    if not reads:
+        return graph
+    tree = Tree("tuple", (graph.output_tree, *(Tree("tensor"),) * len(reads)))
+    return replace(graph, outputs=graph.delivered, output_tree=tree)
 
 
 def _returning_gradients(graph: Graph) -> Graph:
@@ -152,6 +169,10 @@ def _notes(graph: Graph, options: Options, compared: Comparison, cause: Site | N
     if graph.workload.phase == "train":
         yield Note(
             "The outputs are the loss and the gradients. The optimizer, which FP16 can break too, is not checked."
+        )
+    if any(operator_of(node).is_clone and node.host_reason for node in graph.nodes):
+        yield Note(
+            "What Python or NumPy computes in mid-model keeps its captured values, so no error passes through it."
         )
     # An operator is resized in each attempt, but is reported once.
     for place in dict.fromkeys(f"{node.op} at {node.source}" for node in compared.resized):

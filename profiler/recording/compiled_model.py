@@ -1,6 +1,7 @@
 """A compiled model that can be called like the original."""
 
 import threading
+import warnings
 from collections.abc import Callable
 from itertools import count
 from typing import Any
@@ -128,10 +129,21 @@ class CompiledModel:
             except GuardError as error:
                 if self._model is None or not _can_start_over(path.graph):
                     raise GuardError(f"{error} Compile the model again with inputs like these.") from None
-        path = self._add_path(args, kwargs)
-        return path, path.run(inputs)
+        path, eager_outputs = self._add_path(args, kwargs)
+        try:
+            return path, path.run(inputs)
+        except GuardError as error:
+            if eager_outputs is None or path.graph.microbatches > 1 or not _can_start_over(path.graph):
+                raise
+            # The path was captured from these very inputs, so only the program's own arithmetic can have differed.
+            message = f"{error} Rounding or randomness has changed it, so the result is eager PyTorch's."
+            warnings.warn(message, stacklevel=3)
+            return path, eager_outputs
 
-    def _add_path(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> CompiledPath:
+    def _add_path(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[CompiledPath, list[torch.Tensor] | None]:
+        """Compile the path that a call takes. Return it, with the outputs that eager PyTorch gave."""
         assert self._model is not None
         first = self._first.graph
         # Every path must list its inputs as the first one does, however this call ordered them.
@@ -141,7 +153,7 @@ class CompiledModel:
             graph = replace(captured.graph, workload=first.workload)
             path = CompiledPath(replace(captured, graph=graph), self._options)
             self._paths = [path, *self._paths[: MAX_PATHS - 1]]
-        return path
+        return path, captured.eager_outputs
 
 
 def _arguments_by_name(graph: Graph, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from neuronscope.profiler.running.loading import Job
 from neuronscope.profiler.running.precision import output_error, precision_of
 from neuronscope.runtime.executor.tensors import all_finite
 from neuronscope.runtime.frontends.models.loader import Progress
+from neuronscope.runtime.ir.graph import Graph
 from neuronscope.traces.debugging import OutputError
 from neuronscope.traces.errors import GuardError
 from neuronscope.traces.notes import Note
@@ -29,13 +30,18 @@ def run_single_call(
         progress("Executing the compiled program")
         try:
             outputs = path.run([tensor.clone() for tensor in job.captured.example])
-            if job.captured.eager_outputs is not None:
+            if job.captured.eager_outputs:
                 error = output_error(path.graph, outputs, job.captured.eager_outputs)
-            note = _describe_outputs(outputs, error)
+            note = _describe_outputs(path.program.graph, outputs, error)
         except GuardError as failure:
             if job.captured.eager_outputs is None:
                 raise GuardError(f"{failure} Compile the model again with inputs like these.") from None
-            note = Note(f"The outputs were not checked. {failure} Rounding or randomness has changed it.")
+            cause = (
+                "Each microbatch has its own."
+                if path.graph.microbatches > 1
+                else "Rounding or randomness has changed it."
+            )
+            note = Note(f"The outputs were not checked. {failure} {cause}")
     trace = path.trace.with_program(max_latency_s=max_latency_s)
     if advice:
         progress("Trying changes that might help")
@@ -44,7 +50,13 @@ def run_single_call(
     return trace.with_program(notes=notes, precision=precision_of(path.graph, job.options, error)), outputs
 
 
-def _describe_outputs(outputs: list[torch.Tensor], error: OutputError | None) -> Note:
+def _describe_outputs(graph: Graph, outputs: list[torch.Tensor], error: OutputError | None) -> Note:
+    if not any(tensor.numel() for tensor in outputs):
+        if any("output" in node.traits and node.result is not None for node in graph.nodes):
+            return Note("Executed: the model returns no tensor, but the values that it reads equal eager PyTorch's.")
+        return Note("Executed, but the model returns no tensor, so there was nothing to compare.")
+    if not graph.nodes and not graph.prelude:
+        return Note("The program is empty, so there was nothing to compare.")
     if not all_finite(outputs):
         return Note.warning("the outputs hold NaN or Inf. `neuron-profile debug` finds the operator that caused it.")
     if error is None or error.relative_error is None:

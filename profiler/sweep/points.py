@@ -99,7 +99,7 @@ def _distinct_values(name: str, values: Sequence[Any]) -> list[Any]:
 
 def _stored_weight_bytes(graph: Graph, options: Options, device: Device) -> float:
     """Estimate the size of the weights on the device, without compiling."""
-    weights = [buffer for buffer in graph.buffers if buffer.kind == "parameter"]
+    weights = [buffer for buffer in graph.buffers if buffer.is_parameter]
     is_narrowed = options.rounds or "fp32" not in device.matmul_flops_per_s
     if not is_narrowed:
         return sum(weight.size_bytes for weight in weights)

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from neuronscope.runtime.ir.graph import FIXED_KINDS, Buffer, Graph, Node, mutated_buffers
+from neuronscope.runtime.ir.graph import FIXED_KINDS, Buffer, Graph, Node, mutated_buffers, origin_of
 from neuronscope.runtime.ops import operator_of, work_of
 from neuronscope.traces.units import MIB
 
@@ -11,33 +11,52 @@ MAX_GROWTH_BYTES = 8 * MIB
 
 
 def fold_constants(graph: Graph) -> Graph:
+    learned = _learned_buffers(graph)
+    # A form of a weight may be updated in place, if all its updates fold too. That is assumed until it proves false.
+    unfoldable = {
+        buffer
+        for buffer in mutated_buffers(graph.nodes)
+        if buffer not in learned or graph.buffers[buffer].kind != "activation"
+    }
+    while True:
+        folded, still_changing = _fold(graph, learned, unfoldable)
+        if not still_changing:
+            return folded
+        unfoldable |= still_changing
+
+
+def _fold(graph: Graph, learned: set[int], unfoldable: set[int]) -> tuple[Graph, set[int]]:
+    """Return the folded graph, and the buffers that it made constant although they change during a call."""
     buffers = list(graph.buffers)
     prelude = list(graph.prelude)
     nodes = []
-    mutated = mutated_buffers(graph.nodes)
-    learned = _learned_buffers(graph)
+    read_in_call: set[int] = set()
+    still_changing: set[int] = set()
     for node in graph.nodes:
-        if _can_fold(node, buffers, mutated) and _is_worth_folding(node, buffers, learned):
+        written = {view.buffer for view in node.written}
+        is_new = all(graph.buffers[buffer].kind == "activation" for buffer in written)
+        may_write = is_new and written.isdisjoint(unfoldable) and written.isdisjoint(read_in_call)
+        if may_write and _can_fold(node, buffers) and _is_worth_folding(node, buffers, learned):
             prelude.append(node)
             _make_results_constant(node, buffers)
         else:
             nodes.append(node)
-    return replace(graph, buffers=tuple(buffers), prelude=tuple(prelude), nodes=tuple(nodes))
+            read_in_call.update(view.buffer for view in node.operands)
+            still_changing.update(buffer for buffer in written if buffers[buffer].kind != graph.buffers[buffer].kind)
+    return replace(graph, buffers=tuple(buffers), prelude=tuple(prelude), nodes=tuple(nodes)), still_changing
 
 
 def _learned_buffers(graph: Graph) -> set[int]:
     """Return the parameters, and every buffer that depends on one."""
-    learned = {index for index, buffer in enumerate(graph.buffers) if buffer.kind == "parameter"}
+    learned = {index for index, buffer in enumerate(graph.buffers) if buffer.is_parameter}
     for node in (*graph.prelude, *graph.nodes):
         if any(view.buffer in learned for view in node.operands):
             learned.update(view.buffer for view in node.written)
     return learned
 
 
-def _can_fold(node: Node, buffers: list[Buffer], mutated: set[int]) -> bool:
-    if any(buffers[view.buffer].kind not in FIXED_KINDS for view in node.operands):
-        return False
-    if any(buffers[view.buffer].kind != "activation" or view.buffer in mutated for view in node.written):
+def _can_fold(node: Node, buffers: list[Buffer]) -> bool:
+    if node.host_reason or any(buffers[view.buffer].kind not in FIXED_KINDS for view in node.operands):
         return False
     # A weight that is being trained changes with each step. A rank's slice of it can be trained in its place.
     return operator_of(node).takes_slice or not any(buffers[view.buffer].is_trainable for view in node.operands)
@@ -49,13 +68,24 @@ def _is_worth_folding(node: Node, buffers: list[Buffer], learned: set[int]) -> b
     if "random" in node.traits:
         return False
     # A layer applied to fixed data, such as a recurrent cell's first state, is still the model's work.
-    is_learned = [view.buffer in learned for view in node.operands]
-    if any(is_learned) and not all(is_learned) and work_of(node).model_flops > 0:
+    # A vector that a module keeps beside its weight, as spectral normalization does, is not data.
+    has_weight = any(view.buffer in learned for view in node.operands)
+    others = [view for view in node.operands if view.buffer not in learned]
+    has_data = any(len(view.shape) != 1 or not buffers[view.buffer].name for view in others)
+    if has_weight and has_data and work_of(node).model_flops > 0:
         return False
     # A constant far larger than its sources, such as a long sequence's mask, is cheaper to compute than to store.
     read_bytes = sum(buffers[view.buffer].size_bytes for view in node.operands)
     written_bytes = sum(buffers[view.buffer].size_bytes for view in node.written)
     return written_bytes <= read_bytes + MAX_GROWTH_BYTES
+
+
+def _same_sized_parameter(node: Node, buffers: list[Buffer], elements: int) -> int | None:
+    for view in node.operands:
+        origin = origin_of(buffers, view.buffer)
+        if origin is not None and buffers[origin].elements == elements:
+            return origin
+    return None
 
 
 def _make_results_constant(node: Node, buffers: list[Buffer]) -> None:
@@ -65,6 +95,8 @@ def _make_results_constant(node: Node, buffers: list[Buffer]) -> None:
     trained_weight = next((source for source in sources if source.is_trainable), None)
     for view in node.written:
         constant = replace(buffers[view.buffer], kind="constant", name=name)
+        if constant.origin is None:  # A normalized weight is stored, cast and quantized in its parameter's place.
+            constant = replace(constant, origin=_same_sized_parameter(node, buffers, constant.elements))
         if trained_weight is not None:  # A rank's slice of a weight is trained as the whole would be.
             constant = replace(constant, is_trainable=True, optimizer=trained_weight.optimizer)
         buffers[view.buffer] = constant

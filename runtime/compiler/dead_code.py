@@ -9,7 +9,7 @@ from neuronscope.runtime.ir.graph import PERSISTENT_KINDS, Graph, Node
 
 def drop_dead_code(graph: Graph, *, on_device: bool = False) -> Graph:
     """Drop the nodes that nothing needs. With `on_device`, also drop those that only the executor needs."""
-    needed = {view.buffer for view in graph.outputs}
+    needed = {view.buffer for view in graph.delivered}
     nodes = _needed_nodes(graph, graph.nodes, needed, on_device=on_device)
     prelude = _needed_nodes(graph, graph.prelude, needed, on_device=on_device)
     return replace(graph, nodes=nodes, prelude=prelude)

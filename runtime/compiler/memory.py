@@ -149,7 +149,7 @@ def _lifetimes(graph: Graph, kernels: Sequence[Kernel], leaving: set[int]) -> di
 
 def _kind(graph: Graph, buffer: int, is_first_written: bool, leaving: set[int]) -> MemoryKind:
     kind = graph.buffers[buffer].kind
-    if kind in FIXED_KINDS:
+    if kind in FIXED_KINDS or graph.buffers[buffer].is_parameter:
         return "weights"
     if kind in PERSISTENT_KINDS:
         return "cache"

@@ -9,6 +9,7 @@ from neuronscope.runtime.compiler.constants import fold_constants
 from neuronscope.runtime.compiler.dead_code import drop_dead_code
 from neuronscope.runtime.compiler.fallback import place_on_host
 from neuronscope.runtime.compiler.fuse import Kernel, count_work, fuse
+from neuronscope.runtime.compiler.host_reads import place_host_reads
 from neuronscope.runtime.compiler.memory import plan_memory
 from neuronscope.runtime.compiler.partition import partition
 from neuronscope.runtime.compiler.program import Program, Stage
@@ -18,6 +19,7 @@ from neuronscope.runtime.compiler.target import Target
 from neuronscope.runtime.compiler.training.backward import differentiate
 from neuronscope.runtime.compiler.training.update import with_update
 from neuronscope.runtime.compiler.weights import stored_parameters
+from neuronscope.runtime.compiler.written_weights import settle_written_weights
 from neuronscope.runtime.hardware.device import Device
 from neuronscope.runtime.ir.graph import Graph
 from neuronscope.runtime.ops import model_flops, operator_of
@@ -79,7 +81,8 @@ def _simplify(graph: Graph, options: Options) -> Graph:
     """Run the passes that leave the model's own work as it is."""
     if graph.narrowed_to and options.keep and not options.rounds:
         graph = keep_in_fp32(graph, options.keep)
-    graph = fold_constants(drop_dead_code(graph))
+    graph = settle_written_weights(drop_dead_code(graph))
+    graph = fold_constants(place_host_reads(graph))
     return fold_constants(fold_batch_norms(graph))
 
 
@@ -141,7 +144,7 @@ def _cast(graph: Graph, options: Options, core: Target) -> Graph:
 
 def _stages(graph: Graph, kernels: list[Kernel], options: Options, core: Target) -> tuple[Stage, ...]:
     device = core.device
-    outputs = {view.buffer for view in graph.outputs}
+    outputs = {view.buffer for view in graph.delivered}
 
     def planned(part: list[Kernel], *, pin_weights: bool) -> Stage:
         return Stage(part, plan_memory(graph, part, device.sbuf_bytes, leaving=outputs, pin_weights=pin_weights))

@@ -19,7 +19,7 @@ def stored_parameters(graph: Graph) -> StoredParameters:
         origin = origin_of(graph.buffers, buffer)
         if origin is not None and graph.buffers[buffer].kind != "activation":
             element_bytes[origin] = max(element_bytes.get(origin, 0), graph.buffers[buffer].element_bytes)
-    parameters = {index: buffer for index, buffer in enumerate(graph.buffers) if buffer.kind == "parameter"}
+    parameters = {index: buffer for index, buffer in enumerate(graph.buffers) if buffer.is_parameter}
     sizes = {
         index: round(buffer.elements * element_bytes.get(index, buffer.element_bytes))
         for index, buffer in parameters.items()

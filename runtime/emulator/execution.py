@@ -8,7 +8,7 @@ from neuronscope.runtime.emulator.host_fallback import copy_ns
 from neuronscope.runtime.emulator.schedule import Schedule, schedule_stage
 from neuronscope.runtime.emulator.timing import KernelWork
 from neuronscope.runtime.hardware.device import Device
-from neuronscope.runtime.ir.graph import PERSISTENT_KINDS, Graph
+from neuronscope.runtime.ir.graph import FIXED_KINDS, PERSISTENT_KINDS, Graph
 from neuronscope.traces.settings.dtypes import SIZE_BYTES
 from neuronscope.traces.units import NS_PER_US
 
@@ -113,11 +113,11 @@ def _pipeline_starts_ns(schedules: list[Schedule], microbatches: int, first_star
 
 
 def _returned_bytes(graph: Graph) -> int:
-    """Count the bytes of the outputs that are copied to the host: not those that stay, nor those that it made."""
+    """Count the bytes of the results that are copied to the host: not those that stay, nor those that it has."""
     host_reasons = {view.buffer: node.host_reason for node in graph.nodes for view in node.written}
     size_bytes = 0
-    for view in set(graph.outputs):
-        stays_on_device = graph.buffers[view.buffer].kind in PERSISTENT_KINDS
-        if not stays_on_device and not host_reasons.get(view.buffer):
+    for view in set(graph.delivered):
+        needs_no_copy = graph.buffers[view.buffer].kind in (*PERSISTENT_KINDS, *FIXED_KINDS)
+        if not needs_no_copy and not host_reasons.get(view.buffer):
             size_bytes += view.distinct_elements * SIZE_BYTES[view.dtype]
     return size_bytes

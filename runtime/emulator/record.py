@@ -80,6 +80,9 @@ def program_record(program: Program, execution: Execution, dtypes: set[str]) -> 
     if any(node.host_reason or node.declared for node in graph.nodes):
         band = None
         basis = "no measured model had custom operators, or operators on the host"
+    if not any(stage.kernels for stage in program.stages):
+        band = None
+        basis = "the program is empty: no operator runs on the device"
     return ProgramRecord(
         name=graph.name,
         hardware=describe_hardware(program.device, dtypes),

@@ -58,6 +58,10 @@ def digest(self: torch.Tensor) -> str:
     return hashlib.sha256(data.numpy().tobytes()).hexdigest()[:32]
 
 
+def to_host(self: torch.Tensor) -> torch.Tensor:
+    return self.clone()
+
+
 def cast(self: torch.Tensor, to: str, largest: float | None = None) -> torch.Tensor:
     """Round to a device type. Where the chip's range ends before PyTorch's, values past it become NaN."""
     if to == "tf32":  # Keep 10 of FP32's 23 fraction bits, rounding to even.
@@ -112,5 +116,5 @@ def attention_weights(
 
 OWN_OPERATORS: dict[str, Callable[..., Any]] = {
     f"neuronscope.{function.__name__}": function
-    for function in (digest, cast, quantize, fold_norm_weight, fold_norm_bias, attention_weights)
+    for function in (digest, to_host, cast, quantize, fold_norm_weight, fold_norm_bias, attention_weights)
 }

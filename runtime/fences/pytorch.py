@@ -225,6 +225,8 @@ class ShapeOnlyTensor(torch.Tensor):
         raise RuntimeError(f"{func} needs the values of a shape-only tensor")
 
     def __repr__(self) -> str:  # type: ignore[override]
+        if torch.overrides.has_torch_function((self,)):  # A function mode must see it, as it does for a real tensor.
+            return str(torch.overrides.handle_torch_function(ShapeOnlyTensor.__repr__, (self,), self))
         return f"<shape-only tensor {list(self.shape)}>"
 
 

@@ -97,7 +97,8 @@ class Symbol(Struct, frozen=True, tag="symbol", gc=False):
 Scalar = bool | int | float | str | View | Symbol | None
 Argument = Scalar | tuple[Scalar, ...]
 BufferKind = Literal["parameter", "constant", "state", "input", "cache", "activation"]
-Trait = Literal["pointwise", "random", "executor", "dynamic", "backward", "optimizer"]
+Trait = Literal["pointwise", "random", "executor", "dynamic", "backward", "optimizer", "output"]
+"""A node with the trait `output` is a read by Python, whose operands the device must deliver to the host."""
 
 FIXED_KINDS = ("parameter", "constant")
 """Buffers of these kinds are known before any call."""
@@ -122,6 +123,12 @@ class Buffer(Struct, frozen=True, omit_defaults=True, gc=False):
     optimizer: str | None = None
     """If a training loop chose an optimizer for this weight, this is its name, or `none`."""
     purpose: Literal["gradients", "optimizer state", "saved activations"] | None = None
+    is_written_parameter: bool = False
+    """The buffer is a parameter that the model updates in a call, which makes its kind `state`."""
+
+    @property
+    def is_parameter(self) -> bool:
+        return self.kind == "parameter" or self.is_written_parameter
 
     @property
     def element_bytes(self) -> float:
@@ -290,6 +297,11 @@ class Graph(Struct, frozen=True, omit_defaults=True):
             for index, view in enumerate(self.inputs)
         ]
 
+    @property
+    def delivered(self) -> tuple[View, ...]:
+        """Return the outputs, and then the other results that Python reads."""
+        return (*self.outputs, *(view for node in self.nodes if "output" in node.traits for view in node.operands))
+
     def noting(self, *notes: Note) -> "Graph":
         """Return a copy with these notes added."""
         return replace(self, notes=(*self.notes, *notes))
@@ -317,7 +329,7 @@ def plain_name(op: str) -> str:
 
 def origin_of(buffers: Sequence[Buffer], buffer: int) -> int | None:
     """Return the parameter that a buffer is, or is a form of. Return None if there is none."""
-    return buffer if buffers[buffer].kind == "parameter" else buffers[buffer].origin
+    return buffer if buffers[buffer].is_parameter else buffers[buffer].origin
 
 
 def inherited(buffers: Sequence[Buffer], buffer: int) -> dict[str, Any]:

@@ -96,7 +96,7 @@ declare(
     absorbs_norm=_absorbs_norm,
     signature=Signature("input weight bias stride padding dilation transposed output_padding groups", _rebuild),
 )
-declare("_convolution", _CONVOLUTION)
+declare("_convolution", _CONVOLUTION, quantization=_quantization, absorbs_norm=_absorbs_norm)
 declare_measured(
     "convolution_backward",
     Signature(

@@ -51,9 +51,9 @@ _WHERE_TAGGED = replace(ELEMENTWISE, axes=None, has_elementwise_gradient=False)
 declare("silu elu leaky_relu softplus hardtanh hardsigmoid", ELEMENTWISE)
 declare("relu", ELEMENTWISE, saves="result")
 declare("celu hardshrink softshrink", ELEMENTWISE, signature=None)
-declare("gelu mish threshold", _WHERE_TAGGED)
-declare("hardswish", _WHERE_TAGGED, axes=elementwise_axes)
-declare("selu log_sigmoid_forward _prelu_kernel rrelu_with_noise", _WHERE_TAGGED, signature=None)
+declare("gelu mish threshold hardswish", ELEMENTWISE)
+declare("selu log_sigmoid_forward _prelu_kernel", ELEMENTWISE, signature=None)
+declare("rrelu_with_noise", _WHERE_TAGGED, signature=None)
 
 # These get `function_work` from PyTorch's pointwise tag. With no rule of their own, a user may register another cost.
 declare(
@@ -77,7 +77,7 @@ def arithmetic_work(node: Node) -> Work:
 declare("neg", ELEMENTWISE, work=arithmetic_work, saves="indices")
 declare("add", ELEMENTWISE, work=arithmetic_work, saves="indices", sums_operands=True, passes_gradient_on=True)
 declare("sub", ELEMENTWISE, work=arithmetic_work, saves="indices", sums_operands=True)
-declare("rsub", _WHERE_TAGGED, work=arithmetic_work, saves="indices")
+declare("rsub", ELEMENTWISE, work=arithmetic_work, saves="indices")
 declare(
     "mul", ELEMENTWISE, work=arithmetic_work, saves="other factor", factors=("self", "other"), is_linear_in_self=True
 )
@@ -89,10 +89,11 @@ def selection_work(node: Node) -> Work:
 
 
 declare(
-    "remainder fmod maximum minimum clamp clamp_min clamp_max bitwise_and bitwise_or bitwise_not bitwise_xor",
+    "remainder fmod maximum minimum bitwise_and bitwise_or bitwise_not bitwise_xor",
     ELEMENTWISE,
     work=selection_work,
 )
+declare("clamp clamp_min clamp_max", ELEMENTWISE, work=selection_work, is_idempotent=True)
 declare("div", ELEMENTWISE, work=selection_work, saves="operands if several")
 declare("where", ELEMENTWISE, work=selection_work, saves="indices")
 declare(
@@ -102,10 +103,10 @@ declare(
     signature=_PREDICATE_SIGNATURE,
 )
 declare("isfinite", ELEMENTWISE, work=selection_work, signature=None, is_kept_whole=True)
-declare("eq ne lt le gt ge", _WHERE_TAGGED, work=selection_work, signature=_PREDICATE_SIGNATURE)
+declare("eq ne lt le gt ge", ELEMENTWISE, work=selection_work, signature=_PREDICATE_SIGNATURE)
 declare("floor_divide", _WHERE_TAGGED, work=selection_work, axes=elementwise_axes)
-declare("masked_fill", _WHERE_TAGGED, work=selection_work, axes=elementwise_axes, saves="indices")
-declare("tril triu", _WHERE_TAGGED, work=selection_work, saves="indices")
+declare("masked_fill", _WHERE_TAGGED, work=selection_work, axes=elementwise_axes, saves="indices", is_idempotent=True)
+declare("tril triu", _WHERE_TAGGED, work=selection_work, saves="indices", is_idempotent=True)
 declare("complex polar", _WHERE_TAGGED, work=selection_work, signature=None)
 
 

@@ -120,6 +120,10 @@ class Operator(Struct, frozen=True, kw_only=True):
     """These arguments pass through the Tensor engine, so `--auto-cast matmult` rounds them."""
     quantization: Callable[[Node], Quantization | None] | None = None
     """For a layer whose weight can be quantized, the function says how both sides are scaled."""
+    is_idempotent: bool = False
+    """Applying it to its own result changes nothing, so a model that does that to a weight need do it only once."""
+    overwrites_self: bool = False
+    """It copies another tensor over `self`."""
     writes_cache: bool = False
     """Models use the operator to add new keys and values to a cache."""
     absorbs_norm: Callable[[Node], bool] | None = None

@@ -29,8 +29,13 @@ _COPY = replace(_LINEAR, work=copy_work, axes=elementwise_axes)
 
 declare("clone", _COPY, is_clone=True, passes_gradient_on=True)
 declare("_to_copy", _COPY, is_linear_in_self=True)
-declare("copy", _COPY, in_place={"writes_cache": True, "signature": Signature("self src", rebuild_like_self)})
-declare("lift_fresh_copy", _MOVEMENT, work=copy_work)
+declare(
+    "copy",
+    _COPY,
+    overwrites_self=True,
+    in_place={"writes_cache": True, "signature": Signature("self src", rebuild_like_self)},
+)
+declare("lift_fresh_copy neuronscope.to_host", _MOVEMENT, work=copy_work)
 
 
 def rearrangement_work(node: Node) -> Work:
@@ -134,6 +139,15 @@ def embedding_bag_work(node: Node) -> Work:
     return _gather("weight", elements, weight.shape[1], ElementPass("reduce", elements, weight.dtype, flops_each))
 
 
+def embedding_renorm_work(node: Node) -> Work:
+    """Count the norm and the rescaling of each row that is looked up. The rest of the table is not touched."""
+    table = node["self"]
+    width = table.shape[1]
+    elements = min(node["indices"].distinct_elements * width, table.elements)
+    steps = ElementPass("reduce", elements, table.dtype, 2), ElementPass("scale", elements, table.dtype)
+    return Work(steps, "alone", reads={"self": elements}, written=elements, gathered={"self": width, "": width})
+
+
 def index_select_work(node: Node) -> Work:
     return _gather("self", node.output.elements, _run_length_along_dim(node))
 
@@ -172,6 +186,7 @@ declare(
     signature=Signature("weight indices", _rebuild_embedding),
 )
 declare("neuronscope.embedding_shard", _LINEAR, work=embedding_work, needs_rank=True)
+declare("embedding_renorm", _MOVEMENT, work=embedding_renorm_work)
 declare("embedding_bag", _MOVEMENT, work=embedding_bag_work, is_kept_whole=True)
 declare("_embedding_bag _embedding_bag_forward_only", _MOVEMENT, work=embedding_bag_work)
 declare(

@@ -67,8 +67,8 @@ declare(
     signature=_WITH_DIM,
 )
 declare("amax amin", _REDUCTION, work=reduction_work, axes=axes_except_dim, signature=_WITH_DIM)
-declare("max", _REDUCTION, work=reduction_work, axes=axes_except_dim, signature=_WITHOUT_DIM)
-declare("min any all", _REDUCTION, work=reduction_work, signature=_WITHOUT_DIM)
+declare("max min", _REDUCTION, work=reduction_work, axes=axes_except_dim, signature=_WITHOUT_DIM)
+declare("any all", _REDUCTION, work=reduction_work, signature=_WITHOUT_DIM)
 declare("argmax argmin", _REDUCTION, work=reduction_work, signature=_WITH_DIM)
 declare("nansum prod count_nonzero", _REDUCTION, work=reduction_work)
 declare("aminmax", _REDUCTION, work=partial(reduction_work, flops_each=2))

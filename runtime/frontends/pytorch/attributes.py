@@ -60,6 +60,9 @@ def record_reassigned_state(recording: Recording, tables: list[AttributeTable]) 
         target = builder.find(old)
         if target is None or target.buffer not in read_buffers or builder.find(new) == target:
             continue
+        # A normalizing hook starts its `weight` as an alias of the parameter. Replacing that writes nothing.
+        if builder.buffers[target.buffer].is_parameter and not isinstance(old, torch.nn.Parameter):
+            continue
         if old.shape != new.shape or old.dtype != new.dtype:
             raise CaptureError(
                 f"The model's attribute '{name}' changes from {list(old.shape)} to {list(new.shape)} in one call, "

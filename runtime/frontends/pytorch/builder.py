@@ -134,7 +134,8 @@ class GraphBuilder:
         buffer = self.view(tensor).buffer
         if self.buffers[buffer].kind not in FIXED_KINDS:
             return
-        self.buffers[buffer] = replace(self.buffers[buffer], kind="state")
+        is_parameter = self.buffers[buffer].is_parameter
+        self.buffers[buffer] = replace(self.buffers[buffer], kind="state", is_written_parameter=is_parameter)
         original = self.values.get(buffer)
         if original is not None and not isinstance(original, ShapeOnlyTensor):
             flat = original.detach().as_strided((self.buffers[buffer].elements,), (1,))

@@ -8,7 +8,7 @@ import inspect
 import sys
 import traceback
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +24,7 @@ from neuronscope.runtime.frontends.pytorch.builder import GraphBuilder
 from neuronscope.runtime.frontends.pytorch.locations import describe_line, is_model_code
 from neuronscope.runtime.frontends.pytorch.recorder import not_recording, recording_to
 from neuronscope.runtime.frontends.pytorch.recording import Recording
+from neuronscope.runtime.frontends.pytorch.results import finish_call
 from neuronscope.runtime.frontends.pytorch.shape_only import ShapeRunner, UnknownValueError
 from neuronscope.runtime.ir.graph import Graph, Tree
 from neuronscope.runtime.ops import operator_of
@@ -171,7 +172,14 @@ def capture(
         if not isinstance(error.__cause__, UnknownValueError):
             raise
     # The value that the model asked for may come from a large mask, which the first attempt did not compute.
-    return attempt(ShapeRunner(keeps_large_floats=True))
+    try:
+        return attempt(ShapeRunner(keeps_large_floats=True))
+    except CaptureError as error:
+        if isinstance(error.__cause__, UnknownValueError):
+            # The model may only be reading its result, after all of its work. If not, the error stands.
+            with suppress(CaptureError):
+                return attempt(ShapeRunner(keeps_large_floats=True, allows_stand_ins=True))
+        raise
 
 
 def _capture(model: Model, example: _Example, shapes: ShapeRunner | None, *, trains: bool) -> Captured:
@@ -225,8 +233,19 @@ def _record_and_restore(
         record_reassigned_state(recording, attributes)
         notes = changed_number_notes(attributes)
 
-        outputs, output_tree = trees.flatten(result, example.live)
-        graph = builder.finish(name_of(model), inputs, outputs, output_tree)
+        graph, outputs, kept_in = finish_call(recording, name_of(model), inputs, result, owner, example.live)
+        if recording.has_stand_ins:
+            text = (
+                "The model ends by reading values that a shape-only run lacks, and was given zeros. Any further work "
+                "that other values would lead to is not timed."
+            )
+            notes.append(Note(text))
+        if kept_in:
+            text = (
+                f"The model leaves a result in its attribute {', '.join(kept_in)}. That is timed as an output, but a "
+                "compiled program sets no attributes. Return it to get its values."
+            )
+            notes.append(Note(text))
         if recording.shapes is not None:
             return graph, None, notes
         # An output may share memory with a weight that is about to be restored.

@@ -16,16 +16,16 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode, redispatch_function
 
 from neuronscope.runtime.executor.tensors import tensors_in
-from neuronscope.runtime.fences.pytorch import OpInfo, below_autograd, composite_info, op_info
+from neuronscope.runtime.fences.pytorch import OpInfo, ShapeOnlyTensor, below_autograd, composite_info, op_info
 from neuronscope.runtime.frontends.pytorch.declared import is_declared
 from neuronscope.runtime.frontends.pytorch.operator_mode import OperatorMode
 from neuronscope.runtime.frontends.pytorch.recording import Recording
 from neuronscope.traces.errors import CaptureError
 
-_READ_METHODS = frozenset(
-    getattr(torch.Tensor, name)
-    for name in ("tolist", "numpy", "__array__", "__dlpack__", "__float__", "__int__", "__index__")
-)
+_SHARING_METHODS = frozenset((torch.Tensor.numpy, torch.Tensor.__array__, torch.Tensor.__dlpack__))
+_READ_METHODS = _SHARING_METHODS | {
+    getattr(torch.Tensor, name) for name in ("tolist", "__float__", "__int__", "__index__")
+}
 _SET_DATA = torch.Tensor.data.__set__  # type: ignore[attr-defined]
 _LIST_READERS = frozenset((torch.tensor, torch.as_tensor, torch.asarray, torch.Tensor.new_tensor))
 _INDEXERS = frozenset((torch.Tensor.__getitem__, torch.Tensor.__setitem__))
@@ -54,9 +54,18 @@ class FunctionMode(TorchFunctionMode):
         if func == _SET_DATA and not recording.watching:
             _assign_data(*args)
             return None
+        if func in _READ_METHODS or func is torch.Tensor.item:
+            with self._operator_mode.sending_to(None):
+                zeros = recording.stand_in_for(args[0])
+                if zeros is not None:
+                    return func(zeros, *args[1:], **kwargs)
         for tensor in _tensors_read_by(func, args, kwargs):
             with self._operator_mode.sending_to(None):
-                recording.add_guard(tensor)
+                recording.add_guard(tensor, shares_memory=func in _SHARING_METHODS)
+        if _makes_text(func, args):
+            with self._operator_mode.sending_to(None):
+                recording.add_text_read(args[0])
+                return func(*args, **kwargs)
 
         if func in _BACKWARD:
             if recording.on_backward:
@@ -118,6 +127,13 @@ def _operator_to_keep_whole(recording: Recording, func: Any, kwargs: dict[str, A
             return op_info(torch.ops.aten.native_dropout.default)
     info = composite_info(func)
     return info if info is not None and is_declared(info.name) else None
+
+
+def _makes_text(func: Any, args: Any) -> bool:
+    """Whether a function prints a tensor. Formatting a lone number reads it with an operator instead."""
+    if func is torch.Tensor.__format__:
+        return bool(args[0].dim())
+    return func is torch.Tensor.__repr__ or func is ShapeOnlyTensor.__repr__
 
 
 def _tensors_read_by(func: Any, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:

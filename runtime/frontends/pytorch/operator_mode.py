@@ -76,6 +76,7 @@ class OperatorMode(DispatchMode):
             if info.name == "aten.lift_fresh":
                 recording.record_literal(args[0])
                 return args[0]
+            recording.record_numpy_writes(named.values())
             if info.mutates or "running_mean" in named:
                 recording.prepare_writes(info, named)
         except Exception as error:

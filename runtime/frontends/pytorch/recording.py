@@ -7,7 +7,7 @@ A recording either belongs to a capture, which may change how operators run and 
 `watching` the user's own program.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -15,13 +15,14 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from neuronscope.runtime.executor.kernels import digest, run_as_eager
 from neuronscope.runtime.executor.tensors import tensors_in
-from neuronscope.runtime.fences.pytorch import OpInfo, ShapeOnlyTensor, in_autograd_function
+from neuronscope.runtime.fences.pytorch import OpInfo, ShapeOnlyTensor, in_autograd_function, storage_key
 from neuronscope.runtime.frontends.pytorch.builder import GraphBuilder
 from neuronscope.runtime.frontends.pytorch.declared import declared_for
 from neuronscope.runtime.frontends.pytorch.locations import Locations
 from neuronscope.runtime.frontends.pytorch.shape_inference import attention_strides
 from neuronscope.runtime.frontends.pytorch.shape_only import ShapeRunner, UnknownValueError
 from neuronscope.runtime.ir.graph import Graph, Node, Trait, View
+from neuronscope.traces.errors import CaptureError
 
 _TRAIT_OF_TAG: dict[str, Trait] = {
     "pointwise": "pointwise",
@@ -46,6 +47,13 @@ class Recording:
         """The capture is for a training step, so it notes where gradients stop."""
         self.watching = watching
         """The user's own program is running: its results must not change, and a failure to record must not stop it."""
+        self.text_reads: list[int] = []
+        """The nodes at these positions are guards on tensors that Python turned into text."""
+        self.has_stand_ins = False
+        """Python has been given zeros in place of values that a shape-only run lacks."""
+        self._has_read_values = False
+        self._shared_with_numpy: dict[object, dict[View, tuple[torch.Tensor, str]]] = {}
+        """NumPy can change these tensors unseen. Each is kept under its storage's key, with its last known digest."""
 
         # The remaining attributes are used only while watching.
         self.failure: Exception | None = None
@@ -100,6 +108,8 @@ class Recording:
         if info.is_view:
             self._track_view(tensors_in(named.values()), results)
             return
+        if self.has_stand_ins:
+            raise UnknownValueError("goes on after reading the value of a tensor")
 
         arguments = {name: builder.encode(value) for name, value in named.items()}
         # Results may share one new storage, so all are tested before any is allocated.
@@ -124,22 +134,78 @@ class Recording:
             declared=declared_for(info, named),
             frozen=self._frozen_operands(named),
         )
+        if python_numbers:
+            self._has_read_values = True
+        if self._shared_with_numpy:  # An array that Python already holds now shows the new values.
+            for shared, _ in self._shared_among(named[name] for name in mutates):
+                self.add_guard(shared, shares_memory=True)
 
     def record_literal(self, tensor: torch.Tensor) -> None:
         """Record the result of `torch.tensor(...)` as a copy of a constant, since the model may go on to update it."""
-        if self.watching:
+        if not self.watching:
+            constant = self.builder.view(tensor.clone())
+        elif self._has_read_values and self.locations.boundary is not None and not self.builder.knows_storage(tensor):
+            constant = self.builder.allocate(tensor, "constant")
+        else:
             self.builder.view(tensor)
             return
-        constant = self.builder.view(tensor.clone())
         self.add_node("aten.clone", {"self": constant}, (self.builder.allocate(tensor),))
 
-    def add_guard(self, tensor: torch.Tensor) -> None:
+    def add_guard(self, tensor: torch.Tensor, *, shares_memory: bool = False) -> None:
         """Record that Python has read a tensor's values, so that the graph holds only while they stay the same."""
         if self.watching:
+            self._add_unchecked_read(tensor)
             return
         if self.shapes is not None and self.shapes.is_unknown(tensor):
             raise UnknownValueError("reads the value of a tensor")
-        self.add_node("neuronscope.digest", {"self": self.builder.view(tensor)}, result=repr([digest(tensor)]))
+        view = self.builder.view(tensor)
+        values = digest(tensor)
+        self.add_node("neuronscope.digest", {"self": view}, result=repr([values]))
+        if shares_memory:
+            self._shared_with_numpy.setdefault(storage_key(tensor), {})[view] = (tensor, values)
+
+    def add_text_read(self, tensor: torch.Tensor) -> None:
+        """Record that Python has turned a tensor into text, which a shape-only run can do too."""
+        if self.watching or self.shapes is not None:
+            self._add_unchecked_read(tensor)
+        else:
+            self.text_reads.append(len(self.builder.nodes))
+            self.add_guard(tensor)
+
+    def stand_in_for(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        """Record a read of a tensor without values, and return zeros to be read, if this run allows that."""
+        if self.shapes is None or not self.shapes.may_stand_in_for(tensor):
+            return None
+        self._add_unchecked_read(tensor)
+        self.has_stand_ins = True
+        return torch.zeros(tensor.shape, dtype=tensor.dtype)
+
+    def record_numpy_writes(self, arguments: Iterable[Any]) -> None:
+        """Record what NumPy has written into the memory of these arguments, as a copy from a new tensor."""
+        if not self._shared_with_numpy:
+            return
+        for tensor, known_values in self._shared_among(arguments):
+            values = digest(tensor)
+            if values != known_values:
+                source = tensor.detach().clone()
+                self.record_literal(source)
+                view = self.builder.view(tensor)
+                self.add_node("aten.copy_", {"self": view, "src": self.builder.view(source)}, mutates=("self",))
+                self._shared_with_numpy[storage_key(tensor)][view] = (tensor, values)
+
+    def _shared_among(self, arguments: Iterable[Any]) -> list[tuple[torch.Tensor, str]]:
+        storages = dict.fromkeys(storage_key(tensor) for tensor in tensors_in(arguments))
+        return [shared for storage in storages for shared in self._shared_with_numpy.get(storage, {}).values()]
+
+    def _add_unchecked_read(self, tensor: torch.Tensor) -> None:
+        """Record a read without its values. A tensor that the recording has not seen is the host's own."""
+        try:
+            view = self.builder.find(tensor)
+        except (CaptureError, NotImplementedError):  # Sparse tensors, and those that torch.func wraps, are in no graph.
+            return
+        if view is not None:
+            self._has_read_values = True
+            self.add_node("neuronscope.digest", {"self": view}, traits=("executor",))
 
     def add_node(
         self, op: str, arguments: dict[str, Any], outputs: tuple[View | None, ...] = (), **fields: Any
@@ -173,6 +239,11 @@ class Recording:
         if not _detached:
             return ()
         return tuple(position for position, tensor in enumerate(operands) if tensor in _detached)
+
+
+def unchecked_read(node: Node) -> Node:
+    """Return a read of a node's arguments, at the node's place in the model, that holds whatever their values are."""
+    return Node("neuronscope.digest", node.arguments, module=node.module, source=node.source, traits=("executor",))
 
 
 def _traits(info: OpInfo, named: dict[str, Any]) -> tuple[Trait, ...]:

@@ -112,8 +112,11 @@ def _is_channels_last(tensor: torch.Tensor) -> bool:
 
 def _recurrent(func: Any, named: dict[str, Any]) -> Any:
     """Run one time step and lengthen its output, because the meta kernel would walk every step."""
-    if "input" not in named:  # The sequence is packed.
-        return func(**named)
+    if "input" not in named:  # The sequence is packed, and the meta kernel would read its batch sizes.
+        states = tensors_in([named["hx"]])
+        directions = 2 if named["bidirectional"] else 1
+        output = named["data"].new_empty((len(named["data"]), directions * states[0].shape[-1]))
+        return output, *(state.new_empty(state.shape) for state in states)
     sequence = named["input"]
     time_axis, batch_axis = (1, 0) if named["batch_first"] else (0, 1)
     one_step = named | {"input": sequence.narrow(time_axis, 0, 1)}
@@ -127,5 +130,6 @@ _SHAPE_RULES: dict[str, Callable[[Any, dict[str, Any]], Any]] = {
     "aten.scaled_dot_product_attention": _attention,
     "aten._grouped_mm": _grouped_mm,
     "aten.convolution": _convolution,
+    "aten.embedding_renorm_": lambda _, named: named["self"],  # It has no meta kernel.
     **dict.fromkeys(("aten.lstm", "aten.gru", "aten.rnn_tanh", "aten.rnn_relu"), _recurrent),
 }

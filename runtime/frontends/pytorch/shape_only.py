@@ -14,6 +14,7 @@ from neuronscope.runtime.executor.kernels import run_as_eager
 from neuronscope.runtime.executor.tensors import tensors_in
 from neuronscope.runtime.fences.pytorch import OpInfo, ShapeOnlyTensor, restride, storage_key
 from neuronscope.runtime.frontends.pytorch.shape_inference import InferredResults, ResultLayout, infer_results
+from neuronscope.runtime.ir.graph import dense_strides
 from neuronscope.traces.errors import CaptureError, InputError, describe
 from neuronscope.traces.units import KIB, MIB
 
@@ -50,8 +51,12 @@ def is_large(shape: Any, dtype: torch.dtype, *, keeps_large_floats: bool = False
 class ShapeRunner:
     """Runs the operators of one shape-only capture, and remembers which tensors have unknown values."""
 
-    def __init__(self, *, keeps_large_floats: bool = False) -> None:
-        """With `keeps_large_floats`, floating-point masks stay real up to the same size as others, which is slower."""
+    def __init__(self, *, keeps_large_floats: bool = False, allows_stand_ins: bool = False) -> None:
+        """With `keeps_large_floats`, floating-point masks stay real up to the same size as others, which is slower.
+
+        With `allows_stand_ins`, a model that ends by reading its result is given zeros to read.
+        """
+        self._allows_stand_ins = allows_stand_ins
         self._keeps_large_floats = keeps_large_floats
         self._assumed_outcomes: dict[object, bool] = {}
         """A storage that holds the result of a check for NaN or Inf is assumed to have this value throughout."""
@@ -66,10 +71,19 @@ class ShapeRunner:
     def is_unknown(self, tensor: torch.Tensor) -> bool:
         return isinstance(tensor, ShapeOnlyTensor) or storage_key(tensor) in self._unknown_storages
 
+    def may_stand_in_for(self, tensor: torch.Tensor) -> bool:
+        """Whether Python may read zeros in place of a tensor. A lone flag is read to branch on, so it never may."""
+        if not self._allows_stand_ins or not isinstance(tensor, ShapeOnlyTensor):
+            return False
+        is_flag = tensor.dtype == torch.bool and tensor.numel() == 1
+        return not is_flag and not is_large(tensor.shape, tensor.dtype, keeps_large_floats=True)
+
     def run(self, func: Any, info: OpInfo, named: dict[str, Any]) -> Any:
         """Execute an operator if its operands are known and its results are small. Otherwise give only shapes."""
         operands = tensors_in(named.values())
         needs_values = not info.tags.isdisjoint(("data_dependent_output", "dynamic_output_shape"))
+        if info.name == "aten._pack_padded_sequence" and self.is_unknown(named["input"]):
+            return self._packed(func, named)
         if not any(map(self.is_unknown, operands)):
             if needs_values or info.mutates or info.is_view or not self._has_large_result(func, info, named):
                 return run_as_eager(func, info.name, named)
@@ -99,6 +113,13 @@ class ShapeRunner:
         if info.name in _FINITE_CHECKS and not info.mutates:
             self._assume_outcome(info, operands, results[0])
         return results[0] if container is None else container(results)
+
+    def _packed(self, func: Any, named: dict[str, Any]) -> tuple[torch.Tensor, torch.Tensor]:
+        """Pack a batch whose lengths are known. Its batch sizes depend on nothing else, and so stay real."""
+        padded = named["input"]
+        rows, batch_sizes = func(**named | {"input": torch.zeros(padded.shape[:2], dtype=torch.bool)})
+        shape = (len(rows), *padded.shape[2:])
+        return ShapeOnlyTensor.make(shape, dense_strides(shape), 0, padded.dtype, object()), batch_sizes
 
     def _infer(self, func: Any, info: OpInfo, named: dict[str, Any]) -> InferredResults:
         key = (func, tuple(named), _cache_key(tuple(named.values())))

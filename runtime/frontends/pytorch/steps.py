@@ -143,7 +143,7 @@ def _drop_unused_buffers(graph: Graph) -> tuple[Graph, list[int]]:
     numbered in the order of their first use, so that steps that do the same work get the same graph.
     """
     used = [view.buffer for node in graph.nodes for view in (*node.operands, *node.written)]
-    parameters = [index for index, buffer in enumerate(graph.buffers) if buffer.kind == "parameter"]
+    parameters = [index for index, buffer in enumerate(graph.buffers) if buffer.is_parameter]
     old_numbers = list(dict.fromkeys(used + parameters))
     new_numbers = {old: new for new, old in enumerate(old_numbers)}
 

@@ -15,6 +15,11 @@ from neuronscope.runtime.executor.arguments import SCALAR_TYPES, decode_scalar, 
 from neuronscope.runtime.ir.graph import Tree
 
 _NEVER_OPENED = (type, types.ModuleType, types.FunctionType, types.MethodType, enum.Enum, torch.nn.Module)
+_ARRAY = "numpy.ndarray"
+_NUMBER = "numpy.generic"
+_ARRAY_DTYPES = tuple(
+    map(np.dtype, ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64"))
+)
 
 Live = dict[str, Any]
 """A tree holds only names for classes, keys and opaque objects, and this maps the names back to the objects.
@@ -45,17 +50,29 @@ class _Container(NamedTuple):
     items: list[Any]
 
 
-def flatten(value: Any, live: Live) -> tuple[list[torch.Tensor], Tree]:
-    """Return the tensors in a value and the structure around them, and add what `rebuild` will need to `live`."""
+def flatten(value: Any, live: Live, *, arrays_as_tensors: bool = False) -> tuple[list[torch.Tensor], Tree]:
+    """Return the tensors in a value and the structure around them, and add what `rebuild` will need to `live`.
+
+    With `arrays_as_tensors`, NumPy's arrays and numbers count as tensors too, so that a stored program can return them.
+    """
     tensors: list[torch.Tensor] = []
-    tree = _flatten(value, tensors, live, frozenset())
+    tree = _flatten(value, tensors, live, frozenset(), arrays_as_tensors)
     return tensors, tree
 
 
-def _flatten(value: Any, tensors: list[torch.Tensor], live: Live, enclosing_ids: frozenset[int]) -> Tree:
+def _flatten(
+    value: Any, tensors: list[torch.Tensor], live: Live, enclosing_ids: frozenset[int], arrays_as_tensors: bool
+) -> Tree:
     if isinstance(value, torch.Tensor):
         tensors.append(value)
         return Tree("tensor")
+    if (
+        arrays_as_tensors
+        and (type(value) is np.ndarray or isinstance(value, np.generic))
+        and value.dtype in _ARRAY_DTYPES
+    ):
+        tensors.append(torch.from_numpy(np.array(value)))
+        return Tree("tensor", type_name=_ARRAY if isinstance(value, np.ndarray) else _NUMBER)
     if type(value) in SCALAR_TYPES:
         return Tree("value", value=encode_scalar(value))
     contains_itself = id(value) in enclosing_ids
@@ -69,7 +86,9 @@ def _flatten(value: Any, tensors: list[torch.Tensor], live: Live, enclosing_ids:
     live[type_name] = cls
     for key in container.keys:
         live[repr(key)] = key
-    children = tuple(_flatten(item, tensors, live, enclosing_ids | {id(value)}) for item in container.items)
+    children = tuple(
+        _flatten(item, tensors, live, enclosing_ids | {id(value)}, arrays_as_tensors) for item in container.items
+    )
     stored_keys = tuple(key if type(key) in (str, int) else repr(key) for key in container.keys)
     return Tree(container.kind, children, stored_keys, type_name=type_name)
 
@@ -96,7 +115,7 @@ def rebuild(tree: Tree, tensors: Iterator[Any], live: Mapping[str, Any]) -> Any:
     """Put a flattened value together again around `tensors`. A class that `live` lacks gets a stand-in."""
     match tree.kind:
         case "tensor":
-            return next(tensors)
+            return _as_returned(next(tensors), tree.type_name)
         case "value":
             return decode_scalar(tree.value)
         case "opaque":
@@ -108,6 +127,13 @@ def rebuild(tree: Tree, tensors: Iterator[Any], live: Mapping[str, Any]) -> Any:
     if tree.kind == "tuple":
         return _rebuild_tuple(tree, cls, items)
     return _rebuild_dict_or_object(tree, cls, items, live)
+
+
+def _as_returned(tensor: Any, type_name: str) -> Any:
+    """Turn a tensor back into the NumPy array or number that the model returned, if it was one."""
+    if not type_name or tensor.is_meta:
+        return tensor
+    return tensor.numpy() if type_name == _ARRAY else tensor.numpy()[()]
 
 
 def _rebuild_tuple(tree: Tree, cls: Any, items: list[Any]) -> Any:

@@ -30,6 +30,7 @@ from neuronscope.runtime.frontends.pytorch.recorder import (
     top_level_handlers,
 )
 from neuronscope.runtime.frontends.pytorch.recording import Recording
+from neuronscope.runtime.frontends.pytorch.results import finish_call
 from neuronscope.runtime.frontends.pytorch.steps import Forward, join_recordings, optimizer_name, recordings_behind
 from neuronscope.runtime.ir.graph import Graph, View
 from neuronscope.runtime.ops import model_flops
@@ -166,8 +167,7 @@ class Watcher:
             return result
 
         with not_recording():
-            outputs, output_tree = trees.flatten(result, {})
-            graph = recording.builder.finish(name_of(module), inputs, outputs, output_tree)
+            graph, outputs, _ = finish_call(recording, name_of(module), inputs, result, module, {})
             batch = batch_of(leading_lengths(tensors, input_tree), graph)
             recording.graph = replace(graph, workload=Workload(batch=batch))
             recording.retract = self._listener.on_graph(recording.graph, outputs)
