@@ -80,10 +80,10 @@ def _is_worth_folding(node: Node, buffers: list[Buffer], learned: set[int]) -> b
     return written_bytes <= read_bytes + MAX_GROWTH_BYTES
 
 
-def _same_sized_parameter(node: Node, buffers: list[Buffer], elements: int) -> int | None:
+def _same_sized_parameter(node: Node, buffers: list[Buffer], result: Buffer) -> int | None:
     for view in node.operands:
         origin = origin_of(buffers, view.buffer)
-        if origin is not None and buffers[origin].elements == elements:
+        if origin is not None and (buffers[origin].elements, buffers[origin].dtype) == (result.elements, result.dtype):
             return origin
     return None
 
@@ -96,7 +96,7 @@ def _make_results_constant(node: Node, buffers: list[Buffer]) -> None:
     for view in node.written:
         constant = replace(buffers[view.buffer], kind="constant", name=name)
         if constant.origin is None:  # A normalized weight is stored, cast and quantized in its parameter's place.
-            constant = replace(constant, origin=_same_sized_parameter(node, buffers, constant.elements))
+            constant = replace(constant, origin=_same_sized_parameter(node, buffers, constant))
         if trained_weight is not None:  # A rank's slice of a weight is trained as the whole would be.
             constant = replace(constant, is_trainable=True, optimizer=trained_weight.optimizer)
         buffers[view.buffer] = constant

@@ -128,7 +128,11 @@ declare("layer_norm", _LAYER_NORM, is_kept_whole=True)
 declare("native_layer_norm", _LAYER_NORM, signature=Signature("input normalized_shape weight bias", _rebuild_norm))
 declare("rms_norm", _NORM, work=rms_norm_work, axes=_row_norm_axes, is_kept_whole=True)
 declare(
-    "_fused_rms_norm", _NORM, work=rms_norm_work, signature=Signature("input normalized_shape weight", _rebuild_norm)
+    "_fused_rms_norm",
+    _NORM,
+    work=rms_norm_work,
+    axes=_row_norm_axes,
+    signature=Signature("input normalized_shape weight", _rebuild_norm),
 )
 declare("group_norm", _NORM, work=group_norm_work, is_kept_whole=True)
 declare(
@@ -143,6 +147,7 @@ declare("_native_batch_norm_legit_no_training", _BATCH_NORM)
 declare("_native_batch_norm_legit", _NORM, work=batch_norm_work)
 declare("instance_norm", _NORM, work=batch_norm_work, is_kept_whole=True)
 declare("_weight_norm_interface", _NORM, work=weight_norm_work)
+declare("renorm", Operator(), is_idempotent=True)
 
 declare_measured("cudnn_batch_norm miopen_batch_norm", _BATCH_NORM_SIGNATURE)
 declare_measured(

@@ -77,7 +77,9 @@ class _Sharder:
         entry = operator_of(node)
         left_name, right_name = entry.factors
         left, weight = node[left_name], node[right_name]
-        if node.get("alpha", 1) != 1 or node.get("beta", 1) != 1 or len(flow.readers[left.buffer]) > 1:
+        # An activation function that works in place reads the buffer too, but only to make the layer's input.
+        users = [at for at in flow.readers[left.buffer] if at >= position or at not in flow.writers[left.buffer]]
+        if node.get("alpha", 1) != 1 or node.get("beta", 1) != 1 or len(users) > 1:
             return
         sliced = self._slice_inner_axis(left, position)
         if sliced is None or not sliced.slicer.split_weights:

@@ -49,7 +49,7 @@ class _Differentiator:
 
         for index in reversed(range(len(graph.nodes))):
             node = self._forward[index][0]
-            if node.is_executor_only:
+            if node.is_executor_only or self._edits_weight(node):
                 continue
             gradients.owner = node
             incoming = tuple(gradients.take(view, is_overwritten=view not in node.outputs) for view in node.written)
@@ -62,6 +62,10 @@ class _Differentiator:
         backward_nodes = [replace(node, traits=(*node.traits, "backward")) for node in gradients.nodes]
         nodes = (*forward_nodes, *backward_nodes)
         return Differentiated(replace(graph, buffers=tuple(self._buffers), nodes=nodes), totals)
+
+    def _edits_weight(self, node: Node) -> bool:
+        """Whether a node updates a parameter in place. Autograd does not see that, so it is still trained."""
+        return bool(node.mutates) and all(self._buffers[view.buffer].is_parameter for view in node.written)
 
     def _trainable_totals(self) -> dict[int, int]:
         """Complete the gradient of each trainable buffer, and return the buffers that hold them."""

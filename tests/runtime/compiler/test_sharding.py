@@ -152,3 +152,15 @@ def test_sharding_combines_with_quantizing_and_survives_a_file():
     torch.testing.assert_close(
         neuronscope.load_program(Path("m.nsprog"))(x), neuronscope.trace(model, x, quantize="int8")(x)
     )
+
+
+@pytest.mark.parametrize(
+    "between",
+    [lambda y: 1 - y, torch.ops.aten.gelu_, nn.Mish(inplace=True), nn.Threshold(0, 0, inplace=True), nn.LogSigmoid()],
+)
+def test_any_elementwise_operator_keeps_two_layers_split(between):
+    model = Calls(lambda self, x: self.down(between(self.up(x))), up=nn.Linear(8, 16), down=nn.Linear(16, 8))
+    x = torch.randn(3, 8)
+
+    assert "neuronscope.all_gather" not in list(profiled(model, x, tp=2).ops["op"])
+    torch.testing.assert_close(neuronscope.trace(model, x, tp=2)(x), model(x))

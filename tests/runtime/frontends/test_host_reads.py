@@ -5,11 +5,14 @@ import copy
 import numpy as np
 import pytest
 import torch
+from msgspec.structs import replace
 from torch import nn
 from torch.nn.utils import parametrizations, rnn
 
 import neuronscope
 from helpers import Calls, graph_of, only_row, op_names, profiled, tables_of
+from neuronscope.runtime.compiler.training.loss import with_loss
+from neuronscope.runtime.frontends.pytorch.call import capture
 from neuronscope.traces.errors import CaptureError
 
 LAYER_FLOPS = 2 * 3 * 8 * 8
@@ -183,6 +186,15 @@ def test_a_weight_that_changes_with_every_call_does_not_fold():
     assert profiled(model, x).record.parameters == 8 * 8 + 8
     for _ in range(2):
         torch.testing.assert_close(compiled(x), model(x))
+
+
+def test_a_weight_that_is_clamped_is_still_trained():
+    model = nn.Sequential(NORMALIZED["clamp"](), nn.Linear(8, 8))
+    graph = capture(model, (torch.randn(3, 8),), {}, trains=True).graph
+    graph = with_loss(replace(graph, workload=replace(graph.workload, phase="train")))
+
+    # Both layers run forward and get a weight's gradient, and the second also gives its input's.
+    assert tables_of(graph).record.model_flops == 5 * LAYER_FLOPS
 
 
 @pytest.mark.parametrize("layer", [nn.GRU(8, 16), nn.LSTM(8, 16, bidirectional=True)])
