@@ -72,5 +72,9 @@ def _attribute_tensors(owner: torch.nn.Module) -> Iterator[tuple[str, torch.Tens
         for name, value in vars(module).items():
             items = list(value.values()) if isinstance(value, dict) else value
             for item in items if isinstance(items, list | tuple) else [items]:
-                if isinstance(item, torch.Tensor) and item.layout == torch.strided:
+                if (
+                    isinstance(item, torch.Tensor)
+                    and not torch.nn.parameter.is_lazy(item)
+                    and item.layout == torch.strided
+                ):
                     yield name, item
