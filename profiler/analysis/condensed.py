@@ -20,6 +20,8 @@ class Listing(NamedTuple):
     """The groups are in order of `group`. Each has the `row` in `ops` that stands for it."""
     rows: np.ndarray
     """Each of the program's operators is listed by this row of `ops`."""
+    origins: np.ndarray
+    """Each row of `ops` has the figures of this one of the program's operators."""
     renumbered: pd.Series
     """This maps a group's number in the program to its number in the listing."""
 
@@ -36,20 +38,37 @@ def listing_of(program: ProgramTables) -> Listing:
             ops=ops,
             groups=groups.sort_values("group"),
             rows=np.arange(len(ops)),
+            origins=np.arange(len(ops)),
             renumbered=pd.Series(np.arange(len(groups))),
         )
     renumbered = pd.Series(np.minimum(np.arange(len(groups)), MAX_GROUPS), index=groups["group"])
     listed = pd.concat([groups.iloc[:MAX_GROUPS], _as_one_row(groups.iloc[MAX_GROUPS:])], ignore_index=True)
+    origins = listed["row"].to_numpy()
     listed = listed.assign(row=listed.index, group=listed.index)
-    return Listing(ops=listed, groups=listed, rows=ops["group"].map(renumbered).to_numpy(), renumbered=renumbered)
+    rows = ops["group"].map(renumbered).to_numpy()
+    return Listing(ops=listed, groups=listed, rows=rows, origins=origins, renumbered=renumbered)
 
 
 def _as_one_row(groups: pd.DataFrame) -> pd.DataFrame:
     """Return one row that stands for all these groups, or no row if there are none."""
-    unknown = dict.fromkeys(("shapes", "source", "bound", "limiter", "ridge", "intensity"))
+    unknown = dict.fromkeys(("shapes", "source", "bound", "limiter", "ridge", "intensity", "fused_into", "step_part"))
     return groups.head(1).assign(
         op=OTHERS_ROW, module="", count=groups["count"].sum(), total_s=groups["total_s"].sum(), **unknown
     )
+
+
+def listed_groups_by_stage(program: ProgramTables, listing: Listing) -> list[pd.DataFrame]:
+    """Return the part that each stage of a pipeline has of the listing's groups. Each table is indexed by group."""
+    if program.record.stages == 1:
+        return []
+    ops = program.ops.assign(group=program.ops["group"].map(listing.renumbered), row=listing.rows)
+    slowest_first = ops.sort_values("time_s", ascending=False, kind="stable")
+    parts = slowest_first.groupby(["group", "stage"], as_index=False).agg(
+        row=("row", "first"), module=("module", "first"), count=("row", "size"), total_s=("time_s", "sum")
+    )
+    folded = parts["group"].map(listing.groups.set_index("group")["module"])
+    parts = parts.assign(module=folded.where(parts["count"] > 1, parts["module"])).set_index("group")
+    return [parts[parts["stage"] == stage] for stage in range(program.record.stages)]
 
 
 def listed_module_tree(program: ProgramTables, listing: Listing) -> pd.DataFrame:

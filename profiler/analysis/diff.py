@@ -12,8 +12,11 @@ from neuronscope.profiler.analysis.operators import CAUSES, UNCLASSIFIED
 from neuronscope.profiler.analysis.program import ProgramTables
 from neuronscope.runtime.ir.graph import plain_name
 from neuronscope.traces.schema import LANES
+from neuronscope.traces.units import NS_PER_S
 
 ALL_MODULES = "(all)"
+HOST_ROW = "(host)"
+OVERLAP_ROW = "(stage overlap)"
 # The same layer appears under several names, depending on how it was recorded or split.
 _MATMUL_NAMES = r"linear|(?:\b|_|add|b)mm\b|matmul|dot"
 _COLUMNS = [
@@ -67,6 +70,12 @@ class Diff:
         """The time grew by this fraction. It is negative if the time fell."""
         before_ns, after_ns = self.times_ns
         return (after_ns - before_ns) / max(before_ns, 1)
+
+    @property
+    def change_s(self) -> float:
+        """The time grew by this much. The rows of `ops` add up to it."""
+        before_ns, after_ns = self.times_ns
+        return (after_ns - before_ns) / NS_PER_S
 
     @property
     def steps(self) -> tuple[int, int]:
@@ -132,15 +141,27 @@ class Diff:
     @cached_property
     def ops(self) -> pd.DataFrame:
         """The table lists what changed, largest first. Repeated layers that changed alike are one row."""
-        matched = _match(
-            _by_module(self.before, by_type=self.is_by_type), _by_module(self.after, by_type=self.is_by_type)
-        )
+        matched = _match(self._totals(self.before), self._totals(self.after))
         if self.has_operators:
             changed = matched[(matched["status"] != "same") | matched["bound_changed"]]
         else:
             changed = matched.iloc[:0]
         rows = _fold_like_changes(changed).sort_values("change_s", key=abs, ascending=False, kind="stable")
         return rows[_COLUMNS].reset_index(drop=True)
+
+    def _totals(self, program: ProgramTables) -> pd.DataFrame:
+        """Total one side's operators, and add the rows that make them up to its time."""
+        totals = _by_module(program, by_type=self.is_by_type)
+        outside_ns = {
+            HOST_ROW: program.record.host_ns if self.knows_host else 0,
+            # A pipeline's stages work at once, so their operators' times add up to more than the device's.
+            OVERLAP_ROW: program.record.device_ns - int(program.ops["time_ns"].sum()) if program.stages else 0,
+        }
+        module = ALL_MODULES if self.is_by_type else ""
+        for name, time_ns in outside_ns.items():
+            if time_ns:
+                totals.loc[(module, name), ["op", "model_flops", "time_s"]] = [name, 0, time_ns / NS_PER_S]
+        return totals
 
 
 def _tool_of(program: ProgramTables) -> str | None:

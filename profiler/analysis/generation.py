@@ -9,6 +9,11 @@ def against_greedy(count: GuessCount) -> Direction:
     return compare(1, count.speed_up, prefer="higher").direction
 
 
+def best_guess_count(generation: Generation) -> GuessCount:
+    """Return the compared number of guesses with the greatest speed-up, or the fewest where several tie."""
+    return max(generation.by_guesses, key=lambda count: (count.speed_up, -count.guesses))
+
+
 def usd_per_thousand_requests(generation: Generation) -> float | None:
     return None if generation.usd_per_request is None else generation.usd_per_request * 1000
 

@@ -40,13 +40,17 @@ def memory_curve(buffers: pd.DataFrame, space: str, stage: int) -> pd.DataFrame:
 
 def peak_memory(buffers: pd.DataFrame, space: str = "hbm") -> Peak:
     """Return the peak of the fullest core. Without any buffers, the peak is empty."""
-    in_space = buffers[buffers["space"] == space]
-    peaks = [Peak(stage=0, time_ns=0, alive=in_space.iloc[:0])]
-    for stage, held in in_space.groupby("stage"):
-        time_ns = int(memory_curve(held, space, stage).sum(axis=1).idxmax())
-        alive = held[(held["start_ns"] <= time_ns) & (time_ns < held["end_ns"])]
-        peaks.append(Peak(int(stage), time_ns, alive.sort_values("size_bytes", ascending=False, kind="stable")))
+    peaks = [stage_peak(buffers, space, int(stage)) for stage in sorted({0, *buffers["stage"].unique()})]
     return max(peaks, key=lambda peak: peak.size_bytes)
+
+
+def stage_peak(buffers: pd.DataFrame, space: str, stage: int) -> Peak:
+    held = buffers[(buffers["space"] == space) & (buffers["stage"] == stage)]
+    if held.empty:
+        return Peak(stage, time_ns=0, alive=held)
+    time_ns = int(memory_curve(held, space, stage).sum(axis=1).idxmax())
+    alive = held[(held["start_ns"] <= time_ns) & (time_ns < held["end_ns"])]
+    return Peak(stage, time_ns, alive.sort_values("size_bytes", ascending=False, kind="stable"))
 
 
 def group_by_layer(peak: Peak, ops: pd.DataFrame) -> pd.DataFrame:

@@ -1,6 +1,6 @@
-"""Time by module, with repeated layers folded together."""
+"""Time by module, with repeated layers folded together, and by type of operator."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -95,25 +95,53 @@ class _TreeNode:
     label: str
     group: int = NO_GROUP
     copies: set[str] = field(default_factory=set)
-    time_by_cause_ns: dict[str, int] = field(default_factory=lambda: defaultdict(int))
+    time_by_cause_ns: Counter[str] = field(default_factory=Counter)
+    time_by_bound_ns: Counter[str] = field(default_factory=Counter)
+
+    def add(self, cause: str, bound: str, time_ns: int) -> None:
+        self.time_by_cause_ns[cause] += time_ns
+        self.time_by_bound_ns[bound] += time_ns
 
     def as_row(self) -> dict[str, object]:
-        times_ns = self.time_by_cause_ns
         return {
             "parent": self.parent,
             "label": self.label,
             "group": self.group,
             "copies": max(len(self.copies), 1),
-            "time_ns": sum(times_ns.values()),
-            "cause": max(times_ns, key=lambda cause: times_ns[cause]),
+            "time_ns": self.time_by_cause_ns.total(),
+            "cause": self.time_by_cause_ns.most_common(1)[0][0],
+            "bound": self.time_by_bound_ns.most_common(1)[0][0],
         }
+
+
+def bound_or_limiter(ops: pd.DataFrame) -> pd.Series:
+    """Return each row's bound. Host time and overhead have none and go by their limiter; the rest is unclassified."""
+    limiters = ops["limiter"].where(ops["limiter"].isin(["host", "overhead"]), "unclassified")
+    return ops["bound"].where(ops["bound"].notna(), limiters)
+
+
+class TypeTime(NamedTuple):
+    """The time of all the operators of one type."""
+
+    op: str
+    time_s: float
+    by_bound_s: dict[str, float]
+    """Bounds without time are left out."""
+
+
+def time_by_type(ops: pd.DataFrame, limit: int) -> list[TypeTime]:
+    """Return the types of operator with the most time, slowest first. An in-place operator counts as its plain form."""
+    timed = ops[ops["time_s"] > 0]
+    times_s = timed["time_s"].groupby([timed["op"].str.removesuffix("_"), bound_or_limiter(timed)]).sum()
+    totals_s = times_s.groupby(level=0).sum().nlargest(limit)
+    return [TypeTime(op, total_s, times_s[op].to_dict()) for op, total_s in totals_s.items()]
 
 
 def module_tree(ops: pd.DataFrame) -> pd.DataFrame:
     """Return the tree of modules, with a row for each node. Parents come before their children.
 
-    Node 0 is the whole program, and the leaves are groups of like operators. A node's `cause` is the one with most
-    of its time.
+    Node 0 is the whole program, and the leaves are groups of like operators. A node's `cause` and `bound` are those
+    with most of its time.
     """
     nodes = [_TreeNode(parent=-1, label="")]
     numbers: dict[tuple[int, str | int], int] = {}
@@ -125,14 +153,14 @@ def module_tree(ops: pd.DataFrame) -> pd.DataFrame:
             nodes.append(_TreeNode(parent, label, group))
         return numbers[key]
 
-    times_ns = ops.groupby(["folded", "module", "op", "group", "cause"], sort=False)["time_ns"].sum()
-    for (folded, module, op, group, cause), time_ns in times_ns.items():
+    keys = ["folded", "module", "op", "group", "cause", bound_or_limiter(ops)]
+    for (folded, module, op, group, cause, bound), time_ns in ops.groupby(keys, sort=False)["time_ns"].sum().items():
         number = 0
-        nodes[number].time_by_cause_ns[cause] += time_ns
+        nodes[number].add(cause, bound, time_ns)
         for level in _levels(folded, module):
             number = find_or_add(number, level.label)
             nodes[number].copies.add(level.copy)
-            nodes[number].time_by_cause_ns[cause] += time_ns
+            nodes[number].add(cause, bound, time_ns)
         leaf = find_or_add(number, op, group)
-        nodes[leaf].time_by_cause_ns[cause] += time_ns
+        nodes[leaf].add(cause, bound, time_ns)
     return pd.DataFrame([node.as_row() for node in nodes])

@@ -29,6 +29,23 @@ def intervals_by_lane(program: ProgramTables, limit: int) -> list[LaneIntervals]
     return sorted(lanes, key=lambda item: (item.stage, LANES.index(item.lane)))
 
 
+def step_parts_by_stage(program: ProgramTables, limit: int) -> dict[int, pd.DataFrame]:
+    """Return each stage's spans of the parts of a training step. Like neighbours merge to leave about `limit`."""
+    spans = program.step_part_spans
+    if len(spans) > limit:
+        run_length = math.ceil(len(spans) / limit)
+        spans = pd.concat(_merge_neighbours(alike, run_length) for _, alike in spans.groupby(["stage", "part"]))
+    return {int(stage): in_stage for stage, in_stage in spans.groupby("stage")}
+
+
+def first_runs(program: ProgramTables) -> pd.DataFrame:
+    """Return the `start_ns` and `end_ns` of the first run of each kernel. It runs again for each microbatch."""
+    own = program.intervals[program.intervals["activity"] != "prefetch weights"]
+    own = own.assign(kernel=own["row"].map(program.ops["kernel"]))
+    first = own[own["microbatch"] == own.groupby("kernel")["microbatch"].transform("min")]
+    return first.groupby("kernel").agg(start_ns=("start_ns", "min"), end_ns=("end_ns", "max"))
+
+
 def _merge_neighbours(intervals: pd.DataFrame, run_length: int) -> pd.DataFrame:
     """Merge each run of intervals into one, which keeps their busy time and the operator of the longest."""
     intervals = intervals.assign(length_ns=intervals["end_ns"] - intervals["start_ns"]).reset_index(drop=True)
@@ -45,21 +62,36 @@ class LaneUtilization(NamedTuple):
     """The lane is busy for these shares of each period. The index holds the periods' starts, in nanoseconds."""
 
 
-def utilization_by_lane(program: ProgramTables, periods: int) -> list[LaneUtilization]:
-    """Return how busy each lane is in equal periods of the device's time, averaged over the stages."""
-    by_stage = utilization(program.intervals, program.record.device_ns, periods)
-    shares = by_stage.groupby(["lane", "start_ns"])["utilization"].sum() / program.record.stages
+class Utilization(NamedTuple):
+    overall: list[LaneUtilization]
+    """These are averaged over the stages."""
+    by_stage: list[list[LaneUtilization]]
+    """The list is empty without a pipeline."""
+
+
+def utilization_by_lane(program: ProgramTables, periods: int) -> Utilization:
+    """Return how busy each lane is in equal periods of the device's time."""
+    stages = program.record.stages
+    busy = utilization(program.intervals, program.record.device_ns, periods)
+    overall = _lane_utilizations(busy, stages, program.busy_shares)
+    if stages == 1:
+        return Utilization(overall, [])
+    return Utilization(overall, [_lane_utilizations(busy[busy["stage"] == stage], 1, {}) for stage in range(stages)])
+
+
+def _lane_utilizations(busy: pd.DataFrame, stages: int, known_means: dict[str, float]) -> list[LaneUtilization]:
+    shares = busy.groupby(["lane", "start_ns"])["utilization"].sum() / stages
     lanes = []
     for lane in LANES:
         if lane in shares:
-            mean = program.busy_shares.get(lane, float(shares[lane].mean()))
+            mean = known_means.get(lane, float(shares[lane].mean()))
             lanes.append(LaneUtilization(lane, mean, shares[lane]))
     return lanes
 
 
-def thinned_memory_curve(program: ProgramTables, space: str, limit: int) -> pd.DataFrame:
-    """Return the memory curve of the fullest stage, in at most `limit` points."""
-    curve = memory_curve(program.buffers, space, program.peak.stage)
+def thinned_memory_curve(program: ProgramTables, space: str, stage: int, limit: int) -> pd.DataFrame:
+    """Return a stage's memory curve, in at most `limit` points."""
+    curve = memory_curve(program.buffers, space, stage)
     curve = curve[curve.index < program.record.device_ns]
     if len(curve) <= limit:
         return curve

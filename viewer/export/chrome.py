@@ -16,6 +16,7 @@ from neuronscope.traces.files import PathLike
 from neuronscope.traces.schema import LANES, ProgramRecord
 from neuronscope.traces.units import MIB
 from neuronscope.viewer.wording.labels import LANE_NAMES, short_op
+from neuronscope.viewer.wording.operators import describe_fusion
 from neuronscope.viewer.wording.settings import describe_cores
 
 MAX_DETAILED_EVENTS = 500_000
@@ -104,11 +105,19 @@ class _ExecutionWriter:
         senders = {0: _Sender(host_track, self._offset_ns)}
         for stage, in_stage in intervals.sort_values("start_ns", kind="stable").groupby("stage"):
             process = f"{describe_cores(program.record, stage)} ({program.origin})"
+            self._add_step_parts(process, stage)
             self._add_tracks(process, in_stage)
             senders = self._add_microbatches(process, stage, in_stage, senders)
             self._add_lane_slices(process, in_stage)
             self._add_memory_counters(process, stage)
             self._add_bandwidth_counter(process, in_stage)
+
+    def _add_step_parts(self, process: str, stage: int) -> None:
+        """Mark the forward, backward, optimizer and collective time of a training step, on the stage's first track."""
+        spans = self._program.step_part_spans
+        for span in spans[spans["stage"] == stage].itertuples():
+            start_ns, end_ns = self._offset_ns + span.start_ns, self._offset_ns + span.end_ns
+            self._chrome.add_slice(process, "Step", span.part, start_ns, end_ns, cat="step")
 
     def _add_tracks(self, process: str, intervals: pd.DataFrame) -> None:
         """Create a stage's tracks ahead of their slices, so that they are always in the same order."""
@@ -208,6 +217,8 @@ class _ExecutionWriter:
 def _arguments_of(op: dict[str, Any]) -> dict[str, Any]:
     """Return the figures that a viewer shows for an operator's slice."""
     arguments = {name: op[name] for name in _ARGUMENTS}
+    if op["fused_into"]:
+        arguments["fusion"] = describe_fusion(op)
     if not op["modelled"]:
         arguments["unmodelled"] = True
     return arguments

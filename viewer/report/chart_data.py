@@ -1,17 +1,25 @@
 """What the report's scripts draw, as plain data. Figures reach the scripts already worded, so that all views agree."""
 
-from collections.abc import Iterable
+import json
 from typing import Any
 
-from neuronscope.profiler.analysis.condensed import Listing, listed_module_tree, listed_roofline_points, listing_of
+import pandas as pd
+
+from neuronscope.profiler.analysis.condensed import (
+    OTHERS_ROW,
+    Listing,
+    listed_groups_by_stage,
+    listed_module_tree,
+    listed_roofline_points,
+    listing_of,
+)
 from neuronscope.profiler.analysis.debugging import depth_of, sites_by_role
-from neuronscope.profiler.analysis.modules import NO_GROUP
+from neuronscope.profiler.analysis.modules import NO_GROUP, bound_or_limiter
 from neuronscope.profiler.analysis.program import ProgramTables
 from neuronscope.profiler.analysis.records import records_of
 from neuronscope.profiler.analysis.roofline import roofs
-from neuronscope.profiler.analysis.timeline import intervals_by_lane, thinned_memory_curve, utilization_by_lane
+from neuronscope.profiler.analysis.timeline import first_runs
 from neuronscope.traces.debugging import Debugging
-from neuronscope.traces.schema import LANES
 from neuronscope.traces.units import (
     NS_PER_S,
     format_bandwidth,
@@ -19,17 +27,17 @@ from neuronscope.traces.units import (
     format_flops,
     format_number,
     format_seconds,
+    format_share,
 )
+from neuronscope.viewer.report.columns import encode_column
+from neuronscope.viewer.report.memory_data import memory_data
+from neuronscope.viewer.report.timeline_data import timeline_data
 from neuronscope.viewer.wording import labels
 from neuronscope.viewer.wording.debugging import ROLE_NAMES
-from neuronscope.viewer.wording.operators import explain_bound
+from neuronscope.viewer.wording.operators import describe_fusion, describe_own_time, detail_rows, explain_bound
 
-MAX_INTERVALS = 30_000
-MAX_INTERVALS_IF_CONDENSED = 6_000
-MAX_MEMORY_POINTS = 2_000
-UTILIZATION_PERIODS = 200
-_NUMBER_COLUMNS = ("group", "kernel", "stage", "start_ns", "duration_ns", "time_ns", "flops", "hbm_bytes", "intensity")
-_TEXT_COLUMNS = ("op", "module", "source", "shapes", "dtype", "bound", "cause")
+_NUMBER_COLUMNS = ("group", "kernel", "stage", "time_ns", "flops", "hbm_bytes", "intensity")
+_TEXT_COLUMNS = ("op", "module", "source", "shapes", "dtype", "bound", "step_part")
 
 
 def chart_data(program: ProgramTables) -> dict[str, Any]:
@@ -37,15 +45,17 @@ def chart_data(program: ProgramTables) -> dict[str, Any]:
     listing = listing_of(program)
     return {
         "device_ns": program.record.device_ns,
+        "stages": program.record.stages,
         "ops": _ops(program, listing),
-        "groups": _groups(listing),
-        "tree": _tree(program, listing),
+        "groups": _groups(program, listing.groups),
+        "stage_groups": [
+            dict(zip(groups.index.tolist(), _groups(program, groups), strict=True))
+            for groups in listed_groups_by_stage(program, listing)
+        ],
+        **_tree(program, listing),
         "roofline": _roofline(program, listing),
-        "lanes": _lanes(program, listing),
-        "utilization": _utilization(program),
-        "memory": {space: _memory(program, space) for space in ("hbm", "sbuf")},
-        "peak_ns": program.peak.time_ns,
-        "sbuf_bytes": program.record.hardware.sbuf_bytes,
+        **timeline_data(program, listing),
+        **memory_data(program),
     }
 
 
@@ -63,50 +73,85 @@ def drift_chart_data(found: Debugging) -> dict[str, Any]:
     }
 
 
-def _encode_column(values: Iterable[Any]) -> dict[str, list[Any]]:
-    """Store each distinct value once, and each cell as its position among them. Repeated layers repeat their text."""
-    positions: dict[Any, int] = {}
-    codes = [positions.setdefault(value, len(positions)) for value in values]
-    return {"values": list(positions), "codes": codes}
-
-
 def _ops(program: ProgramTables, listing: Listing) -> dict[str, Any]:
     rows = records_of(listing.ops)
     is_measured = program.origin == "measured"
     explanations = [explain_bound(row, is_measured=is_measured) for row in rows]
+    verdicts = bound_or_limiter(listing.ops).tolist()
+    busy_s = (program.lane_busy_ns / NS_PER_S).iloc[listing.origins].to_dict("index").values()
+    runs = records_of(first_runs(program).reindex(listing.ops["kernel"]))
     columns = {
+        "verdict": verdicts,
+        "bound_text": [labels.describe_bound(row["bound"], row["limiter"]) for row in rows],
+        "fusion": [describe_fusion(row) for row in rows],
+        "arithmetic": [_arithmetic(program, row, by_lane_s) for row, by_lane_s in zip(rows, busy_s, strict=True)],
+        "own_time": [describe_own_time(row, by_lane_s) for row, by_lane_s in zip(rows, busy_s, strict=True)],
+        "first_start_ns": [run["start_ns"] for run in runs],
+        "first_end_ns": [run["end_ns"] for run in runs],
+        "share": [_share(program, row["time_s"]) for row in rows],
         "name": [labels.short_op(row["op"]) for row in rows],
         "limiter": [labels.describe_limiter(row["limiter"]) for row in rows],
         "why": explanations,
         "time": [format_seconds(row["time_s"]) for row in rows],
-        "flops_text": [format_flops(row["flops"]) for row in rows],
+        "flops_text": [_bare_flops(row["flops"]) for row in rows],
+        "roof_text": [_roof_flops(row) for row in rows],
         "hbm_text": [format_bytes(row["hbm_bytes"]) for row in rows],
-        "min_text": [format_bytes(row["min_bytes"]) for row in rows],
         "intensity_text": [labels.describe_intensity(row["intensity"], row["ridge"], row["bound"]) for row in rows],
         "ridge_text": [labels.describe_ridge(row["ridge"]) for row in rows],
     }
     copied = {name: [row[name] for row in rows] for name in (*_NUMBER_COLUMNS, *_TEXT_COLUMNS)}
-    return {name: _encode_column(values) for name, values in (copied | columns).items()}
+    return {name: encode_column(values) for name, values in (copied | columns).items()}
 
 
-def _groups(listing: Listing) -> list[dict[str, Any]]:
-    groups = listing.groups[["row", "module", "count", "total_s"]]
-    return records_of(groups.assign(time=groups["total_s"].map(format_seconds)))
+def _bare_flops(flops: int | None) -> str:
+    return format_flops(flops).replace("FLOP", "").strip()
 
 
-def _tree(program: ProgramTables, listing: Listing) -> list[dict[str, Any]]:
+def _roof_flops(row: dict[str, Any]) -> str:
+    """Give the FLOPs that the intensity divides, where they are visibly fewer than the operator's FLOPs."""
+    if row["ridge"] is None or _bare_flops(row["roof_flops"]) == _bare_flops(row["flops"]):
+        return ""
+    return f"{_bare_flops(row['roof_flops'])} on {labels.LANE_NAMES[row['engine']]}"
+
+
+def _arithmetic(program: ProgramTables, row: dict[str, Any], busy_s: dict[str, float]) -> str:
+    """Return a row's named lines for the detail panel. They are JSON text, so that like rows share them."""
+    named = {} if row["op"] == OTHERS_ROW else detail_rows(row, program.record.hardware, busy_s)
+    return json.dumps(list(named.items()), ensure_ascii=False)
+
+
+def _share(program: ProgramTables, rows_s: float) -> str:
+    return format_share(program.share_of_work(rows_s) if rows_s else 0)
+
+
+def _groups(program: ProgramTables, groups: pd.DataFrame) -> list[dict[str, Any]]:
+    return [
+        group | {"time": format_seconds(group["total_s"]), "share": _share(program, group["total_s"])}
+        for group in records_of(groups[["row", "module", "count", "total_s"]])
+    ]
+
+
+def _tree(program: ProgramTables, listing: Listing) -> dict[str, Any]:
     tree = listed_module_tree(program, listing)
     is_operator = tree["group"] != NO_GROUP
     names = tree["label"].mask(is_operator, tree["label"].map(labels.short_op))
     counts = tree["copies"].map(lambda copies: f" × {copies}" if copies > 1 else "")
-    times = (tree["time_ns"] / NS_PER_S).map(format_seconds)
-    return records_of(tree[["parent", "group", "time_ns", "cause"]].assign(label=names + counts, time=times))
+    times_s = tree["time_ns"] / NS_PER_S
+    nodes = tree[["parent", "group", "time_ns", "bound"]].assign(
+        label=names + counts, time=times_s.map(format_seconds), share=[_share(program, time_s) for time_s in times_s]
+    )
+    shown = set(tree.loc[tree["time_ns"] > 0, "bound"])
+    legend = [{"name": name, "label": label} for name, label in labels.BOUND_NAMES.items() if name in shown]
+    return {"tree": records_of(nodes), "tree_legend": legend}
 
 
 def _roofline(program: ProgramTables, listing: Listing) -> dict[str, Any]:
     points = listed_roofline_points(program, listing)
     bandwidth_bytes_per_s = program.record.hardware.bandwidth_bytes_per_s
+    rest_s = max(program.work_s - points["total_s"].sum(), 0)
     return {
+        "rest": f"{_share(program, rest_s)} of the time has no place here: data movement, communication, overhead "
+        "and what is unknown.",
         "bandwidth": bandwidth_bytes_per_s,
         "bandwidth_text": format_bandwidth(bandwidth_bytes_per_s),
         "points": records_of(points[["group", "intensity", "flops_per_s"]]),
@@ -119,44 +164,4 @@ def _roofline(program: ProgramTables, listing: Listing) -> dict[str, Any]:
             }
             for roof in roofs(program, points).itertuples()
         ],
-    }
-
-
-def _lanes(program: ProgramTables, listing: Listing) -> list[dict[str, Any]]:
-    limit = MAX_INTERVALS if listing.lists_every_operator else MAX_INTERVALS_IF_CONDENSED
-    lanes = []
-    for stage, lane, intervals in intervals_by_lane(program, limit):
-        prefix = f"Stage {stage} · " if program.record.stages > 1 else ""
-        lanes.append(
-            {
-                "order": [stage, LANES.index(lane)],
-                "cause": labels.LANE_CAUSES[lane],
-                "label": prefix + labels.LANE_NAMES[lane],
-                "activity": _encode_column(intervals["activity"]),
-                "row": listing.rows[intervals["row"]].tolist(),
-                "start_ns": intervals["start_ns"].tolist(),
-                "end_ns": intervals["end_ns"].tolist(),
-            }
-        )
-    return lanes
-
-
-def _utilization(program: ProgramTables) -> list[dict[str, Any]]:
-    return [
-        {
-            "lane": busy.lane,
-            "label": labels.LANE_NAMES[busy.lane],
-            "start_ns": busy.shares.index.tolist(),
-            "mean": busy.mean,
-            "share": busy.shares.round(3).tolist(),
-        }
-        for busy in utilization_by_lane(program, UTILIZATION_PERIODS)
-    ]
-
-
-def _memory(program: ProgramTables, space: str) -> dict[str, Any]:
-    curve = thinned_memory_curve(program, space, MAX_MEMORY_POINTS)
-    return {
-        "time_ns": curve.index.tolist(),
-        "kinds": {kind: curve[kind].tolist() for kind in labels.MEMORY_COLOURS if kind in curve},
     }

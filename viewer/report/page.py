@@ -7,11 +7,11 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from neuronscope.profiler.analysis.causes import cause_times, slowest_types
 from neuronscope.profiler.analysis.comparisons import findings_in_reading_order
 from neuronscope.profiler.analysis.condensed import MAX_LISTED_ROWS
 from neuronscope.profiler.analysis.debugging import SUPPORT_CAVEAT
 from neuronscope.profiler.analysis.diff import Diff
+from neuronscope.profiler.analysis.modules import time_by_type
 from neuronscope.profiler.analysis.program import ProgramTables
 from neuronscope.profiler.analysis.records import records_of
 from neuronscope.profiler.analysis.tables import Analysis, totals_of
@@ -56,9 +56,8 @@ def _environment() -> jinja2.Environment:
         "settings_wording": settings,
         "summary_wording": summary,
         "SUPPORT_CAVEAT": SUPPORT_CAVEAT,
-        "cause_times": cause_times,
         "findings_in_reading_order": findings_in_reading_order,
-        "slowest_types": slowest_types,
+        "time_by_type": time_by_type,
         "drift_chart_data": drift_chart_data,
         "records_of": records_of,
         "asset": _asset,

@@ -4,7 +4,7 @@ from rich.console import Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from neuronscope.profiler.analysis.debugging import SUPPORT_CAVEAT, best_trial
+from neuronscope.profiler.analysis.debugging import SUPPORT_CAVEAT
 from neuronscope.profiler.analysis.program import ProgramTables
 from neuronscope.profiler.analysis.records import records_of
 from neuronscope.traces.debugging import Debugging, Site
@@ -73,12 +73,8 @@ def _trials_section(found: Debugging, program: ProgramTables) -> Group:
     table = make_table(Column("Spared", no_wrap=True), number_column("Error"), number_column("Latency"))
     for row in debug_wording.trial_rows(found, program):
         table.add_row(row.spared, row.error, row.latency)
-    best = best_trial(found)
-    if best is None:
-        advice = Text("It is not enough to add ") + plain(found.keep_trials[-1].change, "cyan")
-    else:
-        advice = Text("For the least error, add ") + plain(best.change, "cyan")
-    return section("Tried with --keep", table, advice)
+    conclusion = debug_wording.conclude_trials(found)
+    return section("Tried with --keep", table, Text(f"{conclusion.text} ") + plain(conclusion.change, "cyan"))
 
 
 def _support_section(program: ProgramTables) -> Group:

@@ -47,9 +47,9 @@ def print_diff(console: Console, diff: Diff, names: tuple[str, str]) -> None:
         if not changed.empty:
             console.print(_operators_section(title, changed, console.width))
 
-    matching = diff_wording.explain_matching(diff)
-    if matching:
-        console.print(Text(f"\n{matching}"))
+    for remark in diff_wording.explain_total(diff), diff_wording.explain_matching(diff):
+        if remark:
+            console.print(Text(f"\n{remark}"))
     if diff.unmodelled_ops:
         warning = labels.describe_unmodelled(diff.unmodelled_ops, diff.unmodelled_origin)
         console.print(Text("\n") + plain(warning, "yellow"))
@@ -72,7 +72,9 @@ def _operators_section(title: str, ops: pd.DataFrame, width: int) -> Group:
     rows = [_operator_cells(op) for op in records_of(ops.head(ROWS_IN_A_SECTION))]
     body: list[RenderableType] = [fitted_table(rows, width - INDENT, shrink="Module")]
     if len(ops) > ROWS_IN_A_SECTION:
-        body.append(Text(f"and {len(ops) - ROWS_IN_A_SECTION} more; --html lists all", "dim"))
+        rest = ops.iloc[ROWS_IN_A_SECTION:]
+        change = diff_wording.describe_change(rest["change_s"].sum())
+        body.append(Text(f"and {len(rest)} more, {change} in all; --html lists them", "dim"))
     return section(title, *body)
 
 
@@ -87,5 +89,5 @@ def _operator_cells(op: dict[str, Any]) -> dict[str, str | Text]:
         "B": diff_wording.describe_time(op["after_s"]),
         "Operator": shorten(plain(labels.counted_op(op["op"], op["count"])), _OPERATOR_WIDTH),
         "Module": plain(labels.describe_module(op["module"])),
-        "Bound": Text(" → ").join(Text(bound, labels.CAUSE_COLOURS[bound]) for bound in bounds if bound),
+        "Bound": Text(" → ").join(Text(bound, labels.BOUND_COLOURS[bound]) for bound in bounds if bound),
     }

@@ -36,4 +36,5 @@ def _guesses_section(generation: Generation) -> Group:
             table.add_row(*row.cells, "← this run", style="bold")
         else:
             table.add_row(*row.cells, "")
-    return section("Checking several tokens at once", table, Text(generation_wording.GUESS_LEGEND, "dim"))
+    conclusion = Text(generation_wording.conclude_guesses(generation))
+    return section("Checking several tokens at once", table, conclusion, Text(generation_wording.GUESS_LEGEND, "dim"))

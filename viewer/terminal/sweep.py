@@ -9,7 +9,7 @@ from neuronscope.profiler.sweep.rows import Sweep, SweepRow
 from neuronscope.traces.units import format_number, format_seconds, format_usd, plural
 from neuronscope.viewer.terminal.blocks import bullets, make_table, number_column, plain, section
 from neuronscope.viewer.wording import sweep as sweep_wording
-from neuronscope.viewer.wording.labels import CAUSE_COLOURS
+from neuronscope.viewer.wording.labels import BOUND_COLOURS
 from neuronscope.viewer.wording.sweep import SetupNames
 
 ROWS_IN_A_SECTION = 12
@@ -51,7 +51,7 @@ def _ranking_section(title: str, rows: list[SweepRow], names: SetupNames) -> Gro
             format_seconds(row.latency_s),
             format_number(row.throughput_per_s),
             Text(format_usd(row.usd_per_million), "dim" if row.usd_per_million is None else "bold"),
-            Text(row.bound, CAUSE_COLOURS[row.bound]) if row.bound else Text("-", "dim"),
+            Text(row.bound, BOUND_COLOURS[row.bound]) if row.bound else Text("-", "dim"),
         )
     return _shortened_section(title, table, len(rows))
 

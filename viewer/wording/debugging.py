@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from neuronscope.profiler.analysis.comparisons import compare
-from neuronscope.profiler.analysis.debugging import Role, sites_by_role, worst_drift
+from neuronscope.profiler.analysis.debugging import Role, best_trial, sites_by_role, worst_drift
 from neuronscope.profiler.analysis.program import ProgramTables
 from neuronscope.traces.debugging import Debugging, Operand, OutputError, Site
 from neuronscope.traces.units import format_seconds, format_share, format_value, plural
@@ -43,6 +43,12 @@ class TrialRow(NamedTuple):
     latency: str
     change: str
     """These options repeat the trial."""
+
+
+class Conclusion(NamedTuple):
+    text: str
+    change: str
+    """These options complete the sentence."""
 
 
 def verdict(found: Debugging) -> str:
@@ -124,6 +130,14 @@ def trial_rows(found: Debugging, program: ProgramTables) -> list[TrialRow]:
         )
         rows.append(row)
     return rows
+
+
+def conclude_trials(found: Debugging) -> Conclusion:
+    """Say which trial of `--keep` to follow. There must be at least one."""
+    best = best_trial(found)
+    if best is None:
+        return Conclusion("It is not enough to add", found.keep_trials[-1].change)
+    return Conclusion("For the least error, add", best.change)
 
 
 def _describe_error(error: OutputError | None, found: Debugging) -> str:

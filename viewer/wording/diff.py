@@ -1,6 +1,6 @@
 """The comparison of two programs, in words."""
 
-from neuronscope.profiler.analysis.diff import Diff
+from neuronscope.profiler.analysis.diff import HOST_ROW, OVERLAP_ROW, Diff
 from neuronscope.traces.units import (
     NS_PER_S,
     format_bytes,
@@ -14,6 +14,13 @@ from neuronscope.traces.units import (
 from neuronscope.viewer.wording.figures import ComparedFigure, Formatter, compared_figure
 from neuronscope.viewer.wording.labels import LANE_NAMES
 
+# An emulated cause is a kind of limiter, and must not be taken for the bound of the same name.
+_EMULATED_CAUSES = {"compute": "the engines' time", "memory": "waiting for DMA"}
+_ROW_MEANINGS = {
+    HOST_ROW: "is the launch, and the copies of inputs and outputs",
+    OVERLAP_ROW: "takes off the time in which a pipeline's stages work at once",
+}
+
 
 def verdict(diff: Diff) -> str:
     subject = "Latency" if diff.knows_host else "Device time"
@@ -24,7 +31,10 @@ def verdict(diff: Diff) -> str:
         return f"{subject} is the same: {after}."
 
     direction = "higher" if diff.latency_change > 0 else "lower"
-    mostly = f", mostly in {diff.main_cause}" if diff.main_cause else ""
+    cause = diff.main_cause
+    if cause and not diff.has_measurement:
+        cause = _EMULATED_CAUSES.get(cause, cause)
+    mostly = f", mostly in {cause}" if cause else ""
     sentence = f"{subject} is {format_share(abs(diff.latency_change))} {direction}, {before} to {after}{mostly}."
     before_steps, after_steps = diff.steps
     if before_steps != after_steps:
@@ -61,6 +71,17 @@ def explain_matching(diff: Diff) -> str | None:
     if diff.ops.empty:
         return "No operator's time or bound changed."
     return None
+
+
+def explain_total(diff: Diff) -> str | None:
+    """Say what the rows add up to, and what those that are not operators stand for."""
+    if diff.ops.empty:
+        return None
+    sentences = [f"The changes add up to {describe_change(diff.change_s)}."]
+    for name, meaning in _ROW_MEANINGS.items():
+        if (diff.ops["op"] == name).any():
+            sentences.append(f"{name} {meaning}.")
+    return " ".join(sentences)
 
 
 def figure_rows(diff: Diff) -> list[ComparedFigure]:

@@ -3,7 +3,12 @@
 from typing import NamedTuple
 
 from neuronscope.profiler.analysis.comparisons import Direction
-from neuronscope.profiler.analysis.generation import against_greedy, passes_saved, usd_per_thousand_requests
+from neuronscope.profiler.analysis.generation import (
+    against_greedy,
+    best_guess_count,
+    passes_saved,
+    usd_per_thousand_requests,
+)
 from neuronscope.traces.schema import Generation, GuessCount, Hardware
 from neuronscope.traces.units import format_number, format_seconds, format_share, format_usd, plural
 from neuronscope.viewer.wording.figures import Figure
@@ -81,6 +86,18 @@ def guess_rows(generation: Generation) -> list[GuessRow]:
         GuessRow(_guess_cells(count), count.speed_up, against_greedy(count), count.is_chosen)
         for count in generation.by_guesses
     ]
+
+
+def conclude_guesses(generation: Generation) -> str:
+    """Name the best of the compared numbers of guesses, and how to ask for it."""
+    best = best_guess_count(generation)
+    if best.guesses == 0:
+        return "At this acceptance, no number of guesses that was compared beats greedy decoding."
+    guesses = "1 guess" if best.guesses == 1 else f"{best.guesses} guesses"
+    sentence = f"The best of those compared is {guesses} a pass, at an expected {best.speed_up:.2f}×"
+    if best.is_chosen:
+        return f"{sentence}, as in this run."
+    return f"{sentence}: use --speculation-length {best.guesses}."
 
 
 def _guess_cells(count: GuessCount) -> list[str]:

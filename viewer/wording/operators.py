@@ -74,6 +74,14 @@ def _why_engine_limits(op: Operator) -> str:
     return "its transfers hide behind its kernel's instructions, which run below the peak"
 
 
+def describe_own_time(op: Operator, busy_s: Mapping[str, float]) -> str:
+    """Give an operator's time, and say why if a lane is busy with it for longer."""
+    time = format_seconds(op["time_s"])
+    if max(busy_s.values(), default=0) > 1.01 * op["time_s"]:
+        return f"{time}, without what overlaps other operators"
+    return time
+
+
 def detail_rows(op: Operator, hardware: Hardware, busy_s: Mapping[str, float]) -> dict[str, str]:
     """Write out the arithmetic behind one operator's bound, by name. `busy_s` is its busy time on each lane."""
     rows = {}

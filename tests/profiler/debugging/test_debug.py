@@ -266,4 +266,5 @@ def test_the_report_draws_the_error_along_the_depth(browser):
 
     assert page.evaluate("document.querySelector('#drift-chart').data.map(line => line.x.length)") == [2, 2]
     assert "<img src=x" in page.inner_text("#debug h1")
+    assert "add --keep" in page.inner_text("#debug .conclusion")
     assert (errors, page.locator("#debug img").count()) == ([], 0)

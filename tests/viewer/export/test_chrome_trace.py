@@ -17,6 +17,7 @@ from perfetto.trace_processor.protos import ProtoFactory
 import neuronscope
 from helpers import AWKWARD_NAME, REFERENCE_MODELS, awkwardly_named, recorded
 from neuronscope.traces.chrome import ChromeTrace
+from zoo import write_config
 
 RUN_ENGINE = """async (requests) => {
   const { port1, port2 } = new MessageChannel();
@@ -165,3 +166,15 @@ def test_an_operators_slice_is_its_span_in_the_table():
     ]
 
     assert [event["dur"] for event in slices] == pytest.approx(list(run.ops["duration_s"][:2] * 1e6))
+
+
+def test_a_training_step_marks_its_parts_and_names_what_is_fused(cli, tmp_path):
+    options = "--phase", "train", "--seq", 16, "--dp", 2, "--grad-accum", 2, "--no-advice", "--json"
+    cli("run", write_config(tmp_path / "bert", "bert"), *options, "--chrome", "trace.json")
+    events = json.loads(Path("trace.json").read_text())["traceEvents"]
+
+    parts = [event["name"] for event in events if event.get("cat") == "step"]
+    fusions = {event["args"].get("fusion") for event in events if event["name"] == "aten.gelu"}
+
+    assert parts == ["forward", "backward", "forward", "backward", "collective", "optimizer"]
+    assert fusions == {"fused into linear"}

@@ -85,11 +85,22 @@ def test_diff_finds_the_layer_that_changed_and_gates_on_latency(cli):
     document = cli("diff", "a.nstrace", "b.nstrace", "--json").json()
 
     assert document["latency_change"] == pytest.approx(change)
-    assert [(row["module"], row["status"]) for row in document["ops"]] == [("2", "slower")]
+    assert [(row["module"], row["status"]) for row in document["ops"]] == [("2", "slower"), ("", "slower")]
+    assert document["ops"][1]["op"] == "(host)"  # It copies eight times the output.
     assert "Slower" in cli("diff", "a.nstrace", "b.nstrace", "--fail-above", f"{100 * change - 0.1:.2f}%", status=1).out
     cli("diff", "a.nstrace", "b.nstrace", "--fail-above", f"{100 * change + 0.1:.2f} %")
     assert "Faster" in cli("diff", "b.nstrace", "a.nstrace", "--fail-above", "0%").out
     assert "No operator's time or bound changed" in cli("diff", "a.nstrace", "a.nstrace", "--fail-above", "0").out
+
+
+@pytest.mark.parametrize("options", [{}, {"pp": 2, "microbatches": 4}])
+def test_the_rows_of_a_diff_add_up_to_its_change(cli, options):
+    change_s = save_stack("b.nstrace", [1024, 1024, 8192], **options) - save_stack("a.nstrace", [1024, 1024])
+
+    rows = cli("diff", "a.nstrace", "b.nstrace", "--json").json()["ops"]
+
+    assert sum(row["change_s"] for row in rows) == pytest.approx(change_s)
+    assert ("(stage overlap)" in {row["op"] for row in rows}) == bool(options)
 
 
 def test_diff_shows_operators_that_only_one_side_has(cli):

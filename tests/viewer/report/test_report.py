@@ -1,5 +1,6 @@
 """The report, in a real browser."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -9,8 +10,10 @@ from torch import nn
 import neuronscope
 from helpers import AWKWARD_NAME, REFERENCE_MODELS, awkwardly_named, mlp, recorded
 from neuronscope.profiler.analysis import condensed
+from neuronscope.traces.units import format_bytes
 from neuronscope.viewer.cli.main import main
 from neuronscope.viewer.report import page as report_page
+from zoo import write_config
 
 
 @pytest.fixture(scope="module")
@@ -98,7 +101,7 @@ def test_choosing_an_operator_anywhere_selects_it_everywhere_and_says_why(open_p
     page = open_page(bert_report)
 
     page.click("#ops tbody tr:has-text('attention.self.key') >> nth=0")
-    assert "128 FLOP/byte is under the ridge of 337: memory-bound." in page.inner_text("#detail")
+    assert "128 FLOP/byte is under the Tensor engine's ridge of 337: memory-bound." in page.inner_text("#detail")
     assert selection(page) == {"rows": 1, "points": 1, "modules": 6, "timeline": True}
 
     page.click("#zoom")
@@ -183,6 +186,7 @@ def test_the_comparison_page(cli, open_page):
 
     assert "higher" in page.inner_text("h1")
     assert "memory → compute" in page.inner_text("tr:has-text('onerror')")
+    assert "slower" in page.inner_text("tr:has-text('(host)')")
 
 
 def test_the_sweep_page_draws_both_charts_and_keeps_names_as_text(open_page, cli):
@@ -194,6 +198,7 @@ def test_the_sweep_page_draws_both_charts_and_keeps_names_as_text(open_page, cli
     assert name in page.inner_text("h1")
     assert name in page.text_content("#frontier-chart .annotation-text")
     assert page.locator("#frontier-chart .point").count() == page.locator("#batch-chart .point").count() == 4
+    assert page.locator(".ranking").first.evaluate("(it) => it.scrollWidth <= it.clientWidth")
 
 
 def test_a_long_program_is_aggregated_and_keeps_its_time(browser, monkeypatch):
@@ -212,3 +217,141 @@ def test_a_long_program_is_aggregated_and_keeps_its_time(browser, monkeypatch):
     assert (errors, len(groups), sum(group["count"] for group in groups)) == ([], 3 + 1, len(run.ops))
     assert sum(group["total_s"] for group in groups) == pytest.approx(run.summary.device_time_s)
     assert "aggregated" in page.inner_text("#operators")
+
+
+class Layers(nn.Module):
+    def __init__(self, count, width):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Sequential(nn.Linear(width, width), nn.GELU()) for _ in range(count))
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = layer(x)
+        return x
+
+
+@pytest.fixture(scope="module")
+def pipeline(tmp_path_factory):
+    """Give the report and the run of 42 layers in two stages. The number 40 is also a size, and begins another."""
+    path = tmp_path_factory.mktemp("pipeline") / "pipeline.html"
+    example = torch.ones(4, 40, 400)
+    compiled = neuronscope.trace(Layers(42, 400), example, shape_only=True, pp=2, microbatches=4)
+    with neuronscope.profile(advice=False) as run:
+        compiled(example)
+    run.export_html(path)
+    return path, run
+
+
+def modules(page):
+    return [text.split("\n")[0] for text in column(page, 3)]
+
+
+def time_range(page):
+    return page.evaluate("timeline.chart.layout.xaxis.range")
+
+
+def test_a_pipeline_is_searched_by_layer_and_read_by_stage(open_page, pipeline):
+    path, run = pipeline
+    page = open_page(path)
+
+    for query, found in ("layer 40 linear", "layers.40.0"), ("layers.4 gelu", "layers.4.1"):
+        page.fill("#search", query)
+        assert modules(page) == [found]
+    assert "fused into linear" in column(page, 2)[0]
+
+    page.fill("#search", "linear")
+    for stage, rows in run.ops.query("op == 'aten.linear'").groupby("stage"):
+        page.select_option("#table-stage", str(stage))
+        assert sum(page.evaluate("table.all.map((row) => row.time_ns)")) == pytest.approx(rows["time_s"].sum() * 1e9)
+        page.select_option("#memory-stage", str(stage))
+        assert page.inner_text("#alive h3").endswith(f"in stage {stage}")
+        assert f"weights {format_bytes(len(rows) * 401 * 400 * 4)}" in page.inner_text("#hbm-legend")
+    page.select_option("#timeline-stage", "1")
+    assert set(page.evaluate("timeline.lanes.map((lane) => lane.stage)")) == {1}
+    assert page.evaluate("[8, 1536, 3 * 2 ** 30].map(formatBytes)") == ["8 B", "1.50 KiB", "3.00 GiB"]
+
+
+def test_the_timeline_zooms_to_one_run_of_one_layer_until_it_is_reset(open_page, pipeline):
+    page = open_page(pipeline[0])
+    whole = time_range(page)
+    lit_points = "timeline.chart.data.at(-2).x.length"
+    page.click("#ops tbody tr >> nth=0")
+    lit_for_all_layers = page.evaluate(lit_points)
+
+    page.click("#zoom")
+    zoomed = time_range(page)
+
+    assert zoomed[1] - zoomed[0] < whole[1] / 10
+    assert 0 < page.evaluate(lit_points) < lit_for_all_layers / 10
+    page.click("#theme")
+    assert time_range(page) == zoomed
+    page.click("#timeline .reset")
+    assert time_range(page) == whole
+    assert page.locator("#timeline .reset").is_hidden()
+
+
+def test_the_roofline_holds_every_mark_and_a_click_picks_the_one_it_centres(open_page, bert_report):
+    page = open_page(bert_report)
+    # The slowest group gets a tiny neighbour just off its centre, and the next one an absurdly low intensity.
+    page.evaluate(
+        """() => {
+          const { points } = state.program.roofline;
+          const [big, tiny] = [points[0], points.at(-1)];
+          Object.assign(tiny, { intensity: big.intensity * 1.01, flops_per_s: big.flops_per_s });
+          Object.assign(points[1], { intensity: 1e-8, flops_per_s: 1e3 });
+          drawAll();
+        }"""
+    )
+    marks = page.locator("#roofline-chart .trace:last-child .point")
+
+    click_on(page, marks.first)
+
+    assert page.evaluate("state.selected.group === state.program.roofline.points[0].group")
+    assert "linear × 12" in page.inner_text("#roofline-tip")
+    assert page.evaluate("roofline.chart.layout.xaxis.range[0]") > -3
+    assert "off the scale" in page.inner_text("#roofline-rest")
+    area = page.locator("#roofline-chart .nsewdrag").evaluate("(it) => it.getBoundingClientRect().toJSON()")
+    for box in marks.evaluate_all("(all) => all.map((it) => it.getBoundingClientRect().toJSON())"):
+        assert area["left"] <= box["left"] < box["right"] <= area["right"]
+        assert area["top"] <= box["top"] < box["bottom"] <= area["bottom"]
+
+
+@pytest.mark.parametrize("width", [375, 1280])
+def test_the_header_the_chosen_row_and_the_links_stay_in_sight(open_page, bert_report, width):
+    page = open_page(bert_report, width=width)
+    page.uncheck("#fold")
+    row = page.locator("#ops tbody tr").nth(20)
+    row.evaluate("(it) => it.scrollIntoView(false)")
+
+    row.click()
+
+    nav, header, panel = (page.locator(name).bounding_box() for name in ("nav", "#ops thead", "#detail"))
+    box = row.bounding_box()
+    assert header["y"] == pytest.approx(nav["height"], abs=1)
+    assert header["y"] + header["height"] <= box["y"] < box["y"] + box["height"] <= panel["y"]
+    for part in page.locator("nav a").last, row.locator("td").nth(1), row.locator("td").last:
+        box = part.bounding_box()
+        assert 0 <= box["x"] < box["x"] + box["width"] <= width
+    # 2 x 128 x 768 x 3072 FLOPs, over a weight of 768 x 3072 x 2 bytes and a bias.
+    assert "604 MFLOP ÷ 4.5" in page.inner_text("#detail")
+    assert "91.8 TFLOP/s ÷ 272 GB/s = 337 FLOP/byte" in page.inner_text("#detail")
+
+
+def test_a_training_step_has_its_parts_on_the_timeline(cli, open_page, tmp_path):
+    options = "--phase", "train", "--seq", 16, "--dp", 2, "--no-advice"
+    cli("run", write_config(tmp_path / "bert", "bert"), *options, "--html", "train.html")
+    page = open_page("train.html")
+
+    assert page.evaluate("decode(timeline.lanes[0].activity)") == ["forward", "backward", "collective", "optimizer"]
+    assert page.locator("#timeline-legend li").count() == 4
+
+
+def test_the_pages_need_no_newer_browser_than_plotly_does():
+    """Each of these came after Chrome 93, Firefox 92 or Safari 15.4."""
+    newer = re.compile(
+        r"(Map|Object)\.groupBy|\.findLast|\.to(Sorted|Reversed|Spliced)\(|\.with\(|structuredClone|withResolvers"
+        r"|\(\?<[=!]|:has\(|color-mix|light-dark|@container|@layer|subgrid|\d[dsl]v[hw]\b"
+    )
+    assets = Path(report_page.__file__).with_name("assets").iterdir()
+
+    assert [(path.name, found[0]) for path in assets if (found := newer.search(path.read_text()))] == []

@@ -6,23 +6,26 @@ views.push({
     $("#detail").hidden = !op;
     if (!op) return;
     const group = state.program.groups[op.group];
-    $("#detail h3").replaceChildren(element("i", `dot ${op.bound ?? "unknown"}`), `${op.op} `, element("span", "path", moduleName(op.module)));
+    const fusion = op.fusion ? element("span", "badge", op.fusion) : "";
+    $("#detail h3").replaceChildren(dot(op.verdict), `${op.op} `, element("span", "path", moduleName(op.module)), " ", fusion);
     $("#detail .why").textContent = op.why;
-    const facts = {
-      "Time": op.time + (group.count > 1 ? `; ${group.time} for all ${group.count} like it` : ""),
-      "Arithmetic": op.flops_text,
-      "HBM traffic": op.hbm_text,
-      "Data touched": op.min_text,
-      "Limiter": op.limiter,
-      "Fused with": fusedWith(op),
-      "Shapes": op.shapes,
-      "Source": op.source,
-    };
-    const known = Object.entries(facts).filter(([, value]) => value);
+    $("#zoom").hidden = op.first_start_ns === null;
+    const place = [op.step_part, state.program.stages > 1 && `stage ${op.stage}`];
+    const facts = [
+      ...JSON.parse(op.arithmetic),
+      ["Time", op.own_time + (group.count > 1 ? `; ${group.time} for all ${group.count} like it` : "")],
+      ["Limiter", op.limiter],
+      ["Part of", place.filter(Boolean).join(", ")],
+      ["Kernel", op.fusion ? "" : fusionOf(op)],
+      ["Type", op.dtype],
+      ["Shapes", op.shapes],
+      ["Source", op.source],
+    ];
+    const known = facts.filter(([, value]) => value);
     $("#detail dl").replaceChildren(...known.map(([name, value]) => element("div", "", element("dt", "", name), element("dd", "", value))));
   },
 });
 
 $("#close").addEventListener("click", () => select(null));
-$("#zoom").addEventListener("click", () => timeline.zoomTo(state.selected));
+$("#zoom").addEventListener("click", () => timeline.show(state.selected));
 document.addEventListener("keydown", (event) => event.key === "Escape" && select(null));

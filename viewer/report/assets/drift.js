@@ -9,7 +9,7 @@ function drawDrift() {
     x, y: values.map((value) => value || null), text, hovertemplate: `%{text}<br>${name} %{y:.3g}<extra></extra>`, ...look,
   });
   const top = Math.log10(drift.error.reduce((most, error) => Math.max(most, error), 1e-9));
-  const last = Math.max(drift.error.findLastIndex((error) => error !== null), ...drift.marks.map((mark) => mark.depth));
+  const last = Math.max(drift.error.map((error) => error !== null).lastIndexOf(true), ...drift.marks.map((mark) => mark.depth));
   const dots = { size: 5, color: drift.overflow_share.map((share) => colour(share ? "worse" : "muted")) };
   const markColour = (mark) => colour(mark.label === "Cause" ? "worse" : "muted");
   plot($("#drift-chart"), [

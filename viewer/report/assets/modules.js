@@ -2,18 +2,23 @@ views.push({
   chart: $("#module-chart"),
 
   draw() {
-    const { tree, device_ns } = state.program;
+    const { tree } = state.program;
+    // The module that the reader opened stays open when the theme changes.
+    const level = this.tree === tree ? this.chart.data[0].level : undefined;
+    this.tree = tree;
+    showLegend($("#module-legend"), state.program.tree_legend);
     const depths = [];
     for (const node of tree) depths.push(node.parent < 0 ? 1 : depths[node.parent] + 1);
     const deepest = Math.min(8, depths.reduce((a, b) => Math.max(a, b)));
     const labels = tree.map((node) => asText(node.parent < 0 ? "whole model" : node.label));
-    const figures = tree.map((node) => `${node.time} · ${percent(node.time_ns / device_ns || 0)}`);
+    const figures = tree.map((node) => `${node.time} · ${node.share}`);
     plot(this.chart, [{
       type: "icicle",
       ids: tree.map((_, index) => `n${index}`),
       parents: tree.map((node) => (node.parent < 0 ? "" : `n${node.parent}`)),
       values: tree.map((node) => node.time_ns),
       labels,
+      level,
       text: figures,
       textinfo: "label+text",
       textposition: "middle center",
@@ -32,7 +37,7 @@ views.push({
     }, {
       plotly_icicleclick: (event) => {
         const { group } = tree[event.points[0].pointNumber];
-        if (group >= 0) select(slowestOf(group));
+        if (group >= 0) selectGroup(group);
         return group < 0; // Only a module opens.
       },
     });
@@ -42,10 +47,10 @@ views.push({
     const { tree } = state.program;
     const path = new Set();
     for (let index = tree.findIndex((node) => isSelected(node.group)); index > 0; index = tree[index].parent) path.add(index);
-    const fills = new Map(tree.map((node) => [node.cause, colour(node.cause)]));
+    const fills = new Map(tree.map((node) => [node.bound, colour(node.bound)]));
     const outline = colour("text");
     Plotly.restyle(this.chart, {
-      "marker.colors": [tree.map((node) => fills.get(node.cause) + (node.group < 0 ? "4d" : "a6"))],
+      "marker.colors": [tree.map((node) => fills.get(node.bound) + (node.group < 0 ? "4d" : "a6"))],
       "marker.line.color": outline,
       "marker.line.width": [tree.map((_, index) => (path.has(index) ? 2 : 0))],
     });

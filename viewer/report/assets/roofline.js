@@ -1,27 +1,50 @@
-views.push({
+// Return the lowest and highest value of an axis. It holds the `fixed` values, and the notable points within `limits`.
+// Other points widen it tenfold at most, so that a few negligible operators cannot squeeze the rest into a corner.
+function scaleFor(valueOf, points, notable, fixed, limits) {
+  const within = (some, low, high) => some.map(valueOf).filter((value) => value && value >= low && value <= high);
+  const needed = [...fixed, ...within(notable, ...limits)];
+  const held = [...needed, ...within(points, Math.max(limits[0], Math.min(...needed) / 10), Math.max(...needed) * 10)];
+  return [Math.min(...held), Math.max(...held)];
+}
+
+// A point that lies off the scale is drawn at its edge, at `x` and `y`, as a triangle that points to it.
+function arrowTo(point, x, y) {
+  if (point.intensity !== null && point.intensity !== x) return point.intensity < x ? "triangle-left" : "triangle-right";
+  return point.flops_per_s < y ? "triangle-down" : null;
+}
+
+const roofline = {
   chart: $("#roofline-chart"),
 
   draw() {
     const { roofs, points, bandwidth, bandwidth_text } = state.program.roofline;
-    const { groups, device_ns } = state.program;
-    const shown = points.reduce((sum, point) => sum + groups[point.group].total_s * 1e9, 0);
-    $("#roofline-rest").textContent =
-      `${percent(1 - shown / device_ns || 0)} of the device's time has no place here: data movement, communication, overhead and what is unknown.`;
+    const { groups } = state.program;
     this.chart.parentElement.hidden = !points.length;
+    $("#roofline-rest").textContent = state.program.roofline.rest;
     if (!points.length) return;
 
-    // A few negligible operators must not squeeze the rest into a corner.
     const longest = groups[points[0].group].total_s;
+    const radiusOf = (point) => 3 + (isNarrow() ? 11 : 18) * Math.sqrt(groups[point.group].total_s / longest);
     const notable = points.filter((point) => groups[point.group].total_s >= longest / 25);
-    const intensities = [...notable.map((point) => point.intensity).filter(Boolean), ...roofs.map((roof) => roof.ridge)];
-    const left = Math.min(...intensities) / 3;
+    const ridges = roofs.map((roof) => roof.ridge);
+    const [least, most] = scaleFor((point) => point.intensity, points, notable, ridges, [0.01, roofs[0].ridge * 1000]);
+    const left = least / Math.max(2, (most / least) ** (isNarrow() ? 0.12 : 0.04));
     const labelShare = isNarrow() ? 0.5 : 220 / this.chart.clientWidth; // Room for the highest roof's label.
-    const last = Math.max(Math.max(...intensities) * 3, roofs[0].ridge * (roofs[0].ridge / left) ** labelShare);
-    const onChip = last * (last / left) ** 0.04; // Kernels without traffic have no intensity, and get a column of their own.
+    const last = Math.max((most * least) / left, roofs[0].ridge * (roofs[0].ridge / left) ** labelShare);
+    const onChip = last * (last / left) ** (isNarrow() ? 0.08 : 0.04); // Operators without traffic have no intensity, and get a column of their own.
     const hasOnChip = points.some((point) => point.intensity === null);
     const right = (onChip * onChip) / last;
-    const top = roofs[0].flops_per_s * (roofs[0].ridge / left) ** 0.17;
-    const bottom = Math.min(left * bandwidth, ...notable.map((point) => point.flops_per_s)) / 1.6;
+    const peak = roofs[0].flops_per_s;
+    const [slowest, fastest] = scaleFor((point) => point.flops_per_s, points, notable, [least * bandwidth, peak], [peak / 1e6, Infinity]);
+    const top = fastest * Math.max(1.5, (fastest / slowest) ** 0.14);
+    const bottom = slowest / Math.max(1.5, (fastest / slowest) ** 0.08);
+    this.marks = points.map((point) => {
+      const x = point.intensity === null ? onChip : Math.min(Math.max(point.intensity, least), most);
+      const y = Math.max(point.flops_per_s, slowest);
+      const arrow = arrowTo(point, x, y);
+      return { group: point.group, x, y, arrow, radius: Math.max(radiusOf(point), arrow ? 5 : 0) };
+    });
+    if (this.marks.some((mark) => mark.arrow)) $("#roofline-rest").append(" A triangle points to an operator that lies off the scale.");
     const label = (x, y, text, more) => ({ x: Math.log10(x), y: Math.log10(y), text, showarrow: false, ...more });
     const line = { color: colour("muted"), width: 1.5 };
     const traces = [{ x: [left, roofs[0].ridge], y: [left * bandwidth, roofs[0].flops_per_s], mode: "lines", line }];
@@ -48,16 +71,15 @@ views.push({
     const bounds = points.map((point) => slowestOf(point.group).bound);
     this.points = traces.length;
     traces.push({
-      x: points.map((point) => point.intensity ?? onChip),
-      y: points.map((point) => point.flops_per_s),
+      x: this.marks.map((mark) => mark.x),
+      y: this.marks.map((mark) => mark.y),
       mode: "markers",
       marker: {
-        size: points.map((point) => 6 + (isNarrow() ? 22 : 36) * Math.sqrt(groups[point.group].total_s / longest)),
+        size: this.marks.map((mark) => 2 * mark.radius),
         color: bounds.map(colour),
-        symbol: bounds.map((bound) => (bound === "compute" ? "square" : "circle")),
+        symbol: this.marks.map((mark, index) => mark.arrow ?? (bounds[index] === "compute" ? "square" : "circle")),
       },
-      hoverinfo: "text",
-      hovertext: points.map((point, index) => `${groupLabel(point.group)}<br>${bounds[index]}-bound, intensity ${slowestOf(point.group).intensity_text}`),
+      hoverinfo: "skip",
     });
 
     const decades = (low, high) => {
@@ -80,9 +102,37 @@ views.push({
       shapes: hasOnChip ? [{ type: "rect", x0: last, x1: right, yref: "paper", y0: 0, y1: 1, fillcolor: colour("wash"), line: { width: 0 }, layer: "below" }] : [],
       annotations,
       dragmode: isNarrow() ? false : "zoom",
-    }, {
-      plotly_click: (event) => select(slowestOf(points[event.points[0].pointNumber].group)),
     });
+  },
+
+  // Plotly prefers the smallest mark near the pointer. Here it is the one whose centre is nearest for its size.
+  markAt({ clientX, clientY }) {
+    const area = this.chart.querySelector(".nsewdrag").getBoundingClientRect();
+    if (clientX < area.left || clientX > area.right || clientY < area.top || clientY > area.bottom) return null;
+    const along = (value, { range: [low, high] }) => (Math.log10(value) - low) / (high - low);
+    let best = null;
+    let leastOffset = Infinity;
+    for (const mark of this.marks) {
+      const x = area.left + area.width * along(mark.x, this.chart.layout.xaxis);
+      const y = area.bottom - area.height * along(mark.y, this.chart.layout.yaxis);
+      const distance = Math.hypot(clientX - x, clientY - y);
+      const offset = (distance + 1) / mark.radius;
+      if (distance <= mark.radius + 6 && offset < leastOffset) [best, leastOffset] = [mark, offset];
+    }
+    return best;
+  },
+
+  hover(event) {
+    const tip = $("#roofline-tip");
+    const mark = event.buttons ? null : this.markAt(event);
+    tip.hidden = !mark;
+    this.chart.classList.toggle("pointing", Boolean(mark));
+    if (!mark) return;
+    const op = slowestOf(mark.group);
+    const place = op.intensity === null ? "all on chip" : `${op.intensity_text} FLOP/byte, ridge ${op.ridge_text}`;
+    tip.innerHTML = `${groupLabel(mark.group)}<br>${op.bound}-bound: ${place}`;
+    tip.style.left = `${Math.max(4, Math.min(event.clientX + 14, innerWidth - tip.offsetWidth - 20))}px`;
+    tip.style.top = `${event.clientY - tip.offsetHeight - 14}px`;
   },
 
   mark() {
@@ -95,4 +145,12 @@ views.push({
       "marker.line.width": [chosen.map((is) => (is ? 2.5 : 1))],
     }, [this.points]);
   },
+};
+views.push(roofline);
+
+roofline.chart.addEventListener("pointermove", (event) => event.pointerType === "mouse" && roofline.hover(event));
+roofline.chart.addEventListener("pointerleave", () => ($("#roofline-tip").hidden = true));
+roofline.chart.addEventListener("click", (event) => {
+  const mark = roofline.markAt(event);
+  if (mark) selectGroup(mark.group);
 });

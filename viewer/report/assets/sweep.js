@@ -57,5 +57,5 @@ function drawAll() {
   if ($("#batch-chart")) drawBatches($("#batch-chart"));
 }
 
-document.addEventListener("theme", drawAll);
+document.addEventListener("theme", () => keepingZoom(drawAll));
 drawAll();

@@ -1,5 +1,21 @@
-const boundChip = (bound) => element("span", "bound", element("i", `dot ${bound ?? "unknown"}`), bound ?? "unknown");
 const small = (text) => element("small", "", text ?? "");
+const breakableAtDots = (path) => path.replaceAll(".", ".\n").split("\n").flatMap((part) => [part, element("wbr")]);
+
+function operatorCell(row) {
+  const remarks = [row.step_part, fusionOf(row.source_op)].filter(Boolean);
+  return [row.name + (row.count > 1 ? ` × ${row.count}` : ""), small(remarks.join(" · "))];
+}
+
+// The next column has the operator's type, so only a tensor of another type keeps its own. A shape stays on one line.
+function briefShapes({ shapes, dtype }) {
+  const untyped = (shapes ?? "").replace(/(\w+)\[/g, (typed, type) => (type === dtype ? "[" : typed));
+  return untyped.replace(/(\d,|→) /g, "$1\u00a0");
+}
+
+function boundCell(row) {
+  const bound = element("span", "bound", dot(row.verdict), row.bound_text);
+  return [bound, small(row.limiter === row.bound_text ? "" : row.limiter)];
+}
 
 const table = {
   pageRows: 25,
@@ -7,33 +23,30 @@ const table = {
   sort: { column: 0, sign: -1 },
   // title, class, sort key, and the cell's content
   columns: [
-    ["Time", "number", (row) => row.time_ns, (row) => [row.time, small(percent(row.time_ns / state.program.device_ns || 0))]],
-    ["Operator", "wide", (row) => row.name, (row) => [row.name + (row.count > 1 ? ` × ${row.count}` : ""), small(fusedWith(row.source_op) && `with ${fusedWith(row.source_op)}`)]],
-    ["Module and source", "wide path", (row) => row.module, (row) => [...moduleName(row.module).split(/(?<=\.)/).flatMap((part) => [part, element("wbr")]), small(row.source?.split(/[\\/]/).pop())]],
-    ["Shapes", "wide", (row) => row.shapes, (row) => [small(row.shapes?.replace(/(?<=\d,|→) /g, "\u00a0"))]],
+    ["Time", "number", (row) => row.time_ns, (row) => [row.time, small(row.share)]],
+    ["Operator", "wide", (row) => row.name, operatorCell],
+    ["Module and source", "wide path", (row) => row.module, (row) => [...breakableAtDots(moduleName(row.module)), small(row.source?.split(/[\\/]/).pop())]],
+    ["Shapes", "wide", (row) => row.shapes, (row) => [small(briefShapes(row))]],
     ["Type", "", (row) => row.dtype, (row) => [row.dtype ?? ""]],
-    ["FLOPs", "number", (row) => row.flops, (row) => [row.flops_text.replace("FLOP", "").trim()]],
+    ["FLOPs", "number", (row) => row.flops, (row) => [row.flops_text, small(row.roof_text)]],
     ["HBM bytes", "number", (row) => row.hbm_bytes, (row) => [row.hbm_text]],
     ["Intensity", "number", (row) => row.intensity, (row) => [row.intensity_text, small(row.ridge_text === "-" ? "" : `ridge ${row.ridge_text}`)]],
-    ["Bound and limiter", "", (row) => row.bound, (row) => [row.cause === "overhead" ? "" : boundChip(row.bound), small(row.limiter)]],
+    ["Bound and limiter", "", (row) => row.bound, boundCell],
   ],
 
   rows() {
-    const words = $("#search").value.toLowerCase().split(/\s+/).filter(Boolean);
+    const isFound = searchFor($("#search").value);
     const bound = $("#bound-filter").value;
-    const matching = state.ops.filter((op) => {
-      const text = `${op.op} ${op.name} ${op.module} ${state.program.groups[op.group].module} ${op.shapes ?? ""} ${op.source ?? ""}`.toLowerCase();
-      const hasBound = !bound || ((op.bound ?? "unknown") === bound && op.cause !== "overhead");
-      return hasBound && words.every((word) => text.includes(word));
-    });
-    const rows = $("#fold").checked
-      ? [...Map.groupBy(matching, (op) => op.group)].flatMap(([number, members]) => {
-          const group = state.program.groups[number];
-          // A search for one layer finds that layer, not its whole group.
-          if (members.length < group.count) return members.map((op) => ({ ...op, source_op: op }));
-          return [{ ...slowestOf(number), ...group, time_ns: group.total_s * 1e9, source_op: slowestOf(number) }];
-        })
-      : matching.map((op) => ({ ...op, source_op: op }));
+    const stage = chosenStage($("#table-stage"));
+    const matching = state.ops.filter((op) => isFound(op) && (!bound || op.verdict === bound));
+    const single = (ops) => ops.filter((op) => stage === null || op.stage === stage).map((op) => ({ ...op, source_op: op }));
+    const folded = ([number, members]) => {
+      // A search for one layer finds that layer, not its whole group.
+      if (members.length < state.members.get(number).length) return single(members);
+      const group = stage === null ? state.program.groups[number] : state.program.stage_groups[stage][number];
+      return group ? [{ ...state.ops[group.row], ...group, time_ns: group.total_s * 1e9, source_op: state.ops[group.row] }] : [];
+    };
+    const rows = $("#fold").checked ? [...groupBy(matching, (op) => op.group)].flatMap(folded) : single(matching);
     const key = this.columns[this.sort.column][2];
     const collator = new Intl.Collator("en", { numeric: true });
     return rows.sort((first, second) => {
@@ -61,13 +74,27 @@ const table = {
     $("#ops tbody").replaceChildren(...this.all.slice(0, this.limit).map((row) => {
       const line = element("tr", "", ...this.columns.map(([, className, , cell]) => element("td", className, ...cell(row))));
       line.tabIndex = 0;
-      line.addEventListener("click", () => select(row.source_op));
-      line.addEventListener("keydown", (event) => event.key === "Enter" && select(row.source_op));
+      const choose = () => {
+        select(row.source_op, row.count > 1);
+        this.keepInSight(line);
+      };
+      line.addEventListener("click", choose);
+      line.addEventListener("keydown", (event) => event.key === "Enter" && choose());
+      line.addEventListener("focus", () => line.matches(":focus-visible") && this.keepInSight(line));
       return line;
     }));
     $("#count").textContent = `${Math.min(this.limit, this.all.length)} of ${this.all.length} rows; FLOPs and bytes are for one operator`;
     $("#more").hidden = this.all.length <= this.limit;
     this.paint();
+  },
+
+  // Scroll a row out from under the detail panel, or the table's header.
+  keepInSight(line) {
+    const { top, bottom } = line.getBoundingClientRect();
+    const ceiling = $("#ops thead").getBoundingClientRect().bottom;
+    const floor = innerHeight - $("#detail").offsetHeight - 8;
+    if (bottom > floor) scrollBy(0, bottom - floor);
+    else if (top < ceiling) scrollBy(0, top - ceiling);
   },
 
   isChosen: (row) => (row.count ? isSelected(row.group) : row.source_op === state.selected),
@@ -90,7 +117,7 @@ const table = {
 };
 views.push(table);
 
-for (const control of ["#search", "#bound-filter", "#fold"]) $(control).addEventListener("input", () => table.refilter());
+for (const control of ["#search", "#bound-filter", "#table-stage", "#fold"]) $(control).addEventListener("input", () => table.refilter());
 $("#more").addEventListener("click", () => {
   table.limit *= 4;
   table.draw();

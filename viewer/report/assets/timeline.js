@@ -1,41 +1,57 @@
 const timeline = {
   chart: $("#timeline-chart"),
+  menu: $("#timeline-stage"),
   barPixels: 18,
 
   // Thousands of intervals are a few thick, broken lines: one element each would make the page crawl.
-  segments(keep, line) {
-    const trace = { x: [], y: [], customdata: [], mode: "lines", line: { width: this.barPixels, simplify: false, ...line } };
-    state.program.lanes.forEach((lane, y) => {
-      lane.row.forEach((row, index) => {
+  // `styleOf` gives the colour of an interval, or nothing to leave it out. There is a trace for each colour.
+  segments(styleOf) {
+    const traces = new Map();
+    this.lanes.forEach((lane, y) => {
+      lane.start_ns.forEach((start_ns, index) => {
         const activity = lane.activity.values[lane.activity.codes[index]];
-        if (!keep(lane, state.ops[row], activity)) return;
-        const [start, end] = [lane.start_ns[index] / this.ns, lane.end_ns[index] / this.ns];
+        const op = lane.row && state.ops[lane.row[index]];
+        const color = styleOf(lane, op, activity);
+        if (!color) return;
+        if (!traces.has(color)) traces.set(color, this.emptyTrace(color));
+        const trace = traces.get(color);
+        const [start, end] = [start_ns / this.ns, lane.end_ns[index] / this.ns];
         trace.x.push(start, (start + end) / 2, end, null);
         trace.y.push(y, y, y, null);
-        trace.customdata.push(...Array(4).fill([row, activity, this.names[row]]));
+        trace.customdata.push(...Array(4).fill(op ? [op.row, `${this.names[op.row]}<br>${activity}`] : [-1, `<b>${activity}</b>`]));
       });
     });
-    return { ...trace, hovertemplate: "%{customdata[2]}<br>%{customdata[1]}<extra></extra>" };
+    return [...traces.values()];
+  },
+
+  emptyTrace(color) {
+    const line = { width: this.barPixels, simplify: false, color };
+    return { x: [], y: [], customdata: [], mode: "lines", line, hovertemplate: "%{customdata[1]}<extra></extra>" };
   },
 
   draw() {
-    const { lanes, utilization, device_ns } = state.program;
+    const stage = chosenStage(this.menu);
+    const { device_ns } = state.program;
+    const lanes = state.program.lanes.filter((lane) => stage === null || lane.stage === stage);
+    const utilization = stage === null ? state.program.utilization : state.program.stage_utilization[stage];
+    this.lanes = lanes;
     this.chart.parentElement.hidden = !lanes.length;
     if (!lanes.length) return;
     const { ns, settings } = timeAxis();
     this.ns = ns;
-    this.barPixels = lanes.length > 12 ? 9 : 18;
-    this.names = state.ops.map((op) => `<b>${asText(op.name)}</b><br>${asText(moduleName(op.module))}`);
-    const isPale = (activity) => /^(prefetch|transpose|copy to|launch)/.test(activity);
-    const traces = [];
-    for (const cause of ["compute", "memory", "communication", "overhead", "unclassified"]) {
-      for (const pale of [false, true]) {
-        const keep = (lane, op, activity) => (lane.cause === "unclassified" ? op.cause : lane.cause) === cause && isPale(activity) === pale;
-        traces.push(this.segments(keep, { color: colour(cause) + (pale ? "73" : "") }));
-      }
-    }
+    this.barPixels = lanes.length > 14 ? 9 : 18;
+    this.names = state.ops.map((op) => [`<b>${asText(op.name)}</b>`, asText(moduleName(op.module)), asText(op.fusion ?? "")].filter(Boolean).join("<br>"));
+    showLegend($("#timeline-legend"), state.program.timeline_legend);
+
+    // A lane has its hardware's colour. Measured kernels have their bound's, and a training step's lane its parts'.
+    const colours = new Map();
+    const traces = this.segments((lane, op, activity) => {
+      const name = { step: activity, kernels: op?.verdict }[lane.lane] ?? lane.lane;
+      if (!colours.has(name)) colours.set(name, colour(name));
+      return colours.get(name) + (/^(prefetch|transpose|copy to|launch)/.test(activity) ? "73" : "");
+    });
     this.highlight = traces.length;
-    traces.push({ ...this.segments(() => false, { color: colour("text") }), hovertemplate: undefined, hoverinfo: "skip" });
+    traces.push({ ...this.emptyTrace(colour("text")), hovertemplate: undefined, hoverinfo: "skip" });
     traces.push({
       type: "heatmap", yaxis: "y2", showscale: false, zmin: 0, zmax: 1, ygap: 3,
       x: [...(utilization[0]?.start_ns ?? []), device_ns].map((time) => time / ns),
@@ -53,7 +69,7 @@ const timeline = {
       xaxis: { ...settings, anchor: "y2" },
       yaxis: axis({
         domain: [1 - lanePixels / height, 1], range: [lanes.length - 0.5, -0.5], fixedrange: true, showgrid: false,
-        tickvals: lanes.map((_, index) => index), ticktext: lanes.map((lane) => `${lane.label} `),
+        tickvals: lanes.map((_, index) => index), ticktext: lanes.map((lane) => `${stage === null ? lane.prefix : ""}${lane.label} `),
       }),
       yaxis2: axis({
         domain: [0, busyPixels / height], autorange: "reversed", fixedrange: true, showgrid: false, type: "category", dtick: 1,
@@ -61,21 +77,39 @@ const timeline = {
       }),
       hoverdistance: 200,
     }, {
-      plotly_click: (event) => event.points[0].customdata && select(state.ops[event.points[0].customdata[0]]),
+      plotly_click: (event) => {
+        const op = state.ops[event.points[0].customdata?.[0]];
+        if (op) select(op);
+      },
     });
   },
 
   mark() {
-    if (!state.program.lanes.length) return;
-    const { x, y } = this.segments((_, op) => isSelected(op.group));
+    if (!this.lanes.length) return;
+    const chosen = state.selected;
+    const lit = (isLit) => this.segments((_, op) => chosen && op && isLit(op) && "lit")[0];
+    const own = lit((op) => (state.isWholeGroup ? isSelected(op.group) : op === chosen));
+    // An operator that is free in its kernel has no bar of its own, and is shown by its kernel's.
+    const { x, y } = own ?? lit((op) => op.kernel === chosen.kernel) ?? { x: [], y: [] };
     if (x.length || this.chart.data[this.highlight].x.length) Plotly.restyle(this.chart, { x: [x], y: [y] }, [this.highlight]);
   },
 
-  zoomTo(op) {
-    const margin = Math.max(op.duration_ns, 2000) * 4;
-    const range = [Math.max(0, op.start_ns - margin), Math.min(state.program.device_ns, op.start_ns + op.duration_ns + margin)];
+  // Light one operator alone, and zoom to its first run. It runs again for each microbatch.
+  show(op) {
+    if (![null, op.stage].includes(chosenStage(this.menu))) {
+      this.menu.value = op.stage;
+      this.draw();
+    }
+    select(op);
+    const margin = Math.max(op.first_end_ns - op.first_start_ns, 1000) * 1.5;
+    const range = [Math.max(0, op.first_start_ns - margin), Math.min(state.program.device_ns, op.first_end_ns + margin)];
     Plotly.relayout(this.chart, { "xaxis.range": range.map((time) => time / this.ns) });
     $("#timeline").scrollIntoView();
   },
 };
 views.push(timeline);
+
+timeline.menu.addEventListener("input", () => keepingZoom(() => {
+  timeline.draw();
+  timeline.mark();
+}));

@@ -1,0 +1,82 @@
+"""What the report's timeline draws."""
+
+from typing import Any
+
+import pandas as pd
+
+from neuronscope.profiler.analysis.condensed import Listing
+from neuronscope.profiler.analysis.modules import bound_or_limiter
+from neuronscope.profiler.analysis.program import ProgramTables
+from neuronscope.profiler.analysis.timeline import (
+    LaneUtilization,
+    intervals_by_lane,
+    step_parts_by_stage,
+    utilization_by_lane,
+)
+from neuronscope.traces.schema import STEP_PARTS
+from neuronscope.traces.units import format_seconds
+from neuronscope.viewer.report.columns import encode_column
+from neuronscope.viewer.wording import labels
+
+MAX_INTERVALS = 30_000
+MAX_INTERVALS_IF_CONDENSED = 6_000
+MAX_STEP_SPANS = 3_000
+UTILIZATION_PERIODS = 200
+
+
+def timeline_data(program: ProgramTables, listing: Listing) -> dict[str, Any]:
+    busy = utilization_by_lane(program, UTILIZATION_PERIODS)
+    return {
+        "lanes": _lanes(program, listing),
+        "timeline_legend": _legend(program),
+        "utilization": _strips(busy.overall),
+        "stage_utilization": [_strips(lanes) for lanes in busy.by_stage],
+    }
+
+
+def _lanes(program: ProgramTables, listing: Listing) -> list[dict[str, Any]]:
+    """Return each stage's lanes. In a training step, the first one holds the step's parts."""
+    lanes = []
+    for stage, spans in step_parts_by_stage(program, MAX_STEP_SPANS).items():
+        lanes.append(_lane(program, stage, "step", "Step", spans.assign(activity=spans["part"])))
+    limit = MAX_INTERVALS if listing.lists_every_operator else MAX_INTERVALS_IF_CONDENSED
+    for stage, lane, intervals in intervals_by_lane(program, limit):
+        rows = listing.rows[intervals["row"]].tolist()
+        lanes.append(_lane(program, stage, lane, labels.LANE_NAMES[lane], intervals) | {"row": rows})
+    return sorted(lanes, key=lambda lane: lane["stage"])
+
+
+def _lane(program: ProgramTables, stage: int, lane: str, label: str, intervals: pd.DataFrame) -> dict[str, Any]:
+    return {
+        "stage": stage,
+        "lane": lane,
+        "prefix": f"Stage {stage} · " if program.record.stages > 1 else "",
+        "label": label,
+        "activity": encode_column(intervals["activity"]),
+        "start_ns": intervals["start_ns"].tolist(),
+        "end_ns": intervals["end_ns"].tolist(),
+    }
+
+
+def _legend(program: ProgramTables) -> list[dict[str, str]]:
+    """Explain the colours that no lane's name explains: those of a step's parts, and of measured kernels."""
+    entries = []
+    for part in STEP_PARTS:
+        if program.step_parts.get(part):
+            entries.append({"name": part, "label": part, "figure": format_seconds(program.step_parts[part])})
+    if (program.intervals["lane"] == "kernels").any():
+        shown = set(bound_or_limiter(program.ops))
+        entries += [{"name": name, "label": label} for name, label in labels.BOUND_NAMES.items() if name in shown]
+    return entries
+
+
+def _strips(lanes: list[LaneUtilization]) -> list[dict[str, Any]]:
+    return [
+        {
+            "label": labels.LANE_NAMES[busy.lane],
+            "start_ns": busy.shares.index.tolist(),
+            "mean": busy.mean,
+            "share": busy.shares.round(3).tolist(),
+        }
+        for busy in lanes
+    ]
