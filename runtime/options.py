@@ -61,7 +61,7 @@ def _with_own_price(device: Device, options: Options) -> Device:
             raise unknown_name("instance for --price:", name, instance_names())
     for name in own_names:
         if name in prices:
-            return replace(device, usd_per_hour=prices[name], price_date=None)
+            return replace(device, usd_per_hour=prices[name], price_date=None, price_kind=None)
     return device
 
 

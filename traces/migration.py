@@ -42,6 +42,8 @@ def from_format_1(trace: Trace) -> Trace:
 
 
 def _migrated_record(record: ProgramRecord) -> ProgramRecord:
+    if record.hardware.price_date:  # Format 1 had no other built-in prices.
+        record = replace(record, hardware=replace(record.hardware, price_kind="on-demand"))
     if record.stages == 1 or record.options is None or record.options.microbatches == 1:
         return record
     return replace(record, has_critical_path_times=True, notes=(*record.notes, _OLD_PIPELINE))

@@ -24,6 +24,8 @@ LANES = (*ENGINES, "kernels", "dma", "link", "host")
 STEP_PARTS = ("forward", "backward", "optimizer", "collective")
 HOST_ACTIVITIES = ("copy to host", "compute", "copy to device", "launch")
 
+PriceKind = Literal["on-demand", "Capacity Block"]
+
 
 class Hardware(Struct, frozen=True, kw_only=True):
     """The hardware of a run. Rates and sizes are those of one logical core, and a measurement may lack any."""
@@ -43,6 +45,8 @@ class Hardware(Struct, frozen=True, kw_only=True):
     host_memory_bytes: int | None = None
     usd_per_hour: float | None = None
     price_date: str | None = None
+    price_kind: PriceKind | None = None
+    """A user's own price has neither a date nor a kind."""
     constants: dict[str, float | None] = {}
 
 
@@ -110,6 +114,8 @@ class ProgramRecord(Struct, frozen=True, kw_only=True):
     error_band: float | None = None
     error_band_basis: str = ""
     """The basis says what the band rests on, or why there is none."""
+    refusal_codes: dict[str, str] = {}
+    """AWS's compiler has these error codes for the reasons that operators are on the host."""
     notes: tuple[Note, ...] = ()
     findings: tuple[Finding, ...] | None = None
     """The findings are None where none were looked for."""

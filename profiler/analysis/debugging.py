@@ -1,7 +1,7 @@
 """What `debug` found, by operator and by module, and what the device cannot run."""
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
 import msgspec
@@ -10,7 +10,10 @@ import pandas as pd
 from neuronscope.traces.debugging import Debugging, Drift, KeepTrial, Site
 from neuronscope.traces.schema import OVERHEAD_ROW
 
-SUPPORT_CAVEAT = "What the device supports is neuronscope's own model of it, not the verdict of AWS's compiler."
+SUPPORT_CAVEAT = (
+    "Support on Neuron follows AWS's table of compiler errors and a few assumptions. It is not the verdict of AWS's "
+    "compiler."
+)
 
 Role = Literal["cause", "symptom", "first inf", "first nan"]
 
@@ -68,7 +71,7 @@ class Support(NamedTuple):
     supported: dict[str, int]
     """Each operator that runs on the device occurs this many times."""
     unsupported: pd.DataFrame
-    """The table has a row for each operator and source line that falls back to the host."""
+    """The table has a row for each operator and source line that falls back to the host, with AWS's error code."""
 
     @property
     def supported_count(self) -> int:
@@ -89,13 +92,15 @@ class Support(NamedTuple):
         return float(self.unsupported["time_s"].sum())
 
 
-def support_of(ops: pd.DataFrame) -> Support:
+def support_of(ops: pd.DataFrame, refusal_codes: Mapping[str, str]) -> Support:
     ops = ops[ops["op"] != OVERHEAD_ROW].rename(columns={"host_reason": "reason"})
     on_host = ops["reason"].notna()
     device_counts = ops.loc[~on_host, "op"].value_counts()
     host_groups = ops[on_host].groupby(["op", "source", "reason"], dropna=False, sort=False)
     host_rows = host_groups.agg(module=("module", "first"), count=("op", "size"), time_s=("time_s", "sum"))
+    unsupported = host_rows.reset_index()
+    unsupported["code"] = pd.Series([refusal_codes.get(reason) for reason in unsupported["reason"]], dtype=object)
     return Support(
         supported={str(op): int(count) for op, count in device_counts.items()},
-        unsupported=host_rows.reset_index(),
+        unsupported=unsupported,
     )

@@ -88,7 +88,7 @@ class ProgramTables:
 
     @cached_property
     def support(self) -> Support:
-        return support_of(self.ops)
+        return support_of(self.ops, self.record.refusal_codes)
 
     @cached_property
     def peak(self) -> Peak:

@@ -59,18 +59,28 @@ def unpriced_instances(sweep: Sweep) -> list[str]:
 
 
 class PriceSources(NamedTuple):
-    dates: list[str]
-    """The on-demand rates were taken on these dates."""
+    kinds_and_dates: list[tuple[str, str]]
+    """The built-in rates are of these kinds, and were taken on these dates. The on-demand ones come first."""
     own_instances: list[str]
     """The user gave the prices of these instances."""
 
 
 def price_sources(sweep: Sweep) -> PriceSources:
     priced = [row for row in sweep.rows if row.usd_per_hour is not None]
+    built_in = {(row.price_kind, row.price_date) for row in priced if row.price_kind and row.price_date}
     return PriceSources(
-        dates=sorted({row.price_date for row in priced if row.price_date}),
+        kinds_and_dates=sorted(built_in, reverse=True),
         own_instances=sorted({row.options["instance"] for row in priced if not row.price_date}),
     )
+
+
+def mixes_price_kinds(sweep: Sweep) -> bool:
+    """Say whether the ranking sets Capacity Block prices against on-demand ones."""
+    return len({row.price_kind for row in sweep.rows if row.price_kind}) > 1
+
+
+def best_on_demand_row(sweep: Sweep) -> SweepRow | None:
+    return next((row for row in sweep.eligible if row.price_kind == "on-demand"), None)
 
 
 class Crossing(NamedTuple):

@@ -103,5 +103,6 @@ def measured_hardware(device: Device | None, name: str) -> Hardware:
         cores=None,
         usd_per_hour=None,
         price_date=None,
+        price_kind=None,
         constants={},
     )

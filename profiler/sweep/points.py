@@ -5,6 +5,8 @@ from itertools import product
 from math import prod
 from typing import Any
 
+from msgspec.structs import replace
+
 from neuronscope.runtime.frontends.models.request import Request
 from neuronscope.runtime.hardware.catalog import instance_names
 from neuronscope.runtime.hardware.device import Device
@@ -63,16 +65,14 @@ class Grid:
         """Yield the set-ups of one shape, each with the replicas that fill its instance, and with its own price."""
         for other in self._others:
             options = parse_options(other, stored)
-            device = device_for(Options(instance=options.instance, device_text=options.device_text))
-            physical_cores = device.cores * device.lnc
-            cores = physical_cores // min(options.lnc or device.lnc, device.lnc)
+            device = _whole_device(options)
             degrees: list[Setting] = [{}]
             if self._searches_degrees and graph is not None:
-                degrees = _sensible_degrees(graph, options, device, cores)
+                degrees = _sensible_degrees(graph, options, device, is_one_replica=other.get("dp") == 1)
             for degree in degrees:
                 setting = {"instance": options.instance} | shape | other | degree
                 used = parse_options(degree, options)
-                setting.setdefault("dp", max(cores // (used.tp * used.pp), 1))
+                setting.setdefault("dp", max(device.cores // (used.tp * used.pp), 1))
                 setting["price"] = self._price_of(options, device)
                 yield setting
 
@@ -82,6 +82,15 @@ class Grid:
             if name and name in self._prices:
                 return f"{name}={self._prices[name]}"
         return str(self._prices[""]) if "" in self._prices else None
+
+
+def _whole_device(options: Options) -> Device:
+    """Describe the instance whatever the degrees. An `--lnc` that it lacks is left for the row to report."""
+    bare = Options(instance=options.instance, device_text=options.device_text)
+    device = device_for(bare)
+    if options.lnc and options.lnc < device.lnc:
+        return device_for(replace(bare, lnc=options.lnc))
+    return device
 
 
 def _combinations(lists: Mapping[str, Sequence[Any]]) -> list[Setting]:
@@ -107,18 +116,21 @@ def _stored_weight_bytes(graph: Graph, options: Options, device: Device) -> floa
     return sum(weight.elements * bits / 8 for weight in weights)
 
 
-def _sensible_degrees(graph: Graph, options: Options, device: Device, cores: int) -> list[Setting]:
+def _sensible_degrees(graph: Graph, options: Options, device: Device, *, is_one_replica: bool) -> list[Setting]:
     """Return the parallel degrees that are worth trying on an instance.
 
     They run from the least at which the weights could fit, to the most at which a core's share still exceeds its SBUF.
     """
     weight_bytes = _stored_weight_bytes(graph, options, device)
-    memory_bytes = device.memory_bytes * device.cores / cores
-    possible = device.parallel_degrees(cores)
-    fitting = [degree for degree in possible if weight_bytes / degree <= memory_bytes] or possible[-1:]
-    most = min(MAX_SEARCHED_DEGREE, weight_bytes / (device.sbuf_bytes or memory_bytes))
+    most = min(MAX_SEARCHED_DEGREE, weight_bytes / (device.sbuf_bytes or device.memory_bytes))
     name = "tp"
+    possible = device.recommended_tp()
     if device.pins_pipeline_weights:  # Inf1 gains from a pipeline, which goes on until the weights fit on chip.
         name = "pp"
+        possible = device.parallel_degrees()
         most *= 2
+    # A core has a whole bank only if it works alone, and replicas fill the instance unless --dp is given.
+    fitting = [degree for degree in possible if weight_bytes / degree <= device.memory_bytes] or possible[-1:]
+    if is_one_replica and weight_bytes <= device.bank_bytes:
+        fitting = possible
     return [{name: degree} for degree in fitting if degree <= max(most, fitting[0])]

@@ -6,6 +6,8 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from neuronscope.traces.schema import PriceKind
+
 
 class SweepRow(Struct, frozen=True, kw_only=True):
     """The result of one set-up."""
@@ -22,6 +24,7 @@ class SweepRow(Struct, frozen=True, kw_only=True):
     usd_per_million: float | None = None
     usd_per_hour: float | None = None
     price_date: str | None = None
+    price_kind: PriceKind | None = None
     error_band: float | None = None
     bound: Literal["memory", "compute"] | None = None
     """This is the bound of the operators that take more than half of the time."""

@@ -75,6 +75,7 @@ def evaluate(graph: bytes, options: Options, row: SweepRow) -> SweepRow:
         usd_per_million=summary.usd_per_million,
         usd_per_hour=device.usd_per_hour,
         price_date=device.price_date,
+        price_kind=device.price_kind,
         error_band=summary.error_band,
         bound=_bound(tables.memory_bound_share),
         memory_bound_share=tables.memory_bound_share,

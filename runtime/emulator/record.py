@@ -1,7 +1,7 @@
 """Emulate a program, and write what happened as a trace."""
 
 import pyarrow as pa
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from neuronscope.runtime.compiler.program import Program
 from neuronscope.runtime.emulator.buffer_rows import buffer_rows
@@ -68,6 +68,7 @@ def describe_hardware(device: Device, dtypes: set[str]) -> Hardware:
         host_memory_bytes=device.host_memory_bytes,
         usd_per_hour=device.usd_per_hour,
         price_date=device.price_date,
+        price_kind=device.price_kind,
         constants=asdict(device.constants),
     )
 
@@ -85,7 +86,7 @@ def program_record(program: Program, execution: Execution, dtypes: set[str]) -> 
         basis = "the program is empty: no operator runs on the device"
     return ProgramRecord(
         name=graph.name,
-        hardware=describe_hardware(program.device, dtypes),
+        hardware=replace(describe_hardware(program.device, dtypes), memory_bytes=program.memory_capacity_bytes),
         options=options,
         workload=graph.workload,
         items=graph.workload.items * options.grad_accum,
@@ -103,8 +104,18 @@ def program_record(program: Program, execution: Execution, dtypes: set[str]) -> 
         queued_ns=execution.queued_ns,
         error_band=band,
         error_band_basis=basis,
+        refusal_codes=_refusal_codes(program),
         notes=graph.notes + _host_memory_notes(program),
     )
+
+
+def _refusal_codes(program: Program) -> dict[str, str]:
+    reasons = {node.host_reason for node in program.graph.nodes}
+    return {
+        refusal.reason: refusal.code
+        for refusal in program.device.refusals
+        if refusal.code and refusal.reason in reasons
+    }
 
 
 def _host_memory_notes(program: Program) -> tuple[Note, ...]:

@@ -82,6 +82,7 @@ def find_device(instance: str, lnc: int | None = None) -> Device:
     cores_per_chip = chip["cores"] // lnc
     cores_per_bank = chip.get("default_lnc", 1) // lnc
     has_older_compiler = core.get("has_older_compiler", False)
+    price_kind = entry.get("price_kind", "on-demand") if "usd_per_hour" in entry else None
     bf16_flops_per_s = ARRAY_FLOPS_PER_CYCLE * core["tensor_hz"] * lnc
     engines = [engine for engine in ("vector", "scalar", "gpsimd") if core[f"{engine}_hz"]]
     return Device(
@@ -114,7 +115,8 @@ def find_device(instance: str, lnc: int | None = None) -> Device:
         tp_degrees=_tp_degrees(chip, cores_per_bank),
         host_memory_bytes=entry["host_gib"] * GIB,
         usd_per_hour=entry.get("usd_per_hour"),
-        price_date=catalog["price_date"] if "usd_per_hour" in entry else None,
+        price_date=catalog["price_dates"].get(price_kind),
+        price_kind=price_kind,
         refusals=_refusals(chip["core"], has_older_compiler=has_older_compiler),
         has_older_compiler=has_older_compiler,
         constants=constants_from(read_data("calibrated.toml")["constants"], chip["core"], entry["chip"]),

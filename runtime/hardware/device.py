@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from neuronscope.traces.errors import InputError
+from neuronscope.traces.schema import PriceKind
 from neuronscope.traces.settings.dtypes import SIZE_BYTES
 
 CoreKind = Literal["neuron", "roofline"]
@@ -104,6 +105,7 @@ class Device(Struct, frozen=True, kw_only=True):
     host_memory_bytes: int | None = None
     usd_per_hour: float | None = None
     price_date: str | None = None
+    price_kind: PriceKind | None = None
     unsupported_ops: tuple[str, ...] = ()
     """The device cannot run the operators that match these patterns."""
     refusals: tuple[Refusal, ...] = ()
@@ -117,9 +119,9 @@ class Device(Struct, frozen=True, kw_only=True):
         """A core can use this much memory while its neighbours are idle."""
         return self.memory_bytes * self.cores_per_bank
 
-    def parallel_degrees(self, cores: int | None = None) -> list[int]:
+    def parallel_degrees(self) -> list[int]:
         """List the useful ways to divide the cores: by a power of two, or by all or half of their number."""
-        cores = cores or self.cores
+        cores = self.cores
         divisors = (degree for degree in range(1, cores + 1) if cores % degree == 0)
         return [degree for degree in divisors if degree.bit_count() == 1 or degree >= cores // 2]
 

@@ -18,6 +18,7 @@ from neuronscope.traces.units import GIB, UNKNOWN, format_number
 from neuronscope.viewer.cli.messages import say, working
 from neuronscope.viewer.cli.outputs import check_outputs, output_path
 from neuronscope.viewer.terminal.blocks import make_console, make_table, number_column, plain
+from neuronscope.viewer.wording import prices
 
 
 def _describe(device: Device) -> dict[str, Any]:
@@ -34,6 +35,7 @@ def _describe(device: Device) -> dict[str, Any]:
         "ridge": {dtype: peak / device.bandwidth_bytes_per_s for dtype, peak in peaks.items()},
         "usd_per_hour": device.usd_per_hour,
         "price_date": device.price_date,
+        "price_kind": device.price_kind,
         "validated": bool(validated_phases(device)),
     }
 
@@ -54,6 +56,12 @@ def _for_each_dtype(figures: dict[str, float], dtypes: list[str], unit: float = 
     return "/".join(format_number(figures[dtype] / unit) if dtype in figures else "-" for dtype in dtypes)
 
 
+def _price_cell(row: dict[str, Any]) -> Text:
+    if row["usd_per_hour"] is None:
+        return Text(UNKNOWN, "dim")
+    return Text(f"{row['usd_per_hour']:.3f}{prices.mark_of(row['price_kind'])}")
+
+
 def _as_table(rows: list[dict[str, Any]], dtypes: list[str]) -> Table:
     types = "/".join(dtypes)
     headers = ("\nCores", "\nGiB", "\nGB/s", f"TFLOP/s\n{types}", f"Ridge\n{types}", "\n$/hour")
@@ -66,7 +74,7 @@ def _as_table(rows: list[dict[str, Any]], dtypes: list[str]) -> Table:
             format_number(row["bandwidth_bytes_per_s"] / 1e9),
             _for_each_dtype(row["peak_flops_per_s"], dtypes, unit=1e12),
             _for_each_dtype(row["ridge"], dtypes),
-            Text(UNKNOWN, "dim") if row["usd_per_hour"] is None else f"{row['usd_per_hour']:.3f}",
+            _price_cell(row),
             Text("yes", "green") if row["validated"] else Text("no", "dim"),
         )
     return table
@@ -78,8 +86,11 @@ def _footer(rows: list[dict[str, Any]]) -> str:
         "The ridge is the FLOP/byte at which a matmul turns compute-bound. Validated means checked against "
         "measurements of at least three models on that core generation."
     )
-    for date in {row["price_date"] for row in rows} - {None}:
-        footer += f" Prices are on-demand rates of {date}."
+    sources = sorted({(row["price_kind"], row["price_date"]) for row in rows if row["price_kind"]}, reverse=True)
+    if sources:
+        footer += f" Prices are {' and '.join(prices.describe_rates(sources))}."
+    if len(sources) > 1:
+        footer += " The two kinds are not comparable."
     return footer
 
 

@@ -4,7 +4,6 @@ from typing import Any
 
 from neuronscope.profiler.analysis.sweep import best_row, memory_share, refused_rows
 from neuronscope.profiler.sweep.rows import Sweep, SweepRow
-from neuronscope.traces.units import format_usd
 from neuronscope.viewer.report.page import render_page
 from neuronscope.viewer.wording import sweep as sweep_wording
 from neuronscope.viewer.wording.sweep import SetupNames
@@ -50,7 +49,7 @@ def _chart_data(sweep: Sweep, curves: list[list[SweepRow]], names: SetupNames) -
 def _point(row: SweepRow, names: SetupNames) -> dict[str, Any]:
     return {
         "name": names.name(row),
-        "figures": f"{sweep_wording.describe_speed(row)}, {format_usd(row.usd_per_million)} per million",
+        "figures": f"{sweep_wording.describe_speed(row)}, {sweep_wording.describe_cost(row)} per million",
         "latency_ms": (row.latency_s or 0) * _MS_PER_S,
         "usd": row.usd_per_million,
         "throughput": row.throughput_per_s,

@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from neuronscope.profiler.analysis.sweep import (
+    best_on_demand_row,
     best_row,
     crossing_of,
     may_cost_accuracy,
     may_miss_target,
+    mixes_price_kinds,
     price_sources,
     quickest_row,
     slower_rows,
@@ -18,6 +20,7 @@ from neuronscope.profiler.sweep.rows import Sweep, SweepRow
 from neuronscope.traces.notes import Note, Severity
 from neuronscope.traces.settings.declaration import as_flags
 from neuronscope.traces.units import format_number, format_seconds, format_usd, plural
+from neuronscope.viewer.wording import prices
 
 # The values of these options, such as "int8" or "decode", are clear without the option's name.
 _SELF_EXPLANATORY = ("quantize", "dtype", "phase", "attention")
@@ -78,8 +81,22 @@ def verdict(sweep: Sweep) -> str:
     speed = describe_speed(best)
     if best.usd_per_million is None:
         return f"No set-up{within} has a known price. The most throughput comes from {names.name(best)}: {speed}."
-    cost = f"{format_usd(best.usd_per_million)} per million {best.throughput_unit}"
-    return f"The cheapest set-up{within} is {names.name(best)}: {cost}, {speed}."
+    answer = f"The cheapest set-up{within} is {names.name(best)}: {_describe_unit_cost(best)}, {speed}."
+    if best.price_kind == "Capacity Block":
+        against = ", ranked against on-demand ones" if mixes_price_kinds(sweep) else ""
+        return f"{answer} That is at a Capacity Block price{against}."
+    if mixes_price_kinds(sweep):
+        return f"{answer} The ranking mixes on-demand and Capacity Block prices."
+    return answer
+
+
+def _describe_unit_cost(row: SweepRow) -> str:
+    return f"{format_usd(row.usd_per_million)} per million {row.throughput_unit}"
+
+
+def describe_cost(row: SweepRow) -> str:
+    """Give a row's cost for a table, marked if it rests on a Capacity Block price."""
+    return format_usd(row.usd_per_million) + prices.mark_of(row.price_kind)
 
 
 def describe_speed(row: SweepRow) -> str:
@@ -110,6 +127,12 @@ def caveats(sweep: Sweep) -> list[Caveat]:
     best = best_row(sweep)
     if best is not None:
         found += _caveats_of_best(sweep, best)
+    if mixes_price_kinds(sweep):
+        found.append(Caveat(prices.NOT_COMPARABLE, "warning"))
+    on_demand = best_on_demand_row(sweep)
+    if best is not None and best.price_kind == "Capacity Block" and on_demand is not None:
+        name = SetupNames(sweep.rows).name(on_demand)
+        found.append(Caveat(f"The cheapest on demand is {name}: {_describe_unit_cost(on_demand)}."))
     unpriced = unpriced_instances(sweep)
     if unpriced:
         remedy = f"Add --price {unpriced[0]}=USD."
@@ -135,7 +158,7 @@ def describe_prices(sweep: Sweep) -> str:
     """Say what the costs cover, and where the prices come from."""
     scope = "Throughput and cost are those of the whole instance."
     sources = price_sources(sweep)
-    parts = [f"on-demand rates of {date}" for date in sources.dates]
+    parts = prices.describe_rates(sources.kinds_and_dates)
     if sources.own_instances:
         parts.append(f"your own for {', '.join(sources.own_instances)}")
     return f"{scope} Prices are {' and '.join(parts)}." if parts else scope

@@ -62,7 +62,7 @@ def test_throughput_cost_and_utilization_follow_from_the_times():
 
 
 def test_an_unknown_price_stays_unknown():
-    assert linear(1, instance="trn1n.32xlarge").summary.usd_per_million is None
+    assert linear(1, instance="trn2u.48xlarge").summary.usd_per_million is None
 
 
 def test_skipped_attention_tiles_are_not_credited():

@@ -1,6 +1,7 @@
 """What a sweep and an error may recommend, and what they must say about it."""
 
 import pytest
+from msgspec.structs import replace
 from torch import nn
 
 from helpers import graph_of, meta
@@ -33,6 +34,22 @@ def test_an_unsupported_degree_is_listed_apart_and_is_never_the_answer():
     assert sweep.eligible == sweep.frontier == [supported]
     assert list(sweep_wording.rankings_by_title(sweep).values()) == [[supported], [unsupported]]
     assert sweep_wording.verdict(sweep_of(unsupported)).startswith("No set-up that fits has a --tp")
+
+
+def test_an_answer_that_mixes_kinds_of_price_says_so():
+    block = row_of("a", 1, usd_per_hour=1, price_kind="Capacity Block", price_date="2026-07-22")
+    on_demand = row_of("b", 2, usd_per_hour=2, price_kind="on-demand", price_date="2026-07-20")
+    mixed = sweep_of(block, on_demand)
+    caveats = " ".join(caveat.text for caveat in sweep_wording.caveats(mixed))
+
+    assert sweep_wording.verdict(mixed).endswith("at a Capacity Block price, ranked against on-demand ones.")
+    assert "not comparable" in caveats
+    assert "The cheapest on demand is b" in caveats
+    assert "on-demand rates of 2026-07-20 and Capacity Block rates of 2026-07-22" in sweep_wording.describe_prices(
+        mixed
+    )
+    assert "mixes" in sweep_wording.verdict(sweep_of(replace(block, usd_per_million=3), on_demand))
+    assert "Capacity Block" not in sweep_wording.verdict(sweep_of(on_demand))
 
 
 def test_too_few_cores_does_not_send_an_unsupported_degree_to_a_larger_instance():

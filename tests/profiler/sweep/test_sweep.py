@@ -50,7 +50,7 @@ def test_rows_are_ranked_and_reproduce_under_run(cli, model):
     assert {row["options"]["instance"]: row["usd_per_hour"] for row in fitting} == {
         "inf2.xlarge": 0.5,
         "trn2.48xlarge": 90,
-        "trn1n.32xlarge": None,
+        "trn1n.32xlarge": 24.78,
     }
     assert {row["options"]["dp"] * row["options"]["tp"] for row in fitting} == {2, 64, 32}
     for row in fitting[::4]:
@@ -75,6 +75,7 @@ def test_all_instances_are_searched_at_degrees_that_can_hold_the_weights(cli, mo
     degrees = sorted(row["options"]["tp"] for row in rows if row["options"]["instance"] == "inf2.48xlarge")
 
     assert degrees == [4, 8, 12, 24]  # Just over 32 GiB of weights, and 16 GiB a core.
+    assert sorted(row["options"]["tp"] for row in rows if row["options"]["instance"] == "trn1.32xlarge") == [8, 16, 32]
     assert len({row["options"]["instance"] for row in rows}) == 17
     assert "does not fit" in next(row["reason"] for row in rows if row["options"]["instance"] == "inf2.xlarge")
 

@@ -137,5 +137,6 @@ def test_ls_says_which_instances_were_validated(cli):
     rows = {row["instance"]: row for row in cli("ls", "--json").json()}
 
     assert [rows[name]["validated"] for name in ("inf1.xlarge", "inf2.xlarge", "trn2.48xlarge")] == [False, True, False]
-    assert rows["trn2.48xlarge"]["usd_per_hour"] is None
+    assert rows["trn2u.48xlarge"]["usd_per_hour"] is None
+    assert [rows[name]["price_kind"] for name in ("trn1n.32xlarge", "trn2.3xlarge")] == ["on-demand", "Capacity Block"]
     assert all(name in cli("ls").out for name in rows)

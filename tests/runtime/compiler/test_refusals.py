@@ -52,7 +52,7 @@ def test_a_refusal_gives_its_code_and_says_that_aws_fails(code, function):
     (warning,) = warnings_of(tables)
     assert f"({code}: " in warning
     assert "fails to compile, unless partitioning is asked for" in warning
-    assert tables.support.share < 1
+    assert set(tables.support.unsupported["code"]) == {code}
 
 
 @pytest.mark.parametrize(

@@ -72,3 +72,10 @@ def test_unequal_stages_fit_if_their_sum_does():
     assert program.peak_memory_bytes / GIB == pytest.approx(16, rel=1e-3)
     assert program.memory_capacity_bytes / GIB == pytest.approx(24 * 16 / (16 + 4), rel=1e-3)
     assert program.fits
+
+
+@pytest.mark.parametrize(("dp", "capacity_gib"), [(1, 24), (8, 12)])
+def test_a_result_reports_the_memory_that_its_core_has(dp, capacity_gib):
+    summary = profiled(mlp(), torch.randn(4, 64), instance="trn2.3xlarge", lnc=1, dp=dp).summary
+
+    assert summary.memory_capacity_bytes == capacity_gib * GIB
