@@ -147,7 +147,8 @@ def _returning_gradients(graph: Graph) -> Graph:
     They are joined into one vector, since a gradient that is nearly zero has no meaningful relative error of its own.
     """
     buffers = list(graph.buffers)
-    gradients = [index for index, buffer in enumerate(buffers) if buffer.purpose == "gradients"]
+    written = {view.buffer for node in graph.nodes for view in node.written}
+    gradients = [index for index in sorted(written) if buffers[index].purpose == "gradients"]
     gradients.sort(key=lambda index: buffers[index].name)
     parts = tuple(flat_view(buffers, index) for index in gradients)
     joined = new_view(buffers, (sum(part.elements for part in parts),), "fp32")

@@ -15,6 +15,7 @@ from neuronscope.runtime.compiler.partition import partition
 from neuronscope.runtime.compiler.program import Program, Stage
 from neuronscope.runtime.compiler.quantize import narrow_caches, quantize_activations, quantize_weights
 from neuronscope.runtime.compiler.shard.rewrite import shard
+from neuronscope.runtime.compiler.spelling.stand_ins import recognise, spell_out
 from neuronscope.runtime.compiler.target import Target
 from neuronscope.runtime.compiler.training.backward import differentiate
 from neuronscope.runtime.compiler.training.update import with_update
@@ -34,12 +35,14 @@ def compile_graph(graph: Graph, options: Options, core: Target) -> Program:
     graph = _simplify(graph, options)
     flops = _whole_model_flops(graph)
     graph = _apply_options(graph, options, core)
-    if _is_training(graph):
-        graph = drop_dead_code(_training_step(graph, options))
     graph = place_on_host(graph, core)
+    timed, spellings = recognise(graph) if options.fusion else (graph, {})
+    if _is_training(graph):
+        graph, timed = _training_steps(graph, timed, options, core)
 
-    on_device = drop_dead_code(graph, on_device=True)
-    kernels = fuse(count_work(on_device.nodes, graph.buffers), enabled=options.fusion)
+    on_device = drop_dead_code(timed, on_device=True)
+    kernels = fuse(count_work(on_device.nodes, graph.buffers), graph.buffers, enabled=options.fusion)
+    kernels = spell_out(kernels, spellings, graph.buffers)
     parameters = stored_parameters(on_device)
     return Program(
         graph=graph,
@@ -96,6 +99,20 @@ def _whole_model_flops(graph: Graph) -> int:
 def _training_step(graph: Graph, options: Options) -> Graph:
     differentiated = differentiate(graph)
     return with_update(differentiated.graph, differentiated.gradients, options)
+
+
+def _training_steps(forward: Graph, timed_forward: Graph, options: Options, core: Target) -> tuple[Graph, Graph]:
+    """Return the step that the executor computes, and the one that is timed, whose stand-ins save less for it."""
+
+    def step_of(graph: Graph) -> Graph:
+        return place_on_host(drop_dead_code(_training_step(graph, options)), core)
+
+    timed = step_of(timed_forward)
+    if timed_forward.nodes == forward.nodes:
+        return timed, timed
+    # Both steps number their buffers in one table, in which the timed step says what is saved.
+    executed = step_of(replace(forward, buffers=timed.buffers))
+    return replace(executed, buffers=timed.buffers + executed.buffers[len(timed.buffers) :]), timed
 
 
 def _apply_options(graph: Graph, options: Options, core: Target) -> Graph:

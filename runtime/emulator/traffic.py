@@ -76,7 +76,10 @@ def kernel_traffic(kernel: Kernel, graph: Graph, plan: MemoryPlan, index: int) -
 
         for access in operator.writes:
             buffer = access.view.buffer
-            written.add(buffer)
+            if access.view.distinct_elements == graph.buffers[buffer].elements:
+                written.add(buffer)
+            else:  # The rest of the buffer must still be loaded if the kernel reads it.
+                already_read.append(access)
             size_bytes = _off_chip_bytes(access.size_bytes, buffer, plan)
             if size_bytes and last_writer[access.view] == position:
                 kind = _kind_of(buffer, graph, plan)

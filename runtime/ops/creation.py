@@ -1,6 +1,7 @@
 """Operators that make a tensor from nothing, or overwrite one without reading it."""
 
 from neuronscope.runtime.ir.graph import Node
+from neuronscope.runtime.ops.axes import elementwise_axes
 from neuronscope.runtime.ops.entry import Operator
 from neuronscope.runtime.ops.registry import declare
 from neuronscope.runtime.ops.signature import Signature, rebuild_like_self
@@ -15,11 +16,8 @@ def fill_work(node: Node) -> Work:
     return Work((ElementPass("fill", node.output.elements, node.output.dtype),), reads={"self": 0})
 
 
-declare(
-    "zeros ones full scalar_tensor zeros_like ones_like full_like new_zeros new_ones new_full eye",
-    _CREATION,
-    work=fill_work,
-)
+declare("zeros ones full scalar_tensor new_zeros new_ones new_full eye", _CREATION, work=fill_work)
+declare("zeros_like ones_like full_like", _CREATION, work=fill_work, axes=elementwise_axes)
 declare("fill zero", _CREATION, work=fill_work, in_place=_MEASURED)
 
 

@@ -1,6 +1,6 @@
 """The work of an operator that makes one pass over its result."""
 
-from neuronscope.runtime.ir.graph import Node
+from neuronscope.runtime.ir.graph import Node, View
 from neuronscope.runtime.ops.work import ElementPass, PassKind, Work
 
 
@@ -11,16 +11,17 @@ def function_work(node: Node) -> Work:
 
 def one_pass(node: Node, *, alone: PassKind, together: PassKind, flops_each: int = 1) -> Work:
     """Count one pass, whose kind is `together` if several operands are full tensors and `alone` otherwise."""
-    kind = together if _count_full_operands(node) > 1 else alone
+    full_operands = sum(varies_along_rows(view, node.output) for view in node.operands)
+    kind = together if full_operands > 1 else alone
     dtypes = {view.dtype for view in (*node.operands, node.output) if view.shape}
     dtype = dtypes.pop() if len(dtypes) == 1 else "fp32"  # The engines' fast modes need one 16-bit type throughout.
     return Work((ElementPass(kind, node.output.elements, dtype, flops_each),))
 
 
-def _count_full_operands(node: Node) -> int:
-    """Count the operands that vary along the result's rows. The others are one scalar a row, which is cheaper."""
-    axis = node.output.innermost_axis
+def varies_along_rows(operand: View, result: View) -> bool:
+    """Whether an operand is a full tensor. If not, it is one scalar for each of the result's rows, which is cheaper."""
+    axis = result.innermost_axis
     if axis is None:
-        return 1
-    from_end = axis - len(node.output.shape)
-    return sum(len(view.shape) >= -from_end and view.strides[from_end] != 0 for view in node.operands)
+        return False
+    from_end = axis - len(result.shape)
+    return len(operand.shape) >= -from_end and operand.strides[from_end] != 0

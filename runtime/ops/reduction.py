@@ -76,9 +76,9 @@ declare("mean", _REDUCTION, work=mean_work, axes=axes_except_dim, saves="indices
 declare("linalg_vector_norm", _REDUCTION, work=norm_work, axes=axes_except_dim, signature=_WITH_ORDER_AND_DIM)
 declare("norm", _REDUCTION, work=norm_work, signature=_WITH_ORDER_AND_DIM)
 declare("var", _REDUCTION, work=variance_work, axes=axes_except_dim, signature=_WITH_DIM)
-declare("std", _REDUCTION, work=variance_work, signature=_WITH_DIM)
+declare("std", _REDUCTION, work=variance_work, axes=axes_except_dim, signature=_WITH_DIM)
 declare("var_mean std_mean", _REDUCTION, work=variance_work)
-declare("logsumexp", _REDUCTION, work=logsumexp_work)
+declare("logsumexp", _REDUCTION, work=logsumexp_work, axes=axes_except_dim)
 
 
 def distances_work(node: Node) -> Work:

@@ -120,6 +120,8 @@ class Work(Struct, frozen=True):
     in_hbm: bool = False
     """The operator's operands and results cannot stay on chip."""
     modelled: bool = True
+    folded_flops: int = 0
+    """This much of the operator's arithmetic is done by another operator's instruction, and takes no step."""
 
     @property
     def model_flops(self) -> int:
@@ -130,7 +132,7 @@ class Work(Struct, frozen=True):
 
     @property
     def flops(self) -> int:
-        return sum(step.flops for step in self.steps)
+        return self.folded_flops + sum(step.flops for step in self.steps)
 
 
 UNMODELLED = Work(role="alone", modelled=False)

@@ -36,6 +36,8 @@ def explain_bound(op: Operator, *, is_measured: bool) -> str:
 
 
 def _explain_roofline(op: Operator) -> str:
+    if op["ridge"] is None and op["flops"]:
+        return "Its arithmetic is folded into another instruction of its kernel, so only its bytes count: memory-bound."
     if op["ridge"] is None:
         return "It only moves data: memory-bound."
     if op["intensity"] is None:
