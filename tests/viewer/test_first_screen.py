@@ -158,3 +158,15 @@ def test_a_training_step_shows_its_parts_and_marks_them_on_the_timeline(cli, tmp
         for part in "forward", "backward", "optimizer", "collective":
             assert f"{part} {format_share(program.step_parts[part] / program.summary.latency_s)}" in text
     assert re.search(r"Step│ *F[F ]*B[B ]*C[C ]*O", timeline)
+
+
+def test_with_microbatches_the_timeline_names_only_the_kernels_that_run_at_its_mark(cli, tmp_path):
+    write_config(tmp_path / "bert", "bert")
+    program = analysis_of_run(cli, "bert", "--pp", "2", "--batch", "4", "--microbatches", "4", "--no-advice").main
+    ops, intervals = program.ops, program.intervals
+    attention_row = ops.index[ops["op"].str.contains("attention")][0]
+    third_run = intervals.query(f"row == {attention_row} and microbatch == 2 and lane == 'tensor'").iloc[0]
+
+    caption = draw_timeline(program, third_run["start_ns"], third_run["end_ns"], 120, 24)[0].plain
+
+    assert caption.endswith(ops.loc[attention_row, "module"])

@@ -20,14 +20,14 @@ _GAP = "   "
 
 def breakdown_sections(program: ProgramTables, width: int, *, textured: bool) -> list[Group]:
     sections = [_bar_section(bar, width, textured=textured) for bar in wording.breakdowns(program)]
-    if program.stages:
-        sections.append(_stages_section(program, width))
     lines = []
     activities = wording.activity_shares(program)
     if activities:
         lines += _flowed((Text(f"{name} {share}") for name, share in activities), width)
     lines.append(Text(f"Busy on the device, with overlap: {describe_busy(program)}", "dim"))
     sections.append(section("Time by activity" if activities else "Lanes", *lines))
+    if program.stages:
+        sections.append(_stages_section(program, width))
     return sections
 
 

@@ -60,7 +60,7 @@ def render_summary(analysis: Analysis, program: ProgramTables, width: int, *, te
     parts: list[RenderableType] = []
     if manifest.generation and program is analysis.main:
         parts.append(render_generation(manifest.generation, record.hardware))
-    parts += _heading(program)
+    parts += _heading(program, width)
     parts.append(figure_grid(summary_wording.figure_rows(program)))
     if record.precision:
         parts.append(_precision_section(record.precision, program))
@@ -74,12 +74,14 @@ def render_summary(analysis: Analysis, program: ProgramTables, width: int, *, te
     return Group(*parts)
 
 
-def _heading(program: ProgramTables) -> list[Text]:
-    origin = f"  ({labels.describe_origin(program.origin)})"
+def _heading(program: ProgramTables, width: int) -> list[Text]:
+    verdict = summary_wording.verdict(program)
+    origin = f"({labels.describe_origin(program.origin)})"
+    gap = "  " if len(f"{verdict}  {origin}") <= width else "\n"
     lines = [
         Text.assemble(plain(program.record.name, "bold"), " on ", plain(describe_hardware(program.record))),
         Text(describe_workload(program), "dim"),
-        Text.assemble("\n", (summary_wording.verdict(program), "bold"), (origin, "dim")),
+        Text.assemble("\n", (verdict, "bold"), gap, (origin, "dim")),
     ]
     bounds = summary_wording.describe_bounds(program)
     if bounds:

@@ -48,7 +48,8 @@ def operator_cell(group: Mapping[str, Any]) -> Cell:
 
 
 def bound_cell(bound: str) -> Cell:
-    return Cell(bound, Text(bound, BOUND_COLOURS.get(bound, "yellow")))
+    shown = "comms" if bound == "communication" else bound
+    return Cell(bound, Text(shown, BOUND_COLOURS.get(bound, "yellow")))
 
 
 def roofline_cells(group: Mapping[str, Any]) -> dict[str, Cell]:

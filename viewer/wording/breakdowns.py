@@ -47,7 +47,7 @@ def breakdowns(program: ProgramTables) -> list[Breakdown]:
         for part in bound_times(program)
     ]
     bars = [Breakdown("Time by bound", f"each operator against its ridge; {device}", bounds)]
-    if program.ops.loc[program.ops["op"] != OVERHEAD_ROW, "limiter"].notna().any():
+    if program.ops.loc[program.ops["op"] != OVERHEAD_ROW, "limiter"].notna().all():
         limiters = _segments(limiter_times(program), labels.LIMITER_COLOURS)
         bars.append(Breakdown("Time by limiter", f"the hardware that was waited for; {whole}", limiters))
     step_parts = _segments(step_part_times(program), labels.LIMITER_COLOURS | labels.STEP_PART_COLOURS)

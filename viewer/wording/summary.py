@@ -1,5 +1,6 @@
 """A program's headline and its main figures, in words."""
 
+from neuronscope.profiler.analysis.activities import Activity
 from neuronscope.profiler.analysis.causes import bound_times, busiest_lane, limiter_times, unclassified_share
 from neuronscope.profiler.analysis.program import ProgramTables
 from neuronscope.traces.schema import ProgramRecord
@@ -38,7 +39,10 @@ def verdict(program: ProgramTables) -> str:
 
 
 def describe_bounds(program: ProgramTables) -> str | None:
-    """Say how much of the device's time is memory-bound and compute-bound, the larger first, if either is known."""
+    """Say how much of the device's time is memory-bound and compute-bound, if either is known.
+
+    A pipeline's idle time is added, unless the headline already gives it.
+    """
     parts = [part for part in bound_times(program) if part.name in ("memory", "compute")]
     if not parts:
         return None
@@ -46,6 +50,9 @@ def describe_bounds(program: ProgramTables) -> str | None:
     sentence = f"{format_share(first.share)} of the device's time is {BOUND_NAMES[first.name]}"
     for other in others:
         sentence += f", and {format_share(other.share)} is {BOUND_NAMES[other.name]}"
+    bubble_share = program.activity_share(Activity.BUBBLES) if program.stages else 0
+    if bubble_share and program.largest_activity is not Activity.BUBBLES:
+        sentence += f". The stages idle for {format_share(bubble_share)} of the latency"
     return f"{sentence}."
 
 

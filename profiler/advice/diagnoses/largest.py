@@ -6,7 +6,6 @@ from neuronscope.profiler.advice.subject import Change, Diagnosis, Subject, laye
 from neuronscope.profiler.analysis.activities import Activity
 from neuronscope.traces.units import format_number, format_share
 
-_EFFICIENT_SHARE_OF_PEAK = 0.6
 _TITLES_AND_REMEDIES = {
     Activity.MATMUL: (
         "Do less arithmetic, or do it on a faster device",
@@ -119,8 +118,7 @@ def _explain(subject: Subject, activity: Activity, group: Any) -> list[str]:
         ]
     peak_flops_per_s = subject.tables.record.hardware.peak_flops_per_s["tensor"][group["engine_dtype"]]
     share_of_peak = group["tensor_flops"] / group["time_s"] / peak_flops_per_s
-    verdict = ", so tuning has little left to gain" if share_of_peak >= _EFFICIENT_SHARE_OF_PEAK else ""
-    return [f"It runs at {format_share(share_of_peak)} of the Tensor engine's peak{verdict}."]
+    return [f"It runs at {format_share(share_of_peak)} of the Tensor engine's peak."]
 
 
 def _narrower_type(subject: Subject, activity: Activity, group: Any) -> Change | None:

@@ -69,9 +69,13 @@ def _lane_lines(name: str, colour: str, busy_shares: NDArray[np.float64], height
 
 
 def _describe_kernel_at(program: ProgramTables, time_ns: float) -> Text:
-    ops = program.ops[program.ops["op"] != OVERHEAD_ROW]
-    is_running = (ops["start_ns"] <= time_ns) & (time_ns < ops["start_ns"] + ops["duration_ns"])
-    running = records_of(ops[is_running])
+    # A row's own span covers all its microbatches, so each run of a kernel is found from its intervals.
+    ops = program.ops
+    own = program.intervals[program.intervals["activity"] != "prefetch weights"]
+    runs = own.groupby([own["row"].map(ops["kernel"]).rename("kernel"), "microbatch"], dropna=False)
+    is_running = (runs["start_ns"].min() <= time_ns) & (time_ns < runs["end_ns"].max())
+    kernels = is_running[is_running].index.get_level_values("kernel")
+    running = records_of(ops[ops["kernel"].isin(kernels) & (ops["op"] != OVERHEAD_ROW)])
     if not running:
         return Text("At ▲: no kernel", "dim")
     names = ", ".join(dict.fromkeys(short_op(op["op"]) for op in running))
