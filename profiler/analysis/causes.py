@@ -20,13 +20,6 @@ class Part(NamedTuple):
     share: float
 
 
-class CauseTime(NamedTuple):
-    cause: str
-    time_s: float
-    share: float
-    """The share is taken of the program's whole time."""
-
-
 class BusyLane(NamedTuple):
     lane: str
     share: float
@@ -41,15 +34,6 @@ class TypeTime(NamedTuple):
     """The share is taken of the device's time."""
     by_cause_s: dict[str, float]
     """Causes without time are left out."""
-
-
-def cause_times(program: ProgramTables) -> list[CauseTime]:
-    """Return each cause that has any time."""
-    return [
-        CauseTime(cause, time_s, program.share_of_whole(time_s))
-        for cause, time_s in program.summary.time_by_cause_s.items()
-        if time_s
-    ]
 
 
 def bound_times(program: ProgramTables) -> list[Part]:

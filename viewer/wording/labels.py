@@ -43,11 +43,6 @@ STEP_PART_COLOURS = {
     "collective": LIMITER_COLOURS["link"],
     "overhead": LIMITER_COLOURS["overhead"],
 }
-BOUND_LEGEND = "The bound is the roofline's verdict: an operator's FLOP/byte against its engine's ridge."
-LIMITER_LEGEND = "The limiter is the hardware that the time was spent waiting for."
-CAUSE_COLOURS = {
-    cause: BOUND_COLOURS[cause] for cause in ("compute", "memory", "communication", "overhead", "unclassified")
-}
 # These are listed from the bottom of a stack up. None is a bound's colour, and neighbours differ in lightness too.
 MEMORY_COLOURS = {
     "weights": "#5d6b98",
@@ -70,12 +65,6 @@ LANE_NAMES = {
     "dma": "DMA",
     "link": "Link",
     "host": "Host",
-}
-LANE_CAUSES = dict.fromkeys(LANE_NAMES, "compute") | {
-    "kernels": "unclassified",
-    "dma": "memory",
-    "link": "communication",
-    "host": "overhead",
 }
 
 
