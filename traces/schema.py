@@ -193,6 +193,9 @@ class Generation(Struct, frozen=True, kw_only=True):
     greedy_tpot_s: float | None
     by_guesses: tuple[GuessCount, ...]
     notes: tuple[Note, ...]
+    model: str | None = None
+    draft: str | None = None
+    """A trace of format 1 names neither model."""
 
     @property
     def speed_up(self) -> float | None:

@@ -95,12 +95,7 @@ class _TreeNode:
     label: str
     group: int = NO_GROUP
     copies: set[str] = field(default_factory=set)
-    time_by_cause_ns: Counter[str] = field(default_factory=Counter)
     time_by_bound_ns: Counter[str] = field(default_factory=Counter)
-
-    def add(self, cause: str, bound: str, time_ns: int) -> None:
-        self.time_by_cause_ns[cause] += time_ns
-        self.time_by_bound_ns[bound] += time_ns
 
     def as_row(self) -> dict[str, object]:
         return {
@@ -108,8 +103,7 @@ class _TreeNode:
             "label": self.label,
             "group": self.group,
             "copies": max(len(self.copies), 1),
-            "time_ns": self.time_by_cause_ns.total(),
-            "cause": self.time_by_cause_ns.most_common(1)[0][0],
+            "time_ns": self.time_by_bound_ns.total(),
             "bound": self.time_by_bound_ns.most_common(1)[0][0],
         }
 
@@ -140,8 +134,8 @@ def time_by_type(ops: pd.DataFrame, limit: int) -> list[TypeTime]:
 def module_tree(ops: pd.DataFrame) -> pd.DataFrame:
     """Return the tree of modules, with a row for each node. Parents come before their children.
 
-    Node 0 is the whole program, and the leaves are groups of like operators. A node's `cause` and `bound` are those
-    with most of its time.
+    Node 0 is the whole program, and the leaves are groups of like operators. A node's `bound` is the one with most
+    of its time.
     """
     nodes = [_TreeNode(parent=-1, label="")]
     numbers: dict[tuple[int, str | int], int] = {}
@@ -153,14 +147,14 @@ def module_tree(ops: pd.DataFrame) -> pd.DataFrame:
             nodes.append(_TreeNode(parent, label, group))
         return numbers[key]
 
-    keys = ["folded", "module", "op", "group", "cause", bound_or_limiter(ops)]
-    for (folded, module, op, group, cause, bound), time_ns in ops.groupby(keys, sort=False)["time_ns"].sum().items():
+    keys = ["folded", "module", "op", "group", bound_or_limiter(ops)]
+    for (folded, module, op, group, bound), time_ns in ops.groupby(keys, sort=False)["time_ns"].sum().items():
         number = 0
-        nodes[number].add(cause, bound, time_ns)
+        nodes[number].time_by_bound_ns[bound] += time_ns
         for level in _levels(folded, module):
             number = find_or_add(number, level.label)
             nodes[number].copies.add(level.copy)
-            nodes[number].add(cause, bound, time_ns)
+            nodes[number].time_by_bound_ns[bound] += time_ns
         leaf = find_or_add(number, op, group)
-        nodes[leaf].add(cause, bound, time_ns)
+        nodes[leaf].time_by_bound_ns[bound] += time_ns
     return pd.DataFrame([node.as_row() for node in nodes])

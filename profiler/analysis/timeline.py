@@ -39,11 +39,13 @@ def step_parts_by_stage(program: ProgramTables, limit: int) -> dict[int, pd.Data
 
 
 def first_runs(program: ProgramTables) -> pd.DataFrame:
-    """Return the `start_ns` and `end_ns` of the first run of each kernel. It runs again for each microbatch."""
+    """Return the `start_ns` and `end_ns` of each kernel's first run, and its `runs`: one for each microbatch."""
     own = program.intervals[program.intervals["activity"] != "prefetch weights"]
     own = own.assign(kernel=own["row"].map(program.ops["kernel"]))
-    first = own[own["microbatch"] == own.groupby("kernel")["microbatch"].transform("min")]
-    return first.groupby("kernel").agg(start_ns=("start_ns", "min"), end_ns=("end_ns", "max"))
+    microbatches = own.groupby("kernel")["microbatch"]
+    first = own[own["microbatch"] == microbatches.transform("min")]
+    spans = first.groupby("kernel").agg(start_ns=("start_ns", "min"), end_ns=("end_ns", "max"))
+    return spans.assign(runs=microbatches.nunique())
 
 
 def _merge_neighbours(intervals: pd.DataFrame, run_length: int) -> pd.DataFrame:

@@ -39,6 +39,8 @@ def summarize(
 
     return Generation(
         method=plan.method,
+        model=loaded.names[0],
+        draft=loaded.names[1] if drafts else None,
         prompt_tokens=prompt_length,
         new_tokens=len(new_tokens),
         token_ids=None if loaded.why_shape_only else tuple(new_tokens),

@@ -86,6 +86,7 @@ def _ops(program: ProgramTables, listing: Listing) -> dict[str, Any]:
         "fusion": [describe_fusion(row) for row in rows],
         "arithmetic": [_arithmetic(program, row, by_lane_s) for row, by_lane_s in zip(rows, busy_s, strict=True)],
         "own_time": [describe_own_time(row, by_lane_s) for row, by_lane_s in zip(rows, busy_s, strict=True)],
+        "runs": [run["runs"] for run in runs],
         "first_start_ns": [run["start_ns"] for run in runs],
         "first_end_ns": [run["end_ns"] for run in runs],
         "share": [_share(program, row["time_s"]) for row in rows],

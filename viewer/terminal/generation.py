@@ -11,7 +11,7 @@ from neuronscope.viewer.wording import generation as generation_wording
 
 def render_generation(generation: Generation, hardware: Hardware) -> Group:
     """Render a generation. It ends with a line that introduces the main program's summary."""
-    title = Text(generation_wording.describe_method(generation), "bold") + plain(f" on {hardware.instance}")
+    title = plain(generation_wording.describe_method(generation), "bold") + plain(f" on {hardware.instance}")
     parts: list[RenderableType] = [title]
     if generation.text is not None:
         parts.append(Text())

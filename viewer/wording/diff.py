@@ -11,6 +11,7 @@ from neuronscope.traces.units import (
     format_usd,
     plural,
 )
+from neuronscope.viewer.wording.breakdowns import Breakdown, breakdowns
 from neuronscope.viewer.wording.figures import ComparedFigure, Formatter, compared_figure
 from neuronscope.viewer.wording.labels import LANE_NAMES
 
@@ -82,6 +83,13 @@ def explain_total(diff: Diff) -> str | None:
         if (diff.ops["op"] == name).any():
             sentences.append(f"{name} {meaning}.")
     return " ".join(sentences)
+
+
+def paired_breakdowns(diff: Diff) -> list[tuple[str, Breakdown]]:
+    """Return the bars of both sides with their side's name, so that bars of one kind lie together."""
+    bars = [("Before", bar) for bar in breakdowns(diff.before)] + [("After", bar) for bar in breakdowns(diff.after)]
+    titles = [bar.title for _, bar in bars]
+    return sorted(bars, key=lambda item: titles.index(item[1].title))
 
 
 def figure_rows(diff: Diff) -> list[ComparedFigure]:

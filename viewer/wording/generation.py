@@ -33,7 +33,12 @@ class GuessRow(NamedTuple):
 
 def describe_method(generation: Generation) -> str:
     tokens = f"{plural(generation.new_tokens, 'token')} after a prompt of {generation.prompt_tokens:,}"
-    return f"{_METHODS[generation.method]} decoding of {tokens}"
+    sentence = f"{_METHODS[generation.method]} decoding of {tokens}"
+    if generation.model:
+        sentence += f", by {generation.model}"
+    if generation.draft:
+        sentence += f", with the draft {generation.draft}"
+    return sentence
 
 
 def verdict(generation: Generation) -> str:

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 import torch
 import transformers
@@ -54,6 +56,19 @@ def test_a_perfect_draft_settles_all_its_guesses_and_one_more(generate, tmp_path
     assert result["target_passes"] == 1 + 12 // 4
     assert result["draft_passes"] == 1 + 3 + 4 + 4  # From the second round on, it first reads its own last guess.
     assert result["speed_up"] < 1  # The draft is as slow as the target.
+
+
+def test_the_summary_names_both_models_and_the_best_number_of_guesses(cli, tmp_path):
+    large = write_config(tmp_path / "large", "llama", hidden_size=4096, intermediate_size=8192)
+    small = write_config(tmp_path / "small", "llama")
+    options = "--speculation-length", 1, "--acceptance", "100%", "--seq", 8, "--max-new-tokens", 3, "--no-advice"
+
+    text = " ".join(cli("generate", large, "--draft", small, *options, "--html", "g.html").out.split())
+
+    # Every guess holds and costs little, so the longest speculation that is compared wins.
+    for view in text, Path("g.html").read_text():
+        assert "large, with the draft " in view
+        assert "use --speculation-length 8" in view
 
 
 def test_the_figures_are_those_of_the_trace(cli, tmp_path):

@@ -281,6 +281,7 @@ def test_the_timeline_zooms_to_one_run_of_one_layer_until_it_is_reset(open_page,
     page.click("#zoom")
     zoomed = time_range(page)
 
+    assert "4 with these shapes" in page.inner_text("#detail")
     assert zoomed[1] - zoomed[0] < whole[1] / 10
     assert 0 < page.evaluate(lit_points) < lit_for_all_layers / 10
     page.click("#theme")

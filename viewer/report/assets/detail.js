@@ -19,6 +19,7 @@ views.push({
       ["Kernel", op.fusion ? "" : fusionOf(op)],
       ["Type", op.dtype],
       ["Shapes", op.shapes],
+      ["Runs", op.runs > 1 && `${op.runs} with these shapes; every figure covers them all`],
       ["Source", op.source],
     ];
     const known = facts.filter(([, value]) => value);

@@ -104,7 +104,9 @@ const timeline = {
     const margin = Math.max(op.first_end_ns - op.first_start_ns, 1000) * 1.5;
     const range = [Math.max(0, op.first_start_ns - margin), Math.min(state.program.device_ns, op.first_end_ns + margin)];
     Plotly.relayout(this.chart, { "xaxis.range": range.map((time) => time / this.ns) });
-    $("#timeline").scrollIntoView();
+    // On a phone, the heading and the detail panel would leave no room for the chart.
+    (isNarrow() ? this.chart.parentElement : $("#timeline")).scrollIntoView();
+    if (isNarrow()) scrollBy(0, -24);
   },
 };
 views.push(timeline);
