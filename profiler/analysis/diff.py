@@ -99,6 +99,12 @@ class Diff:
         return self.after.record.unit if self.after.record.unit == self.before.record.unit else None
 
     @property
+    def mixes_price_kinds(self) -> bool:
+        """One side's cost rests on a Capacity Block price, and the other's on an on-demand one."""
+        kinds = {side.record.hardware.price_kind for side in (self.before, self.after)}
+        return len(kinds - {None}) > 1
+
+    @property
     def figures(self) -> dict[str, Comparison]:
         """These are the headline figures that both kinds of side can have, by their names in `Summary`."""
         before, after = self.before.summary, self.after.summary

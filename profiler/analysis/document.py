@@ -12,7 +12,7 @@ from neuronscope.profiler.analysis.program import ProgramTables
 from neuronscope.profiler.analysis.records import records_of
 from neuronscope.traces.debugging import Debugging
 from neuronscope.traces.notes import encode_note
-from neuronscope.traces.schema import Generation, Manifest
+from neuronscope.traces.schema import Generation, Hardware, Manifest
 
 JSON_FORMAT = 1
 
@@ -26,6 +26,7 @@ def run_document(
         "format": JSON_FORMAT,
         "origin": manifest.origin,
         "instance": record.hardware.instance,
+        **price_keys(record.hardware),
         "summary": asdict(main.summary),
         "programs": [_program_entry(program) for program in programs],
         "ops": records_of(ops),
@@ -42,6 +43,11 @@ def run_document(
     if manifest.debugging:
         document |= _debugging_section(manifest.debugging, main)
     return document
+
+
+def price_keys(hardware: Hardware) -> dict[str, Any]:
+    """Return the price that a document's costs rest on."""
+    return {"usd_per_hour": hardware.usd_per_hour, "price_date": hardware.price_date, "price_kind": hardware.price_kind}
 
 
 def _program_entry(program: ProgramTables) -> dict[str, Any]:

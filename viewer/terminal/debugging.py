@@ -90,5 +90,6 @@ def _unsupported_grid(program: ProgramTables) -> Table:
     for row in records_of(program.support.unsupported):
         name = f"{row['op']} ×{row['count']}" if row["count"] > 1 else row["op"]
         where = " in ".join(part for part in (row["source"], row["module"]) if part)
-        grid.add_row(plain(name), plain(row["reason"]), plain(where), plain(format_seconds(row["time_s"])))
+        reason = debug_wording.describe_refusal(row["reason"], row["code"])
+        grid.add_row(plain(name), plain(reason), plain(where), plain(format_seconds(row["time_s"])))
     return grid

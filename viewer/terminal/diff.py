@@ -47,7 +47,11 @@ def print_diff(console: Console, diff: Diff, names: tuple[str, str]) -> None:
         if not changed.empty:
             console.print(_operators_section(title, changed, console.width))
 
-    for remark in diff_wording.explain_total(diff), diff_wording.explain_matching(diff):
+    for remark in (
+        diff_wording.explain_total(diff),
+        diff_wording.explain_matching(diff),
+        diff_wording.explain_prices(diff),
+    ):
         if remark:
             console.print(Text(f"\n{remark}"))
     if diff.unmodelled_ops:

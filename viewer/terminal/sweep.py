@@ -6,7 +6,7 @@ from rich.text import Text
 
 from neuronscope.profiler.analysis.sweep import best_row, refused_rows
 from neuronscope.profiler.sweep.rows import Sweep, SweepRow
-from neuronscope.traces.units import format_number, format_seconds, format_usd, plural
+from neuronscope.traces.units import format_number, format_seconds, plural
 from neuronscope.viewer.terminal.blocks import bullets, make_table, number_column, plain, section
 from neuronscope.viewer.wording import sweep as sweep_wording
 from neuronscope.viewer.wording.labels import BOUND_COLOURS
@@ -50,7 +50,7 @@ def _ranking_section(title: str, rows: list[SweepRow], names: SetupNames) -> Gro
             str(row.options["dp"]),
             format_seconds(row.latency_s),
             format_number(row.throughput_per_s),
-            Text(format_usd(row.usd_per_million), "dim" if row.usd_per_million is None else "bold"),
+            Text(sweep_wording.describe_cost(row), "dim" if row.usd_per_million is None else "bold"),
             Text(row.bound, BOUND_COLOURS[row.bound]) if row.bound else Text("-", "dim"),
         )
     return _shortened_section(title, table, len(rows))

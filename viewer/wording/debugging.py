@@ -149,6 +149,10 @@ def _describe_error(error: OutputError | None, found: Debugging) -> str:
     return size
 
 
+def describe_refusal(reason: str, code: str | None) -> str:
+    return f"{reason} ({code})" if code else reason
+
+
 def describe_support(program: ProgramTables) -> str:
     support = program.support
     operators = plural(support.total, "operator")

@@ -14,6 +14,7 @@ from neuronscope.traces.units import (
 from neuronscope.viewer.wording.breakdowns import Breakdown, breakdowns
 from neuronscope.viewer.wording.figures import ComparedFigure, Formatter, compared_figure
 from neuronscope.viewer.wording.labels import LANE_NAMES
+from neuronscope.viewer.wording.prices import NOT_COMPARABLE, describe_price
 
 # An emulated cause is a kind of limiter, and must not be taken for the bound of the same name.
 _EMULATED_CAUSES = {"compute": "the engines' time", "memory": "waiting for DMA"}
@@ -90,6 +91,18 @@ def paired_breakdowns(diff: Diff) -> list[tuple[str, Breakdown]]:
     bars = [("Before", bar) for bar in breakdowns(diff.before)] + [("After", bar) for bar in breakdowns(diff.after)]
     titles = [bar.title for _, bar in bars]
     return sorted(bars, key=lambda item: titles.index(item[1].title))
+
+
+def explain_prices(diff: Diff) -> str | None:
+    """Say what the costs rest on, if any are shown."""
+    sides = diff.before.record.hardware, diff.after.record.hardware
+    rates = dict.fromkeys(
+        f"{side.instance} at {describe_price(side)}" for side in sides if side.usd_per_hour is not None
+    )
+    if diff.has_measurement or not rates:
+        return None
+    sentence = f"Costs are for {', and '.join(rates)}."
+    return f"{sentence} {NOT_COMPARABLE}" if diff.mixes_price_kinds else sentence
 
 
 def figure_rows(diff: Diff) -> list[ComparedFigure]:

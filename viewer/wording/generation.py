@@ -12,6 +12,7 @@ from neuronscope.profiler.analysis.generation import (
 from neuronscope.traces.schema import Generation, GuessCount, Hardware
 from neuronscope.traces.units import format_number, format_seconds, format_share, format_usd, plural
 from neuronscope.viewer.wording.figures import Figure
+from neuronscope.viewer.wording.prices import describe_price
 
 _METHODS = {"greedy": "Greedy", "speculative": "Speculative", "lookahead": "Look-ahead"}
 GUESS_COLUMNS = ("Guesses", "A pass", "Matmul FLOP/byte", "Ridge", "Tokens a pass", "Speed-up")
@@ -75,7 +76,8 @@ def figure_rows(generation: Generation, hardware: Hardware) -> list[Figure]:
 def _describe_cost(generation: Generation, hardware: Hardware) -> str:
     if hardware.usd_per_hour is None:
         return "the instance has no known price"
-    return f"per million new tokens; {format_usd(usd_per_thousand_requests(generation))} for 1,000 such requests"
+    requests = format_usd(usd_per_thousand_requests(generation))
+    return f"per million new tokens, at {describe_price(hardware)}; {requests} for 1,000 such requests"
 
 
 def _describe_passes(generation: Generation) -> str:

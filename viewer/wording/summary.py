@@ -17,6 +17,7 @@ from neuronscope.traces.units import (
 )
 from neuronscope.viewer.wording.figures import Figure
 from neuronscope.viewer.wording.labels import BOUND_NAMES, LANE_NAMES
+from neuronscope.viewer.wording.prices import describe_price
 
 _MEASURED_BOUNDS = BOUND_NAMES | {"overhead": "idle or overhead"}
 _MEASURED_LIMITERS = {lane: f"waiting for {name}" for lane, name in LANE_NAMES.items()} | {
@@ -151,8 +152,7 @@ def cost_figure(program: ProgramTables) -> Figure:
         return Figure("Cost", UNKNOWN)
     if hardware.usd_per_hour is None:
         return Figure("Cost", UNKNOWN, f"{hardware.instance} has no known price")
-    source = f"{hardware.price_date} price" if hardware.price_date else "your price"
-    remark = f"per million {record.unit}, at ${hardware.usd_per_hour:g}/h ({source})"
+    remark = f"per million {record.unit}, at {describe_price(hardware)}"
     return Figure("Cost", format_usd(program.summary.usd_per_million), remark)
 
 

@@ -2,10 +2,13 @@
 
 import pytest
 import torch
+from msgspec.structs import replace
 from torch import nn
 from torch.nn import functional
 
 from helpers import Calls, graph_of, mlp, profiled, tables_of
+from neuronscope.runtime.compiler.training.loss import with_loss
+from neuronscope.runtime.frontends.pytorch.call import capture
 
 TRN1, TRN2, TRN3 = "trn1.2xlarge", "trn2.3xlarge", "trn3.gen1-ultraserver"
 
@@ -120,3 +123,14 @@ def test_inf1_is_not_given_the_newer_compilers_codes():
     tables = tables_for(lambda _, ids: ids.topk(2).values, "inf1.xlarge")
 
     assert (tables.support.share, warnings_of(tables)) == (0, [])
+
+
+def test_training_refuses_the_input_gradient_of_a_strided_and_dilated_convolution():
+    layers = nn.Sequential(*(nn.Conv1d(4, 4, 2, stride=2, dilation=2) for _ in range(2)))
+    graph = capture(layers, (torch.randn(1, 4, 32),), {}, trains=True).graph
+    training = with_loss(replace(graph, workload=replace(graph.workload, phase="train")))
+
+    # The first layer's input needs no gradient.
+    assert list(tables_of(training).support.unsupported[["module", "code"]].itertuples(index=False)) == [
+        ("1", "EVRF010")
+    ]
