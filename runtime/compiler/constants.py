@@ -32,17 +32,22 @@ def _fold(graph: Graph, learned: set[int], unfoldable: set[int]) -> tuple[Graph,
     nodes = []
     read_in_call: set[int] = set()
     still_changing: set[int] = set()
-    for node in graph.nodes:
+
+    def may_write(node: Node) -> bool:
         written = {view.buffer for view in node.written}
         is_new = all(graph.buffers[buffer].kind == "activation" for buffer in written)
-        may_write = is_new and written.isdisjoint(unfoldable) and written.isdisjoint(read_in_call)
-        if may_write and _can_fold(node, buffers) and _is_worth_folding(node, buffers, learned):
+        return is_new and written.isdisjoint(unfoldable) and written.isdisjoint(read_in_call)
+
+    for node in graph.nodes:
+        if _can_fold(node, buffers) and may_write(node) and _is_worth_folding(node, buffers, learned):
             prelude.append(node)
             _make_results_constant(node, buffers)
         else:
             nodes.append(node)
-            read_in_call.update(view.buffer for view in node.operands)
-            still_changing.update(buffer for buffer in written if buffers[buffer].kind != graph.buffers[buffer].kind)
+            read_in_call.update([view.buffer for view in node.operands])
+            for view in node.written:
+                if buffers[view.buffer].kind != graph.buffers[view.buffer].kind:
+                    still_changing.add(view.buffer)
     return replace(graph, buffers=tuple(buffers), prelude=tuple(prelude), nodes=tuple(nodes)), still_changing
 
 
@@ -50,13 +55,16 @@ def _learned_buffers(graph: Graph) -> set[int]:
     """Return the parameters, and every buffer that depends on one."""
     learned = {index for index, buffer in enumerate(graph.buffers) if buffer.is_parameter}
     for node in (*graph.prelude, *graph.nodes):
-        if any(view.buffer in learned for view in node.operands):
-            learned.update(view.buffer for view in node.written)
+        if not learned.isdisjoint([view.buffer for view in node.operands]):
+            learned.update([view.buffer for view in node.written])
     return learned
 
 
 def _can_fold(node: Node, buffers: list[Buffer]) -> bool:
-    if node.host_reason or any(buffers[view.buffer].kind not in FIXED_KINDS for view in node.operands):
+    for view in node.operands:
+        if buffers[view.buffer].kind not in FIXED_KINDS:
+            return False
+    if node.host_reason:
         return False
     # A weight that is being trained changes with each step. A rank's slice of it can be trained in its place.
     return operator_of(node).takes_slice or not any(buffers[view.buffer].is_trainable for view in node.operands)

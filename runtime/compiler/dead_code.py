@@ -21,12 +21,15 @@ def _needed_nodes(graph: Graph, nodes: Sequence[Node], needed: set[int], *, on_d
     for node in reversed(nodes):
         if on_device and node.is_executor_only:
             continue
-        # A write to an input, a cache or the model's state outlives the call.
-        kinds = {graph.buffers[view.buffer].kind for view in node.written}
-        outlives_call = not kinds.isdisjoint(PERSISTENT_KINDS) or (bool(node.mutates) and kinds != {"activation"})
+        is_read = not needed.isdisjoint([view.buffer for view in node.written])
         # Python may have read a shape that depends on values, so the executor checks it even if nothing else needs it.
-        is_guard = node.is_executor_only or ("dynamic" in node.traits and not on_device)
-        if is_guard or outlives_call or any(view.buffer in needed for view in node.written):
+        if is_read or node.is_executor_only or ("dynamic" in node.traits and not on_device) or _outlives(node, graph):
             kept.append(node)
-            needed.update(view.buffer for view in node.operands)
+            needed.update([view.buffer for view in node.operands])
     return tuple(reversed(kept))
+
+
+def _outlives(node: Node, graph: Graph) -> bool:
+    """Whether a node writes to an input, a cache or the model's state, which outlives the call."""
+    kinds = {graph.buffers[view.buffer].kind for view in node.written}
+    return not kinds.isdisjoint(PERSISTENT_KINDS) or (bool(node.mutates) and kinds != {"activation"})

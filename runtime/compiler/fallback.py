@@ -110,7 +110,8 @@ def place_on_host(graph: Graph, core: Target) -> Graph:
     notes = list(_folded_fp8_notes(graph, refusals))
     nodes = []
     for node in graph.nodes:
-        if node.is_executor_only or node.host_reason:
+        # A stand-in is made only of operators that the device runs, whatever its own name.
+        if node.is_executor_only or node.host_reason or "stand-in" in _forward(node).traits:
             reason = None
         elif node.declared and node.declared.engine == "host":
             reason = "declared for the host"

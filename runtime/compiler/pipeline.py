@@ -15,7 +15,7 @@ from neuronscope.runtime.compiler.partition import partition
 from neuronscope.runtime.compiler.program import Program, Stage
 from neuronscope.runtime.compiler.quantize import narrow_caches, quantize_activations, quantize_weights
 from neuronscope.runtime.compiler.shard.rewrite import shard
-from neuronscope.runtime.compiler.spelling.stand_ins import recognise, spell_out
+from neuronscope.runtime.compiler.spelling.stand_ins import Recognised, recognise, spell_out
 from neuronscope.runtime.compiler.target import Target
 from neuronscope.runtime.compiler.training.backward import differentiate
 from neuronscope.runtime.compiler.training.update import with_update
@@ -35,10 +35,13 @@ def compile_graph(graph: Graph, options: Options, core: Target) -> Program:
     graph = _simplify(graph, options)
     flops = _whole_model_flops(graph)
     graph = _apply_options(graph, options, core)
-    graph = place_on_host(graph, core)
-    timed, spellings = recognise(graph) if options.fusion else (graph, {})
-    if _is_training(graph):
+    placed = place_on_host(graph, core)
+    if _is_training(graph):  # A step is placed again as a whole, so that it gets one note of all that falls back.
+        timed, spellings = _recognise(graph, placed, options)
         graph, timed = _training_steps(graph, timed, options, core)
+    else:
+        graph = placed
+        timed, spellings = _recognise(graph, placed, options)
 
     on_device = drop_dead_code(timed, on_device=True)
     kernels = fuse(count_work(on_device.nodes, graph.buffers), graph.buffers, enabled=options.fusion)
@@ -99,6 +102,12 @@ def _whole_model_flops(graph: Graph) -> int:
 def _training_step(graph: Graph, options: Options) -> Graph:
     differentiated = differentiate(graph)
     return with_update(differentiated.graph, differentiated.gradients, options)
+
+
+def _recognise(graph: Graph, placed: Graph, options: Options) -> Recognised:
+    if not options.fusion:
+        return Recognised(graph, {})
+    return recognise(graph, on_host={position for position, node in enumerate(placed.nodes) if node.host_reason})
 
 
 def _training_steps(forward: Graph, timed_forward: Graph, options: Options, core: Target) -> tuple[Graph, Graph]:

@@ -6,7 +6,7 @@ transposes and slices are not operators at all, and an in-place update is simply
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from math import prod
 from typing import Any, Literal
 
@@ -36,14 +36,7 @@ class View(Struct, frozen=True, tag="view", omit_defaults=True, gc=False):
     @property
     def distinct_elements(self) -> int:
         """Count each element once, though broadcast axes and overlapping windows visit some more often."""
-        if 0 in self.shape:
-            return 0
-        count = span = 1
-        for stride, length in sorted(zip(self.strides, self.shape, strict=True)):
-            span += (length - 1) * stride
-            if stride:
-                count = min(count * length, span)
-        return count
+        return _distinct_elements(self.shape, self.strides)
 
     @property
     def span(self) -> int:
@@ -55,8 +48,7 @@ class View(Struct, frozen=True, tag="view", omit_defaults=True, gc=False):
     @property
     def innermost_axis(self) -> int | None:
         """Return the axis whose neighbours lie closest together in memory, or None if no axis has a stride."""
-        strided_axes = [axis for axis, stride in enumerate(self.strides) if stride]
-        return min(strided_axes, key=self.strides.__getitem__, default=None)
+        return _innermost_axis(self.strides)
 
     def permuted(self, order: Sequence[int]) -> "View":
         shape = tuple(self.shape[axis] for axis in order)
@@ -65,6 +57,27 @@ class View(Struct, frozen=True, tag="view", omit_defaults=True, gc=False):
 
     def __str__(self) -> str:
         return f"{self.dtype}{list(self.shape)}"
+
+
+# A model has few layouts, and every pass asks about them, so these two remember their answers.
+
+
+@lru_cache(maxsize=4096)
+def _distinct_elements(shape: Shape, strides: Shape) -> int:
+    if 0 in shape:
+        return 0
+    count = span = 1
+    for stride, length in sorted(zip(strides, shape, strict=True)):
+        span += (length - 1) * stride
+        if stride:
+            count = min(count * length, span)
+    return count
+
+
+@lru_cache(maxsize=4096)
+def _innermost_axis(strides: Shape) -> int | None:
+    strided_axes = [axis for axis, stride in enumerate(strides) if stride]
+    return min(strided_axes, key=strides.__getitem__, default=None)
 
 
 def dense_strides(shape: Shape, like: Shape | None = None) -> Shape:
@@ -97,8 +110,9 @@ class Symbol(Struct, frozen=True, tag="symbol", gc=False):
 Scalar = bool | int | float | str | View | Symbol | None
 Argument = Scalar | tuple[Scalar, ...]
 BufferKind = Literal["parameter", "constant", "state", "input", "cache", "activation"]
-Trait = Literal["pointwise", "random", "executor", "dynamic", "backward", "optimizer", "output"]
-"""A node with the trait `output` is a read by Python, whose operands the device must deliver to the host."""
+Trait = Literal["pointwise", "random", "executor", "dynamic", "backward", "optimizer", "output", "stand-in"]
+"""A node with the trait `output` is a read by Python, whose operands the device must deliver to the host.
+A `stand-in` is timed in place of operators that spell it out, and is never executed."""
 
 FIXED_KINDS = ("parameter", "constant")
 """Buffers of these kinds are known before any call."""

@@ -17,6 +17,7 @@ from neuronscope.runtime.ops.pointwise import varies_along_rows
 from neuronscope.runtime.ops.work import ElementPass
 from neuronscope.traces.settings.dtypes import FLOATS
 
+_FAMILIES = ("elementwise", "movement", "creation")
 _SAMPLE = np.concatenate((np.linspace(-40, 40, 24), np.linspace(-2, 2, 16)))
 _SAVING_THEIR_RESULT = {
     "aten.relu": relu(_SAMPLE),
@@ -25,6 +26,11 @@ _SAVING_THEIR_RESULT = {
     "aten.exp": np.exp(_SAMPLE),
 }
 """Only these need be told from other functions: their gradients need their result, and not their operand."""
+
+
+def possible_function_ends(flow: Flow) -> list[int]:
+    """Return the positions of the operators that could give a function's result."""
+    return [position for position, node in enumerate(flow.nodes) if operator_of(node).family in _FAMILIES]
 
 
 def function_ending_at(flow: Flow, last: int, taken: set[int]) -> tuple[Region, Node] | None:
@@ -42,6 +48,8 @@ def function_ending_at(flow: Flow, last: int, taken: set[int]) -> tuple[Region, 
         return position not in taken and _is_elementwise(node) and node.output.shape == final.output.shape
 
     for region in reversed(list(flow.regions_ending_at(last, may_join, is_coefficient))):
+        if len(region.positions) == 1 and is_affine(final):
+            return None
         views: dict[Value, View] = {}
         coefficients: dict[View, int] = {}
         is_aligned = True
@@ -81,7 +89,7 @@ def _scales_rows_first(flow: Flow, region: Region, row_readers: list[int]) -> bo
 
 def _is_elementwise(node: Node) -> bool:
     entry = operator_of(node)
-    if entry.family not in ("elementwise", "movement", "creation") or not is_plain(node) or len(node.written) > 1:
+    if entry.family not in _FAMILIES or not is_plain(node) or len(node.written) > 1:
         return False
     if entry.family == "elementwise":
         return entry.has_elementwise_gradient
@@ -98,7 +106,7 @@ def _stand_in_name(flow: Flow, region: Region) -> str | None:
     if all(operator_of(node).family != "elementwise" for node in nodes):
         return None
     if all(map(is_affine, nodes)):
-        return "neuronscope.scale_and_shift" if len(nodes) > 1 else None
+        return "neuronscope.scale_and_shift"
     if len(nodes) == 1:
         step = work_of(nodes[0]).steps[0]
         if isinstance(step, ElementPass) and step.kind == "function":

@@ -42,6 +42,16 @@ class _Rows(NamedTuple):
         return prod(self.source.shape[axis] for axis in self.axes)
 
 
+def possible_norm_ends(flow: Flow) -> list[int]:
+    """Return the positions that a statistic of rows reaches through operators with formulas alone."""
+    reached: set[int] = set()
+    for position, node in enumerate(flow.nodes):
+        formula = formula_named(node.op)
+        if formula and (formula.row_axes or any(value.writer in reached for value in flow.values[position])):
+            reached.add(position)
+    return sorted(reached)
+
+
 def norm_ending_at(flow: Flow, last: int, taken: set[int]) -> tuple[Region, Node] | None:
     """Return the norm or softmax whose result the node at `last` gives, and the built-in operator that does it."""
 
@@ -49,7 +59,7 @@ def norm_ending_at(flow: Flow, last: int, taken: set[int]) -> tuple[Region, Node
         node = flow.nodes[position]
         return formula_named(node.op) is not None and position not in taken and is_plain(node)
 
-    if formula_named(flow.nodes[last].op) is None or len(flow.nodes[last].written) != 1:
+    if len(flow.nodes[last].written) != 1:
         return None
     candidates: list[Region] = []
     for region in flow.regions_ending_at(last, may_join, lambda value, _: flow.is_fixed(value)):

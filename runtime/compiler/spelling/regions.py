@@ -114,6 +114,6 @@ class Flow:
 
 
 def is_plain(node: Node) -> bool:
-    """Whether a node runs on the device, at the cost of its own rule, and gives the same result in every call."""
-    is_special = node.host_reason or node.declared or node.is_executor_only or "random" in node.traits
+    """Whether a node runs on the device at the cost of its own rule, and gives the same result in every call."""
+    is_special = node.declared or node.is_executor_only or "random" in node.traits
     return not is_special and bool(node.written) and "out" not in node.arguments and node.output.elements > 0

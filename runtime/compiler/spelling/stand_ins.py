@@ -6,8 +6,8 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from neuronscope.runtime.compiler.fuse import CountedNode, Kernel, count_work
-from neuronscope.runtime.compiler.spelling.functions import function_ending_at, is_affine
-from neuronscope.runtime.compiler.spelling.norms import norm_ending_at
+from neuronscope.runtime.compiler.spelling.functions import function_ending_at, is_affine, possible_function_ends
+from neuronscope.runtime.compiler.spelling.norms import norm_ending_at, possible_norm_ends
 from neuronscope.runtime.compiler.spelling.regions import Flow, Region
 from neuronscope.runtime.ir.graph import Buffer, Graph, Node
 from neuronscope.runtime.ops.work import ElementPass, Step, Work
@@ -22,24 +22,28 @@ class Recognised(NamedTuple):
     spellings: Spellings
 
 
-def recognise(graph: Graph) -> Recognised:
-    """Replace each written-out activation, norm and softmax of a forward graph by one node."""
+def recognise(graph: Graph, on_host: set[int]) -> Recognised:
+    """Replace each written-out activation, norm and softmax of a forward graph by one node.
+
+    The nodes at the positions `on_host` are left as they are.
+    """
     flow = Flow(graph)
-    taken: set[int] = set()
-    stand_ins: dict[int, Node] = {}
+    taken = set(on_host)
+    nodes: list[Node | None] = list(graph.nodes)
     spellings: Spellings = {}
     # Norms go first, because parts of them are functions. Going backwards finds each region from its very end.
-    for find in (norm_ending_at, function_ending_at):
-        for last in reversed(range(len(graph.nodes))):
+    for possible_ends, find in ((possible_norm_ends, norm_ending_at), (possible_function_ends, function_ending_at)):
+        for last in reversed(possible_ends(flow)):
             found = None if last in taken else find(flow, last, taken)
             if found is None:
                 continue
             region, built_in = found
             taken.update(region.positions)
-            stand_ins[last] = _stand_in(flow, region, built_in)
-            spellings[id(stand_ins[last])] = [graph.nodes[position] for position in region.positions]
-    nodes = [stand_ins.get(at, node) for at, node in enumerate(graph.nodes) if at in stand_ins or at not in taken]
-    return Recognised(replace(graph, nodes=tuple(nodes)), spellings)
+            for position in region.positions:
+                nodes[position] = None
+            nodes[last] = _stand_in(flow, region, built_in)
+            spellings[id(nodes[last])] = [graph.nodes[position] for position in region.positions]
+    return Recognised(replace(graph, nodes=tuple(node for node in nodes if node is not None)), spellings)
 
 
 def _stand_in(flow: Flow, region: Region, built_in: Node) -> Node:
@@ -48,6 +52,7 @@ def _stand_in(flow: Flow, region: Region, built_in: Node) -> Node:
     with_gradient = _buffers_with_gradient(flow, region)
     frozen = tuple(at for at, view in enumerate(built_in.operands) if view.buffer not in with_gradient)
     node = replace(built_in, module=last.module, source=last.source, frozen=frozen, unique_share=last.unique_share)
+    node = replace(node, traits=(*node.traits, "stand-in"))
     if last.output.buffer == region.source.buffer:
         return replace(node, mutates=(next(iter(node.arguments)),))
     return replace(node, outputs=(last.output,))

@@ -112,11 +112,15 @@ def layer(function, *, between_matmuls, width=WIDTH):
         return nn.Sequential(nn.Linear(256, width), middle, nn.Linear(width, 256)) if between_matmuls else middle
 
 
+def step_of(model, x):
+    graph = capture(model, (x,), {}, trains=True, shape_only=True).graph
+    return with_loss(replace(graph, workload=Workload("train")))
+
+
 def device_times_s(function):
     block = layer(function, between_matmuls=True)
     forward = graph_of(block, meta(4096, 256), shape_only=True)
-    graph = capture(block, (meta(4096, 256),), {}, trains=True, shape_only=True).graph
-    step = with_loss(replace(graph, workload=Workload("train")))
+    step = step_of(block, meta(4096, 256))
     alone = layer(function, between_matmuls=False).bfloat16()
     runs = {
         "alone": profiled(alone, meta(4096, WIDTH, dtype=torch.bfloat16)),
@@ -202,6 +206,15 @@ def test_the_rows_are_the_models_own_and_say_where_their_arithmetic_went():
     assert (sigmoid["engine"], sigmoid["engine_flops"]) == ("scalar", 128 * 64)
     assert (scale["flops"], scale["engine_flops"], scale["hbm_bytes"]) == (128 * 64, 0, 128 * 64 * 4)
     assert "folded into another instruction" in explain_bound(product, is_measured=False)
+
+
+def test_a_device_that_lacks_the_built_in_still_trains_its_spelling(tmp_path):
+    path = tmp_path / "npu.toml"
+    path.write_text('bandwidth_gb_per_s = 50\nmemory_gib = 4\nunsupported_ops = ["rms_norm"]\n[peak_tflops]\nfp32 = 1')
+    ops = tables_of(step_of(layer(llama, between_matmuls=True), meta(8, 256)), instance=path).ops
+
+    assert "aten.rms_norm_backward" in list(ops["op"])
+    assert ops["host_reason"].isna().all()
 
 
 def test_values_are_those_of_the_models_own_spelling():
