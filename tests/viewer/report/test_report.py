@@ -309,6 +309,7 @@ def test_the_roofline_holds_every_mark_and_a_click_picks_the_one_it_centres(open
 
     assert page.evaluate("state.selected.group === state.program.roofline.points[0].group")
     assert "linear × 12" in page.inner_text("#roofline-tip")
+    assert "more here" in page.inner_text("#roofline-tip")
     assert page.evaluate("roofline.chart.layout.xaxis.range[0]") > -3
     assert "off the scale" in page.inner_text("#roofline-rest")
     area = page.locator("#roofline-chart .nsewdrag").evaluate("(it) => it.getBoundingClientRect().toJSON()")

@@ -105,32 +105,31 @@ const roofline = {
     });
   },
 
-  // Plotly prefers the smallest mark near the pointer. Here it is the one whose centre is nearest for its size.
-  markAt({ clientX, clientY }) {
+  // Return the marks under the pointer. Plotly prefers the smallest; here the first is the most nearly centred for its size.
+  marksAt({ clientX, clientY }) {
     const area = this.chart.querySelector(".nsewdrag").getBoundingClientRect();
-    if (clientX < area.left || clientX > area.right || clientY < area.top || clientY > area.bottom) return null;
+    if (clientX < area.left || clientX > area.right || clientY < area.top || clientY > area.bottom) return [];
     const along = (value, { range: [low, high] }) => (Math.log10(value) - low) / (high - low);
-    let best = null;
-    let leastOffset = Infinity;
+    const found = [];
     for (const mark of this.marks) {
       const x = area.left + area.width * along(mark.x, this.chart.layout.xaxis);
       const y = area.bottom - area.height * along(mark.y, this.chart.layout.yaxis);
       const distance = Math.hypot(clientX - x, clientY - y);
-      const offset = (distance + 1) / mark.radius;
-      if (distance <= mark.radius + 6 && offset < leastOffset) [best, leastOffset] = [mark, offset];
+      if (distance <= mark.radius + 6) found.push({ group: mark.group, offset: (distance + 1) / mark.radius });
     }
-    return best;
+    return found.sort((first, second) => first.offset - second.offset);
   },
 
   hover(event) {
     const tip = $("#roofline-tip");
-    const mark = event.buttons ? null : this.markAt(event);
+    const [mark, ...others] = event.buttons ? [] : this.marksAt(event);
     tip.hidden = !mark;
     this.chart.classList.toggle("pointing", Boolean(mark));
     if (!mark) return;
     const op = slowestOf(mark.group);
     const place = op.intensity === null ? "all on chip" : `${op.intensity_text} FLOP/byte, ridge ${op.ridge_text}`;
     tip.innerHTML = `${groupLabel(mark.group)}<br>${op.bound}-bound: ${place}`;
+    if (others.length) tip.append(element("div", "muted", `${others.length} more here; the table lists them`));
     tip.style.left = `${Math.max(4, Math.min(event.clientX + 14, innerWidth - tip.offsetWidth - 20))}px`;
     tip.style.top = `${event.clientY - tip.offsetHeight - 14}px`;
   },
@@ -151,6 +150,6 @@ views.push(roofline);
 roofline.chart.addEventListener("pointermove", (event) => event.pointerType === "mouse" && roofline.hover(event));
 roofline.chart.addEventListener("pointerleave", () => ($("#roofline-tip").hidden = true));
 roofline.chart.addEventListener("click", (event) => {
-  const mark = roofline.markAt(event);
+  const [mark] = roofline.marksAt(event);
   if (mark) selectGroup(mark.group);
 });

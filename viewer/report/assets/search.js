@@ -2,6 +2,7 @@
 
 // A number matches only a whole number: "4" finds neither 40 nor 64.
 function wordPattern(word) {
+  if (word === "attention") return "(?:attention|attn)"; // Most decoders shorten it in their modules' names.
   const literal = word.replace(/[.*+?^${}()|[\]\\]/g, "\\$&");
   return `${/^\d/.test(word) ? "(?:^|\\D)" : ""}${literal}${/\d$/.test(word) ? "(?!\\d)" : ""}`;
 }
