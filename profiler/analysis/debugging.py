@@ -10,10 +10,7 @@ import pandas as pd
 from neuronscope.traces.debugging import Debugging, Drift, KeepTrial, Site
 from neuronscope.traces.schema import OVERHEAD_ROW
 
-SUPPORT_CAVEAT = (
-    "Support on Neuron follows AWS's table of compiler errors and a few assumptions. It is not the verdict of AWS's "
-    "compiler."
-)
+SUPPORT_CAVEAT = "Neuron's limits follow AWS's error codes and some assumptions, not the verdict of AWS's compiler."
 
 Role = Literal["cause", "symptom", "first inf", "first nan"]
 

@@ -232,6 +232,8 @@ def test_unsupported_operators_are_listed_with_their_lines(cli, model):
     assert (row["op"], row["reason"], Path(row["source"]).name) == ("aten.index", "data-dependent shape", "model.py:13")
     assert found["supported_share"] == 6 / 7
     assert "6 of 7 operators" in text
+    assert row["code"] == "EMOD025"
+    assert "data-dependent shape (EMOD025)" in text
     assert "not the verdict of AWS's compiler" in text
     assert cli("view", "model-masked-debug.nstrace", "--output-format", "json").json()["cause"] == found["cause"]
 
