@@ -138,7 +138,7 @@ def _rows_of(flow: Flow, region: Region) -> _Rows | None:
     if len({(view.offset, view.span, view.distinct_elements) for view in sources}) > 1:
         return None
     elements = sources[0].distinct_elements
-    if flow.nodes[region.positions[-1]].output.elements != elements:
+    if elements < 2 or flow.nodes[region.positions[-1]].output.elements != elements:
         return None
     rows = None
     runs = set()

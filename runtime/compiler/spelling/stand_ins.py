@@ -9,8 +9,9 @@ from neuronscope.runtime.compiler.fuse import CountedNode, Kernel, count_work
 from neuronscope.runtime.compiler.spelling.functions import function_ending_at, is_affine, possible_function_ends
 from neuronscope.runtime.compiler.spelling.norms import norm_ending_at, possible_norm_ends
 from neuronscope.runtime.compiler.spelling.regions import Flow, Region
-from neuronscope.runtime.ir.graph import Buffer, Graph, Node
-from neuronscope.runtime.ops.work import ElementPass, Step, Work
+from neuronscope.runtime.ir.graph import FIXED_KINDS, Buffer, Graph, Node
+from neuronscope.runtime.ops import operator_of
+from neuronscope.runtime.ops.work import ElementPass, Matmul, Step, Work
 
 Spellings = dict[int, list[Node]]
 """This maps the `id` of each stand-in to the model's own nodes."""
@@ -80,11 +81,30 @@ def spell_out(kernels: Sequence[Kernel], spellings: Spellings, buffers: Sequence
     spelled = []
     for kernel in kernels:
         nodes: Kernel = []
-        for counted in kernel:
+        for counted in _with_written_out_bias(kernel, buffers):
             own_nodes = spellings.get(id(counted.node))
             nodes += _share_steps(counted, count_work(own_nodes, buffers)) if own_nodes else [counted]
         spelled.append(nodes)
     return spelled
+
+
+def _with_written_out_bias(kernel: Kernel, buffers: Sequence[Buffer]) -> Kernel:
+    """Count `x @ weight + bias` as a layer that is given its bias, which it adds as the results leave the array."""
+    if len(kernel) < 2:
+        return kernel
+    product, addition = kernel[:2]
+    ends_with_matmul = bool(product.work.steps) and isinstance(product.work.steps[-1], Matmul)
+    entry = operator_of(addition.node)
+    if not ends_with_matmul or entry.family != "elementwise" or not entry.sums_operands:
+        return kernel
+    result = addition.node.output
+    others = [view for view in addition.node.operands if view.buffer != product.node.output.buffer]
+    if len(others) != 1 or buffers[others[0].buffer].kind not in FIXED_KINDS:
+        return kernel
+    if (others[0].distinct_elements,) != result.shape[-1:]:
+        return kernel
+    work = Work((ElementPass("bias", result.elements, result.dtype),))
+    return [product, replace(addition, work=work), *kernel[2:]]
 
 
 def _share_steps(stand_in: CountedNode, members: list[CountedNode]) -> list[CountedNode]:

@@ -198,6 +198,23 @@ def test_a_scale_and_a_bias_for_each_row_are_free_only_before_the_function():
     assert instructions(lambda x, scale, bias: (x * scale).sigmoid() * x) == 2
 
 
+def test_a_bias_that_is_added_by_hand_costs_what_a_layers_own_does():
+    members = {"w": nn.Parameter(meta(WIDTH, 128)), "b": nn.Parameter(meta(WIDTH))}
+    written, built = (
+        profiled(Calls(function, **members), meta(4096, 128), auto_cast="matmult").ops["engine_flops"].sum()
+        for function in (
+            lambda self, x: F.gelu(x @ self.w.T + self.b),
+            lambda self, x: F.gelu(F.linear(x, self.w, self.b)),
+        )
+    )
+
+    assert written == built == 2 * 4096 * 128 * WIDTH + 4096 * WIDTH
+
+
+def test_a_softmax_of_one_number_has_no_rows():
+    assert op_names(profiled(lambda x: x.float().softmax(0), meta(dtype=torch.bfloat16)))[-1] == "aten._softmax"
+
+
 def test_the_rows_are_the_models_own_and_say_where_their_arithmetic_went():
     run = profiled(lambda x: x * torch.sigmoid(1.702 * x), meta(128, 64))
     scale, sigmoid, product = run.ops.iloc[:3].astype(object).where(run.ops.notna(), None).to_dict("records")
