@@ -46,5 +46,5 @@ def estimate(graph: Graph, options: Options) -> tuple[Program, Trace]:
 
 def record_of(program: Program) -> ProgramRecord:
     """Return the times of a program, which is quicker than making its whole trace."""
-    execution = schedule_execution(program, program_work(program), program.device)
-    return program_record(program, execution, set())
+    works = program_work(program)
+    return program_record(program, works, schedule_execution(program, works, program.device), set())

@@ -6,7 +6,7 @@ import math
 import re
 import unicodedata
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import charset_normalizer
@@ -15,12 +15,23 @@ from neuronscope.traces.errors import FileError, InputError
 from neuronscope.traces.units import MIB
 
 REFERENCE = Path(__file__).resolve().parent / "reference"
-REFERENCE_ROWS = REFERENCE / "silicon.csv"
+FITTED_ROWS = (REFERENCE / "silicon.csv", REFERENCE / "few-cores.csv", REFERENCE / "kernels.csv")
 SINGLE_POINTS = REFERENCE / "single_points.csv"
 TRAINING_ROWS = REFERENCE / "training.csv"
-CREDIT = "Measured and published by AWS in aws-neuron/aws-neuron-sdk (commit 81ce03a), CC BY-SA 4.0."
+CREDIT = (
+    "Measured and published by AWS in aws-neuron/aws-neuron-sdk (commit 81ce03a, CC BY-SA 4.0) and "
+    "aws-neuron/neuronx-distributed-inference, and by the authors of zhang677/AccelOpt (both Apache-2.0)."
+)
 MAX_FILE_BYTES = 4 * MIB
 METRICS = ("latency", "interval", "device")
+COUNTERS = {
+    "hbm_mb": "HBM traffic",
+    "core_read_mb": "HBM reads",
+    "core_write_mb": "HBM writes",
+    "vector_ms": "Vector busy time",
+    "scalar_ms": "Scalar busy time",
+}
+"""These optional columns hold what a profiler counted on one core. A megabyte is a million bytes."""
 _ENCODINGS = ("utf_8", "utf_16", "cp1252")
 """Excel writes these for "CSV UTF-8", for "Unicode text", and for plain "CSV" on a Western system."""
 
@@ -36,6 +47,8 @@ class Measurement:
     """These are the arguments of `run` that describe what was measured."""
     metric: str
     measured_ms: float
+    counters: dict[str, float] = field(default_factory=dict)
+    """These are the row's values in the columns of `COUNTERS`."""
 
     @property
     def place(self) -> str:
@@ -118,7 +131,7 @@ def _decimal_mark(path: Path, cells: dict[int, str]) -> str:
     return "."
 
 
-def _milliseconds(cell: str, decimal_mark: str) -> float:
+def _number(cell: str, decimal_mark: str) -> float:
     """Return the number in a cell, or NaN if it holds none."""
     whole, _, fraction = cell.partition(decimal_mark)
     if re.fullmatch(r"\d{1,3}([.,]\d{3})+", whole):
@@ -159,6 +172,17 @@ def _check_row(row: Measurement, record: dict[str, str]) -> None:
         raise InputError(f"{row.place}: the metric is '{record['metric']}'. Choose from: {', '.join(METRICS)}.")
 
 
+def _counters_of(path: Path, line: int, record: dict[str, str], decimal_mark: str) -> dict[str, float]:
+    """Read a row's counters. Its traffic is the sum of its reads and writes, if it has no column of its own."""
+    counters = {name: _number(_bare_number(record[name]), decimal_mark) for name in COUNTERS if record.get(name)}
+    for name, value in counters.items():
+        if not 0 < value < math.inf:
+            raise InputError(f"{path}, line {line}: {name} is '{record[name]}'. Give a positive number, or nothing.")
+    if "core_read_mb" in counters and "core_write_mb" in counters:
+        counters.setdefault("hbm_mb", counters["core_read_mb"] + counters["core_write_mb"])
+    return counters
+
+
 def read_measurements(path: Path) -> list[Measurement]:
     """Read and check every row of a CSV file with the columns args and measured_ms."""
     try:
@@ -177,7 +201,8 @@ def read_measurements(path: Path) -> list[Measurement]:
             family=(record.get("family") or "all").lower(),
             args=record.get("args", ""),
             metric=(record.get("metric") or "latency").lower(),
-            measured_ms=_milliseconds(times[line], decimal_mark),
+            measured_ms=_number(times[line], decimal_mark),
+            counters=_counters_of(path, line, record, decimal_mark),
         )
         _check_row(row, record)
         rows.append(row)

@@ -1,6 +1,7 @@
 """Compile and time the set-up behind each measurement."""
 
 import dataclasses
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,10 +11,11 @@ from typing import Any
 
 from neuronscope.profiler.running.estimate import compile_program
 from neuronscope.profiler.running.graph_loader import GraphLoader
-from neuronscope.profiler.validation.measurements import Measurement
+from neuronscope.profiler.validation.measurements import COUNTERS, Measurement
 from neuronscope.runtime.compiler.program import Program
 from neuronscope.runtime.emulator.execution import Execution, program_work, schedule_execution
-from neuronscope.runtime.emulator.record import program_record
+from neuronscope.runtime.emulator.program_band import program_band
+from neuronscope.runtime.emulator.timing import KernelWork
 from neuronscope.runtime.frontends.models.request import Request
 from neuronscope.runtime.options import parse_options
 from neuronscope.traces.errors import InputError, NeuronscopeError
@@ -30,6 +32,9 @@ class Prediction:
 
     row: Measurement
     predicted_ms: float
+    error_band: float | None
+    counters: dict[str, float]
+    """These are the emulator's values for the columns of `COUNTERS`."""
 
     @property
     def error(self) -> float:
@@ -93,11 +98,32 @@ def programs_for(
         yield index, program
 
 
-def time_ms(program: Program, execution: Execution, metric: str) -> float:
+def time_ms(execution: Execution, metric: str) -> float:
     """Return the emulated time that corresponds to a measurement's metric."""
-    record = program_record(program, execution, set())
-    times_ns = {"latency": record.latency_ns, "interval": record.interval_ns, "device": record.device_ns}
-    return times_ns[metric] / 1e6
+    latency_ns = execution.host_ns + execution.device_ns
+    interval_ns = latency_ns if execution.queued_ns is None else max(execution.queued_ns, execution.host_ns)
+    return {"latency": latency_ns, "interval": interval_ns, "device": execution.device_ns}[metric] / 1e6
+
+
+def _counters(works: list[list[KernelWork]], execution: Execution) -> dict[str, float]:
+    """Return the traffic and the busy times of one core, averaged over the stages."""
+    totals: Counter[str] = Counter()
+    for stage, schedule in enumerate(execution.schedules):
+        for index, (work, slot) in enumerate(zip(works[stage], schedule.slots, strict=True)):
+            repeats = len(execution.starts_of(stage, index))
+            for transfer in work.transfers:
+                totals["core_write_mb" if transfer.is_store else "core_read_mb"] += repeats * transfer.size_bytes
+            for step, (start_ns, end_ns) in zip(work.steps, slot.timing.step_spans_ns, strict=True):
+                totals[f"{step.engine}_ms"] += repeats * (end_ns - start_ns)
+    totals["hbm_mb"] = totals["core_read_mb"] + totals["core_write_mb"]
+    return {name: totals[name] / len(works) / 1e6 for name in COUNTERS}
+
+
+def prediction_of(
+    row: Measurement, program: Program, works: list[list[KernelWork]], execution: Execution
+) -> Prediction:
+    band, _ = program_band(program, works, execution.without_host if row.metric == "device" else execution)
+    return Prediction(row, time_ms(execution, row.metric), band, _counters(works, execution))
 
 
 def predict(
@@ -107,6 +133,7 @@ def predict(
     predictions = {}
     for index, program in programs_for(rows, parse_arguments, progress):
         with _blaming(rows[index]):
-            execution = schedule_execution(program, program_work(program), program.device)
-        predictions[index] = Prediction(rows[index], time_ms(program, execution, rows[index].metric))
+            works = program_work(program)
+            execution = schedule_execution(program, works, program.device)
+        predictions[index] = prediction_of(rows[index], program, works, execution)
     return [predictions[index] for index in range(len(rows))]

@@ -32,7 +32,7 @@ def partition(graph: Graph, whole: Stage, options: Options, core: Target) -> lis
     # Index i of these two arrays describes a boundary just before kernel i.
     sending_ns = np.zeros(len(kernels) + 1)
     for buffer, (first, last) in lifetimes.items():
-        sending_ns[first + 1 : last + 1] += core.send_ns(graph.buffers[buffer].size_bytes, options.tp)
+        sending_ns[first + 1 : last + 1] += core.send_ns(graph.buffers[buffer].size_bytes, options)
     before_ns = np.concatenate(([0], np.cumsum(core.kernel_costs_ns(whole, graph, options))))
 
     parts = []

@@ -20,5 +20,5 @@ class Target(Protocol):
     def kernel_costs_ns(self, stage: Stage, graph: Graph, options: Options) -> list[float]:
         """Estimate the time of each kernel alone, so that the stages of a pipeline can be balanced."""
 
-    def send_ns(self, size_bytes: int, ranks: int) -> float:
-        """Return how long one stage of `ranks` cores takes to send a buffer to the next."""
+    def send_ns(self, size_bytes: int, options: Options) -> float:
+        """Return how long one stage takes to send a buffer to the next."""

@@ -33,17 +33,21 @@ def blame_kernels(schedule: Schedule) -> list[Blame]:
         timing = slot.timing
         blame = blames[index]
         prefetches = prefetches_during[index]
-        own_dma_ns = timing.load_ns - slot.prefetched_ns + timing.store_ns
+        own_dma_ns = timing.load_ns - slot.prefetched_ns + timing.store_ns + timing.stall_ns
+        if timing.held_ns is not None:
+            own_dma_ns = slot.released_ns - slot.start_ns
         other_ns = next_start_ns - slot.start_ns - own_dma_ns
         if waiting_kernel is not None and _prefetching_ns(prefetches, waiting_kernel) == other_ns:
             # DMA never paused, so this kernel answers only for its own transfers.
-            blame.time_ns = own_dma_ns
+            blame.time_ns += own_dma_ns
             blame.is_dma = bool(timing.transfer_ns)
             for prefetch in prefetches:
                 blames[prefetch.for_kernel].time_ns += prefetch.end_ns - prefetch.start_ns
         else:
-            blame.time_ns = slot.end_ns - slot.start_ns
-            blame.is_dma = own_dma_ns >= timing.compute_ns
+            blame.time_ns += slot.released_ns - slot.start_ns
+            if slot.awaited is not None:
+                blames[slot.awaited].time_ns += slot.waiting_ns
+            blame.is_dma = own_dma_ns - timing.stall_ns >= timing.compute_ns
             waits_for_weights = blame.is_dma and slot.prefetched_ns < timing.prefetchable_ns
             waiting_kernel = index if waits_for_weights else None
         next_start_ns = slot.start_ns

@@ -1,6 +1,7 @@
 """Emulate one call of a program: the host's part, and each pipeline stage's schedule."""
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from neuronscope.runtime.compiler.program import Program
 from neuronscope.runtime.emulator.cores.kinds import core_of
@@ -31,6 +32,15 @@ class Execution(Struct, frozen=True, kw_only=True):
     input_copy_ns: int
     output_copy_ns: int
 
+    @property
+    def host_ns(self) -> int:
+        return self.launch_ns + self.input_copy_ns + self.output_copy_ns
+
+    @property
+    def without_host(self) -> "Execution":
+        """This is the device's part alone."""
+        return replace(self, launch_ns=0, input_copy_ns=0, output_copy_ns=0)
+
     def starts_of(self, stage: int, kernel: int) -> list[int]:
         """Return those starts of a stage after which the kernel runs."""
         runs_once = self.looped_kernels is not None and kernel >= self.looped_kernels
@@ -58,7 +68,8 @@ def schedule_execution(program: Program, works: list[list[KernelWork]], device: 
     busy_ns = [schedule.duration_ns * options.microbatches for schedule in schedules]
     if looped_kernels:
         gap_ns = round(device.constants.kernel_gap_us * NS_PER_US)
-        loop_ns = schedules[0].slots[looped_kernels - 1].end_ns + gap_ns
+        last_looped = schedules[0].slots[looped_kernels - 1]
+        loop_ns = last_looped.released_ns + last_looped.waiting_ns + gap_ns
         starts_ns = [[core.start_ns + loop_ns * repeat for repeat in range(options.grad_accum)]]
         busy_ns[0] += loop_ns * (options.grad_accum - 1)
         end_ns = core.start_ns + busy_ns[0]

@@ -80,7 +80,7 @@ def _dma_intervals(work: KernelWork, slot: Slot, first_row: int) -> Iterator[Int
     prefetched_ns = split(slot.prefetched_ns, prefetchable_ns)
 
     next_load_ns = slot.start_ns
-    next_store_ns = slot.end_ns - slot.timing.store_ns
+    next_store_ns = slot.released_ns - slot.timing.store_ns
     for (transfer, whole_ns), done_ns in zip(timed_transfers, prefetched_ns, strict=True):
         duration_ns = whole_ns - done_ns
         if transfer.is_store:

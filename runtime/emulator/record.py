@@ -8,8 +8,9 @@ from neuronscope.runtime.emulator.buffer_rows import buffer_rows
 from neuronscope.runtime.emulator.execution import Execution, program_work, schedule_execution
 from neuronscope.runtime.emulator.interval_rows import interval_tables
 from neuronscope.runtime.emulator.operator_rows import Row, operator_rows, overhead_row
+from neuronscope.runtime.emulator.program_band import program_band
+from neuronscope.runtime.emulator.timing import KernelWork
 from neuronscope.runtime.hardware.device import Device
-from neuronscope.runtime.hardware.error_band import error_band
 from neuronscope.traces.notes import Note
 from neuronscope.traces.schema import Hardware, Manifest, ProgramRecord, Trace, make_table
 from neuronscope.traces.settings.dtypes import SIZE_BYTES
@@ -43,7 +44,7 @@ def emulate(program: Program) -> Trace:
         "executions": make_table("executions", [{"program": 0}]),
     }
     dtypes = {row[column] for row in ops for column in ("dtype", "engine_dtype") if row.get(column)}
-    return Trace(Manifest(programs=(program_record(program, execution, dtypes),)), tables)
+    return Trace(Manifest(programs=(program_record(program, works, execution, dtypes),)), tables)
 
 
 def describe_hardware(device: Device, dtypes: set[str]) -> Hardware:
@@ -73,17 +74,13 @@ def describe_hardware(device: Device, dtypes: set[str]) -> Hardware:
     )
 
 
-def program_record(program: Program, execution: Execution, dtypes: set[str]) -> ProgramRecord:
+def program_record(
+    program: Program, works: list[list[KernelWork]], execution: Execution, dtypes: set[str]
+) -> ProgramRecord:
     """Sum up an execution for the trace's manifest. `dtypes` are the types that its operators compute in."""
     graph = program.graph
     options = program.options
-    band, basis = error_band(program.device, graph.workload, options)
-    if any(node.host_reason or node.declared for node in graph.nodes):
-        band = None
-        basis = "no measured model had custom operators, or operators on the host"
-    if not any(stage.kernels for stage in program.stages):
-        band = None
-        basis = "the program is empty: no operator runs on the device"
+    band, basis = program_band(program, works, execution)
     return ProgramRecord(
         name=graph.name,
         hardware=replace(describe_hardware(program.device, dtypes), memory_bytes=program.memory_capacity_bytes),

@@ -1,7 +1,8 @@
 """Place one core's kernels in time.
 
-Kernels run one after another, as their data dependencies force them to in nearly every network. Within a kernel
-the engines and DMA overlap, and whenever DMA would be idle it fetches the weights of later kernels into free SBUF.
+Kernels run one after another, as their data dependencies force them to in nearly every network, except that a
+collective goes on beside the kernels that do not need it. Within a kernel the engines and DMA overlap, and whenever
+DMA would be idle it fetches the weights of later kernels into free SBUF.
 """
 
 from collections.abc import Sequence
@@ -18,7 +19,7 @@ PREFETCH_WINDOW_KERNELS = 64
 
 
 class Slot(Struct, gc=False):
-    """A kernel's place in the schedule. Its loads begin at its start, and its stores finish at its end."""
+    """A kernel's place in the schedule. Its loads begin at its start, and its stores finish when it frees the core."""
 
     timing: Timing
     start_ns: int = 0
@@ -26,6 +27,11 @@ class Slot(Struct, gc=False):
     end_ns: int = 0
     prefetched_ns: int = 0
     """This much of its loading was done before it started."""
+    released_ns: int = 0
+    """The kernel frees the core at this time. A collective goes on after it."""
+    waiting_ns: int = 0
+    awaited: int | None = None
+    """After that, the core waits for `waiting_ns`, until the collective with the index `awaited` has ended."""
 
 
 class Prefetch(Struct, frozen=True, gc=False):
@@ -65,33 +71,62 @@ def schedule_stage(
         prefetcher = _Prefetcher(slots, _prefetch_room_bytes(works, plan, device.sbuf_bytes, barrier))
 
     gap_ns = round(device.constants.kernel_gap_us * NS_PER_US)
-    now_ns = 0
+    now_ns = 0  # The core is free from this time on.
+    last_collective: int | None = None
     for index, slot in enumerate(slots):
-        timing = slot.timing
-        load_ns = timing.load_ns - slot.prefetched_ns
-        dma_ns = load_ns + timing.store_ns
-        duration_ns = max(dma_ns, timing.compute_ns) if overlap else dma_ns + timing.compute_ns
-        # Where DMA takes longer, compute waits for loads at the start, and stores go on after its end.
-        wait_ns = (duration_ns - timing.compute_ns) * load_ns // dma_ns if dma_ns else 0
-        slot.start_ns = now_ns
-        slot.compute_start_ns = now_ns + wait_ns
-        slot.end_ns = now_ns + duration_ns
-        now_ns = slot.end_ns + gap_ns
-        if prefetcher is None:
-            continue
-
-        # DMA is idle from the end of the kernel's loads to the start of the next kernel, except while it stores.
-        idle_from_ns = slot.start_ns + load_ns
+        _place(slot, now_ns, overlap=overlap)
         if works[index].collective:
-            # A collective moves its data with the same DMA engines.
-            idle_from_ns += int(device.constants.collective_dma_share * (duration_ns - dma_ns))
-        if timing.store_ns:
-            prefetcher.fill(index, idle_from_ns, slot.end_ns - timing.store_ns)
-            idle_from_ns = slot.end_ns
-        prefetcher.fill(index, idle_from_ns, now_ns)
+            last_collective = index
+        slot.released_ns = _released_ns(slot, overlap=overlap)
+
+        # The next kernel may have to wait for a collective: for its result, or for the links to be free.
+        following = works[index + 1] if index + 1 < len(works) else None
+        if following is None or following.collective or index + 1 == barrier:
+            slot.awaited = last_collective
+        elif following.awaits:
+            slot.awaited = index + 1 - following.awaits
+        if slot.awaited is not None:
+            slot.waiting_ns = max(slots[slot.awaited].end_ns - slot.released_ns, 0)
+        now_ns = slot.released_ns + slot.waiting_ns + gap_ns
+
+        if prefetcher:
+            for start_ns, end_ns in _idle_dma_spans_ns(slot, now_ns):
+                prefetcher.fill(index, start_ns, end_ns)
 
     prefetches = prefetcher.prefetches if prefetcher else []
-    return Schedule(slots, prefetches, duration_ns=slots[-1].end_ns if slots else 0)
+    return Schedule(slots, prefetches, duration_ns=max(now_ns - gap_ns, 0))
+
+
+def _place(slot: Slot, start_ns: int, *, overlap: bool) -> None:
+    """Set a kernel's start, the start of its compute, and its end."""
+    timing = slot.timing
+    load_ns = timing.load_ns - slot.prefetched_ns
+    dma_ns = load_ns + timing.store_ns
+    duration_ns = max(dma_ns, timing.compute_ns) + timing.stall_ns if overlap else dma_ns + timing.compute_ns
+    # Where DMA takes longer, compute waits for loads at the start, and stores go on after its end.
+    wait_ns = (duration_ns - timing.compute_ns) * load_ns // dma_ns if dma_ns else 0
+    slot.start_ns = start_ns
+    slot.compute_start_ns = start_ns + wait_ns
+    slot.end_ns = start_ns + duration_ns
+
+
+def _released_ns(slot: Slot, *, overlap: bool) -> int:
+    """Return when a kernel lets the next one start. Only a collective does so before its own end."""
+    timing = slot.timing
+    if timing.held_ns is None or not overlap:
+        return slot.end_ns
+    return slot.start_ns + max(timing.held_ns, timing.load_ns - slot.prefetched_ns + timing.store_ns)
+
+
+def _idle_dma_spans_ns(slot: Slot, next_start_ns: int) -> list[tuple[int, int]]:
+    """Return when DMA is idle between a kernel's start and the next one's: after its loads, and after its stores."""
+    timing = slot.timing
+    if timing.held_ns is not None:
+        return [(slot.released_ns, next_start_ns)]
+    loaded_ns = slot.start_ns + timing.load_ns - slot.prefetched_ns + timing.stall_ns
+    if not timing.store_ns:
+        return [(loaded_ns, next_start_ns)]
+    return [(loaded_ns, slot.end_ns - timing.store_ns), (slot.end_ns, next_start_ns)]
 
 
 def _prefetch_room_bytes(

@@ -4,6 +4,7 @@ from msgspec import Struct
 
 from neuronscope.runtime.emulator.host_fallback import HostFallback
 from neuronscope.runtime.emulator.traffic import Transfer
+from neuronscope.runtime.ir.mesh import CollectiveKind, Group
 
 
 class EngineStep(Struct, frozen=True, gc=False):
@@ -27,12 +28,10 @@ class EngineStep(Struct, frozen=True, gc=False):
 class Collective(Struct, frozen=True, gc=False):
     """An exchange of one buffer among a group of cores."""
 
-    kind: str
+    kind: CollectiveKind
     size_bytes: int
     """The size is that of the whole buffer, and not of one rank's part."""
-    ranks: int
-    cores_apart: int = 1
-    """Each member of the group lies this many cores from the next."""
+    group: Group
 
 
 class KernelWork(Struct, frozen=True, cache_hash=True):
@@ -47,6 +46,8 @@ class KernelWork(Struct, frozen=True, cache_hash=True):
     """The kernel's tiles take this much of SBUF while it runs."""
     collective: Collective | None = None
     fallback: HostFallback | None = None
+    awaits: int | None = None
+    """The kernel is the first to need the collective that comes this many kernels before it."""
 
 
 class Timing(Struct, frozen=True, kw_only=True):
@@ -62,3 +63,7 @@ class Timing(Struct, frozen=True, kw_only=True):
     prefetchable_ns: int = 0
     """This much of `load_ns` could be spent before the kernel starts."""
     prefetchable_bytes: int = 0
+    stall_ns: int = 0
+    """DMA and the engines wait for each other for this long."""
+    held_ns: int | None = None
+    """A collective holds up the core for this long. Other kernels and prefetches may run during the rest of it."""

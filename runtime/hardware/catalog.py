@@ -100,6 +100,7 @@ def find_device(instance: str, lnc: int | None = None) -> Device:
         elements_per_s={engine: ARRAY_SIZE * core[f"{engine}_hz"] * lnc for engine in engines},
         speed_16_bit=core.get("speed_16_bit", {}),
         cast_speed_8_bit=core.get("cast_speed_8_bit", {}),
+        has_transposing_dma=core.get("has_transposing_dma", False),
         fp8_e4m3_largest=core.get("fp8_e4m3_largest"),
         bandwidth_bytes_per_s=core["dma_gb_per_s"] * 1e9 * lnc,
         chip_bandwidth_bytes_per_s=chip["memory_gb_per_s"] * 1e9,

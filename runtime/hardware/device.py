@@ -31,6 +31,8 @@ class Constants(Struct, frozen=True, forbid_unknown_fields=True):
     """Compiled programs reach this share of the published DMA rate."""
     engine_overlap: float = 1.0
     """Of two consecutive steps on different engines, this share of the shorter hides behind the longer."""
+    weight_overlap: float = 1.0
+    """Of loading a kernel's weights and multiplying by them, this share of the shorter hides behind the longer."""
     tile_stall_cycles: float = 0.0
     """Each matmul instruction loses this many cycles to loading its stationary tile and to synchronisation."""
     kernel_gap_us: float = 0.0
@@ -38,9 +40,14 @@ class Constants(Struct, frozen=True, forbid_unknown_fields=True):
     collective_us: float = 0.0
     """Every collective has this fixed cost."""
     collective_dma_share: float = 0.0
-    """A collective holds the DMA engines for this share of its time, during which no weights are prefetched."""
+    """A collective holds the DMA engines for this share of its latency, during which no weights are prefetched."""
     hop_us: float = 0.0
-    """One step from chip to chip has this latency."""
+    """A message takes this long from a chip to its neighbour."""
+    ring_start_us: float = 0.0
+    ring_step_us: float = 0.0
+    """A collective that goes in steps takes this long to start, and this long for each step from chip to chip."""
+    peer_us: float = 0.0
+    """Synchronising with each other chip of a group adds this much to a collective."""
     link_efficiency: float = 1.0
     """A collective sends at this share of a chip's published link bandwidth."""
     host_gflops: float = 50.0
@@ -85,6 +92,7 @@ class Device(Struct, frozen=True, kw_only=True):
     """These kinds of element pass run this many times faster on values of 16 bits or fewer."""
     cast_speed_8_bit: dict[str, float] = {}
     """These engines cast 8-bit values this many times faster than their usual rate."""
+    has_transposing_dma: bool = False
     fp8_e4m3_largest: float | None = None
     bandwidth_bytes_per_s: float
     chip_bandwidth_bytes_per_s: float

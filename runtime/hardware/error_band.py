@@ -1,50 +1,87 @@
-"""How far to trust an estimate, from the errors that calibration found on models that it had left out."""
+"""How far to trust an estimate, from the errors that calibration found on architectures that it had left out."""
 
-from typing import Any
+from collections.abc import Mapping
+
+import msgspec
+from msgspec import Struct
 
 from neuronscope.runtime.hardware.catalog import read_data
 from neuronscope.runtime.hardware.device import Device
-from neuronscope.traces.settings.options import Options
-from neuronscope.traces.settings.workload import Workload
-from neuronscope.traces.units import plural
+from neuronscope.traces.units import format_share, plural
 
-MIN_MODELS = 3
-"""A band is given only if at least this many models were measured."""
-
-
-def _bands_by_phase(device: Device) -> dict[str, dict[str, Any]]:
-    bands: dict[str, dict[str, Any]] = read_data("calibrated.toml").get("bands", {}).get(device.generation, {})
-    return bands
+MIN_ARCHITECTURES = 3
+"""A band is given only if at least this many architectures were measured on a generation of core."""
+WELL_MEASURED_SHARE = 0.15
+"""A kind of work is covered wholly if it took this share of some measurement. Otherwise, up to twice its share is."""
+MAX_UNCOVERED_SHARE = 0.1
+"""With more of its time than this in work that no measurement covers, a result has no band."""
 
 
-def validated_phases(device: Device) -> list[str]:
-    """List the phases for which enough models were measured on the device's generation of core."""
-    return [phase for phase, entry in _bands_by_phase(device).items() if entry["models"] >= MIN_MODELS]
+class KindOfWork(Struct, frozen=True):
+    """What the measurements say about one kind of work."""
+
+    band: float
+    """Four fifths of the measured time of this kind lay in rows whose error was within this."""
+    largest_share: float
+    """The kind took at most this share of any one measurement."""
 
 
-def error_band(device: Device, workload: Workload, options: Options) -> tuple[float | None, str]:
-    """Return the relative error to expect and what it rests on, or else None and the reason that there is none."""
-    phase = workload.phase
-    if device.core_kind == "roofline":
-        return None, "a device file gives a plain roofline, which real hardware does not reach"
-    if phase == "train":
-        return None, "only two training steps were compared with hardware, and both took longer there (see `validate`)"
-    entry = _bands_by_phase(device).get(phase)
-    if entry is None:
-        return None, f"no {phase} measurements on {device.core} stand behind it"
-    if entry["models"] < MIN_MODELS:
-        models = plural(entry["models"], "model")
-        return None, f"only {models} with {phase} measurements on {device.core} stands behind it"
-    for name, degree in (("tp", options.tp), ("pp", options.pp)):
-        low, high = entry[name]
-        if not low <= degree <= high:
-            measured = low if low == high else f"{low} to {high}"
-            return None, f"{phase} on {device.core} was measured at --{name} {measured}, and this is --{name} {degree}"
-    if not (options.fusion and options.overlap) or options.microbatches > 1:
-        return None, "nothing was measured without fusion or overlap, or in microbatches"
-    if options.quantize not in ("none", "int8") or options.kv_dtype:
-        return None, "the only quantization that was measured is int8 weights"
-    if phase == "decode" and workload.seq:
-        return None, "no pass that checks several tokens at once was measured"
-    models = f"{entry['models']} models on {device.core}, each left out of the fit"
-    return entry["band"], f"four in five {phase} measurements fell within it, for {models}"
+class Evidence(Struct, frozen=True, omit_defaults=True):
+    """What was measured on one generation of core."""
+
+    architectures: int = 0
+    rows: int = 0
+    rows_inside: int = 0
+    rows_slower: int = 0
+    """With their architecture left out, this many rows were inside their band, and this many slower than it."""
+    kinds: dict[str, KindOfWork] = {}
+
+
+def evidence_for(device: Device) -> Evidence:
+    return msgspec.convert(read_data("calibrated.toml")["bands"].get(device.generation, {}), Evidence)
+
+
+def is_validated(device: Device) -> bool:
+    return evidence_for(device).architectures >= MIN_ARCHITECTURES
+
+
+def uncovered_shares(shares: Mapping[str, float], kinds: Mapping[str, KindOfWork]) -> dict[str, float]:
+    """Return the shares of a program's time that the measurements do not cover, by kind of work, largest first."""
+    uncovered = {}
+    for kind, share in shares.items():
+        largest_share = kinds[kind].largest_share if kind in kinds else 0
+        if largest_share < WELL_MEASURED_SHARE and share > 2 * largest_share:
+            uncovered[kind] = share - 2 * largest_share
+    return dict(sorted(uncovered.items(), key=lambda item: -item[1]))
+
+
+def mixed_band(shares: Mapping[str, float], kinds: Mapping[str, KindOfWork]) -> float:
+    """Average the kinds' bands by their shares of the time. Time that is not covered may be wrong by all of itself."""
+    uncovered = uncovered_shares(shares, kinds)
+    covered = sum(
+        (share - uncovered.get(kind, 0)) * kinds[kind].band for kind, share in shares.items() if kind in kinds
+    )
+    return covered + sum(uncovered.values())
+
+
+def error_band(device: Device, shares: Mapping[str, float]) -> tuple[float | None, str]:
+    """Return the relative error to expect and what it rests on, or else None and the reason that there is none.
+
+    `shares` divide the program's time among kinds of work.
+    """
+    evidence = evidence_for(device)
+    if not evidence.architectures:
+        return None, f"nothing was measured on {device.core}"
+    if evidence.architectures < MIN_ARCHITECTURES:
+        return None, f"too little was measured on {device.core}: {plural(evidence.architectures, 'architecture')}"
+
+    uncovered = uncovered_shares(shares, evidence.kinds)
+    if sum(uncovered.values()) > MAX_UNCOVERED_SHARE:
+        largest = [f"{kind} ({format_share(shares[kind])} of the time)" for kind in list(uncovered)[:2]]
+        return None, f"measurements do not cover this much of {' or '.join(largest)}"
+    basis = (
+        f"it follows from this program's kinds of work, and {evidence.rows_inside} of {evidence.rows} measurements on "
+        f"{device.core} fell within theirs when their architecture was left out of the fit. Real software was slower "
+        f"in {evidence.rows_slower} of the other {evidence.rows - evidence.rows_inside}"
+    )
+    return round(mixed_band(shares, evidence.kinds), 3), basis

@@ -13,7 +13,7 @@ def collective_work(node: Node) -> Work:
 
 _COLLECTIVE = Operator(family="collective", work=collective_work)
 
-declare("neuronscope.all_reduce", _COLLECTIVE, collective="all_reduce", among="ranks", passes_gradient_on=True)
-declare("neuronscope.all_gather", _COLLECTIVE, collective="all_gather", among="ranks")
-declare("neuronscope.send", _COLLECTIVE, collective="send", among="stages")
-declare("neuronscope.average_gradients", _COLLECTIVE, collective="all_reduce", among="replicas", is_update=True)
+declare("neuronscope.all_reduce", _COLLECTIVE, collective="all_reduce", mesh_axis="tp", passes_gradient_on=True)
+declare("neuronscope.all_gather", _COLLECTIVE, collective="all_gather", mesh_axis="tp")
+declare("neuronscope.send", _COLLECTIVE, collective="send", mesh_axis="pp")
+declare("neuronscope.average_gradients", _COLLECTIVE, collective="all_reduce", mesh_axis="dp", is_update=True)

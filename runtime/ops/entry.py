@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 from msgspec import Struct
 
 from neuronscope.runtime.ir.graph import Node
+from neuronscope.runtime.ir.mesh import CollectiveKind, MeshAxis
 from neuronscope.runtime.ops.axes import AxesRule
 from neuronscope.runtime.ops.signature import Signature
 from neuronscope.runtime.ops.work import Work
@@ -110,10 +111,10 @@ class Operator(Struct, frozen=True, kw_only=True):
     """The result depends on which rank computes it."""
     takes_slice: bool = False
     """It copies a rank's slice of `self`. A slice of a weight is trained as the whole weight would be."""
-    collective: Literal["all_reduce", "all_gather", "send"] | None = None
+    collective: CollectiveKind | None = None
     """This is how a collective moves its data over the links."""
-    among: Literal["ranks", "stages", "replicas"] | None = None
-    """A collective joins the ranks of `--tp`, the stages of `--pp` or the replicas of `--dp`."""
+    mesh_axis: MeshAxis | None = None
+    """A collective joins the cores along this axis of the mesh."""
 
     # Casting, quantizing and folding
     multiplied: tuple[str, ...] = ()

@@ -54,12 +54,12 @@ def _row_norm_work(node: Node, *, statistics_flops: int) -> Work:
     elements, dtype = node["input"].elements, node["input"].dtype
     row = prod(node["normalized_shape"])
     steps = [
-        ElementPass("reduce", elements, dtype, statistics_flops, row=row),
-        ElementPass("scale", elements, dtype, statistics_flops - 1, row=row),
+        ElementPass("reduce", elements, dtype, statistics_flops, row=row, can_split_rows=True),
+        ElementPass("scale", elements, dtype, statistics_flops - 1, row=row, can_split_rows=True),
     ]
     for name in ("weight", "bias"):
         if node.get(name) is not None:
-            steps.append(ElementPass("add", elements, dtype, row=row))
+            steps.append(ElementPass("add", elements, dtype, row=row, can_split_rows=True))
     return Work(tuple(steps), reduced=row)
 
 

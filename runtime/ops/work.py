@@ -52,6 +52,8 @@ class ElementPass(Struct, frozen=True, gc=False):
     flops_each: int = 1
     row: int | None = None
     """Runs of this length must be handled together, as the rows of a softmax are."""
+    can_split_rows: bool = False
+    """A row may be handled in parts, whose sums are joined afterwards, as those of a norm may."""
     rounds: int = 1
     """The pass has this many parts that must follow one another, as a recurrent layer's time steps do."""
 

@@ -10,7 +10,7 @@ from rich.text import Text
 
 from neuronscope.runtime.hardware.catalog import instance_names
 from neuronscope.runtime.hardware.device import Device
-from neuronscope.runtime.hardware.error_band import validated_phases
+from neuronscope.runtime.hardware.error_band import is_validated
 from neuronscope.runtime.options import device_for, parse_options
 from neuronscope.traces.errors import InputError
 from neuronscope.traces.files import write_text
@@ -36,7 +36,7 @@ def _describe(device: Device) -> dict[str, Any]:
         "usd_per_hour": device.usd_per_hour,
         "price_date": device.price_date,
         "price_kind": device.price_kind,
-        "validated": bool(validated_phases(device)),
+        "validated": is_validated(device),
     }
 
 

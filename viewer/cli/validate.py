@@ -30,6 +30,11 @@ def _as_json(item: "Prediction") -> dict[str, Any]:
         "measured_ms": item.row.measured_ms,
         "predicted_ms": item.predicted_ms,
         "error": item.error,
+        "error_band": item.error_band,
+        "counters": {
+            name: {"measured": measured, "predicted": item.counters[name]}
+            for name, measured in item.row.counters.items()
+        },
     }
 
 
@@ -45,13 +50,16 @@ def _as_table(items: Sequence["Prediction"]) -> list[RenderableType]:
     """Tabulate the rows of one family. Options that every row has are given once, above the table."""
     arguments = [re.split(r"\s+(?=--)", item.row.args) for item in items]
     shared = _shared_flags(arguments)
-    table = make_table(Column("Set-up", overflow="fold"), *map(number_column, ("Measured ms", "Predicted ms", "Error")))
+    table = make_table(
+        Column("Set-up", overflow="fold"), *map(number_column, ("Measured ms", "Predicted ms", "Error", "Band"))
+    )
     for item, own in zip(items, arguments, strict=True):
         label = plain(" ".join(part for part in own if part not in shared).removeprefix("models/"))
         if item.row.metric != "latency":
             label.append(f" ({item.row.metric})", "dim")
         error = Text(f"{item.error:+.1%}", "yellow" if abs(item.error) > LARGE_ERROR else "")
-        table.add_row(label, format_number(item.row.measured_ms), format_number(item.predicted_ms), error)
+        band = Text("none" if item.error_band is None else f"±{item.error_band:.0%}", "dim")
+        table.add_row(label, format_number(item.row.measured_ms), format_number(item.predicted_ms), error, band)
     return [plain(f"All with {' '.join(shared)}", "dim"), table] if shared else [table]
 
 
@@ -76,13 +84,14 @@ def validate(
     """Compare emulated times with times measured on real hardware."""
     from neuronscope.profiler.validation.measurements import (
         CREDIT,
-        REFERENCE_ROWS,
+        FITTED_ROWS,
         SINGLE_POINTS,
         TRAINING_ROWS,
         read_measurements,
     )
 
-    rows = read_measurements(file) if file else [*read_measurements(REFERENCE_ROWS), *read_measurements(TRAINING_ROWS)]
+    paths = [file] if file else [*FITTED_ROWS, TRAINING_ROWS]
+    rows = [row for path in paths for row in read_measurements(path)]
     with working() as progress:
         progress("Loading PyTorch")
         from neuronscope.profiler.validation.predict import median_errors, predict

@@ -13,7 +13,7 @@ def varying_buffers(graph: Graph) -> set[int]:
     """Return the buffers that differ between ranks. Every other buffer is the same on all of them."""
     varying: set[int] = set()
     for node in (*graph.prelude, *graph.nodes):
-        if operator_of(node).among == "ranks":  # A collective gives every rank the same result.
+        if operator_of(node).mesh_axis == "tp":  # A collective gives every rank the same result.
             continue
         if needs_rank(node) or any(view.buffer in varying for view in node.operands):
             varying.update(view.buffer for view in node.written)

@@ -5,18 +5,22 @@ A kernel is timed in two steps. `stage_work` counts what it asks of the hardware
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from math import ceil
+
+from msgspec.structs import replace
 
 from neuronscope.runtime.compiler.fuse import Kernel
 from neuronscope.runtime.compiler.memory import TILE_SHARE
 from neuronscope.runtime.compiler.program import Stage
 from neuronscope.runtime.emulator.host_fallback import HostFallback, activity_durations_ns, find_fallbacks
-from neuronscope.runtime.emulator.links import link_ns
+from neuronscope.runtime.emulator.links import link_time
 from neuronscope.runtime.emulator.timing import Collective, EngineStep, KernelWork, Timing
 from neuronscope.runtime.emulator.traffic import kernel_traffic
 from neuronscope.runtime.hardware.device import Device
 from neuronscope.runtime.ir.graph import Graph, Node
+from neuronscope.runtime.ir.mesh import group_along
 from neuronscope.runtime.ops import operator_of
 from neuronscope.traces.schema import HOST_ACTIVITIES
 from neuronscope.traces.settings.options import Options
@@ -58,6 +62,7 @@ class Core(ABC):
     def stage_work(self, stage: Stage, graph: Graph, options: Options) -> list[KernelWork]:
         """Work out what each kernel asks of the engines, DMA, the links and the host."""
         fallbacks = find_fallbacks(stage.kernels, graph)
+        awaited = _awaited_collectives(stage.kernels)
         distinct: dict[KernelWork, KernelWork] = {}
         works = []
         for index, kernel in enumerate(stage.kernels):
@@ -65,6 +70,8 @@ class Core(ABC):
                 work = _host_work(kernel[0].node, fallbacks[index])
             else:
                 work = self._device_work(stage, index, graph, options)
+            if index in awaited:
+                work = replace(work, awaits=awaited[index])
             # Equal kernels share one record, which saves memory and makes looking it up quick.
             works.append(distinct.setdefault(work, work))
         return works
@@ -88,15 +95,21 @@ class Core(ABC):
                 prefetchable_bytes += transfer.prefetchable_bytes
 
         spans_ns = self._step_spans_ns(work)
-        return Timing(
+        compute_ns = spans_ns[-1][1] if spans_ns else 0
+        # The array cannot take in a tile of weights while it is still arriving, so the two overlap only in part.
+        tensor_ns = sum(step.ideal_ns for step in work.steps if step.engine == "tensor")
+        stall_ns = int((1 - self.device.constants.weight_overlap) * min(tensor_ns, prefetchable_ns))
+        timing = Timing(
             step_spans_ns=spans_ns,
-            compute_ns=spans_ns[-1][1] if spans_ns else 0,
+            compute_ns=compute_ns,
             transfer_ns=transfer_ns,
             load_ns=load_ns,
             store_ns=store_ns,
             prefetchable_ns=prefetchable_ns,
             prefetchable_bytes=prefetchable_bytes,
+            stall_ns=stall_ns,
         )
+        return self._time_collective(work.collective, timing) if work.collective else timing
 
     # The compiler calls these two to divide a program into pipeline stages.
 
@@ -113,9 +126,9 @@ class Core(ABC):
             costs_ns.append(max(timing.compute_ns, dma_ns) + gap_ns)
         return costs_ns
 
-    def send_ns(self, size_bytes: int, ranks: int) -> float:
-        """Return how long one stage of `ranks` cores takes to send a buffer to the next."""
-        return link_ns("send", size_bytes, ranks, self.device)
+    def send_ns(self, size_bytes: int, options: Options) -> float:
+        """Return how long one stage takes to send a buffer to the next."""
+        return link_time(Collective("send", size_bytes, group_along("pp", options)), self.device).total_ns
 
     def _device_work(self, stage: Stage, index: int, graph: Graph, options: Options) -> KernelWork:
         kernel = stage.kernels[index]
@@ -132,13 +145,13 @@ class Core(ABC):
         Tiles flow from one step to the next, so a step may start before the previous one has ended. It cannot end
         before that one does, and it must wait until its own engine is free.
         """
-        calibrated_overlap = self.device.constants.engine_overlap
+        constants = self.device.constants
         spans_ns = []
         engine_free_ns: dict[str, int] = {}
         previous_end_ns = previous_duration_ns = 0
         for step in work.steps:
-            duration_ns = self._step_duration_ns(step, work.collective)
-            overlap = calibrated_overlap if step.overlap is None else step.overlap
+            duration_ns = ceil(step.ideal_ns + step.ns_per_stall_cycle * constants.tile_stall_cycles)
+            overlap = constants.engine_overlap if step.overlap is None else step.overlap
             hidden_ns = int(overlap * min(duration_ns, previous_duration_ns))
             start_ns = max(previous_end_ns - hidden_ns, engine_free_ns.get(step.engine, 0))
             end_ns = start_ns + duration_ns
@@ -148,13 +161,13 @@ class Core(ABC):
             previous_duration_ns = duration_ns
         return spans_ns
 
-    def _step_duration_ns(self, step: EngineStep, collective: Collective | None) -> int:
-        device = self.device
-        if collective:
-            return ceil(
-                link_ns(collective.kind, collective.size_bytes, collective.ranks, device, collective.cores_apart)
-            )
-        return ceil(step.ideal_ns + step.ns_per_stall_cycle * device.constants.tile_stall_cycles)
+    def _time_collective(self, collective: Collective, transfers: Timing) -> Timing:
+        """Add the time on the links to that of a collective's transfers."""
+        time = link_time(collective, self.device)
+        total_ns = ceil(time.total_ns)
+        # A collective moves its data with the core's own DMA engines, and keeps them for part of its latency too.
+        held_ns = ceil(time.moving_ns + self.device.constants.collective_dma_share * time.latency_ns)
+        return replace(transfers, step_spans_ns=[(0, total_ns)], compute_ns=total_ns, held_ns=min(held_ns, total_ns))
 
     def _time_fallback(self, fallback: HostFallback) -> Timing:
         """Time an operator on the host, whose activities follow one another with no overlap."""
@@ -179,10 +192,31 @@ def _host_work(node: Node, fallback: HostFallback) -> KernelWork:
 
 
 def _collective_of(node: Node, graph: Graph, options: Options) -> Collective:
-    """Find the group that an operator exchanges data in: the replicas for gradients, and otherwise a layer's ranks."""
-    size_bytes = sum(graph.buffers[view.buffer].size_bytes for view in node.written)
     entry = operator_of(node)
     assert entry.collective is not None
-    if entry.among == "replicas":
-        return Collective(entry.collective, size_bytes, ranks=options.dp, cores_apart=options.tp)
-    return Collective(entry.collective, size_bytes, ranks=options.tp)
+    assert entry.mesh_axis is not None
+    size_bytes = sum(graph.buffers[view.buffer].size_bytes for view in node.written)
+    return Collective(entry.collective, size_bytes, group_along(entry.mesh_axis, options))
+
+
+def _awaited_collectives(kernels: Sequence[Kernel]) -> dict[int, int]:
+    """Map each kernel that is the first to touch a collective's buffers to how far before it that collective comes.
+
+    Collectives finish in order, so waiting for one is waiting for all before it. The host waits for them all.
+    """
+    distances = {}
+    in_flight: dict[int, int] = {}  # This maps a buffer to the latest collective that uses it.
+    for index, kernel in enumerate(kernels):
+        role = kernel[0].work.role
+        if not in_flight and role != "collective":
+            continue
+        buffers = {access.view.buffer for counted in kernel for access in (*counted.reads, *counted.writes)}
+        if role == "collective":
+            in_flight |= dict.fromkeys(buffers, index)
+            continue
+        needed = [collective for buffer, collective in in_flight.items() if buffer in buffers or role == "host"]
+        if needed:
+            latest = max(needed)
+            distances[index] = index - latest
+            in_flight = {buffer: collective for buffer, collective in in_flight.items() if collective > latest}
+    return distances

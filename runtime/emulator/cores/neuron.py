@@ -7,6 +7,7 @@ that a causal mask leaves to be computed.
 from msgspec.structs import replace
 
 from neuronscope.runtime.compiler.fuse import CountedNode, Kernel
+from neuronscope.runtime.compiler.memory import ACTIVATION_SHARE
 from neuronscope.runtime.emulator.cores.base import Core
 from neuronscope.runtime.emulator.cores.neuron_costs import (
     CUSTOM_STEP_CYCLES,
@@ -78,13 +79,23 @@ class NeuronCore(Core):
         # The array needs the inner axis across its partitions. Weights and images lie so already; tokens do not.
         if matmul.rows > 1 and forward_operator_of(node).family != "convolution":
             left_elements = matmul.count * matmul.rows * matmul.inner
-            steps = self._transposing_steps(position, left_elements, matmul.dtype, share)
+            if not self._is_transposed_by_dma(left_elements * SIZE_BYTES[matmul.dtype], node):
+                steps = self._transposing_steps(position, left_elements, matmul.dtype, share)
         cost = matmul_cost(self._padded_to_tile_depth(matmul))
         multiplication = self._tensor_step(position, cost, matmul.flops, matmul.dtype, share)
         if casts:
             # Weights wait for no result, so the next tile is cast while this one is multiplied.
             multiplication = replace(multiplication, overlap=1)
         return [*steps, *casts, multiplication]
+
+    def _is_transposed_by_dma(self, size_bytes: int, node: Node) -> bool:
+        """Say whether DMA transposes a matmul's activations as it loads them.
+
+        It can only do so for those that are too large to stay on chip. Attention's scores never leave it.
+        """
+        device = self.device
+        is_loaded = size_bytes > ACTIVATION_SHARE * (device.sbuf_bytes or 0)
+        return device.has_transposing_dma and is_loaded and forward_operator_of(node).family != "attention"
 
     def _transposing_steps(self, position: int, elements: int, dtype: str, share: float) -> list[EngineStep]:
         """List the two steps of a transpose: a run through the array, and a copy of the result out of PSUM."""

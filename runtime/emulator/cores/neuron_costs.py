@@ -95,8 +95,12 @@ def pass_cycles(element_pass: ElementPass, cycles_each: float) -> float:
     else:
         elements_per_lane = ceil_div(elements, ARRAY_SIZE)
         instructions = 1
-    instruction_cycles = max(elements_per_lane * cycles_each, MIN_INSTRUCTION_CYCLES)
-    return element_pass.rounds * (instructions * instruction_cycles + DEPENDENT_INSTRUCTION_CYCLES)
+    cycles = instructions * max(elements_per_lane * cycles_each, MIN_INSTRUCTION_CYCLES)
+    if element_pass.can_split_rows:
+        # A few long rows are better spread over all the lanes, at the price of one more instruction across them.
+        spread_cycles = max(ceil_div(elements, ARRAY_SIZE) * cycles_each, MIN_INSTRUCTION_CYCLES)
+        cycles = min(cycles, spread_cycles + MIN_INSTRUCTION_CYCLES + DEPENDENT_INSTRUCTION_CYCLES)
+    return element_pass.rounds * (cycles + DEPENDENT_INSTRUCTION_CYCLES)
 
 
 def dequantizing_passes(storage: Format, rows: int) -> float:

@@ -1,25 +1,38 @@
 from pathlib import Path
+from statistics import mean, median
 
 import pytest
 
 from helpers import REFERENCE_MODELS
 from neuronscope.profiler.validation.measurements import read_measurements
-from neuronscope.runtime.hardware.catalog import read_data
-from neuronscope.runtime.hardware.error_band import error_band
-from neuronscope.runtime.options import device_for, parse_options
 from neuronscope.traces.errors import NeuronscopeError
-from neuronscope.traces.settings.workload import Workload
 
-LIMITS = {"encoder": 0.08, "vision": 0.08, "decode": 0.08, "prefill": 0.20, "inf1": 0.20}
+LIMITS = {
+    "encoder": 0.034,
+    "vision": 0.034,
+    "decode": 0.038,
+    "prefill": 0.124,
+    "inf1": 0.14,
+    "few-core decode": 0.10,
+    "few-core prefill": 0.13,
+    "kernel": 0.12,
+}
 
 
 def test_emulated_time_is_within_its_limits_of_real_silicon(cli):
     document = cli("validate", "--json").json()
+    rows = document["rows"]
+    traffic = [row["counters"]["hbm_mb"] for row in rows if row["counters"]]
+    banded = [row for row in rows if row["family"] not in ("inf1", "training") and "trn2" not in row["args"]]
 
-    assert len(document["rows"]) == 82 + 2
+    assert len(rows) == 82 + 30 + 6 + 2
     for family, limit in LIMITS.items():
         assert document["median_abs_error"][family] <= limit, family
+    assert max(abs(row["error"]) for row in rows if row["family"] == "kernel") <= 0.5
     assert [abs(point["error"]) <= 0.25 for point in document["single_points"]] == [True] * 3
+    assert median(abs(item["predicted"] / item["measured"] - 1) for item in traffic) <= 0.1
+    assert max(row["error_band"] for row in banded) <= 0.35
+    assert mean(abs(row["error"]) <= row["error_band"] for row in banded) >= 0.7
 
 
 def test_a_users_rows_give_what_run_gives_in_the_files_order(cli):
@@ -104,33 +117,6 @@ def test_names_keep_their_letters(name, encoding):
     (row,) = read_measurements(Path("rows.csv"))
 
     assert (row.family, row.args) == (name.lower(), f"{name} --tp 2")
-
-
-def band(phase, **changes):
-    options = parse_options(changes)
-    return error_band(device_for(options), Workload(phase), options)
-
-
-def test_a_band_is_that_of_its_generation_and_phase():
-    bands = read_data("calibrated.toml")["bands"]["v2"]
-
-    assert band("forward", dp=2)[0] == bands["forward"]["band"]
-    assert band("decode", instance="trn1.32xlarge", tp=32)[0] == bands["decode"]["band"] < bands["prefill"]["band"]
-
-
-@pytest.mark.parametrize(
-    ("phase", "changes", "reason"),
-    [
-        ("decode", {"instance": "trn1.32xlarge", "tp": 8}, "measured at --tp 24 to 32, and this is --tp 8"),
-        ("forward", {"pp": 2}, "measured at --pp 1"),
-        ("forward", {"instance": "inf1.xlarge"}, "only 1 model"),
-        ("decode", {"instance": "trn2.48xlarge", "tp": 64}, "only 1 model"),
-        ("forward", {"instance": "trn3.gen1-ultraserver"}, "no forward measurements"),
-    ],
-)
-def test_otherwise_there_is_none_and_a_reason(phase, changes, reason):
-    assert band(phase, **changes)[0] is None
-    assert reason in band(phase, **changes)[1]
 
 
 def test_ls_says_which_instances_were_validated(cli):

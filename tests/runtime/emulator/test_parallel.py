@@ -9,9 +9,7 @@ from torch import nn
 
 import neuronscope
 from helpers import REFERENCE_MODELS, meta, mlp, tables_of
-from neuronscope.runtime.emulator.links import link_ns
 from neuronscope.runtime.frontends.pytorch.call import capture
-from neuronscope.runtime.hardware.catalog import find_device
 from neuronscope.traces.errors import InputError
 from zoo import write_config
 
@@ -84,23 +82,6 @@ def test_replicas_multiply_throughput_and_divide_cost():
 def test_too_many_cores_names_an_instance_that_has_them():
     with pytest.raises(InputError, match=r"--tp 2 --dp 4 needs 8 cores, and inf2\.xlarge has 2.*inf2\.24xlarge"):
         layers(instance="inf2.xlarge", tp=2, dp=4)
-
-
-@pytest.mark.parametrize(
-    ("size_bytes", "measured_us"), [(1024, 58), (4 * 2**20, 107), (64 * 2**20, 1214), (2**30, 18_930)]
-)
-def test_two_cores_on_one_chip_match_the_published_all_reduce(size_bytes, measured_us):
-    assert link_ns("all_reduce", size_bytes, 2, find_device("trn1.2xlarge")) / 1000 == pytest.approx(
-        measured_us, rel=0.25
-    )
-
-
-def test_a_torus_beats_a_ring_and_a_gather_moves_half_as_much():
-    ring, torus = find_device("inf2.48xlarge"), find_device("trn1.32xlarge")
-    reduce_ns = link_ns("all_reduce", 2**30, 24, ring)
-
-    assert link_ns("all_reduce", 2**30, 32, torus) < reduce_ns
-    assert link_ns("all_gather", 2**30, 24, ring) == pytest.approx(reduce_ns / 2, rel=0.01)
 
 
 def test_prefill_gives_the_last_logits_and_decode_reads_the_whole_cache(cli, tmp_path):

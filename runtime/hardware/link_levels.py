@@ -1,0 +1,75 @@
+"""The levels of links that join a device's cores: within a chip, among a server's chips, and among servers."""
+
+from math import ceil, isqrt, log2
+from typing import NamedTuple
+
+from neuronscope.runtime.hardware.device import Device, Topology
+from neuronscope.traces.errors import InputError
+
+ON_CHIP_SHARE = 56.7 / 272
+"""Cores on one chip exchange data at this share of their DMA rate: AWS's nccom-test sample has 56.7 GB/s for two."""
+
+
+class LinkLevel(NamedTuple):
+    """One level of links. Its members are the cores of a chip, or the units of the level below."""
+
+    members: int
+    """One unit of this level has this many members."""
+    bytes_per_s: float
+    """A member sends at this rate over all its ports together."""
+    topology: Topology
+    hop_us: float = 0.0
+    """A message takes this long from a member to its neighbour."""
+    step_us: float = 0.0
+    """A step of a ring takes this long, as each member waits for its neighbour's chunk and adds its own."""
+    peer_us: float = 0.0
+    """Synchronising with each other member adds this much to a collective."""
+
+    def steps(self, members: int) -> int:
+        """Count the hops, one after another, of one pass over this many neighbouring members."""
+        if self.topology == "switch":
+            return min(members - 1, 1)
+        if self.topology == "torus":
+            return ceil(log2(members))
+        return members - 1
+
+    def port_share(self, members: int) -> float:
+        """Return the share of a member's ports that lead to other members of its group.
+
+        A group that fills a ring or a torus uses every port. A smaller one has edges, where ports lead out of it.
+        """
+        is_closed = members >= self.members and self.topology != "chain"
+        if self.topology == "switch" or is_closed:
+            return 1.0
+        if self.topology != "torus":
+            return 0.5
+        side = isqrt(self.members)
+        if members < side:
+            return 0.25  # The group is part of one row.
+        if members == side:
+            return 0.5  # The group is a whole row, which closes on itself.
+        return 0.75
+
+
+def link_levels(device: Device) -> list[LinkLevel]:
+    """List a device's levels, from the innermost out."""
+    if device.link_bytes_per_s is None:
+        raise InputError(f"{device.name} has no link between its cores. Add link_gb_per_s to its device file.")
+    constants = device.constants
+    chips = device.cores // device.cores_per_chip
+    server_chips = device.server_chips or chips
+    on_chip = LinkLevel(device.cores_per_chip, device.bandwidth_bytes_per_s * ON_CHIP_SHARE, "switch")
+    in_server = LinkLevel(
+        members=server_chips,
+        bytes_per_s=device.link_bytes_per_s * constants.link_efficiency,
+        topology=device.topology,
+        hop_us=constants.hop_us,
+        step_us=constants.ring_step_us,
+        peer_us=constants.peer_us,
+    )
+    if device.server_link_bytes_per_s is None:
+        return [on_chip, in_server]
+    # Each chip is linked to the matching chips of the other servers, in a ring.
+    bytes_per_s = device.server_link_bytes_per_s * constants.link_efficiency * server_chips
+    among_servers = in_server._replace(members=chips // server_chips, bytes_per_s=bytes_per_s, topology="ring")
+    return [on_chip, in_server, among_servers]
