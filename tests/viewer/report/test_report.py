@@ -24,40 +24,87 @@ def bert_report(tmp_path_factory):
     return folder / "bert.html"
 
 
+PHONE = {"width": 375, "color_scheme": "dark"}
+
+
+def load(browser, path, trouble, width=1280, **settings):
+    """Open a page, and note each of its console messages, errors, dialogs and requests in `trouble`."""
+    page = browser.new_page(viewport={"width": width, "height": 900}, **settings)
+    address = Path(path).resolve().as_uri()
+
+    def note_request(request):
+        if request.url != address and not request.url.startswith(("data:", "blob:")):
+            trouble.append(request.url)
+
+    for event in "console", "pageerror", "dialog":
+        page.on(event, lambda item: trouble.append(str(item)))
+    page.on("request", note_request)
+    page.goto(address)
+    return page
+
+
 @pytest.fixture
 def open_page(browser):
-    """Give a function that opens a page. Any console message, error, dialog or request fails the test."""
+    """Give a function that opens a page for this test alone. Any trouble on it fails the test."""
     trouble = []
-    contexts = []
+    pages = []
 
-    def open_it(path, width=1280, **settings):
-        context = browser.new_context(viewport={"width": width, "height": 900}, **settings)
-        contexts.append(context)
-        page = context.new_page()
-        address = Path(path).resolve().as_uri()
-
-        def note_request(request):
-            if request.url != address and not request.url.startswith(("data:", "blob:")):
-                trouble.append(request.url)
-
-        for event in "console", "pageerror", "dialog":
-            page.on(event, lambda item: trouble.append(str(item)))
-        page.on("request", note_request)
-        page.goto(address)
-        return page
+    def open_it(path):
+        pages.append(load(browser, path, trouble))
+        return pages[-1]
 
     yield open_it
-    for context in contexts:
-        context.close()
+    for page in pages:
+        page.close()
     assert trouble == []
+
+
+@pytest.fixture(scope="module")
+def loaded_pages():
+    return {}
+
+
+@pytest.fixture
+def shared_page(browser, loaded_pages):
+    """Give a function that lends a report, which is loaded only once, since loading takes longer than most checks.
+
+    Its table, selection and zoom are reset between tests. A test that changes anything else must put it back.
+    """
+    troubles = []
+
+    def lend(path, **settings):
+        key = path, *settings.items()
+        if key not in loaded_pages:
+            trouble = []
+            loaded_pages[key] = load(browser, path, trouble, **settings), trouble
+        page, trouble = loaded_pages[key]
+        troubles.append(trouble)
+        page.evaluate(
+            """() => {
+              for (const control of ["#search", "#bound-filter", "#table-stage"]) $(control).value = "";
+              $("#fold").checked = true;
+              table.sort = { column: 0, sign: -1 };
+              table.refilter();
+              if (state.selected) select(null);
+              for (const button of document.querySelectorAll(".reset:not([hidden])")) button.click();
+              scrollTo(0, 0);
+            }"""
+        )
+        return page
+
+    yield lend
+    for trouble in troubles:
+        seen = list(trouble)
+        trouble.clear()
+        assert seen == []
 
 
 def column(page, number):
     return page.locator(f"#ops tbody td:nth-child({number})").all_inner_texts()
 
 
-def test_sorting_searching_and_filtering(open_page, bert_report):
-    page = open_page(bert_report)
+def test_sorting_searching_and_filtering(shared_page, bert_report):
+    page = shared_page(bert_report)
     assert column(page, 2)[0].startswith("linear × 12")
 
     page.click("#ops th:has-text('FLOPs')")
@@ -97,8 +144,8 @@ def click_on(page, locator):
     page.mouse.up()
 
 
-def test_choosing_an_operator_anywhere_selects_it_everywhere_and_says_why(open_page, bert_report):
-    page = open_page(bert_report)
+def test_choosing_an_operator_anywhere_selects_it_everywhere_and_says_why(shared_page, bert_report):
+    page = shared_page(bert_report)
 
     page.click("#ops tbody tr:has-text('attention.self.key') >> nth=0")
     assert "128 FLOP/byte is under the Tensor engine's ridge of 337: memory-bound." in page.inner_text("#detail")
@@ -120,30 +167,32 @@ def test_choosing_an_operator_anywhere_selects_it_everywhere_and_says_why(open_p
         assert selection(page)["rows"] == 1
 
 
-def test_the_icicle_folds_layers_and_drills_down(open_page, bert_report):
-    page = open_page(bert_report)
+def test_the_icicle_folds_layers_and_drills_down(shared_page, bert_report):
+    page = shared_page(bert_report)
 
     click_on(page, page.locator("#module-chart .slice:has-text('layer.* × 12')"))
 
     page.wait_for_function("() => document.querySelector('#module-chart').data[0].level")
+    page.evaluate("() => { Plotly.restyle($('#module-chart'), { level: null }); }")
 
 
-def test_the_roofline_has_its_ridge_and_no_point_above_its_roof(open_page, bert_report):
-    roofline = open_page(bert_report).evaluate("state.program.roofline")
+def test_the_roofline_has_its_ridge_and_no_point_above_its_roof(shared_page, bert_report):
+    roofline = shared_page(bert_report).evaluate("state.program.roofline")
 
     assert (roofline["roofs"][0]["label"], roofline["roofs"][0]["ridge_text"]) == ("Tensor, bf16: 91.8 TFLOP/s", "337")
     for point in roofline["points"]:
         assert point["flops_per_s"] <= min(91.76e12, (point["intensity"] or 1e9) * 272e9)
 
 
-def test_a_phone_in_the_dark(open_page, bert_report):
-    page = open_page(bert_report, width=375, color_scheme="dark")
+def test_a_phone_in_the_dark(shared_page, bert_report):
+    page = shared_page(bert_report, **PHONE)
     background = "document.querySelector('#roofline-chart').layout.paper_bgcolor"
 
     assert page.evaluate("document.documentElement.scrollWidth") == 375
     assert page.evaluate(background) == "#1b1e22"
     page.click("#theme")
     assert page.evaluate(background) == "#fff"
+    page.click("#theme")
 
 
 def test_names_stay_text(open_page):
@@ -250,9 +299,9 @@ def time_range(page):
     return page.evaluate("timeline.chart.layout.xaxis.range")
 
 
-def test_a_pipeline_is_searched_by_layer_and_read_by_stage(open_page, pipeline):
+def test_a_pipeline_is_searched_by_layer_and_read_by_stage(shared_page, pipeline):
     path, run = pipeline
-    page = open_page(path)
+    page = shared_page(path)
 
     for query, found in ("layer 40 linear", "layers.40.0"), ("layers.4 gelu", "layers.4.1"):
         page.fill("#search", query)
@@ -268,11 +317,12 @@ def test_a_pipeline_is_searched_by_layer_and_read_by_stage(open_page, pipeline):
         assert f"weights {format_bytes(len(rows) * 401 * 400 * 4)}" in page.inner_text("#hbm-legend")
     page.select_option("#timeline-stage", "1")
     assert set(page.evaluate("timeline.lanes.map((lane) => lane.stage)")) == {1}
+    page.select_option("#timeline-stage", "")
     assert page.evaluate("[8, 1536, 3 * 2 ** 30].map(formatBytes)") == ["8 B", "1.50 KiB", "3.00 GiB"]
 
 
-def test_the_timeline_zooms_to_one_run_of_one_layer_until_it_is_reset(open_page, pipeline):
-    page = open_page(pipeline[0])
+def test_the_timeline_zooms_to_one_run_of_one_layer_until_it_is_reset(shared_page, pipeline):
+    page = shared_page(pipeline[0])
     whole = time_range(page)
     lit_points = "timeline.chart.data.at(-2).x.length"
     page.click("#ops tbody tr >> nth=0")
@@ -291,16 +341,17 @@ def test_the_timeline_zooms_to_one_run_of_one_layer_until_it_is_reset(open_page,
     assert page.locator("#timeline .reset").is_hidden()
 
 
-def test_the_roofline_holds_every_mark_and_a_click_picks_the_one_it_centres(open_page, bert_report):
-    page = open_page(bert_report)
+def test_the_roofline_holds_every_mark_and_a_click_picks_the_one_it_centres(shared_page, bert_report):
+    page = shared_page(bert_report)
     # The slowest group gets a tiny neighbour just off its centre, and the next one an absurdly low intensity.
     page.evaluate(
         """() => {
+          window.realPoints = JSON.stringify(state.program.roofline.points);
           const { points } = state.program.roofline;
           const [big, tiny] = [points[0], points.at(-1)];
           Object.assign(tiny, { intensity: big.intensity * 1.01, flops_per_s: big.flops_per_s });
           Object.assign(points[1], { intensity: 1e-8, flops_per_s: 1e3 });
-          drawAll();
+          roofline.draw();
         }"""
     )
     marks = page.locator("#roofline-chart .trace:last-child .point")
@@ -316,11 +367,13 @@ def test_the_roofline_holds_every_mark_and_a_click_picks_the_one_it_centres(open
     for box in marks.evaluate_all("(all) => all.map((it) => it.getBoundingClientRect().toJSON())"):
         assert area["left"] <= box["left"] < box["right"] <= area["right"]
         assert area["top"] <= box["top"] < box["bottom"] <= area["bottom"]
+    page.evaluate("() => { state.program.roofline.points = JSON.parse(realPoints); roofline.draw(); }")
 
 
-@pytest.mark.parametrize("width", [375, 1280])
-def test_the_header_the_chosen_row_and_the_links_stay_in_sight(open_page, bert_report, width):
-    page = open_page(bert_report, width=width)
+@pytest.mark.parametrize("settings", [PHONE, {}], ids=["phone", "desktop"])
+def test_the_header_the_chosen_row_and_the_links_stay_in_sight(shared_page, bert_report, settings):
+    page = shared_page(bert_report, **settings)
+    width = page.viewport_size["width"]
     page.uncheck("#fold")
     row = page.locator("#ops tbody tr").nth(20)
     row.evaluate("(it) => it.scrollIntoView(false)")
@@ -334,6 +387,10 @@ def test_the_header_the_chosen_row_and_the_links_stay_in_sight(open_page, bert_r
     for part in page.locator("nav a").last, row.locator("td").nth(1), row.locator("td").last:
         box = part.bounding_box()
         assert 0 <= box["x"] < box["x"] + box["width"] <= width
+    longest = row.locator(".bound").evaluate(
+        "(it) => { it.lastChild.data = 'communication'; return it.getBoundingClientRect().right; }"
+    )
+    assert longest <= page.locator("#ops").evaluate("(it) => it.getBoundingClientRect().right")
     # 2 x 128 x 768 x 3072 FLOPs, over a weight of 768 x 3072 x 2 bytes and a bias.
     assert "604 MFLOP ÷ 4.5" in page.inner_text("#detail")
     assert "91.8 TFLOP/s ÷ 272 GB/s = 337 FLOP/byte" in page.inner_text("#detail")
