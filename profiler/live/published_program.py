@@ -117,6 +117,7 @@ def _machine_of(device: Device) -> Machine:
         cores=device.cores,
         cores_per_chip=device.cores_per_chip,
         core_memory_bytes=device.memory_bytes,
+        cores_per_bank=device.cores_per_bank,
     )
 
 

@@ -181,6 +181,7 @@ def _instances(snapshots: list[Snapshot]) -> dict[tuple[Machine, int], Instance]
             cores=machine.cores,
             cores_per_chip=machine.cores_per_chip,
             core_memory_bytes=machine.core_memory_bytes,
+            cores_per_bank=machine.cores_per_bank,
         )
         first_core += machine.cores
     return instances

@@ -1,7 +1,7 @@
 """One moment of a machine, emulated or real, as `neuron-top` shows it. None is unknown."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec import Struct
 
@@ -31,6 +31,20 @@ class Instance(Struct, frozen=True, kw_only=True):
     cores: int = 0
     cores_per_chip: int | None = None
     core_memory_bytes: int | None = None
+    """This is a core's even share of the memory."""
+    cores_per_bank: int = 1
+    """This many neighbouring cores pool their shares."""
+
+    def capacity_bytes(self, core: int, used_bytes: Sequence[int]) -> int | None:
+        """Return what a core could hold if those of its bank grew alike, as a run's summary does.
+
+        `used_bytes` has an entry for each core of the instance. A core that holds nothing has its even share.
+        """
+        if self.core_memory_bytes is None or not used_bytes[core]:
+            return self.core_memory_bytes
+        first = core - core % self.cores_per_bank
+        bank_bytes = self.core_memory_bytes * self.cores_per_bank
+        return bank_bytes * used_bytes[core] // sum(used_bytes[first : first + self.cores_per_bank])
 
 
 class CoreUse(Struct, kw_only=True):

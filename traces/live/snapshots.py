@@ -26,6 +26,7 @@ class Machine(Struct, frozen=True, order=True):
     cores: int
     cores_per_chip: int
     core_memory_bytes: int
+    cores_per_bank: int = 1
 
 
 class Claim(Struct, frozen=True):

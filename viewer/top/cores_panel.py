@@ -42,6 +42,7 @@ class _Core:
     key: CoreKey
     owner: Process | None
     use: CoreUse
+    capacity_bytes: int | None
 
     @property
     def number(self) -> int:
@@ -85,17 +86,19 @@ def cores_panel(
             groups = _group_identical_neighbours(listed)
         else:
             groups = [[core] for core in listed]
-        lines.extend(_core_line(group, instance, history, layout) for group in groups)
+        lines.extend(_core_line(group, history, layout) for group in groups)
     return lines
 
 
 def _cores_of(instance: Instance, reading: Reading) -> list[_Core]:
     claims = core_uses(reading.processes)
     unclaimed = None, _use_of_unclaimed_core(reading)
+    held = [claims.get(instance.first_core + number, unclaimed) for number in range(instance.cores)]
+    used_bytes = [sum((use.memory_bytes or {}).values()) for _, use in held]
     cores = []
-    for number in range(instance.cores):
-        owner, use = claims.get(instance.first_core + number, unclaimed)
-        cores.append(_Core(CoreKey(instance.name, instance.copy, number), owner, use))
+    for number, (owner, use) in enumerate(held):
+        key = CoreKey(instance.name, instance.copy, number)
+        cores.append(_Core(key, owner, use, instance.capacity_bytes(number, used_bytes)))
     return cores
 
 
@@ -118,7 +121,8 @@ def _group_identical_neighbours(cores: list[_Core]) -> list[list[_Core]]:
 
 
 def _are_identical_neighbours(first: _Core, second: _Core) -> bool:
-    return second.number == first.number + 1 and second.owner is first.owner and second.use == first.use
+    has_same_figures = second.use == first.use and second.capacity_bytes == first.capacity_bytes
+    return second.number == first.number + 1 and second.owner is first.owner and has_same_figures
 
 
 def _lanes_to_show(uses: list[CoreUse]) -> list[str]:
@@ -179,7 +183,7 @@ def _strips(cores: list[_Core]) -> list[Text]:
     return lines
 
 
-def _core_line(group: list[_Core], instance: Instance, history: History, layout: _Layout) -> Text:
+def _core_line(group: list[_Core], history: History, layout: _Layout) -> Text:
     """Return the line of one core, or of several identical ones."""
     core = group[0]
     name = f"NC{core.number}" if len(group) == 1 else f"NC{core.number}-{group[-1].number}"
@@ -190,7 +194,7 @@ def _core_line(group: list[_Core], instance: Instance, history: History, layout:
         _utilization_column(core.use, layout),
         (sparkline.rjust(layout.history_width), "green"),
         _engine_columns(core.use, layout.lanes),
-        _memory_column(core.use, instance.core_memory_bytes, layout.memory_bar_width),
+        _memory_column(core.use, core.capacity_bytes, layout.memory_bar_width),
     )
     if layout.owner_width and core.owner:
         line.append(shorten(plain(core.owner.tag), layout.owner_width - 1))

@@ -110,6 +110,15 @@ def test_screens(name, reading, size):
     assert screen == path.read_text(encoding="utf-8")
 
 
+def test_a_core_alone_in_its_pair_has_the_memory_of_both():
+    paired = Instance(name="trn2.3xlarge", lnc=1, cores=8, core_memory_bytes=12 * GIB, cores_per_bank=2)
+    reading = Reading(origin="emulated", instances=[paired], processes=[process(11, "llama", range(3), 0.75)])
+
+    (screen,) = drive(live(reading))
+
+    assert re.findall(r"NC(\S+) .*/(\S+) GiB", screen) == [("0-1", "12.0"), ("2", "24.0"), ("3-7", "12.0")]
+
+
 def test_no_color_and_resizing_lose_nothing(monkeypatch):
     (expected,) = drive(live(BUSY))
     monkeypatch.setenv("NO_COLOR", "1")
