@@ -59,7 +59,7 @@ class Subject:
         """Return the share of the latency that an activity takes, in all or in these operators."""
         if rows is None:
             return self.tables.activity_share(activity)
-        return self.tables.share_of_latency(float(self.tables.activity_times_by_row[activity][rows.index].sum()))
+        return self.tables.share_of_rows(float(self.tables.activity_times_by_row[activity][rows.index].sum()))
 
     def describe_cost(self, activity: Activity) -> str:
         """State an activity's time. Evidence quotes no other share of the latency, so that a page has one of each."""

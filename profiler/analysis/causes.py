@@ -1,9 +1,9 @@
-"""Where a program's time goes: by bound, by limiter, by lane and by type of operator."""
+"""Where a program's time goes: by bound, by limiter and by lane."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from neuronscope.profiler.analysis.operators import CAUSES, UNCLASSIFIED
+from neuronscope.profiler.analysis.operators import UNCLASSIFIED
 from neuronscope.profiler.analysis.program import ProgramTables
 from neuronscope.traces.schema import ENGINES, OVERHEAD_ROW
 from neuronscope.traces.units import NS_PER_S
@@ -25,17 +25,6 @@ class BusyLane(NamedTuple):
     share: float
 
 
-class TypeTime(NamedTuple):
-    """The time of all the operators of one type."""
-
-    op: str
-    time_s: float
-    share: float
-    """The share is taken of the device's time."""
-    by_cause_s: dict[str, float]
-    """Causes without time are left out."""
-
-
 def bound_times(program: ProgramTables) -> list[Part]:
     """Split the device's time by bound."""
     times_s = program.summary.time_by_bound_s
@@ -50,6 +39,12 @@ def limiter_times(program: ProgramTables) -> list[Part]:
     times_s["host"] += record.host_ns / NS_PER_S
     times_s["idle"] += program.bubble_s
     return _parts(times_s, program.whole_s)
+
+
+def fallback_s(program: ProgramTables) -> float:
+    """Return how much of the device's time goes to waiting for operators on the host, averaged over the stages."""
+    ops = program.ops
+    return float(ops.loc[ops["limiter"] == "host", "time_s"].sum()) / program.record.concurrent_stages
 
 
 def step_part_times(program: ProgramTables) -> list[Part]:
@@ -76,18 +71,3 @@ def unclassified_share(program: ProgramTables) -> float | None:
 def busiest_lane(program: ProgramTables) -> BusyLane | None:
     lanes = [BusyLane(lane, share) for lane, share in program.busy_shares.items()]
     return max(lanes, key=lambda lane: lane.share, default=None)
-
-
-def slowest_types(program: ProgramTables, limit: int) -> list[TypeTime]:
-    """Return the types of operator with the most time, slowest first. An in-place operator counts as its plain form."""
-    types = program.ops["op"].str.removesuffix("_")
-    times_s = program.ops.groupby([types, "cause"])["time_s"].sum().unstack(fill_value=0)
-    times_s = times_s.reindex(columns=[*CAUSES, UNCLASSIFIED], fill_value=0)
-    slowest_first = times_s.sum(axis=1).sort_values(ascending=False, kind="stable").index
-    found = []
-    for op, row in times_s.loc[slowest_first].head(limit).iterrows():
-        total_s = row.sum()
-        if total_s:
-            by_cause_s = {cause: time_s for cause, time_s in row.items() if time_s}
-            found.append(TypeTime(op, total_s, program.share_of_work(total_s), by_cause_s))
-    return found

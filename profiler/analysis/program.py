@@ -116,12 +116,15 @@ class ProgramTables:
         """This is the time of all the rows. It exceeds the device's time where a pipeline's stages work at once."""
         return int(self.ops["time_ns"].sum()) / NS_PER_S
 
-    def share_of_work(self, rows_s: float) -> float:
-        """Return the share that some rows have of the time of all the rows."""
-        return rows_s / self.work_s
+    def share_of_rows(self, rows_s: float) -> float:
+        """Return the share of the latency that a core spends on some rows, averaged over the stages.
 
-    def share_of_latency(self, rows_s: float) -> float:
-        """Return the share of the whole time that a core spends on some rows, averaged over the stages."""
+        A recording may be nearly all Python, so a measurement's rows take their share of the device's time.
+        """
+        if not rows_s:
+            return 0
+        if self.record.measured:
+            return rows_s / self.work_s
         return self.share_of_whole(rows_s / self.record.concurrent_stages)
 
     @cached_property

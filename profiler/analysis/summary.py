@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import pandas as pd
 
+from neuronscope.profiler.analysis.modules import bound_or_limiter
 from neuronscope.profiler.analysis.operators import CAUSES, UNCLASSIFIED, is_whole_graph
 from neuronscope.profiler.analysis.stages import bubble_ns
 from neuronscope.traces.schema import WHOLE_GRAPH_ROW, Hardware, ProgramRecord
@@ -72,9 +73,9 @@ def summarize(program: ProgramRecord, ops: pd.DataFrame, peak_memory_bytes: int)
 
 
 def _bounds(ops: pd.DataFrame) -> pd.Series:
-    """Return each row's bound. Time on the host or outside any operator has none, and counts as overhead."""
-    bounds = ops["bound"].where(ops["op"] != WHOLE_GRAPH_ROW).fillna(UNCLASSIFIED)
-    return bounds.mask(ops["cause"] == "overhead", "overhead")
+    """Return each row's bound as the summary keys it, in which time on the host counts as overhead."""
+    bounds = bound_or_limiter(ops).replace("host", "overhead")
+    return bounds.mask(ops["op"] == WHOLE_GRAPH_ROW, UNCLASSIFIED)
 
 
 def _total_times_s(

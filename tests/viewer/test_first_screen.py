@@ -14,14 +14,17 @@ from helpers import graph_of, meta
 from neuronscope.profiler.advice.trials import with_findings
 from neuronscope.profiler.analysis.activities import Activity
 from neuronscope.profiler.analysis.comparisons import findings_in_reading_order
+from neuronscope.profiler.analysis.records import records_of
 from neuronscope.profiler.analysis.tables import Analysis
 from neuronscope.profiler.running.estimate import estimate
 from neuronscope.runtime.options import parse_options
 from neuronscope.traces.combine import combine
 from neuronscope.traces.store import load_trace
 from neuronscope.traces.units import format_seconds, format_share
+from neuronscope.viewer.report.chart_data import chart_data
 from neuronscope.viewer.report.page import render_page
 from neuronscope.viewer.terminal.summary import render_summary
+from neuronscope.viewer.top.pages import operator_detail
 from neuronscope.viewer.top.plots.timeline import draw_timeline
 from neuronscope.viewer.wording import labels
 from neuronscope.viewer.wording.breakdowns import breakdowns
@@ -95,6 +98,44 @@ def test_the_headline_and_the_first_advice_give_the_largest_activity_one_share(l
             mentions = rf"(\S+%) of (?:it is|the latency \([^)]*\) goes to) {name}|{name} (\S+%)"
             shown = {"".join(found) for found in re.findall(mentions, text)}
             assert shown <= {format_share(program.activity_share(activity))}
+
+
+def test_an_operator_that_is_all_of_an_activity_has_the_headlines_share():
+    analysis = advised(Activity.ATTENTION)
+    program = analysis.main
+    time_s = program.groups.loc[0, "total_s"]
+    share = format_share(time_s / program.summary.latency_s)
+
+    assert share != format_share(time_s / program.summary.device_time_s)
+    assert f"{share} of it is attention" in terminal_text(analysis)
+    assert f"{format_seconds(time_s)} {share} attention" in terminal_text(analysis)
+    assert chart_data(program)["groups"][0]["share"] == share
+
+
+def test_utilization_is_shown_with_the_cores_and_the_rates_that_it_divides_by():
+    analysis = advised(Activity.MATMUL)
+
+    for text in terminal_text(analysis, width=120), report_text(analysis):
+        # These are 32 × 2 × 1024 × 4096² FLOPs.
+        assert "1.10 TFLOP of model arithmetic; 2 cores can reach 91.8 TFLOP/s each" in text
+        assert "moved; 2 cores can reach 272 GB/s each" in text
+
+
+def test_the_explorer_says_why_a_lane_is_busy_for_longer_than_its_operator_takes():
+    program = advised(Activity.WEIGHTS).main
+    (gelu,) = records_of(program.groups.query("op == 'aten.gelu'"))
+    lines = [line.plain for line in operator_detail(program, gelu | {"time_s": 1e-9}).renderables]
+
+    assert any(re.fullmatch(r"Time: .* \(its other work on .*Scalar.* hides behind .*\)", line) for line in lines)
+
+
+def test_time_on_the_host_is_named_beside_the_bounds_that_it_lacks():
+    graph = graph_of(lambda x: torch.relu(torch.from_numpy(torch.relu(x).numpy() + 1)), torch.ones(64))
+    analysis = Analysis(combine([estimate(graph, parse_options({}))[1]], [0]))
+    waited = format_seconds(analysis.main.activities[Activity.HOST_FALLBACK])
+    device = format_seconds(analysis.main.summary.device_time_s)
+
+    assert f"For {waited} of its {device}, the device waits for the host." in terminal_text(analysis)
 
 
 def test_attention_that_waits_for_the_vector_engine_is_explained_without_an_option():

@@ -122,7 +122,7 @@ def _arithmetic(program: ProgramTables, row: dict[str, Any], busy_s: dict[str, f
 
 
 def _share(program: ProgramTables, rows_s: float) -> str:
-    return format_share(program.share_of_work(rows_s) if rows_s else 0)
+    return format_share(program.share_of_rows(rows_s))
 
 
 def _groups(program: ProgramTables, groups: pd.DataFrame) -> list[dict[str, Any]]:
@@ -151,8 +151,8 @@ def _roofline(program: ProgramTables, listing: Listing) -> dict[str, Any]:
     bandwidth_bytes_per_s = program.record.hardware.bandwidth_bytes_per_s
     rest_s = max(program.work_s - points["total_s"].sum(), 0)
     return {
-        "rest": f"{_share(program, rest_s)} of the time has no place here: data movement, communication, overhead "
-        "and what is unknown.",
+        "rest": f"{format_seconds(rest_s)} of the operators' {format_seconds(program.work_s)} has no place here: "
+        "data movement, communication, overhead and what is unknown.",
         "bandwidth": bandwidth_bytes_per_s,
         "bandwidth_text": format_bandwidth(bandwidth_bytes_per_s),
         "points": records_of(points[["group", "intensity", "flops_per_s"]]),

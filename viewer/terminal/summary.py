@@ -112,8 +112,7 @@ def _operators_section(program: ProgramTables, width: int) -> Group:
         rows.append(cells)
         remarks.append(_operator_remark(group))
     table = RemarkedTable(fitted_table(rows, width, shrink="Module"), remarks)
-    whole = "that the stages are busy for, together" if program.stages else "on the device"
-    legend = f"Share is of the {format_seconds(program.work_s)} {whole}. {_INTENSITY_LEGEND}"
+    legend = f"{summary_wording.explain_shares(program)} {_INTENSITY_LEGEND}"
     return section("Top operators", table, Text(legend, "dim"))
 
 
@@ -122,7 +121,7 @@ def _operator_cells(group: dict[str, Any], program: ProgramTables, *, is_wide: b
     shown_bound = "comms" if bound == "communication" and not is_wide else bound
     return {
         "Time": format_seconds(group["total_s"]),
-        "Share": format_share(program.share_of_work(group["total_s"])),
+        "Share": format_share(program.share_of_rows(group["total_s"])),
         "Operator": shorten(plain(labels.counted_op(group["op"], group["count"])), _OPERATOR_WIDTH),
         "Module": plain(labels.describe_module(group["module"])),
         "Bound": Text(shown_bound, labels.BOUND_COLOURS.get(bound, "yellow")),

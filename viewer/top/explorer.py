@@ -18,6 +18,7 @@ from neuronscope.viewer.top.plots.roofline import draw_roofline
 from neuronscope.viewer.top.plots.timeline import draw_timeline
 from neuronscope.viewer.top.text import join_lines
 from neuronscope.viewer.top.widgets import Drawing
+from neuronscope.viewer.wording.summary import explain_shares
 
 _KEYS_BY_PAGE = {
     "summary": "↑/↓ scroll",
@@ -68,6 +69,7 @@ Emulated times are estimates, and each operator's is inferred. Esc closes this."
         self._title = Static(id="title")
         self._summary = Static()
         self._detail = Static(id="detail")
+        self._shares = Static()
         self._keys = Static(id="keys")
         self._pages = ContentSwitcher(initial="summary")
 
@@ -75,7 +77,7 @@ Emulated times are estimates, and each operator's is inferred. Esc closes this."
         yield self._title
         with self._pages:
             yield VerticalScroll(self._summary, id="summary")
-            yield Vertical(self.outline, id="modules")
+            yield Vertical(self.outline, self._shares, id="modules")
             yield Vertical(self.operators, self._detail, id="ops")
             yield Drawing(self._draw_roofline, id="roofline")
             yield Drawing(self._draw_timeline, id="timeline")
@@ -117,6 +119,7 @@ Emulated times are estimates, and each operator's is inferred. Esc closes this."
         self.window_ns = 0.0, float(program.record.device_ns)
         self._show_summary()
         fill_module_tree(self.outline, program)
+        self._shares.update(plain(explain_shares(program), "dim"))
         self._groups = records_of(program.groups)
         self.operators.show([operator_row(index, group) for index, group in enumerate(self._groups)])
         self.show_tab()

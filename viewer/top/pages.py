@@ -16,7 +16,7 @@ from neuronscope.viewer.top.plots.memory import draw_memory
 from neuronscope.viewer.top.rows import Cell, Row, bound_cell, operator_cell, roofline_cells, work_cells
 from neuronscope.viewer.top.text import bar, fit_to_width, join_lines
 from neuronscope.viewer.wording import labels
-from neuronscope.viewer.wording.operators import describe_fusion, detail_rows, explain_bound
+from neuronscope.viewer.wording.operators import describe_fusion, describe_own_time, detail_rows, explain_bound
 
 _BAR_COLOUR = labels.LIMITER_COLOURS["overhead"]
 """A module has operators of many bounds and limiters, so its bar is a neutral grey."""
@@ -33,10 +33,11 @@ def fill_module_tree(tree: Tree[Any], program: ProgramTables) -> None:
     while waiting:
         index, node, depth = waiting.popleft()
         for child in children.get(index, ()):
-            share = program.share_of_work(child["time_ns"] / NS_PER_S) if child["time_ns"] else 0
+            time_s = child["time_ns"] / NS_PER_S
+            is_open = time_s > _OPEN_ABOVE_SHARE * program.work_s
             is_operator = child["group"] >= 0
-            label = _module_label(child, share, depth, is_operator=is_operator)
-            child_node = node.add(label, expand=share > _OPEN_ABOVE_SHARE, allow_expand=not is_operator)
+            label = _module_label(child, program.share_of_rows(time_s), depth, is_operator=is_operator)
+            child_node = node.add(label, expand=is_open, allow_expand=not is_operator)
             waiting.append((child["index"], child_node, depth + 1))
 
 
@@ -78,8 +79,9 @@ def operator_detail(program: ProgramTables, group: dict[str, Any]) -> Group:
     riders = ops.loc[(ops["kernel"] == group["kernel"]) & (ops["row"] != group["row"]), "op"]
     busy_s = (program.lane_busy_ns.loc[group["row"]] / NS_PER_S).to_dict()
     facts = detail_rows(group, program.record.hardware, busy_s)
+    facts["Time"] = describe_own_time(group, busy_s)
     if group["count"] > 1:
-        facts["Time"] = f"{format_seconds(group['time_s'])} for the slowest of {group['count']}"
+        facts["Time"] += f"; the slowest of {group['count']}"
     if not group["fused_into"]:
         facts["Fused with"] = ", ".join(dict.fromkeys(labels.short_op(op) for op in riders))
     facts |= {"Shapes": group["shapes"], "Source": group["source"]}

@@ -41,7 +41,7 @@ class Row:
 
 def operator_cell(group: Mapping[str, Any]) -> Cell:
     """A fused operator is marked, since a narrow screen has no room for the column that names its kernel."""
-    name = plain(counted_op(group["op"], group["count"]))
+    name = plain(counted_op(group["op"], group["count"]).replace("_backward", "_bwd"))
     if group["fused_into"]:
         return Cell(group["op"], Text.assemble((_FUSED_MARK, "dim"), shorten(name, 17)))
     return Cell(group["op"], shorten(name, 18))

@@ -49,7 +49,7 @@ def breakdowns(program: ProgramTables) -> list[Breakdown]:
     bars = [Breakdown("Time by bound", f"each operator against its ridge; {device}", bounds)]
     if program.ops.loc[program.ops["op"] != OVERHEAD_ROW, "limiter"].notna().all():
         limiters = _segments(limiter_times(program), labels.LIMITER_COLOURS)
-        bars.append(Breakdown("Time by limiter", f"the hardware that was waited for; {whole}", limiters))
+        bars.append(Breakdown("Time by limiter", f"what each operator waited for most; {whole}", limiters))
     step_parts = _segments(step_part_times(program), labels.LIMITER_COLOURS | labels.STEP_PART_COLOURS)
     bars.append(Breakdown("Time by part of the step", whole, step_parts))
     return [bar for bar in bars if bar.segments]

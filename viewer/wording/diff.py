@@ -17,7 +17,7 @@ from neuronscope.viewer.wording.labels import LANE_NAMES
 from neuronscope.viewer.wording.prices import NOT_COMPARABLE, describe_price
 
 # An emulated cause is a kind of limiter, and must not be taken for the bound of the same name.
-_EMULATED_CAUSES = {"compute": "the engines' time", "memory": "waiting for DMA"}
+_EMULATED_CAUSES = {"compute": "the engines' time", "memory": "waiting for DMA", "overhead": "host and idle time"}
 _ROW_MEANINGS = {
     HOST_ROW: "is the launch, and the copies of inputs and outputs",
     OVERLAP_ROW: "takes off the time in which a pipeline's stages work at once",

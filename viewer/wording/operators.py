@@ -79,8 +79,9 @@ def _why_engine_limits(op: Operator) -> str:
 def describe_own_time(op: Operator, busy_s: Mapping[str, float]) -> str:
     """Give an operator's time, and say why if a lane is busy with it for longer."""
     time = format_seconds(op["time_s"])
-    if max(busy_s.values(), default=0) > 1.01 * op["time_s"]:
-        return f"{time}, without what overlaps other operators"
+    longer = [LANE_NAMES[lane] for lane, lane_s in busy_s.items() if lane_s > 1.01 * op["time_s"]]
+    if longer:
+        return f"{time} (its other work on {' and '.join(longer)} hides behind other operators)"
     return time
 
 

@@ -1,7 +1,13 @@
 """A program's headline and its main figures, in words."""
 
 from neuronscope.profiler.analysis.activities import Activity
-from neuronscope.profiler.analysis.causes import bound_times, busiest_lane, limiter_times, unclassified_share
+from neuronscope.profiler.analysis.causes import (
+    bound_times,
+    busiest_lane,
+    fallback_s,
+    limiter_times,
+    unclassified_share,
+)
 from neuronscope.profiler.analysis.program import ProgramTables
 from neuronscope.traces.schema import ProgramRecord
 from neuronscope.traces.settings.workload import Workload
@@ -42,7 +48,7 @@ def verdict(program: ProgramTables) -> str:
 def describe_bounds(program: ProgramTables) -> str | None:
     """Say how much of the device's time is memory-bound and compute-bound, if either is known.
 
-    A pipeline's idle time is added, unless the headline already gives it.
+    The wait for the host is added, and so is a pipeline's idle time, unless the headline already gives it.
     """
     parts = [part for part in bound_times(program) if part.name in ("memory", "compute")]
     if not parts:
@@ -51,10 +57,26 @@ def describe_bounds(program: ProgramTables) -> str | None:
     sentence = f"{format_share(first.share)} of the device's time is {BOUND_NAMES[first.name]}"
     for other in others:
         sentence += f", and {format_share(other.share)} is {BOUND_NAMES[other.name]}"
+    if not program.record.measured and (waited_s := fallback_s(program)):
+        device = format_seconds(program.summary.device_time_s)
+        sentence += f". For {format_seconds(waited_s)} of its {device}, the device waits for the host"
     bubble_share = program.activity_share(Activity.BUBBLES) if program.stages else 0
     if bubble_share and program.largest_activity is not Activity.BUBBLES:
         sentence += f". The stages idle for {format_share(bubble_share)} of the latency"
     return f"{sentence}."
+
+
+def explain_shares(program: ProgramTables) -> str:
+    """Say what the shares of operators and modules are taken of."""
+    if program.record.measured:
+        return f"Shares are of the {format_seconds(program.work_s)} on the device."
+    latency = format_seconds(program.whole_s)
+    if program.stages:
+        return (
+            f"Shares are of the latency on all stages, {len(program.stages)} × {latency}. "
+            "An operator's figures cover all microbatches."
+        )
+    return f"Shares are of the latency, {latency}, of which {format_seconds(program.work_s)} is on the device."
 
 
 def _describe_call(workload: Workload) -> str:
@@ -125,8 +147,8 @@ def figure_rows(program: ProgramTables) -> list[Figure]:
         _latency_figure(program),
         _throughput_figure(program),
         cost_figure(program),
-        _mfu_figure(program),
-        _mbu_figure(program),
+        mfu_figure(program),
+        mbu_figure(program),
         _memory_figure(program),
     ]
 
@@ -156,21 +178,31 @@ def cost_figure(program: ProgramTables) -> Figure:
     return Figure("Cost", format_usd(program.summary.usd_per_million), remark)
 
 
-def _mfu_figure(program: ProgramTables) -> Figure:
+def mfu_figure(program: ProgramTables) -> Figure:
     summary = program.summary
     remark = ""
     if summary.model_flops is not None:
         remark = f"{format_flops(summary.model_flops)} of model arithmetic"
+        peaks = program.record.hardware.peak_flops_per_s.get("tensor", {})
+        dtypes = program.matmul_dtypes
+        if len(dtypes) == 1 and dtypes[0] in peaks:
+            remark += f"; {_describe_reach(program, f'{format_flops(peaks[dtypes[0]])}/s')}"
     return Figure("MFU", format_share(summary.mfu), remark)
 
 
-def _mbu_figure(program: ProgramTables) -> Figure:
+def mbu_figure(program: ProgramTables) -> Figure:
     summary = program.summary
     remark = ""
     if summary.hbm_bytes is not None:
         bandwidth = format_bandwidth(program.record.hardware.bandwidth_bytes_per_s)
-        remark = f"{format_bytes(summary.hbm_bytes)} moved; a core can reach {bandwidth}"
+        remark = f"{format_bytes(summary.hbm_bytes)} moved; {_describe_reach(program, bandwidth)}"
     return Figure("MBU", format_share(summary.mbu), remark)
+
+
+def _describe_reach(program: ProgramTables, rate: str) -> str:
+    """Give the rate that a utilization is taken of, with the number of cores that share one replica's work."""
+    cores = program.record.ranks * program.record.stages
+    return f"a core can reach {rate}" if cores == 1 else f"{cores} cores can reach {rate} each"
 
 
 def _memory_figure(program: ProgramTables) -> Figure:

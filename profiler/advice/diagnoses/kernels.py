@@ -36,7 +36,7 @@ def tile_padding(subject: Subject) -> Iterator[Diagnosis]:
     rows = tables.ops.query("limiter == 'tensor' and padded_flops > 0")
     padding_shares = 1 - rows["tensor_flops"] / rows["padded_flops"]
     wasted_s = tables.activity_times_by_row[Activity.MATMUL][rows.index] * padding_shares
-    wasted_share = tables.share_of_latency(float(wasted_s.sum()))
+    wasted_share = tables.share_of_rows(float(wasted_s.sum()))
     if wasted_share < NOTABLE_SHARE:
         return
     worst_index = wasted_s.groupby(rows["group"]).transform("sum").idxmax()

@@ -23,7 +23,7 @@ def idle_cores(subject: Subject) -> Iterator[Diagnosis]:
     if possible_replicas > options.dp:
         yield Diagnosis("Run replicas on the idle cores", evidence, change={"dp": possible_replicas})
     layers = subject.tables.ops.query("model_flops > 0 and weight_bytes > 0")
-    layer_share = subject.tables.share_of_latency(float(layers["time_s"].sum()))
+    layer_share = subject.tables.share_of_rows(float(layers["time_s"].sum()))
     collective_share = subject.share(Activity.COLLECTIVES)
     most_tp = available_cores // (options.pp * options.dp)
     wider = [tp for tp in subject.device.recommended_tp() if options.tp < tp <= most_tp]

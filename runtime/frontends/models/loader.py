@@ -174,5 +174,6 @@ def _why_too_big(graph: Graph, *, must_be_quick: bool) -> str | None:
         if graph.workload.phase == "train":
             flops *= 3  # The backward pass costs twice what the forward pass does.
         if flops > MAX_HOST_FLOPS:
-            return f"its {format_flops(flops)} would be slow on this machine (--no-shape-only runs it all the same)"
+            limit = format_flops(MAX_HOST_FLOPS)
+            return f"more than {limit} would be slow on this machine (--no-shape-only runs it all the same)"
     return None

@@ -53,7 +53,9 @@ def check_totals(program):
     summary, ops = program.summary, program.ops
     assert sum(summary.time_by_cause_s.values()) == pytest.approx(summary.latency_s)
     assert summary.hbm_bytes == (ops["hbm_bytes"] * ops["ranks"]).sum()
-    assert program.groups["total_s"].map(program.share_of_work).sum() == pytest.approx(1)
+    outside_rows_s = summary.latency_s - summary.device_time_s + program.bubble_s
+    rows_share = program.groups["total_s"].map(program.share_of_rows).sum()
+    assert rows_share + outside_rows_s / summary.latency_s == pytest.approx(1)
     for stage in program.stages:
         assert stage.busy_s == pytest.approx(ops.loc[ops["stage"] == stage.stage, "time_s"].sum())
         assert stage.busy_s + stage.idle_s == pytest.approx(summary.device_time_s)

@@ -10,7 +10,7 @@ views.push({
     const depths = [];
     for (const node of tree) depths.push(node.parent < 0 ? 1 : depths[node.parent] + 1);
     const deepest = Math.min(8, depths.reduce((a, b) => Math.max(a, b)));
-    const labels = tree.map((node) => asText(node.parent < 0 ? "whole model" : node.label));
+    const labels = tree.map((node) => asText(node.parent < 0 ? "all on the device" : node.label));
     const figures = tree.map((node) => `${node.time} · ${node.share}`);
     plot(this.chart, [{
       type: "icicle",

@@ -60,7 +60,7 @@ const roofline = {
       const yanchor = isUnder ? "top" : "bottom";
       lastLabelled = roof.flops_per_s;
       annotations.push(
-        label(isNarrow() && hasOnChip ? right : last, roof.flops_per_s, isNarrow() ? roof.label.split(":")[0] : roof.label, { xanchor: "right", yanchor, yshift: roof === roofs[0] ? 14 : 0 }),
+        label(isNarrow() && hasOnChip ? right : last, roof.flops_per_s, isNarrow() ? roof.label.split(roof === roofs[0] ? ":" : ",")[0] : roof.label, { xanchor: "right", yanchor, yshift: roof === roofs[0] ? 14 : 0 }),
         label(roof.ridge, roof.flops_per_s, `ridge ${roof.ridge_text}`, { xanchor: isUnder ? "left" : "right", yanchor, xshift: isUnder ? 2 : -6, yshift: isUnder ? -3 : 5 }),
       );
     }
