@@ -48,10 +48,9 @@ def link_time(collective: Collective, device: Device) -> LinkTime:
         return LinkTime(latency_ns + level.step_us * NS_PER_US, collective.size_bytes / bytes_per_s * NS_PER_S)
 
     latency_ns += sum(span.level.peer_us * (span.members - 1) for span in spans) * NS_PER_US
-    times = [_in_steps(collective, spans, device.constants.ring_start_us)]
-    if collective.size_bytes <= MAX_DIRECT_BYTES:
-        times.append(_directly(collective, spans))
-    quickest = min(times, key=lambda time: time.total_ns)
+    in_steps = _in_steps(collective, spans, device.constants.ring_start_us)
+    directly = _directly(collective, spans, device.constants.collective_us)
+    quickest = min(in_steps, directly, key=lambda time: time.total_ns)
     return LinkTime(latency_ns + quickest.latency_ns, quickest.moving_ns)
 
 
@@ -81,9 +80,14 @@ def _in_steps(collective: Collective, spans: list[_Span], start_us: float) -> Li
     return LinkTime((start_us + passes * steps_us) * NS_PER_US, passes * moving_s * NS_PER_S)
 
 
-def _directly(collective: Collective, spans: list[_Span]) -> LinkTime:
-    """Time one step in which each rank sends all that it has to every other."""
+def _directly(collective: Collective, spans: list[_Span], fixed_us: float) -> LinkTime:
+    """Time an exchange in which each rank sends all that it has to every other.
+
+    A larger buffer goes in pieces, and each further piece pays the collective's fixed cost again.
+    """
+    further_pieces = max(collective.size_bytes / MAX_DIRECT_BYTES - 1, 0)
     ranks = collective.group.ranks
     own_bytes = collective.size_bytes if collective.kind == "all_reduce" else collective.size_bytes / ranks
     hops_us = sum(span.level.steps(span.members) * span.level.hop_us for span in spans)
-    return LinkTime(hops_us * NS_PER_US, own_bytes * (ranks - 1) / spans[-1].bytes_per_s * NS_PER_S)
+    latency_us = hops_us + further_pieces * (fixed_us + hops_us)
+    return LinkTime(latency_us * NS_PER_US, own_bytes * (ranks - 1) / spans[-1].bytes_per_s * NS_PER_S)

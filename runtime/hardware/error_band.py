@@ -21,7 +21,7 @@ class KindOfWork(Struct, frozen=True):
     """What the measurements say about one kind of work."""
 
     band: float
-    """Four fifths of the measured time of this kind lay in rows whose error was within this."""
+    """Three quarters of the measured time of this kind lay in rows whose error was within this."""
     largest_share: float
     """The kind took at most this share of any one measurement."""
 

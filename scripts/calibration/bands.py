@@ -8,7 +8,7 @@ import numpy as np
 
 from neuronscope.runtime.hardware.error_band import MIN_ARCHITECTURES, WELL_MEASURED_SHARE, Evidence, KindOfWork
 
-QUANTILE = 0.8
+QUANTILE = 0.75
 
 
 class Unseen(NamedTuple):
@@ -24,7 +24,7 @@ def _quantile(errors: Sequence[float], weights: Sequence[float]) -> float:
 
 
 def kinds_of_work(rows: Sequence[Unseen]) -> dict[str, KindOfWork]:
-    """Give each kind of work the 80th percentile of the errors, weighted by its share of each row.
+    """Give each kind of work the 75th percentile of the errors, weighted by its share of each row.
 
     Each architecture has the same weight in all, however many rows it has. A kind that mattered in too few
     architectures to speak for itself gets at least the percentile of all the rows.

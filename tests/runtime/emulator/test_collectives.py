@@ -15,7 +15,7 @@ def time_us(kind, size_bytes, group, instance):
 
 
 @pytest.mark.parametrize(
-    ("size_bytes", "measured_us"), [(2**18, 60), (4 * 2**20, 107), (64 * 2**20, 1214), (2**30, 18_930)]
+    ("size_bytes", "measured_us"), [(2**20, 68), (4 * 2**20, 107), (64 * 2**20, 1214), (2**30, 18_930)]
 )
 def test_two_cores_on_one_chip_match_the_published_all_reduce(size_bytes, measured_us):
     assert time_us("all_reduce", size_bytes, Group(2), "trn1.2xlarge") == pytest.approx(measured_us, rel=0.25)
@@ -28,6 +28,15 @@ def test_a_small_collective_pays_only_for_the_levels_that_it_crosses():
     # Four chips are three peers, and two doublings of a torus.
     among_four_chips_us = 10 + 3 * constants.peer_us + 2 * 1.5
     assert time_us("all_reduce", 2, Group(8), "trn1.32xlarge") == pytest.approx(among_four_chips_us, abs=0.01)
+
+
+def test_one_more_byte_never_makes_a_collective_jump():
+    sizes_bytes = [2**power for power in range(10, 25)]
+    for size_bytes in sizes_bytes:
+        before, after = (
+            time_us("all_reduce", size, Group(64), "trn2.48xlarge") for size in (size_bytes, size_bytes + 1)
+        )
+        assert after == pytest.approx(before, rel=0.001)
 
 
 def test_a_torus_beats_a_ring_and_a_gather_moves_half_as_much():

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-import neuronscope
+from helpers import profiled
 from neuronscope.runtime.hardware.error_band import KindOfWork, mixed_band
 from zoo import write_config
 
@@ -15,7 +15,7 @@ def test_a_band_is_the_mean_of_its_kinds_and_all_of_the_time_that_is_not_covered
 
 
 def record_of(model, x, **options):
-    return neuronscope.trace(model, x, shape_only=True, **options).record
+    return profiled(model, x, shape_only=True, **options).record
 
 
 class Loop(nn.Module):
@@ -55,7 +55,7 @@ def test_an_fp32_kernel_has_a_band():
 @pytest.mark.parametrize("shape", ["--phase decode --context 8192 --batch 32", "--phase prefill --seq 8192"])
 def test_a_dense_language_model_has_a_band_on_1_to_32_cores(cli, tmp_path, tp, shape):
     sizes = {"hidden_size": 4096, "intermediate_size": 8192, "num_attention_heads": 32, "num_key_value_heads": 8}
-    folder = write_config(tmp_path / "llama", "llama", **sizes)
+    folder = write_config(tmp_path / "llama", "llama", max_position_embeddings=8192, **sizes)
     options = f"{shape} --tp {tp} --dtype bf16 --instance trn1.32xlarge --no-advice --json".split()
 
     assert 0 < cli("run", folder, *options).json()["summary"]["error_band"] < 0.35
