@@ -21,6 +21,8 @@ from neuronscope.traces.units import NS_PER_S, format_seconds
 
 LEAST_GAIN = 1.02
 """A change must improve latency or throughput by this factor to count as a gain."""
+LEAST_TRADED_GAIN = 1.05
+"""A change that improves one of the two at the cost of the other must gain this much."""
 _MAX_BATCH_RETRIES = 3
 
 
@@ -99,9 +101,11 @@ def _try_diagnosis(diagnosis: Diagnosis, baseline: ProgramRecord, trials: _Trial
     throughput_gain = (tried.throughput_per_s or 0) / (baseline.throughput_per_s or 1)
     best_gain = max(latency_gain, throughput_gain)
     deciding_gain = throughput_gain if diagnosis.must_raise_throughput else best_gain
-    if deciding_gain < LEAST_GAIN:
+    is_trade = min(latency_gain, throughput_gain) < 1 / LEAST_GAIN
+    if deciding_gain < (LEAST_TRADED_GAIN if is_trade else LEAST_GAIN):
         if diagnosis.reported_without_gain:
-            return replace(untried, caveat=f"{flags} was tried, and gains nothing.")
+            gain = "nothing" if deciding_gain < LEAST_GAIN else "too little for its cost"
+            return replace(untried, caveat=f"{flags} was tried, and gains {gain}.")
         return None
     latency_s = tried.latency_ns / NS_PER_S
     if baseline.max_latency_s is not None and latency_s > baseline.max_latency_s:

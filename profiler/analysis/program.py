@@ -172,6 +172,16 @@ class ProgramTables:
         return busy_ns.reindex(index=self.ops.index, columns=lanes, fill_value=0)
 
     @cached_property
+    def first_runs(self) -> pd.DataFrame:
+        """The table has the `start_ns` and `end_ns` of each kernel's first run, and its number of `runs`."""
+        own = self.intervals[self.intervals["activity"] != "prefetch weights"]
+        own = own.assign(kernel=own["row"].map(self.ops["kernel"]))
+        microbatches = own.groupby("kernel")["microbatch"]
+        first = own[own["microbatch"] == microbatches.transform("min")]
+        spans = first.groupby("kernel").agg(start_ns=("start_ns", "min"), end_ns=("end_ns", "max"))
+        return spans.assign(runs=microbatches.nunique())
+
+    @cached_property
     def matmul_dtypes(self) -> list[str]:
         """The matmuls compute in these types. The type with the most arithmetic comes first."""
         flops = self.ops.groupby("dtype")["model_flops"].sum()

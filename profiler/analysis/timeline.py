@@ -38,16 +38,6 @@ def step_parts_by_stage(program: ProgramTables, limit: int) -> dict[int, pd.Data
     return {int(stage): in_stage for stage, in_stage in spans.groupby("stage")}
 
 
-def first_runs(program: ProgramTables) -> pd.DataFrame:
-    """Return the `start_ns` and `end_ns` of each kernel's first run, and its `runs`: one for each microbatch."""
-    own = program.intervals[program.intervals["activity"] != "prefetch weights"]
-    own = own.assign(kernel=own["row"].map(program.ops["kernel"]))
-    microbatches = own.groupby("kernel")["microbatch"]
-    first = own[own["microbatch"] == microbatches.transform("min")]
-    spans = first.groupby("kernel").agg(start_ns=("start_ns", "min"), end_ns=("end_ns", "max"))
-    return spans.assign(runs=microbatches.nunique())
-
-
 def _merge_neighbours(intervals: pd.DataFrame, run_length: int) -> pd.DataFrame:
     """Merge each run of intervals into one, which keeps their busy time and the operator of the longest."""
     intervals = intervals.assign(length_ns=intervals["end_ns"] - intervals["start_ns"]).reset_index(drop=True)

@@ -3,6 +3,7 @@
 import io
 import re
 from functools import cache
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,7 +12,8 @@ from torch import nn
 from torch.nn import functional
 
 from helpers import graph_of, meta
-from neuronscope.profiler.advice.trials import with_findings
+from neuronscope.profiler.advice.subject import Diagnosis
+from neuronscope.profiler.advice.trials import _try_diagnosis, with_findings
 from neuronscope.profiler.analysis.activities import Activity
 from neuronscope.profiler.analysis.comparisons import findings_in_reading_order
 from neuronscope.profiler.analysis.records import records_of
@@ -164,6 +166,17 @@ def test_an_operator_shows_both_sides_of_its_division_and_whose_kernel_it_is_in(
     assert "fused into linear" in text
 
 
+@pytest.mark.parametrize(("throughput_gain", "is_offered"), [(1.03, False), (1.3, True)])
+def test_twice_the_latency_is_not_offered_for_a_sliver_of_throughput(throughput_gain, is_offered):
+    def record(latency_ns, throughput_per_s):
+        return SimpleNamespace(latency_ns=latency_ns, throughput_per_s=throughput_per_s, max_latency_s=None)
+
+    trials = SimpleNamespace(can_try=lambda _: True, emulate=lambda _: record(2000, throughput_gain))
+    finding = _try_diagnosis(Diagnosis("Use a larger batch", "", change={"batch": 2}), record(1000, 1), trials)
+
+    assert (finding is not None) == is_offered
+
+
 def test_each_stage_of_a_pipeline_is_listed():
     analysis = advised(Activity.BUBBLES)
     program = analysis.main
@@ -211,3 +224,5 @@ def test_with_microbatches_the_timeline_names_only_the_kernels_that_run_at_its_m
     caption = draw_timeline(program, third_run["start_ns"], third_run["end_ns"], 120, 24)[0].plain
 
     assert caption.endswith(ops.loc[attention_row, "module"])
+    (attention_group, *_) = records_of(program.groups[program.groups["op"].str.contains("attention")])
+    assert any("cover 4 runs" in line.plain for line in operator_detail(program, attention_group).renderables)

@@ -18,7 +18,6 @@ from neuronscope.profiler.analysis.modules import NO_GROUP, bound_or_limiter
 from neuronscope.profiler.analysis.program import ProgramTables
 from neuronscope.profiler.analysis.records import records_of
 from neuronscope.profiler.analysis.roofline import roofs
-from neuronscope.profiler.analysis.timeline import first_runs
 from neuronscope.traces.debugging import Debugging
 from neuronscope.traces.units import (
     NS_PER_S,
@@ -79,7 +78,7 @@ def _ops(program: ProgramTables, listing: Listing) -> dict[str, Any]:
     explanations = [explain_bound(row, is_measured=is_measured) for row in rows]
     verdicts = bound_or_limiter(listing.ops).tolist()
     busy_s = (program.lane_busy_ns / NS_PER_S).iloc[listing.origins].to_dict("index").values()
-    runs = records_of(first_runs(program).reindex(listing.ops["kernel"]))
+    runs = records_of(program.first_runs.reindex(listing.ops["kernel"]))
     columns = {
         "verdict": verdicts,
         "bound_text": [labels.describe_bound(row["bound"], row["limiter"]) for row in rows],

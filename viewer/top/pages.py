@@ -82,6 +82,9 @@ def operator_detail(program: ProgramTables, group: dict[str, Any]) -> Group:
     facts["Time"] = describe_own_time(group, busy_s)
     if group["count"] > 1:
         facts["Time"] += f"; the slowest of {group['count']}"
+    runs = program.first_runs["runs"].get(group["kernel"], 1)
+    if runs > 1:
+        facts["Time"] += f"; all figures cover {runs} runs with these shapes"
     if not group["fused_into"]:
         facts["Fused with"] = ", ".join(dict.fromkeys(labels.short_op(op) for op in riders))
     facts |= {"Shapes": group["shapes"], "Source": group["source"]}

@@ -189,6 +189,7 @@ def test_a_phone_in_the_dark(shared_page, bert_report):
     background = "document.querySelector('#roofline-chart').layout.paper_bgcolor"
 
     assert page.evaluate("document.documentElement.scrollWidth") == 375
+    assert page.locator(".peak").evaluate("(it) => it.scrollWidth <= it.clientWidth")
     assert page.evaluate(background) == "#1b1e22"
     page.click("#theme")
     assert page.evaluate(background) == "#fff"
