@@ -15,7 +15,7 @@ def test_a_band_is_the_mean_of_its_kinds_and_all_of_the_time_that_is_not_covered
 
 
 def record_of(model, x, **options):
-    return profiled(model, x, shape_only=True, **options).record
+    return profiled(model, x, **options).record
 
 
 class Loop(nn.Module):

@@ -1,54 +1,56 @@
-"""The mathematics of measured Trn1 kernels, in FP32. Second operands of products are weights; the rest are inputs."""
+"""The mathematics of measured Trn1 kernels, in FP32. The right operands of layers are weights, and the rest inputs."""
+
+from collections.abc import Callable, Sequence
 
 import torch
-from torch import nn
-from torch.nn import functional as F
+from torch import Tensor, nn
+from torch.nn import functional
+
+Shape = tuple[int, ...]
+Example = tuple[nn.Module, tuple[Tensor, ...]]
 
 
 class Kernel(nn.Module):
-    def __init__(self, function, *weight_shapes):
+    """A function of some inputs, and then some weights."""
+
+    def __init__(self, function: Callable[..., Tensor], weight_shapes: Sequence[Shape]) -> None:
         super().__init__()
         self.function = function
         self.weights = nn.ParameterList(torch.empty(shape) for shape in weight_shapes)
 
-    def forward(self, *inputs):
+    def forward(self, *inputs: Tensor) -> Tensor:
         return self.function(*inputs, *self.weights)
 
 
-def kernel(function, inputs, weights=()):
-    return Kernel(function, *weights), tuple(torch.empty(shape) for shape in inputs)
+def _example(function: Callable[..., Tensor], inputs: Sequence[Shape], weights: Sequence[Shape] = ()) -> Example:
+    return Kernel(function, weights), tuple(torch.empty(shape) for shape in inputs)
 
 
-def rms(x):
-    return F.rms_norm(x, x.shape[-1:])
+def swiglu() -> Example:
+    weights = [(1024, 3072), (1024, 3072), (3072, 1024)]
+    return _example(lambda x, gate, up, down: (functional.silu(x @ gate) * (x @ up)) @ down, [(4096, 1024)], weights)
 
 
-def swiglu():
-    return kernel(
-        lambda x, gate, up, down: (F.silu(x @ gate) * (x @ up)) @ down,
-        [(4096, 1024)],
-        [(1024, 3072), (1024, 3072), (3072, 1024)],
-    )
+def rmsnorm_matmul() -> Example:
+    return _example(lambda x, weight: functional.rms_norm(x, x.shape[-1:]) @ weight, [(4096, 1024)], [(1024, 2048)])
 
 
-def rmsnorm_matmul():
-    return kernel(lambda x, w: rms(x) @ w, [(4096, 1024)], [(1024, 2048)])
+def transpose_matmul() -> Example:
+    return _example(lambda left, right: left.T @ right, [(2048, 4096)], [(2048, 10944)])
 
 
-def transpose_matmul():
-    return kernel(lambda a, b: a.T @ b, [(2048, 4096)], [(2048, 10944)])
+def bmm_softmax() -> Example:
+    return _example(lambda left, right: (left @ right).softmax(-1), [(16, 4096, 64), (16, 64, 4096)])
 
 
-def bmm_softmax():
-    return kernel(lambda a, b: (a @ b).softmax(-1), [(16, 4096, 64), (16, 64, 4096)])
+def adamw() -> Example:
+    def step(weight: Tensor, gradient: Tensor, mean: Tensor, square: Tensor) -> Tensor:
+        decayed = weight * (1 - 1e-5)
+        change = 0.01 * (0.9 * mean + 0.1 * gradient)
+        return decayed - change / ((1000 * (0.999 * square + 0.001 * gradient * gradient)).sqrt() + 1e-8)
+
+    return _example(step, [(10944, 2048)] * 4)
 
 
-def adamw():
-    def step(p, g, m, v):
-        return p * (1 - 1e-5) - 0.01 * (0.9 * m + 0.1 * g) / ((1000 * (0.999 * v + 0.001 * g * g)).sqrt() + 1e-8)
-
-    return kernel(step, [(10944, 2048)] * 4)
-
-
-def silu():
-    return kernel(F.silu, [(4096, 7168)])
+def silu() -> Example:
+    return _example(functional.silu, [(4096, 7168)])
