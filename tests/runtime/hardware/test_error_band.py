@@ -20,9 +20,9 @@ def record_of(model, x, **options):
 
 class Loop(nn.Module):
     def forward(self, x):
-        state = x[0]
-        for step in x:
-            state = torch.tanh(state @ step)
+        state = x
+        for _ in range(64):
+            state = torch.tanh(state @ x)
         return state
 
 
@@ -33,7 +33,7 @@ class Loop(nn.Module):
         (nn.Conv2d(256, 256, 7, groups=256), (1, 256, 32, 32), {}, "depthwise"),
         (nn.Linear(2048, 2048), (8, 2048), {"quantize": "int4"}, "int4 weights"),
         (nn.Linear(4096, 4096), (64, 4096), {"auto_cast": "matmult", "auto_cast_type": "fp8_e4m3"}, "fp8_e4m3 matmuls"),
-        (Loop(), (64, 128, 128), {}, "Python loops"),
+        (Loop(), (128, 128), {}, "Python loops"),
         (lambda x: torch.renorm(x, 2, 0, 1), (8, 8), {}, "unmodelled"),
         (nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)), (1, 8), {"pp": 2}, "pipeline"),
         (nn.Linear(8, 8), (1, 8), {"instance": "trn2.48xlarge"}, "1 architecture"),
