@@ -52,10 +52,10 @@ def _have_same_tokens(first: Any, second: Any) -> bool:
     return all(first_ids.get(token) == second_ids.get(token) for token in ordinary)
 
 
-def _check_vocabulary(target: HuggingFaceSource, draft: HuggingFaceSource, request: Request) -> None:
+def _check_vocabulary(target: HuggingFaceSource, draft: HuggingFaceSource) -> None:
     """Raise if the vocabularies differ. Tables are often padded, so the tokenizers decide where both have one."""
-    target_tokenizer = find_tokenizer(target.location, request)
-    draft_tokenizer = find_tokenizer(draft.location, request)
+    target_tokenizer = find_tokenizer(target.location, target.request)
+    draft_tokenizer = find_tokenizer(draft.location, draft.request)
     if target_tokenizer is not None and draft_tokenizer is not None:
         is_same = _have_same_tokens(target_tokenizer, draft_tokenizer)
     else:
@@ -94,14 +94,14 @@ def load(request: Request, draft: str | None, new_tokens: int) -> Loaded:
     target = _source(request)
     sources = [target]
     if draft:
-        sources.append(_source(dataclasses.replace(request, model=draft)))
+        sources.append(_source(dataclasses.replace(request, model=draft, revision=None)))
     if request.prompt is not None and request.seq:
         raise InputError("--seq stands for a prompt of that many tokens. Give it or --prompt, not both.")
     prompt = text_inputs(target.text_config, target.location, request)["input_ids"][0].tolist()
     for source in sources:
         _check_length(source, len(prompt), new_tokens)
     if draft:
-        _check_vocabulary(target, sources[1], request)
+        _check_vocabulary(target, sources[1])
     reason = _why_shape_only(sources, request)
     try:
         models = [source.model(shape_only=bool(reason)) for source in sources]

@@ -1,6 +1,5 @@
 """Load a Hugging Face model, by its id or from a folder with a `config.json`."""
 
-import difflib
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,24 +16,13 @@ from transformers.initialization import no_init_weights
 from neuronscope.runtime.executor.arguments import TORCH_DTYPES
 from neuronscope.runtime.fences.transformers import model_from_config
 from neuronscope.runtime.frontends.models.causal import causal_call
+from neuronscope.runtime.frontends.models.configuration import needs_remote_code, read_configuration
 from neuronscope.runtime.frontends.models.factory import weights_of
 from neuronscope.runtime.frontends.models.made_up_inputs import forward_call
-from neuronscope.runtime.frontends.models.reference import MODEL_FORMS, HubId, LocalFolder
+from neuronscope.runtime.frontends.models.reference import HubId, LocalFolder
 from neuronscope.runtime.frontends.models.request import Built, NoWeightsError, Request, Unrounded
 from neuronscope.runtime.frontends.pytorch.weightless import without_weights
 from neuronscope.traces.errors import InputError, describe, unknown_name
-
-# After a typing error, these are suggested along with the models that this machine has already downloaded.
-_WELL_KNOWN = (
-    "google-bert/bert-base-uncased",
-    "distilbert/distilbert-base-uncased",
-    "FacebookAI/roberta-base",
-    "openai-community/gpt2",
-    "google-t5/t5-small",
-    "microsoft/resnet-50",
-    "google/vit-base-patch16-224",
-    "openai/whisper-tiny",
-)
 
 
 @contextmanager
@@ -44,28 +32,7 @@ def _remote_code_explained(name: str) -> Iterator[None]:
     except ValueError as error:
         if "trust_remote_code" not in str(error):
             raise
-        raise InputError(
-            f"{name} is defined by its own Python code. Read that code, then pass --trust-remote-code."
-        ) from error
-
-
-def _nearest_models(name: str) -> list[str]:
-    """Return the well-known, downloaded and neighbouring models whose names are closest to this one."""
-    known = set(_WELL_KNOWN)
-    for snapshots in Path(huggingface_hub.constants.HF_HUB_CACHE).glob("models--*/snapshots"):
-        known.add(snapshots.parent.name.removeprefix("models--").replace("--", "/"))
-    for config in Path(name).parent.glob("*/config.json"):
-        known.add(str(config.parent))
-    return difflib.get_close_matches(name, sorted(known - {name}), n=3, cutoff=0.6)
-
-
-def _not_found(name: str, error: BaseException) -> InputError:
-    if "gated" in str(error):
-        return InputError(f"The model '{name}' is gated. Accept its terms on huggingface.co, then run `hf auth login`.")
-    cause = "the Hub cannot be reached" if "connect" in str(error) else "the Hub has no such model that you may read"
-    nearest = _nearest_models(name)
-    hint = f"Did you mean {' or '.join(nearest)}? " if nearest else ""
-    return InputError(f"Unknown model '{name}': there is no such folder, and {cause}. {hint}MODEL is {MODEL_FORMS}.")
+        raise needs_remote_code(name) from error
 
 
 def _configure_transformers() -> None:
@@ -101,27 +68,10 @@ class HuggingFaceSource:
         self.name = self._folder.resolve().name if self._folder else reference.text
         self._trust = {"trust_remote_code": request.trust_remote_code}
         _configure_transformers()
-        self._config = self._read_config()
+        self._config, self._entries, self.notes = read_configuration(self.location, request)
         self._own_dtype = self._config.dtype or self._config.get_text_config().dtype or torch.float32
         self._dtype = TORCH_DTYPES[request.dtype] if request.dtype else self._own_dtype
         self._class = self._model_class()
-
-    def _read_config(self) -> Any:
-        if self._folder and not (self._folder / "config.json").is_file():
-            raise InputError(
-                f"The folder {self.location} has no config.json. Name the folder that save_pretrained wrote."
-            )
-        try:
-            with _remote_code_explained(self.name):
-                return transformers.AutoConfig.from_pretrained(self.location, **self._trust)
-        except InputError:
-            raise
-        except Exception as error:
-            if isinstance(error, OSError) and not self._folder:
-                raise _not_found(self.location, error) from error
-            raise InputError(
-                f"Cannot read the config.json of {self.location} ({describe(error)}). Mend that file."
-            ) from error
 
     def _model_class(self) -> Any:
         config = self._config
@@ -164,7 +114,12 @@ class HuggingFaceSource:
         model = self.model(shape_only=shape_only)
         call = causal_call if self.request.uses_cache else forward_call
         built = call(model, self.location, replace(self.request, batch=batch or self.request.batch))
-        return replace(built, unrounded=Unrounded(lambda: weights_of(self._pretrained(self._own_dtype))))
+        unrounded = Unrounded(lambda: weights_of(self._pretrained(self._own_dtype)))
+        return replace(built, notes=(*self.notes, *built.notes), unrounded=unrounded)
+
+    @property
+    def _runs_own_code(self) -> bool:
+        return self.request.trust_remote_code and self._class.__name__ in getattr(self._config, "auto_map", {})
 
     @cached_property
     def _skeleton(self) -> Any:
@@ -173,7 +128,8 @@ class HuggingFaceSource:
         try:
             with without_weights(), no_init_weights():
                 if is_auto:
-                    model = self._class.from_config(self._config, dtype=self._dtype, **self._trust)
+                    own_code = {"code_revision": self.request.revision} if self._runs_own_code else {}
+                    model = self._class.from_config(self._config, dtype=self._dtype, **self._trust, **own_code)
                 else:
                     model = model_from_config(self._class, self._config, self._dtype)
                 model.tie_weights()
@@ -187,7 +143,9 @@ class HuggingFaceSource:
         if self._folder and not _holds_weights(self._folder):
             raise NoWeightsError("its folder holds no weights")
         try:
-            return self._class.from_pretrained(self.location, config=self._config, dtype=dtype, **self._trust)
+            return self._class.from_pretrained(
+                self.location, config=self._config, dtype=dtype, revision=self.request.revision, **self._trust
+            )
         except Exception as error:
             if isinstance(error, OSError) and not self._folder:
                 raise NoWeightsError("its weights could not be downloaded") from error

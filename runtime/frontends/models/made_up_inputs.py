@@ -1,12 +1,11 @@
 """Example inputs for Hugging Face text, vision and speech models, from their configuration."""
 
 import inspect
-import json
 from typing import Any
 
 import torch
 
-from neuronscope.runtime.fences.transformers import find_model_file
+from neuronscope.runtime.frontends.models.model_files import read_model_json
 from neuronscope.runtime.frontends.models.request import DEFAULT_TOKENS, Built, Request
 from neuronscope.runtime.frontends.models.tokenizer import tokenizer_for_prompt
 from neuronscope.runtime.frontends.pytorch.call import has_meta_weights
@@ -66,10 +65,9 @@ def text_inputs(config: Any, location: str, request: Request, *, pad_left: bool 
     }
 
 
-def _image_size(config: Any, location: str) -> tuple[int, ...]:
+def _image_size(config: Any, location: str, revision: str | None) -> tuple[int, ...]:
     """Return the height and width that the model's preprocessor gives, or else those that its configuration names."""
-    file = find_model_file(location, "preprocessor_config.json")
-    processor = json.loads(file.read_bytes()) if file else {}
+    processor = read_model_json(location, "preprocessor_config.json", revision) or {}
     size = (
         processor.get("crop_size") or processor.get("size") or getattr(config, "image_size", None) or DEFAULT_IMAGE_SIDE
     )
@@ -80,9 +78,9 @@ def _image_size(config: Any, location: str) -> tuple[int, ...]:
     return (size, size) if isinstance(size, int) else tuple(size)
 
 
-def _image_shape(config: Any, location: str) -> tuple[int, ...]:
+def _image_shape(config: Any, location: str, revision: str | None) -> tuple[int, ...]:
     """Return the shape of one image, or of one clip for a video model."""
-    shape = (getattr(config, "num_channels", 3), *_image_size(config, location))
+    shape = (getattr(config, "num_channels", 3), *_image_size(config, location, revision))
     return (config.num_frames, *shape) if hasattr(config, "num_frames") else shape
 
 
@@ -123,7 +121,7 @@ def _main_inputs(model: Any, main: str, location: str, request: Request) -> dict
         inputs |= text_inputs(_text_config(config), location, request)
     if main == "pixel_values" or needs_both:
         vision_config = getattr(config, "vision_config", None) or encoder_config
-        inputs["pixel_values"] = _random_values(model, batch, _image_shape(vision_config, location))
+        inputs["pixel_values"] = _random_values(model, batch, _image_shape(vision_config, location, request.revision))
     elif main in _AUDIO_INPUTS:
         length = None if config.is_encoder_decoder else request.seq  # With a decoder, --seq counts its tokens.
         inputs[main] = _random_values(model, batch, _audio_shape(encoder_config, main, length))

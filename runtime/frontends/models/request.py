@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Annotated, Any, NamedTuple, Protocol
 
-from neuronscope.runtime.frontends.models.reference import ModelReference, parse_model
+from neuronscope.runtime.frontends.models.reference import HubId, ModelReference, parse_model
 from neuronscope.traces.errors import InputError
 from neuronscope.traces.notes import Note
 from neuronscope.traces.settings.declaration import (
@@ -45,6 +45,9 @@ class Request:
             "for this machine."
         ),
     ] = None
+    revision: Annotated[
+        str | None, Option("A branch, tag or commit of a model on the Hub.", "NAME", when_unset="main")
+    ] = None
     trust_remote_code: Annotated[
         bool, Switch("Let a Hugging Face model run its own Python code.", has_negative=False)
     ] = False
@@ -55,6 +58,8 @@ class Request:
             object.__setattr__(self, name, value)
         if self.context is not None and not self.uses_cache:
             raise InputError("--context sizes the cache of a language model. Add --phase decode or --phase prefill.")
+        if self.revision is not None and not isinstance(self.reference, HubId):
+            raise InputError(f"--revision is for a model on the Hub, and {self.model or 'the demo'} is not one.")
 
     @property
     def reference(self) -> ModelReference:

@@ -4,7 +4,8 @@ from typing import Any
 
 import transformers
 
-from neuronscope.runtime.fences.transformers import find_model_file
+from neuronscope.runtime.frontends.models.configuration import read_configuration
+from neuronscope.runtime.frontends.models.model_files import find_model_file
 from neuronscope.runtime.frontends.models.request import Request
 from neuronscope.traces.errors import InputError, describe
 
@@ -24,7 +25,10 @@ _TOKENIZER_FILES = (
 
 
 def _load(location: str, request: Request) -> Any:
-    return transformers.AutoTokenizer.from_pretrained(location, trust_remote_code=request.trust_remote_code)
+    config = read_configuration(location, request).config
+    return transformers.AutoTokenizer.from_pretrained(
+        location, config=config, revision=request.revision, trust_remote_code=request.trust_remote_code
+    )
 
 
 def _has_vocabulary(tokenizer: Any) -> bool:
@@ -38,7 +42,7 @@ def find_tokenizer(location: str, request: Request) -> Any:
         tokenizer = _load(location, request)
     except Exception as error:
         # The type of the error does not tell a missing tokenizer from a broken one, so the files must.
-        if not any(find_model_file(location, name) for name in _TOKENIZER_FILES):
+        if not any(find_model_file(location, name, request.revision) for name in _TOKENIZER_FILES):
             return None
         raise InputError(
             f"Cannot load the tokenizer of {location} ({describe(error)}). Replace its files, or install any package "
