@@ -5,11 +5,13 @@ from msgspec.structs import replace
 from neuronscope.runtime.compiler.attention import materialize_attention
 from neuronscope.runtime.compiler.batch_norm import fold_batch_norms
 from neuronscope.runtime.compiler.cast import cast, keep_in_fp32
+from neuronscope.runtime.compiler.concatenation import join_filled_slices
 from neuronscope.runtime.compiler.constants import fold_constants
 from neuronscope.runtime.compiler.dead_code import drop_dead_code
 from neuronscope.runtime.compiler.fallback import place_on_host
 from neuronscope.runtime.compiler.fuse import Kernel, count_work, fuse
 from neuronscope.runtime.compiler.host_reads import place_host_reads
+from neuronscope.runtime.compiler.latent_attention import absorb_projections
 from neuronscope.runtime.compiler.memory import plan_memory
 from neuronscope.runtime.compiler.partition import partition
 from neuronscope.runtime.compiler.program import Program, Stage
@@ -87,7 +89,7 @@ def _simplify(graph: Graph, options: Options) -> Graph:
     """Run the passes that leave the model's own work as it is."""
     if graph.narrowed_to and options.keep and not options.rounds:
         graph = keep_in_fp32(graph, options.keep)
-    graph = settle_written_weights(drop_dead_code(graph))
+    graph = settle_written_weights(join_filled_slices(drop_dead_code(graph)))
     graph = fold_constants(place_host_reads(graph))
     return fold_constants(fold_batch_norms(graph))
 
@@ -96,7 +98,7 @@ def _whole_model_flops(graph: Graph) -> int:
     """Count the model's FLOPs before sharding pads or repeats any of them."""
     if _is_training(graph):
         graph = _training_step(graph, Options(optimizer="none"))
-    return model_flops(drop_dead_code(graph, on_device=True))
+    return model_flops(drop_dead_code(absorb_projections(graph), on_device=True))
 
 
 def _training_step(graph: Graph, options: Options) -> Graph:
@@ -128,6 +130,7 @@ def _apply_options(graph: Graph, options: Options, core: Target) -> Graph:
     """Quantize, shard and cast the forward graph."""
     device = core.device
     graph = quantize_weights(graph, options.quantize, options.keep, device)
+    graph = absorb_projections(graph)  # It follows quantizing, so that prefill and decode round a weight alike.
     graph = shard(graph, options.tp)
     if not device.supports_tp(options.tp):
         graph = graph.noting(_unsupported_tp_warning(options.tp, device))
