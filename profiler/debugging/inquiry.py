@@ -126,7 +126,8 @@ def _graph_to_execute(graph: Graph, options: Options) -> Graph:
     """Compile a graph unsharded and without guards, so that it always takes the path that was captured."""
     is_training = graph.workload.phase == "train"
     unsharded = replace(options, tp=1, pp=1, dp=1, grad_accum=1, optimizer="none" if is_training else None)
-    graph = compile_program(graph, unsharded).graph
+    # Logits show an error that the ids chosen from them would hide.
+    graph = compile_program(graph, replace(unsharded, sampling=None)).graph
     if is_training:
         return _returning_gradients(drop_dead_code(graph, on_device=True))
     return drop_dead_code(_returning_reads(graph), on_device=True)

@@ -14,6 +14,7 @@ from neuronscope.profiler.live.outcomes import outcome_of
 from neuronscope.profiler.live.publisher import publisher
 from neuronscope.profiler.recording.session import active_sessions
 from neuronscope.profiler.running.fit import estimate_fitting
+from neuronscope.runtime.compiler.sampling import logits_position
 from neuronscope.runtime.executor.arguments import TORCH_DTYPES, dtype_name
 from neuronscope.runtime.executor.interpreter import Interpreter
 from neuronscope.runtime.executor.microbatches import run_in_microbatches
@@ -43,9 +44,22 @@ class CompiledPath(Advised):
         if captured.values is not None:
             self._interpreter = Interpreter(program.graph, captured.values, options.tp, by_rows=by_rows)
 
+    @property
+    def chooses_tokens(self) -> bool:
+        """Whether the program returns token ids where the model returns logits."""
+        return self.program.options.sampling == "device"
+
+    def with_tokens_chosen(self, eager_outputs: list[torch.Tensor]) -> list[torch.Tensor]:
+        """Return eager PyTorch's outputs in the form that the program gives its own."""
+        outputs = list(eager_outputs)
+        if self.chooses_tokens:
+            position = logits_position(self.graph)
+            outputs[position] = outputs[position].argmax(-1)
+        return outputs
+
     def run(self, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
         """Execute one call. Without weights, the outputs are meta tensors."""
-        graph = self.graph
+        graph = self.program.graph if self.chooses_tokens else self.graph
         if self._interpreter is None:
             outputs = [torch.empty(view.shape, dtype=TORCH_DTYPES[view.dtype], device="meta") for view in graph.outputs]
             return run_in_microbatches(graph, lambda _: outputs, inputs)
@@ -101,7 +115,8 @@ class CompiledModel:
                 live.note(path, self._identity, outcome)
         for session in active_sessions:
             session.record(path, lambda: path)
-        return trees.rebuild(path.graph.output_tree, iter(outputs), path.captured.live)
+        graph = path.program.graph if path.chooses_tokens else path.graph
+        return trees.rebuild(graph.output_tree, iter(outputs), path.captured.live)
 
     def _checked_inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
         """Return a call's tensors in the graph's order, once they are known to match the example's."""
@@ -138,7 +153,7 @@ class CompiledModel:
             # The path was captured from these very inputs, so only the program's own arithmetic can have differed.
             message = f"{error} Rounding or randomness has changed it, so the result is eager PyTorch's."
             warnings.warn(message, stacklevel=3)
-            return path, eager_outputs
+            return path, path.with_tokens_chosen(eager_outputs)
 
     def _add_path(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]

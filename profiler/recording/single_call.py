@@ -6,6 +6,7 @@ from neuronscope.profiler.advice.trials import with_findings
 from neuronscope.profiler.recording.compiled_model import CompiledPath
 from neuronscope.profiler.running.loading import Job
 from neuronscope.profiler.running.precision import output_error, precision_of
+from neuronscope.runtime.compiler.sampling import logits_position
 from neuronscope.runtime.executor.tensors import all_finite
 from neuronscope.runtime.frontends.models.loader import Progress
 from neuronscope.runtime.ir.graph import Graph
@@ -30,9 +31,13 @@ def run_single_call(
         progress("Executing the compiled program")
         try:
             outputs = path.run([tensor.clone() for tensor in job.captured.example])
-            if job.captured.eager_outputs:
-                error = output_error(path.graph, outputs, job.captured.eager_outputs)
-            note = _describe_outputs(path.program.graph, outputs, error)
+            eager_outputs = job.captured.eager_outputs
+            if eager_outputs and path.chooses_tokens:
+                note = _describe_tokens(path, outputs, eager_outputs)
+            else:
+                if eager_outputs:
+                    error = output_error(path.graph, outputs, eager_outputs)
+                note = _describe_outputs(path.program.graph, outputs, error)
         except GuardError as failure:
             if job.captured.eager_outputs is None:
                 raise GuardError(f"{failure} Compile the model again with inputs like these.") from None
@@ -48,6 +53,13 @@ def run_single_call(
         trace = with_findings(path.graph, path.program, trace, job.recapture)
     notes = (*trace.manifest.programs[0].notes, note)
     return trace.with_program(notes=notes, precision=precision_of(path.graph, job.options, error)), outputs
+
+
+def _describe_tokens(path: CompiledPath, outputs: list[torch.Tensor], eager_outputs: list[torch.Tensor]) -> Note:
+    """Ids have no relative error, so they are counted."""
+    position = logits_position(path.graph)
+    is_same = outputs[position] == path.with_tokens_chosen(eager_outputs)[position]
+    return Note(f"Executed: the chosen token is eager PyTorch's in {int(is_same.sum()):,} of {is_same.numel():,}.")
 
 
 def _describe_outputs(graph: Graph, outputs: list[torch.Tensor], error: OutputError | None) -> Note:

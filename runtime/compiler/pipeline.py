@@ -16,12 +16,13 @@ from neuronscope.runtime.compiler.memory import plan_memory
 from neuronscope.runtime.compiler.partition import partition
 from neuronscope.runtime.compiler.program import Program, Stage
 from neuronscope.runtime.compiler.quantize import narrow_caches, quantize_activations, quantize_weights
+from neuronscope.runtime.compiler.sampling import place_sampling
 from neuronscope.runtime.compiler.shard.rewrite import shard
 from neuronscope.runtime.compiler.spelling.stand_ins import Recognised, recognise, spell_out
 from neuronscope.runtime.compiler.target import Target
 from neuronscope.runtime.compiler.training.backward import differentiate
 from neuronscope.runtime.compiler.training.update import with_update
-from neuronscope.runtime.compiler.weights import stored_parameters
+from neuronscope.runtime.compiler.weights import StoredParameters, stored_parameters
 from neuronscope.runtime.compiler.written_weights import settle_written_weights
 from neuronscope.runtime.hardware.device import Device
 from neuronscope.runtime.ir.graph import Graph
@@ -57,8 +58,14 @@ def compile_graph(graph: Graph, options: Options, core: Target) -> Program:
         model_flops=flops,
         parameters=sum(graph.buffers[buffer].elements for buffer in parameters.size_bytes),
         weight_bytes=sum(parameters.size_bytes.values()),
-        idle_weight_bytes=sum(parameters.size_bytes[buffer] for buffer in parameters.idle),
+        idle_weight_bytes=_idle_bytes_of_rank(parameters, graph, options),
     )
+
+
+def _idle_bytes_of_rank(parameters: StoredParameters, graph: Graph, options: Options) -> int:
+    """In prefill and decode, idle weights are an encoder's, and its own program has them split among the ranks."""
+    idle_bytes = sum(parameters.size_bytes[buffer] for buffer in parameters.idle)
+    return idle_bytes // options.tp if graph.workload.phase in ("prefill", "decode") else idle_bytes
 
 
 def _is_training(graph: Graph) -> bool:
@@ -76,6 +83,7 @@ def _check_options(graph: Graph, options: Options) -> None:
         return
     inference_only = {
         "--pp": options.pp > 1,
+        "--sampling": options.sampling is not None,
         "--microbatches": options.microbatches > 1,
         "--quantize": options.quantize != "none",
         "--auto-cast-type fp8_e4m3": options.auto_cast != "none" and options.auto_cast_type == "fp8_e4m3",
@@ -134,6 +142,7 @@ def _apply_options(graph: Graph, options: Options, core: Target) -> Graph:
     graph = shard(graph, options.tp)
     if not device.supports_tp(options.tp):
         graph = graph.noting(_unsupported_tp_warning(options.tp, device))
+    graph = place_sampling(graph, options.sampling)
     if options.kv_dtype:
         graph = narrow_caches(graph, options.kv_dtype, device)
     if options.attention == "materialized":

@@ -114,7 +114,30 @@ def attention_weights(
     return scores.softmax(-1).masked_fill(scores.isneginf().all(-1, keepdim=True), 0)
 
 
+def best_of_slice(self: torch.Tensor) -> torch.Tensor:
+    """Return the bits of each row's largest logit, and its index, as a pair of integers that no cast will round."""
+    largest, index = self.float().max(-1)
+    return torch.stack([largest.view(torch.int32), index.int()], -1)
+
+
+def best_of_ranks(self: torch.Tensor, starts: list[int]) -> torch.Tensor:
+    """Return the id of the largest logit, from the ranks' pairs. Ties go to the lowest id, as in `argmax`."""
+    bits, indices = self.unflatten(-1, (-1, 2)).unbind(-1)
+    best_rank = bits.view(torch.float32).argmax(-1, keepdim=True)
+    return (indices + torch.tensor(starts)).gather(-1, best_rank).squeeze(-1)
+
+
 OWN_OPERATORS: dict[str, Callable[..., Any]] = {
     f"neuronscope.{function.__name__}": function
-    for function in (digest, to_host, cast, quantize, fold_norm_weight, fold_norm_bias, attention_weights)
+    for function in (
+        digest,
+        to_host,
+        cast,
+        quantize,
+        fold_norm_weight,
+        fold_norm_bias,
+        attention_weights,
+        best_of_slice,
+        best_of_ranks,
+    )
 }

@@ -70,6 +70,7 @@ declare("amax amin", _REDUCTION, work=reduction_work, axes=axes_except_dim, sign
 declare("max min", _REDUCTION, work=reduction_work, axes=axes_except_dim, signature=_WITHOUT_DIM)
 declare("any all", _REDUCTION, work=reduction_work, signature=_WITHOUT_DIM)
 declare("argmax argmin", _REDUCTION, work=reduction_work, signature=_WITH_DIM)
+declare("neuronscope.best_of_slice neuronscope.best_of_ranks", _REDUCTION, work=reduction_work)
 declare("nansum prod count_nonzero", _REDUCTION, work=reduction_work)
 declare("aminmax", _REDUCTION, work=partial(reduction_work, flops_each=2))
 declare("mean", _REDUCTION, work=mean_work, axes=axes_except_dim, saves="indices", signature=_WITH_DIM)

@@ -66,6 +66,14 @@ class Options(Struct, frozen=True, forbid_unknown_fields=True):
     attention: Annotated[
         str, Choice("Whether the score matrix is stored.", choices=("flash", "materialized"), listed_last=True)
     ] = "flash"
+    sampling: Annotated[
+        str | None,
+        Choice(
+            "Where the next token is chosen. The device returns ids in place of logits.",
+            choices=("device", "host"),
+            when_unset="host; device in generate",
+        ),
+    ] = None
     fusion: Annotated[bool, Switch("Fuse operators into kernels.", listed_last=True)] = True
     overlap: Annotated[bool, Switch("Overlap DMA with compute, and prefetch weights.", listed_last=True)] = True
     tp: Annotated[int, Count("Tensor parallel: cores that share each layer.")] = 1

@@ -21,6 +21,7 @@ DIAGNOSES: tuple[Callable[[Subject], Iterator[Diagnosis]], ...] = (
     parallelism.unbalanced_stages,
     parallelism.pipeline_bubbles,
     host.launch_overhead,
+    host.logits_copy,
     host.host_copies,
     kernels.disabled_optimizations,
 )

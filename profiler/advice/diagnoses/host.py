@@ -30,6 +30,25 @@ def launch_overhead(subject: Subject) -> Iterator[Diagnosis]:
     )
 
 
+def _returns_logits(subject: Subject) -> bool:
+    return subject.workload.phase in ("prefill", "decode") and subject.options.sampling != "device"
+
+
+def logits_copy(subject: Subject) -> Iterator[Diagnosis]:
+    """Suggest choosing the token on the device, where a language model's logits are slow to copy."""
+    record = subject.tables.record
+    if not _returns_logits(subject) or record.output_copy_ns <= NOTABLE_SHARE / 2 * record.latency_ns:
+        return
+    yield Diagnosis(
+        "Choose the token on the device",
+        f"{subject.describe_cost(Activity.HOST_COPIES)} The logits take "
+        f"{format_seconds(record.output_copy_ns / NS_PER_S)} to reach the host, where only an id for each sample is "
+        "needed. The host's own sampling is not timed, so a real server gains more.",
+        activity=Activity.HOST_COPIES,
+        change={"sampling": "device"},
+    )
+
+
 def host_copies(subject: Subject) -> Iterator[Diagnosis]:
     """Point out inputs and outputs that are slow to copy between the host and the device."""
     record = subject.tables.record
@@ -37,6 +56,8 @@ def host_copies(subject: Subject) -> Iterator[Diagnosis]:
         return
     if record.input_copy_ns > record.output_copy_ns:
         tensors, copy_ns, remedy = "inputs", record.input_copy_ns, "Pass them in a narrower type."
+    elif _returns_logits(subject):
+        return  # `logits_copy` speaks to these.
     else:
         tensors, copy_ns = "outputs", record.output_copy_ns
         remedy = "Have the model return only what you use, such as the top logits."
