@@ -46,6 +46,9 @@ class Subject:
     options: Options
     workload: Workload
     device: Device
+    shipped_formats: frozenset[str] = frozenset()
+    """The checkpoint's weights came pre-quantized, in these formats."""
+    shipped_cache_format: str | None = None
 
     @property
     def batch(self) -> int:

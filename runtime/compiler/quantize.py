@@ -1,4 +1,7 @@
-"""`--quantize`, `--quantize-activations` and `--kv-dtype`: round values to a narrow format, and store them so."""
+"""`--quantize`, `--quantize-activations` and `--kv-dtype`: round values to a narrow format, and store them so.
+
+The parameters of a pre-quantized checkpoint arrive in their stored formats, and need no rounding.
+"""
 
 from math import prod
 
@@ -19,6 +22,7 @@ _ScaledView = tuple[View, tuple[int, ...]]
 
 def quantize_weights(graph: Graph, weight_format: str, keep: str | None, device: Device) -> Graph:
     """Round each layer's weight in the prelude, except in the modules in `keep`."""
+    graph = _settle_shipped_weights(graph)
     if weight_format == "none":
         return graph
     buffers = list(graph.buffers)
@@ -34,6 +38,8 @@ def quantize_weights(graph: Graph, weight_format: str, keep: str | None, device:
         origin = origin_of(buffers, weight.buffer)
         if origin is None or weight.dtype not in FLOATS or not weight.elements:
             return node
+        if not _replaces(weight_format, buffers[weight.buffer].stored_as):
+            return node
         if (weight, axes) not in stored:
             rounding = _rounding_node(weight, axes, weight_format, device, buffers)
             result = rounding.output.buffer
@@ -43,17 +49,75 @@ def quantize_weights(graph: Graph, weight_format: str, keep: str | None, device:
         return replace(node, arguments=node.arguments | {quantization.weight: stored[weight, axes]})
 
     nodes = tuple(map(with_stored_weight, graph.nodes))
+    if shipped_formats(graph):
+        graph = graph.noting(_requantizing_note(graph, weight_format, {weight.buffer for weight, _ in stored}))
     return replace(graph, buffers=tuple(buffers), prelude=tuple(prelude), nodes=nodes)
+
+
+def shipped_formats(graph: Graph) -> set[str]:
+    """Return the formats of the parameters that came pre-quantized."""
+    return {buffer.stored_as for buffer in graph.buffers if buffer.is_parameter and buffer.stored_as}
+
+
+def _settle_shipped_weights(graph: Graph) -> Graph:
+    """Widen the pre-quantized weights that are trained. A folded form of any other, such as a transpose, stays narrow."""
+    if not shipped_formats(graph):
+        return graph
+    buffers = list(graph.buffers)
+    has_widened = False
+    for index, buffer in enumerate(graph.buffers):
+        origin = origin_of(graph.buffers, index)
+        if origin is None or not graph.buffers[origin].stored_as:
+            continue
+        shipped = graph.buffers[origin]
+        if shipped.is_trainable:
+            has_widened = True
+            buffers[index] = replace(buffer, stored_as=None, stored_bits=None)
+        else:
+            buffers[index] = replace(buffer, stored_as=shipped.stored_as, stored_bits=shipped.stored_bits)
+    if has_widened:
+        graph = graph.noting(
+            Note("Quantized weights cannot take small updates, so those that are trained are widened on loading.")
+        )
+    return replace(graph, buffers=tuple(buffers))
+
+
+def _replaces(wanted: str, shipped: str | None) -> bool:
+    """Tell whether `--quantize` changes a weight. It never widens one, nor rounds one again to the same type."""
+    if shipped is None:
+        return True
+    new, old = FORMATS[wanted], FORMATS[shipped]
+    if new.value_bits != old.value_bits:
+        return new.value_bits < old.value_bits
+    return (new.element, new.multiplies_as) != (old.element, old.multiplies_as)
+
+
+def _requantizing_note(graph: Graph, weight_format: str, rounded: set[int]) -> Note:
+    """Say what `--quantize` did to a pre-quantized checkpoint."""
+    if not rounded:
+        return Note.warning(
+            f"--quantize {weight_format} has no effect, because the checkpoint's layers are already as narrow."
+        )
+    converted = sorted({graph.buffers[buffer].stored_as or "" for buffer in rounded} - {""})
+    if converted:
+        return Note(
+            f"--quantize {weight_format} rounds the checkpoint's {' and '.join(converted)} weights a second time, "
+            "which loses more accuracy than starting from the original model."
+        )
+    return Note(f"--quantize {weight_format} applies only to the layers that the checkpoint spares.")
 
 
 def quantize_activations(graph: Graph, weight_format: str, device: Device) -> Graph:
     """Round the other factor of each layer that has a quantized weight. Its scales are worked out in each call."""
-    dtype = FORMATS[weight_format].multiplies_as
-    if dtype is None or not _multiplies_faster_than_bf16(dtype, device):
+    formats = shipped_formats(graph) | ({weight_format} - {"none"})
+    if not formats:
+        return graph.noting(Note.warning("--quantize-activations has no effect without --quantize."))
+    dtypes = {name: dtype for name in formats if (dtype := faster_matmul_dtype(name, device))}
+    if not dtypes:
         return graph.noting(
             Note.warning(
                 f"--quantize-activations has no effect, because {device.chip} multiplies no faster in "
-                f"{weight_format}. Trn2 gains from fp8, and Trn3 from fp8, mxfp8 and mxfp4."
+                f"{' or '.join(sorted(formats))}. Trn2 gains from fp8, and Trn3 from fp8, mxfp8 and mxfp4."
             )
         )
     buffers = list(graph.buffers)
@@ -61,7 +125,8 @@ def quantize_activations(graph: Graph, weight_format: str, device: Device) -> Gr
     rounded_by_buffer: dict[int, dict[_ScaledView, View]] = {}
     for node in graph.nodes:
         quantization = _quantization_of(node)
-        if quantization and _is_weight_stored_as(buffers[node[quantization.weight].buffer], weight_format):
+        dtype = dtypes.get(_weight_format(node[quantization.weight], buffers)) if quantization else None
+        if quantization and dtype:
             source, axes = node[quantization.activation], quantization.activation_axes
             rounded = rounded_by_buffer.setdefault(source.buffer, {})
             if source.elements and (source, axes) not in rounded:
@@ -76,8 +141,14 @@ def quantize_activations(graph: Graph, weight_format: str, device: Device) -> Gr
     return replace(graph, buffers=tuple(buffers), nodes=tuple(nodes))
 
 
-def narrow_caches(graph: Graph, cache_format: str, device: Device) -> Graph:
-    """Round keys and values as they are written to the cache, with a scale for each head of each token."""
+def narrow_caches(graph: Graph, kv_dtype: str | None, device: Device) -> Graph:
+    """Round keys and values as they are written to the cache, with a scale for each head of each token.
+
+    Without `kv_dtype`, the cache has the format that the checkpoint asks for, if any.
+    """
+    cache_format = kv_dtype or graph.cache_format
+    if cache_format is None:
+        return graph
     buffers = list(graph.buffers)
     nodes = []
     has_cache = False
@@ -87,7 +158,7 @@ def narrow_caches(graph: Graph, cache_format: str, device: Device) -> Graph:
             nodes += _narrow_cache_write(node, cache_format, device, buffers)
         else:
             nodes.append(node)
-    if not has_cache:
+    if kv_dtype and not has_cache:
         return graph.noting(Note.warning("--kv-dtype has no effect without a cache. Add --phase prefill or decode."))
     return replace(graph, buffers=tuple(buffers), nodes=tuple(nodes))
 
@@ -126,13 +197,18 @@ def _rounding_node(view: View, axes: tuple[int, ...], to: str, device: Device, b
     return Node("neuronscope.quantize", arguments, (result,))
 
 
-def _multiplies_faster_than_bf16(dtype: str, device: Device) -> bool:
+def faster_matmul_dtype(weight_format: str, device: Device) -> str | None:
+    """Return the type in which weights of this format are multiplied, if the device is faster in it than in BF16."""
+    dtype = FORMATS[weight_format].multiplies_as
     flops_per_s = device.matmul_flops_per_s
-    return flops_per_s.get(dtype, 0) > flops_per_s.get(device.matmul_dtype("bf16") or "", 0)
+    is_faster = flops_per_s.get(dtype or "", 0) > flops_per_s.get(device.matmul_dtype("bf16") or "", 0)
+    return dtype if is_faster else None
 
 
-def _is_weight_stored_as(buffer: Buffer, weight_format: str) -> bool:
-    return buffer.stored_as == weight_format and buffer.origin is not None
+def _weight_format(view: View, buffers: list[Buffer]) -> str:
+    """Return the format of a weight, or `none` if the view is of anything but a quantized weight."""
+    is_weight = origin_of(buffers, view.buffer) is not None
+    return (buffers[view.buffer].stored_as if is_weight else None) or "none"
 
 
 def _is_key_value_cache(view: View, buffers: list[Buffer]) -> bool:

@@ -132,7 +132,7 @@ class Buffer(Struct, frozen=True, omit_defaults=True, gc=False):
     stored_bits: float | None = None
     """A quantized buffer takes this many bits for each element, scales included."""
     stored_as: str | None = None
-    """A quantized buffer has this one of `storage.FORMATS`."""
+    """A quantized buffer has this one of `storage.FORMATS`. A parameter has one if it ships pre-quantized."""
     is_trainable: bool = False
     optimizer: str | None = None
     """If a training loop chose an optimizer for this weight, this is its name, or `none`."""
@@ -301,6 +301,8 @@ class Graph(Struct, frozen=True, omit_defaults=True):
     """These operators work only on constants, and run once when the program is loaded."""
     narrowed_to: str | None = None
     """`--dtype` loaded the model in this 16-bit type."""
+    cache_format: str | None = None
+    """The model's checkpoint asks for its KV cache in this one of `storage.FORMATS`."""
     notes: tuple[Note, ...] = ()
 
     @property

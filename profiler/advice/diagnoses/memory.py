@@ -21,7 +21,7 @@ def weight_streaming(subject: Subject) -> Iterator[Diagnosis]:
     under_ridge = ops.query("model_flops > 0 and weight_bytes > 0 and bound == 'memory'")
     if subject.share(Activity.WEIGHTS) >= NOTABLE_SHARE:
         evidence = f"{subject.describe_cost(Activity.WEIGHTS)} Each core reads {streamed} of them in a call."
-        if subject.options.quantize == "none" and not subject.is_training:
+        if subject.options.quantize == "none" and not subject.shipped_formats and not subject.is_training:
             yield Diagnosis(
                 "Quantize the weights, to stream fewer bytes",
                 evidence,
@@ -81,7 +81,8 @@ def _batch_at_ridge(layer: Any, batch: int) -> int | None:
 def cache_streaming(subject: Subject) -> Iterator[Diagnosis]:
     """Suggest a narrower KV cache, where decoding waits for it."""
     share = subject.share(Activity.CACHE)
-    if subject.workload.phase == "decode" and share >= NOTABLE_SHARE and not subject.options.kv_dtype:
+    has_chosen_format = subject.options.kv_dtype or subject.shipped_cache_format
+    if subject.workload.phase == "decode" and share >= NOTABLE_SHARE and not has_chosen_format:
         yield Diagnosis(
             "Store the cache in FP8, to stream fewer bytes",
             f"{subject.describe_cost(Activity.CACHE)} Each core holds "

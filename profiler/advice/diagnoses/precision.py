@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from neuronscope.profiler.advice.subject import NOTABLE_SHARE, Diagnosis, Subject
 from neuronscope.profiler.analysis.activities import Activity
-from neuronscope.runtime.ir.storage import ACTIVATION_FORMATS
+from neuronscope.runtime.ir.storage import ACTIVATION_FORMATS, FORMATS
 
 
 def fp32_matmuls(subject: Subject) -> Iterator[Diagnosis]:
@@ -33,9 +33,13 @@ def bf16_matmuls(subject: Subject) -> Iterator[Diagnosis]:
     """Suggest quantizing both sides of the BF16 matmuls that the Tensor engine limits."""
     peaks = subject.tables.record.hardware.peak_flops_per_s["tensor"]
     quantized_dtypes = [dtype for dtype in ACTIVATION_FORMATS if dtype in peaks]
+    if subject.shipped_formats:  # The weights stay as they ship, so only their own types are on offer.
+        own_dtypes = {FORMATS[name].multiplies_as for name in subject.shipped_formats}
+        quantized_dtypes = [dtype for dtype in quantized_dtypes if dtype in own_dtypes]
     if subject.is_training or not quantized_dtypes:
         return
     fastest = max(quantized_dtypes, key=lambda dtype: peaks[dtype])
+    weights = {} if subject.shipped_formats else {"quantize": ACTIVATION_FORMATS[fastest]}
     rows = subject.tables.ops.query("limiter == 'tensor' and weight_bytes > 0 and dtype == 'bf16'")
     if subject.share(Activity.MATMUL, rows) >= 2 * NOTABLE_SHARE and peaks[fastest] > peaks["bf16"]:
         yield Diagnosis(
@@ -44,6 +48,6 @@ def bf16_matmuls(subject: Subject) -> Iterator[Diagnosis]:
             "layers with weights. With both sides quantized, their peak is "
             f"{peaks[fastest] / peaks['bf16']:.3g} times as high.",
             activity=Activity.MATMUL,
-            change={"quantize": ACTIVATION_FORMATS[fastest], "quantize_activations": True},
+            change={**weights, "quantize_activations": True},
             costs_accuracy=True,
         )

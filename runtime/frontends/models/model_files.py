@@ -17,6 +17,8 @@ def find_model_file(location: str, filename: str, revision: str | None) -> Path 
         path = Path(location, filename)
         return path if path.is_file() else None
     try:
+        if filename != "config.json" and _is_known_to_be_absent(location, filename, revision):
+            return None
         return Path(huggingface_hub.hf_hub_download(location, filename, revision=revision))
     except errors.RemoteEntryNotFoundError:
         return None
@@ -24,6 +26,12 @@ def find_model_file(location: str, filename: str, revision: str | None) -> Path 
         if _is_absent_from_known_model(location, revision, error):
             return None
         raise hub_error(location, revision, error) from error
+
+
+def _is_known_to_be_absent(location: str, filename: str, revision: str | None) -> bool:
+    """The cache remembers what a commit lacks. Fetching config.json, which comes first, has found the latest commit."""
+    cached = huggingface_hub.try_to_load_from_cache(location, filename, revision=revision)
+    return cached is not None and not isinstance(cached, str)
 
 
 def _is_absent_from_known_model(location: str, revision: str | None, error: Exception) -> bool:

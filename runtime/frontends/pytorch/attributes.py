@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from neuronscope.runtime.fences.pytorch import ShapeOnlyTensor, tensor_tables
+from neuronscope.runtime.frontends.pytorch.provenance import with_marks_of
 from neuronscope.runtime.frontends.pytorch.recording import Recording
 from neuronscope.traces.errors import CaptureError
 from neuronscope.traces.notes import Note
@@ -31,7 +32,7 @@ def borrowed(model: torch.nn.Module | None) -> Iterator[list[AttributeTable]]:
         if type(value) is list and any(_is_meta_tensor(item) for item in value):
             return [swap(item) for item in value]
         if _is_meta_tensor(value):
-            return stand_ins.setdefault(id(value), ShapeOnlyTensor.of(value))
+            return stand_ins.setdefault(id(value), with_marks_of(value, ShapeOnlyTensor.of(value)))
         return value
 
     try:

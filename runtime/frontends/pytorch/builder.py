@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from neuronscope.runtime.executor.arguments import dtype_name, encode_scalar
 from neuronscope.runtime.fences.pytorch import ShapeOnlyTensor, storage_key
+from neuronscope.runtime.frontends.pytorch.provenance import Provenance, provenance_of, storage_of
 from neuronscope.runtime.ir.graph import FIXED_KINDS, Argument, Buffer, BufferKind, Graph, Node, Tree, View
 from neuronscope.traces.errors import CaptureError
 
@@ -60,6 +61,7 @@ class GraphBuilder:
         self.trainable: set[int] = set()
         self.addresses: list[tuple[object, int]] = []
         """Each buffer's storage key and first byte identify it in the graphs of other builders too."""
+        self._provenance = Provenance()
         self._keep_values = keep_values
         self._undeclared_kind = undeclared_kind
         self._regions: dict[object, list[_Region]] = {}
@@ -88,6 +90,10 @@ class GraphBuilder:
         # An input may be a thin slice of a large data set, of which only its own elements reach the device.
         elements = view.distinct_elements if kind == "input" else view.span
         self.buffers.append(Buffer(kind, elements, view.dtype, name))
+        if kind == "parameter":
+            stored_as, stored_bits = storage_of(tensor)
+            self.buffers[buffer] = replace(self.buffers[buffer], stored_as=stored_as, stored_bits=stored_bits)
+            self._provenance = self._provenance.joined(provenance_of(tensor))
         self._regions.setdefault(storage, []).insert(0, _Region(start_byte, end_byte, buffer))
         self.addresses.append((storage, start_byte))
         if kind != "activation" and _is_trainable(tensor):
@@ -158,4 +164,13 @@ class GraphBuilder:
         for view, path in zip(views, output_tree.tensor_paths(), strict=True):
             if is_cache_path(path) and self.buffers[view.buffer].kind == "activation":
                 self.buffers[view.buffer] = replace(self.buffers[view.buffer], kind="cache")
-        return Graph(name, tuple(self.buffers), tuple(self.nodes), inputs, views, output_tree=output_tree)
+        return Graph(
+            name,
+            tuple(self.buffers),
+            tuple(self.nodes),
+            inputs,
+            views,
+            output_tree=output_tree,
+            cache_format=self._provenance.cache_format,
+            notes=self._provenance.notes,
+        )
