@@ -143,16 +143,13 @@ def _apply_options(graph: Graph, options: Options, core: Target) -> Graph:
     if not device.supports_tp(options.tp):
         graph = graph.noting(_unsupported_tp_warning(options.tp, device))
     graph = place_sampling(graph, options.sampling)
-    if options.kv_dtype:
-        graph = narrow_caches(graph, options.kv_dtype, device)
+    graph = narrow_caches(graph, options.kv_dtype, device)
     if options.attention == "materialized":
         graph = materialize_attention(graph)
     graph = _cast(fold_constants(graph), options, core)
     graph = drop_dead_code(fold_constants(graph))
     if not options.quantize_activations:
         return graph
-    if options.quantize == "none":
-        return graph.noting(Note.warning("--quantize-activations has no effect without --quantize."))
     return quantize_activations(graph, options.quantize, device)
 
 

@@ -60,7 +60,7 @@ def shipped_formats(graph: Graph) -> set[str]:
 
 
 def _settle_shipped_weights(graph: Graph) -> Graph:
-    """Widen the pre-quantized weights that are trained. A folded form of any other, such as a transpose, stays narrow."""
+    """Widen the pre-quantized weights that are trained. The folded forms of the others stay narrow."""
     if not shipped_formats(graph):
         return graph
     buffers = list(graph.buffers)

@@ -78,7 +78,7 @@ def _in_blocks(entries: Entries) -> Callable[[Layer], bool]:
     """Match what tools that calibrate on text quantize: the layers of the language model's repeated blocks."""
     blocks = [name for names in listed(entries, "block_name_to_quantize") for name in names.split(",")]
     steps = entries.get("modules_in_block_to_quantize") or []
-    chosen = listed({"modules_in_block_to_quantize": sum(steps, [])}, "modules_in_block_to_quantize")
+    chosen = [name for step in steps for name in step]
     is_in_named_block, is_chosen = within(blocks), within(chosen)
     is_spared = within(listed(entries, *_SPARING_KEYS))
 
