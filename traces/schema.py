@@ -202,6 +202,21 @@ class Generation(Struct, frozen=True, kw_only=True):
         return self.greedy_tpot_s / self.tpot_s if self.greedy_tpot_s and self.tpot_s else None
 
 
+class Diffusion(Struct, frozen=True, kw_only=True):
+    """What the calls of a diffusion pipeline make, taken together."""
+
+    model: str
+    width: int
+    height: int
+    steps: int
+    batch: int
+    guidance: str
+    """This is `pair`, `split` or `none`, as `--guidance` takes it."""
+    notes: tuple[Note, ...] = ()
+    max_latency_s: float | None = None
+    """This is the user's target for the time of all the calls."""
+
+
 class Manifest(Struct, frozen=True, kw_only=True):
     """All of a trace that is not in its tables."""
 
@@ -213,6 +228,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
     command: str | None = None
     generation: Generation | None = None
     debugging: Debugging | None = None
+    diffusion: Diffusion | None = None
 
 
 def _columns(*, text: Sequence[str] = (), whole: Sequence[str] = (), flag: Sequence[str] = ()) -> pa.Schema:

@@ -53,6 +53,8 @@ class _Trials:
             program = replace(self._program, options=options)
         else:
             program = compile_program(graph, options)
+            if self._program.resident_bytes:  # Other programs' weights are taken not to shrink with the change.
+                program = replace(program, resident_bytes=(max(self._program.resident_bytes),) * options.pp)
         if not program.fits:
             raise DoesNotFitError
         return record_of(program)

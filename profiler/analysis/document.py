@@ -8,6 +8,7 @@ import msgspec
 import pandas as pd
 
 from neuronscope.profiler.analysis.debugging import SUPPORT_CAVEAT, modules_to_spare
+from neuronscope.profiler.analysis.images import ImageFigures
 from neuronscope.profiler.analysis.program import ProgramTables
 from neuronscope.profiler.analysis.records import records_of
 from neuronscope.traces.debugging import Debugging
@@ -59,6 +60,28 @@ def _generation_section(generation: Generation, main: ProgramTables) -> dict[str
         **msgspec.to_builtins(generation, enc_hook=encode_note),
         "speed_up": generation.speed_up,
         "notes": [str(note) for note in (*generation.notes, *main.record.notes)],
+    }
+
+
+def image_section(image: ImageFigures, program_notes: list[str]) -> dict[str, Any]:
+    """Return the keys that a diffusion pipeline adds to a document, or changes in it."""
+    diffusion = image.diffusion
+    return {
+        "image": {
+            "model": diffusion.model,
+            "width": diffusion.width,
+            "height": diffusion.height,
+            "steps": diffusion.steps,
+            "batch": diffusion.batch,
+            "guidance": diffusion.guidance,
+            "latency_s": image.latency_s,
+            "error_band": image.error_band,
+            "images_per_s": image.images_per_s,
+            "usd_per_image": image.usd_per_image,
+            "peak_memory_bytes": image.fullest.summary.peak_memory_bytes,
+        },
+        "meets_target": image.meets_target,
+        "notes": [*map(str, image.notes), *program_notes],
     }
 
 

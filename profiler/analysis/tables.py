@@ -8,7 +8,8 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from neuronscope.profiler.analysis.document import run_document
+from neuronscope.profiler.analysis.document import image_section, run_document
+from neuronscope.profiler.analysis.images import ImageFigures, image_figures
 from neuronscope.profiler.analysis.operators import PUBLIC_COLUMNS
 from neuronscope.profiler.analysis.program import ProgramTables
 from neuronscope.traces.errors import InputError
@@ -64,8 +65,22 @@ class Analysis:
             }
         )
 
+    @property
+    def time_s(self) -> float:
+        """This is the time of all the calls, one after another."""
+        return totals_of(self.programs).time_s
+
+    @cached_property
+    def image(self) -> ImageFigures | None:
+        """These are the figures of a diffusion pipeline as a whole. Any other trace has none."""
+        diffusion = self.trace.manifest.diffusion
+        return image_figures(diffusion, self.programs) if diffusion else None
+
     def to_json(self) -> str:
         document = run_document(self.trace.manifest, self.main, self.programs, self.ops)
+        document["job"] = {"time_s": self.time_s}
+        if self.image:
+            document |= image_section(self.image, document["notes"])
         return json.dumps(document, allow_nan=False)
 
 

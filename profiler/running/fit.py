@@ -67,7 +67,7 @@ def describe_capacity(program: Program) -> str:
     return f"{capacity} of the {format_bytes(program.device.bank_bytes)} that the two cores of a pair share"
 
 
-def _set_ups(program: Program) -> Iterator[Options]:
+def set_ups(program: Program) -> Iterator[Options]:
     """Yield the instances in the order of their device memory, each at the degrees that its runtime supports."""
     devices = [find_device(name) for name in instance_names()]
     for device in sorted(devices, key=lambda device: device.cores * device.memory_bytes):
@@ -89,7 +89,7 @@ def smallest_fitting(graph: Graph, program: Program) -> Options | None:
     cache_bytes = sum(buffer.size_bytes for buffer in graph.buffers if buffer.kind == "cache") * graph.microbatches
     # Another chip changes the need only through what stays in SBUF, so one degree's need rules out smaller chips.
     needed_bytes_by_tp: dict[int, int] = {}
-    for options in _set_ups(program):
+    for options in set_ups(program):
         least_bytes = (program.weight_bytes + cache_bytes) / (options.tp * options.pp)
         try:
             device = device_for(options)

@@ -72,7 +72,8 @@ class Grid:
             for degree in degrees:
                 setting = {"instance": options.instance} | shape | other | degree
                 used = parse_options(degree, options)
-                setting.setdefault("dp", max(device.cores // (used.tp * used.pp), 1))
+                copies = 2 if shape.get("guidance") == "split" else 1
+                setting.setdefault("dp", max(device.cores // (used.tp * used.pp * copies), 1))
                 setting["price"] = self._price_of(options, device)
                 yield setting
 

@@ -13,8 +13,9 @@ from msgspec.structs import replace
 
 from neuronscope.profiler.sweep.points import Grid, Setting, options_for
 from neuronscope.profiler.sweep.rows import Sweep, SweepRow, ranked
-from neuronscope.profiler.sweep.worker import evaluate, start_worker
+from neuronscope.profiler.sweep.worker import evaluate, evaluate_chain, start_worker
 from neuronscope.runtime.frontends.models.request import Request
+from neuronscope.runtime.ir.chain import Chain
 from neuronscope.runtime.ir.graph import Graph
 from neuronscope.runtime.options import parse_options
 from neuronscope.traces.errors import InputError, NeuronscopeError, describe
@@ -103,6 +104,7 @@ class _Search:
     def run(self, pool: Executor) -> None:
         self._progress("Loading PyTorch", 0, 0)
         from neuronscope.profiler.running.graph_loader import GraphLoader
+        from neuronscope.runtime.frontends.models.loader import load_chain
 
         loader = GraphLoader()
         shapes = self._grid.shapes
@@ -112,13 +114,18 @@ class _Search:
             self._progress(f"Capturing shape {number + 1} of {len(shapes)}", self._done(), expected_total)
             try:
                 request = Request(model=self._model, **options_for(Request, shape))
-                graph, stored = loader.load(request, shape.get("microbatches", 1))
+                chain = load_chain(request, lambda _: None)
+                if chain is None:
+                    graph, stored = loader.load(request, shape.get("microbatches", 1))
             except NeuronscopeError as error:
                 failures.append(error)
                 for setting in self._grid.settings(shape, None, Options()):
                     self.refused.append(replace(_blank_row(setting), reason=str(error)))
             else:
-                self._submit(pool, shape, graph, stored)
+                if chain is None:
+                    self._submit(pool, shape, graph, stored)
+                else:
+                    self._submit_chain(pool, shape, chain)
         if len(failures) == len(shapes):
             raise failures[0]
         while wait(self.futures, timeout=0.2).not_done:
@@ -131,6 +138,14 @@ class _Search:
             options = parse_options(options_for(Options, setting), stored)
             with _stop_signals_blocked():  # A local pool starts its workers on demand.
                 self.futures.append(pool.submit(evaluate, encoded_graph, options, _blank_row(setting)))
+
+    def _submit_chain(self, pool: Executor, shape: Setting, chain: Chain) -> None:
+        self.name = chain.diffusion.model
+        encoded_chain = msgspec.msgpack.encode(chain, enc_hook=encode_note)
+        for setting in self._grid.settings(shape, chain.weights, Options()):
+            options = parse_options(options_for(Options, setting))
+            with _stop_signals_blocked():
+                self.futures.append(pool.submit(evaluate_chain, encoded_chain, options, _blank_row(setting)))
 
     def _started(self) -> int:
         return len(self.refused) + len(self.futures)

@@ -4,6 +4,7 @@ import gc
 import multiprocessing
 import os
 import threading
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Literal
 
@@ -11,14 +12,18 @@ import msgspec
 from msgspec.structs import replace
 
 from neuronscope.profiler.analysis.program import ProgramTables
+from neuronscope.profiler.analysis.tables import Analysis
+from neuronscope.profiler.running.chains import chain_trace, compile_chain, fullest_of
 from neuronscope.profiler.running.estimate import compile_program
 from neuronscope.profiler.running.fit import check_keep, describe_capacity
 from neuronscope.profiler.sweep.rows import SweepRow
+from neuronscope.runtime.compiler.program import Program
 from neuronscope.runtime.emulator.record import emulate
+from neuronscope.runtime.ir.chain import Chain
 from neuronscope.runtime.ir.graph import Graph
 from neuronscope.runtime.options import device_for
 from neuronscope.traces.errors import NeuronscopeError
-from neuronscope.traces.notes import decode_note
+from neuronscope.traces.notes import Note, decode_note
 from neuronscope.traces.settings.options import Options
 from neuronscope.traces.units import format_bytes
 
@@ -47,6 +52,23 @@ def _bound(memory_bound_share: float | None) -> Literal["memory", "compute"] | N
     return "memory" if memory_bound_share > 0.5 else "compute"
 
 
+def _with_memory(row: SweepRow, program: Program) -> SweepRow:
+    """Fill in a row's memory, and its reason if the program does not fit."""
+    needed_bytes = program.peak_memory_bytes
+    row = replace(row, peak_memory_bytes=needed_bytes, memory_capacity_bytes=program.memory_capacity_bytes)
+    if program.fits:
+        return row
+    sizes = f"its fullest core needs {format_bytes(needed_bytes)}, and has {describe_capacity(program)}"
+    return replace(row, reason=f"It does not fit: {sizes}.")
+
+
+def _warnings(notes: Sequence[Note], unmodelled_ops: Sequence[str]) -> tuple[str, ...]:
+    warnings = [note.text for note in notes if note.is_warning]
+    if unmodelled_ops:
+        warnings.append(f"the time is too low, since {', '.join(unmodelled_ops)} had no cost rule.")
+    return tuple(warnings)
+
+
 def evaluate(graph: bytes, options: Options, row: SweepRow) -> SweepRow:
     """Fill in a row with the figures of an encoded graph under these options, or with the reason it cannot run."""
     try:
@@ -54,18 +76,13 @@ def evaluate(graph: bytes, options: Options, row: SweepRow) -> SweepRow:
         row = replace(row, is_tp_supported=device.supports_tp(options.tp))
         check_keep(_decoded(graph), options)
         program = compile_program(_decoded(graph), options)
-        needed_bytes = program.peak_memory_bytes
-        row = replace(row, peak_memory_bytes=needed_bytes, memory_capacity_bytes=program.memory_capacity_bytes)
+        row = _with_memory(row, program)
         if not program.fits:
-            sizes = f"its fullest core needs {format_bytes(needed_bytes)}, and has {describe_capacity(program)}"
-            return replace(row, reason=f"It does not fit: {sizes}.")
+            return row
         tables = ProgramTables(emulate(program), 0, 1)
     except NeuronscopeError as error:
         return replace(row, reason=str(error))
     summary = tables.summary
-    warnings = [note.text for note in tables.record.notes if note.is_warning]
-    if summary.unmodelled_ops:
-        warnings.append(f"the time is too low, since {', '.join(summary.unmodelled_ops)} had no cost rule.")
     return replace(
         row,
         fits=True,
@@ -79,5 +96,37 @@ def evaluate(graph: bytes, options: Options, row: SweepRow) -> SweepRow:
         error_band=summary.error_band,
         bound=_bound(tables.memory_bound_share),
         memory_bound_share=tables.memory_bound_share,
-        warnings=tuple(warnings),
+        warnings=_warnings(tables.record.notes, summary.unmodelled_ops),
+    )
+
+
+def evaluate_chain(encoded: bytes, options: Options, row: SweepRow) -> SweepRow:
+    """Fill in a row with the figures of a whole image, from an encoded chain, or with the reason it cannot run."""
+    chain = msgspec.msgpack.decode(encoded, type=Chain, dec_hook=decode_note)
+    try:
+        row = replace(row, is_tp_supported=device_for(options).supports_tp(options.tp))
+        programs = compile_chain(chain, options)
+        row = _with_memory(row, fullest_of(programs))
+        if row.reason:
+            return row
+        analysis = Analysis(chain_trace(chain, [emulate(program) for program in programs]))
+    except NeuronscopeError as error:
+        return replace(row, reason=str(error))
+    image = analysis.image
+    assert image is not None
+    hardware = image.main.record.hardware
+    return replace(
+        row,
+        fits=True,
+        latency_s=image.latency_s,
+        throughput_per_s=image.images_per_s,
+        throughput_unit="images",
+        usd_per_million=None if image.usd_per_image is None else 1e6 * image.usd_per_image,
+        usd_per_hour=hardware.usd_per_hour,
+        price_date=hardware.price_date,
+        price_kind=hardware.price_kind,
+        error_band=image.error_band,
+        bound=_bound(image.memory_bound_share),
+        memory_bound_share=image.memory_bound_share,
+        warnings=_warnings([*image.notes, *image.main.record.notes], analysis.unmodelled_ops),
     )

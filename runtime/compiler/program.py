@@ -30,10 +30,24 @@ class Program(Struct, frozen=True, kw_only=True):
     weight_bytes: int
     idle_weight_bytes: int
     """No kernel reads these parameters, as when they were folded into constants, but they are loaded with the rest."""
+    resident_bytes: tuple[int, ...] = ()
+    """Where programs take turns on the same cores, each stage's core also holds this much of the others' weights."""
+
+    @property
+    def stage_weight_bytes(self) -> list[int]:
+        """A core of each stage holds this much of the program's own weights."""
+        sizes = [
+            sum(placement.hbm_bytes for placement in stage.plan.placements.values() if placement.kind == "weights")
+            for stage in self.stages
+        ]
+        sizes[0] += self.idle_weight_bytes
+        return sizes
 
     def _stage_peaks_bytes(self) -> list[int]:
         peaks = [stage.plan.peak_hbm_bytes(self.options.microbatches) for stage in self.stages]
         peaks[0] += self.idle_weight_bytes
+        for stage, size_bytes in enumerate(self.resident_bytes):
+            peaks[stage] += size_bytes
         return peaks
 
     @property

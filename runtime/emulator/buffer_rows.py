@@ -63,6 +63,8 @@ def _allocations(
     """Yield the planned buffers of a stage, then its prefetched weights, and then the tiles of its kernels."""
     if stage == 0:
         yield _Allocation("hbm", "weights", "(parameters that no kernel reads)", "", program.idle_weight_bytes)
+    if program.resident_bytes:
+        yield _Allocation("hbm", "weights", "(the other components)", "", program.resident_bytes[stage])
 
     for number, placement in program.stages[stage].plan.placements.items():
         buffer = program.graph.buffers[number]

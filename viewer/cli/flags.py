@@ -18,8 +18,8 @@ Model = Annotated[
     str | None,
     Argument(
         metavar="[MODEL]",
-        help="A Hugging Face id, a folder with a config.json, file.py:name, a .nsprog or a .pt2. Without one, a "
-        "built-in demo.",
+        help="A Hugging Face id, a folder with a config.json, a PEFT adapter, a diffusers pipeline, "
+        "file.py:name, a .nsprog or a .pt2. Without one, a built-in demo.",
     ),
 ]
 MeasuredOn = Annotated[

@@ -10,6 +10,10 @@ from neuronscope.runtime.options import device_file_of
 # Results that a user keeps in the same folder are not among them, so a second run can replace those.
 _MODEL_FOLDER_FILES = (
     "*config.json",
+    "*/*config.json",
+    "model_index.json",
+    "*/*.safetensors",
+    "*/*.bin",
     "*.index.json",
     "*.safetensors",
     "*.bin",

@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from neuronscope.runtime.options import parse_options
 from neuronscope.traces.units import parse_seconds
 from neuronscope.viewer.cli.flags import CompileFlags, Model, ModelFlags, TraceOutput, ViewFlags
 from neuronscope.viewer.cli.inputs import device_files, model_files
@@ -31,10 +32,19 @@ def run(
     outputs = Outputs.plan(output, view_flags, stem=request.reference.output_stem, reading=reading)
     with working() as progress:
         progress("Loading PyTorch")
+        from neuronscope.profiler.recording.chain_run import run_chain
         from neuronscope.profiler.recording.single_call import run_single_call
         from neuronscope.profiler.running.loading import prepare
+        from neuronscope.runtime.frontends.models.loader import load_chain
         from neuronscope.traces.combine import combine
 
-        job = prepare(request, compile_flags, progress)
-        trace, _ = run_single_call(job, progress, advice=view_flags.advice, max_latency_s=max_latency_s)
-    outputs.deliver(combine([trace], [0], command_line(invocation.obj)))
+        command = command_line(invocation.obj)
+        chain = load_chain(request, progress)
+        if chain:
+            options = parse_options(compile_flags)
+            trace = run_chain(chain, options, progress, command, advice=view_flags.advice, max_latency_s=max_latency_s)
+        else:
+            job = prepare(request, compile_flags, progress)
+            call, _ = run_single_call(job, progress, advice=view_flags.advice, max_latency_s=max_latency_s)
+            trace = combine([call], [0], command)
+    outputs.deliver(trace)

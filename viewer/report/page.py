@@ -19,6 +19,7 @@ from neuronscope.traces import units
 from neuronscope.viewer.report.chart_data import chart_data, drift_chart_data
 from neuronscope.viewer.wording import advice, breakdowns, debugging, generation, labels, precision, settings, summary
 from neuronscope.viewer.wording import diff as diff_wording
+from neuronscope.viewer.wording import images as image_wording
 
 MAX_DETAILED_PROGRAMS = 6
 """A long generation loop has a program for each length. Only those with the most time get charts."""
@@ -51,6 +52,7 @@ def _environment() -> jinja2.Environment:
         "debug_wording": debugging,
         "diff_wording": diff_wording,
         "generation_wording": generation,
+        "image_wording": image_wording,
         "precision_wording": precision,
         "settings_wording": settings,
         "summary_wording": summary,
@@ -88,6 +90,7 @@ def render_report(analysis: Analysis) -> str:
         "report.html",
         manifest=analysis.trace.manifest,
         main=analysis.main,
+        image=analysis.image,
         programs=programs[:MAX_LISTED_PROGRAMS],
         unlisted=totals_of(programs[MAX_LISTED_PROGRAMS:]),
         is_condensed=any(len(program.ops) > MAX_LISTED_ROWS for program in detailed),

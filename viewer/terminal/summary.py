@@ -28,6 +28,7 @@ from neuronscope.viewer.terminal.blocks import (
 from neuronscope.viewer.terminal.breakdowns import breakdown_sections
 from neuronscope.viewer.terminal.debugging import render_debugging
 from neuronscope.viewer.terminal.generation import render_generation
+from neuronscope.viewer.terminal.images import render_image
 from neuronscope.viewer.wording import advice as advice_wording
 from neuronscope.viewer.wording import labels
 from neuronscope.viewer.wording import precision as precision_wording
@@ -60,6 +61,8 @@ def render_summary(analysis: Analysis, program: ProgramTables, width: int, *, te
     parts: list[RenderableType] = []
     if manifest.generation and program is analysis.main:
         parts.append(render_generation(manifest.generation, record.hardware))
+    if analysis.image and program is analysis.main:
+        parts.append(render_image(analysis.image))
     parts += _heading(program, width)
     parts.append(figure_grid(summary_wording.figure_rows(program)))
     if record.precision:
@@ -68,7 +71,7 @@ def render_summary(analysis: Analysis, program: ProgramTables, width: int, *, te
     parts.append(_operators_section(program, width - INDENT))
     if record.findings:
         parts.append(_findings_section(program))
-    if len(analysis.executions) > 1:
+    if len(analysis.executions) > 1 and not analysis.image:
         parts.append(_programs_section(analysis, program))
     parts.append(_notes_section(analysis, program))
     return Group(*parts)

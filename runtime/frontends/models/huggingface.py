@@ -18,6 +18,7 @@ from neuronscope.runtime.fences.transformers import model_from_config
 from neuronscope.runtime.frontends.models.causal import causal_call
 from neuronscope.runtime.frontends.models.configuration import needs_remote_code, read_configuration
 from neuronscope.runtime.frontends.models.factory import weights_of
+from neuronscope.runtime.frontends.models.layout import location_of, name_of
 from neuronscope.runtime.frontends.models.made_up_inputs import forward_call
 from neuronscope.runtime.frontends.models.reference import HubId, LocalFolder
 from neuronscope.runtime.frontends.models.request import Built, NoWeightsError, Request, Unrounded
@@ -60,18 +61,19 @@ class HuggingFaceSource:
 
     takes_batch = True
 
-    def __init__(self, reference: LocalFolder | HubId, request: Request) -> None:
+    def __init__(self, reference: LocalFolder | HubId, request: Request, model_class: Any = None) -> None:
+        """A `model_class` replaces the one that the configuration names, except in prefill and decode."""
         self.request = request
         self._folder = reference.folder if isinstance(reference, LocalFolder) else None
-        self.location = str(self._folder) if self._folder else reference.text
+        self.location = location_of(reference)
         """This is the folder or the id, as transformers takes it."""
-        self.name = self._folder.resolve().name if self._folder else reference.text
+        self.name = name_of(reference)
         self._trust = {"trust_remote_code": request.trust_remote_code}
         _configure_transformers()
         self._config, self._entries, self.notes = read_configuration(self.location, request)
         self._own_dtype = self._config.dtype or self._config.get_text_config().dtype or torch.float32
         self._dtype = TORCH_DTYPES[request.dtype] if request.dtype else self._own_dtype
-        self._class = self._model_class()
+        self._class = model_class if model_class and not request.uses_cache else self._model_class()
 
     def _model_class(self) -> Any:
         config = self._config

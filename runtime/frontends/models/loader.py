@@ -11,6 +11,7 @@ from neuronscope.runtime.compiler.training.loss import with_loss
 from neuronscope.runtime.frontends.models.demo import demo
 from neuronscope.runtime.frontends.models.exported import ExportedSource
 from neuronscope.runtime.frontends.models.factory import FactorySource, import_function
+from neuronscope.runtime.frontends.models.layout import Layout, layout_of, require_extra
 from neuronscope.runtime.frontends.models.reference import (
     MODEL_FORMS,
     Demo,
@@ -19,8 +20,9 @@ from neuronscope.runtime.frontends.models.reference import (
     LocalFolder,
     PythonFunction,
 )
-from neuronscope.runtime.frontends.models.request import NoWeightsError, Request, Source, Unrounded
+from neuronscope.runtime.frontends.models.request import DIFFUSION_OPTIONS, NoWeightsError, Request, Source, Unrounded
 from neuronscope.runtime.frontends.pytorch.call import Captured, capture, owner_of
+from neuronscope.runtime.ir.chain import Chain
 from neuronscope.runtime.ir.graph import FIXED_KINDS, Graph
 from neuronscope.runtime.ir.patterns import matcher
 from neuronscope.runtime.ops import model_flops
@@ -36,6 +38,14 @@ Progress = Callable[[str], None]
 def find_source(request: Request) -> Source:
     """Return the loader for the request's MODEL. A stored program has none, because it is already a graph."""
     reference = request.reference
+    layout = layout_of(request)
+    if layout is Layout.PIPELINE:
+        raise InputError(
+            f"{request.model} is a diffusers pipeline of several programs, which only `run` and `sweep` take. Name the "
+            "folder of one of its components, such as its unet or its transformer."
+        )
+    if layout is not Layout.COMPONENT:
+        request.check_not_given(*DIFFUSION_OPTIONS, reason="it is not a diffusion model")
     if isinstance(reference, Demo):
         return FactorySource("demo", demo, request)
     if isinstance(reference, PythonFunction):
@@ -44,14 +54,40 @@ def find_source(request: Request) -> Source:
     if isinstance(reference, ExportedProgram):
         return ExportedSource(reference.path, request)
     if isinstance(reference, LocalFolder | HubId):
-        # Importing transformers takes seconds, so only its own models wait for that.
-        from neuronscope.runtime.frontends.models.huggingface import HuggingFaceSource
-
-        return HuggingFaceSource(reference, request)
+        return _published_source(reference, layout, request)
     raise InputError(
         f"{reference.path} is not a kind of file that can be run. MODEL is {MODEL_FORMS}; a trace is opened with "
         "`neuron-profile view`."
     )
+
+
+def _published_source(reference: LocalFolder | HubId, layout: Layout | None, request: Request) -> Source:
+    """Return the loader of a folder or an id. Each library takes seconds to import, so only its own models wait."""
+    if layout is Layout.ADAPTER:
+        require_extra("peft", request, layout)
+        from neuronscope.runtime.frontends.models.adapter import AdapterSource
+
+        return AdapterSource(reference, request)
+    if layout is Layout.COMPONENT:
+        require_extra("diffusers", request, layout)
+        from neuronscope.runtime.frontends.models.diffusion.lone_component import ComponentSource
+
+        return ComponentSource(reference, request)
+    from neuronscope.runtime.frontends.models.huggingface import HuggingFaceSource
+
+    return HuggingFaceSource(reference, request)
+
+
+def load_chain(request: Request, progress: Progress) -> Chain | None:
+    """Return the programs of a diffusers pipeline, or None if the request's MODEL is not one."""
+    reference = request.reference
+    if not isinstance(reference, LocalFolder | HubId) or layout_of(request) is not Layout.PIPELINE:
+        return None
+    require_extra("diffusers", request, Layout.PIPELINE)
+    progress(f"Reading {request.model}")
+    from neuronscope.runtime.frontends.models.diffusion.pipeline import PipelineLoader
+
+    return PipelineLoader(reference, request).chain(progress)
 
 
 def capture_source(

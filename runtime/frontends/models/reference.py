@@ -57,7 +57,7 @@ class StoredProgram(_Named):
 
 @dataclass(frozen=True)
 class LocalFolder(_Named):
-    """A Hugging Face model on this machine, named by its folder or by the `config.json` in it."""
+    """A Hugging Face model on this machine, named by its folder or by the configuration in it."""
 
     folder: Path
 
@@ -92,7 +92,7 @@ def parse_model(text: str | None) -> ModelReference:
         return LocalFolder(text, path, folder=path)
     if not path.is_file():
         return HubId(text, path)
-    if path.name == "config.json":
+    if path.name in ("config.json", "adapter_config.json", "model_index.json"):
         return LocalFolder(text, path, folder=path.parent)
     return OtherFile(text, path)
 

@@ -1,5 +1,6 @@
 """Which model to load, and at what size. Each of the model's options is declared here, and nowhere else."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Annotated, Any, NamedTuple, Protocol
@@ -11,6 +12,7 @@ from neuronscope.traces.settings.declaration import (
     Choice,
     Count,
     DtypeChoice,
+    Name,
     Option,
     Switch,
     declared_options,
@@ -22,6 +24,18 @@ from neuronscope.traces.settings.workload import PHASES, Workload
 
 MODEL_DTYPES = ("fp32", "bf16", "fp16")
 DEFAULT_TOKENS = 128
+DIFFUSION_OPTIONS = ("image_size", "steps", "guidance")
+MAX_STEPS = 1000
+
+
+class _ImageSize(Name):
+    """A width and a height in pixels, or one number for a square."""
+
+    def parse(self, name: str, value: Any) -> str:
+        found = re.fullmatch(r"\s*([1-9][0-9]{0,4})\s*(?:[x×]\s*([1-9][0-9]{0,4})\s*)?", str(value).lower())
+        if found is None:
+            raise InputError(f"{flag_of(name)} takes pixels, as in 512 or 1344x768, and not '{value}'.")
+        return f"{found[1]}x{found[2] or found[1]}"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -35,6 +49,26 @@ class Request:
     phase: Annotated[str | None, Choice("What one call does.", choices=PHASES, when_unset="forward")] = None
     context: Annotated[int | None, Count("Positions in the cache, for prefill and decode.")] = None
     prompt: Annotated[str | None, Option("Real text, in place of made-up tokens.", "TEXT")] = None
+    image_size: Annotated[
+        str | None, _ImageSize("Pixels in a diffusion model's image.", "WxH", when_unset="its own")
+    ] = None
+    steps: Annotated[
+        int | None,
+        Count(
+            "Denoising steps for an image.",
+            when_unset="the pipeline's own",
+            most=MAX_STEPS,
+            why_limited="Time grows in proportion.",
+        ),
+    ] = None
+    guidance: Annotated[
+        str | None,
+        Choice(
+            "Denoise the guidance pair as one batch, split it over twice the cores, or do without.",
+            choices=("pair", "split", "none"),
+            when_unset="as the pipeline does",
+        ),
+    ] = None
     dtype: Annotated[
         str | None, DtypeChoice("Load the model in this type.", choices=MODEL_DTYPES, when_unset="its own")
     ] = None
@@ -69,6 +103,12 @@ class Request:
     def uses_cache(self) -> bool:
         """Tell whether the phase is one of the two in which a language model works against its cache."""
         return self.phase in ("prefill", "decode")
+
+    @property
+    def image_sides(self) -> tuple[int, int]:
+        """Return the width and the height of `image_size`, which must have been given."""
+        width, height = str(self.image_size).split("x")
+        return int(width), int(height)
 
     @property
     def narrow_dtype(self) -> str | None:

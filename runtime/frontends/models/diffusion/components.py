@@ -1,0 +1,44 @@
+"""Build the components of a diffusers pipeline from their configurations, without weights."""
+
+from typing import Any
+
+import diffusers
+import torch
+import transformers
+
+from neuronscope.runtime.frontends.pytorch.weightless import without_weights
+from neuronscope.traces.errors import InputError, describe
+from neuronscope.traces.notes import Note
+
+
+def diffusers_class(class_name: Any, owner: str) -> Any:
+    """Return the class of diffusers that a configuration of `owner` names."""
+    diffusers.utils.logging.set_verbosity_error()
+    transformers.logging.set_verbosity_error()  # Importing a pipeline warns of image processors that are not used.
+    found = getattr(diffusers, class_name, None) if isinstance(class_name, str) else None
+    if not isinstance(found, type):
+        raise InputError(
+            f"{owner} is a {class_name}, which diffusers {diffusers.__version__} does not have. Run "
+            "`pip install --upgrade diffusers`, or pass the model as file.py:name."
+        )
+    return found
+
+
+def build_component(component_class: Any, entries: dict[str, Any], dtype: torch.dtype, name: str) -> Any:
+    """Build a model of diffusers with its weights on the meta device."""
+    try:
+        with without_weights():
+            model = component_class.from_config(entries)
+    except Exception as error:
+        raise InputError(f"Cannot build {name} from its config.json: {describe(error)}.") from error
+    return model.to(dtype).eval()
+
+
+def quantization_notes(entries: dict[str, Any], name: str) -> list[Note]:
+    if not entries.get("quantization_config"):
+        return []
+    return [
+        Note.warning(
+            f"{name} is stored quantized, but is timed and sized unquantized. Give its format with --quantize."
+        )
+    ]
