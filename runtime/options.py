@@ -68,8 +68,7 @@ def _with_own_price(device: Device, options: Options) -> Device:
 def _too_few_cores(device: Device, options: Options) -> InputError:
     degrees = {"tp": options.tp, "pp": options.pp, "dp": options.dp}
     flags = as_flags({name: degree for name, degree in degrees.items() if degree > 1})
-    chip_prefix = device.name[:4]  # An instance's name starts with its chip, such as inf2 or trn1.
-    same_chip = [name for name in instance_names() if name[:4] == chip_prefix]
+    same_chip = [name for name in instance_names() if find_device(name).chip == device.chip]
     lnc = device.lnc if device.core_kind == "neuron" else None
     larger = [other for name in same_chip if (other := find_device(name, lnc)).cores >= options.cores]
     remedy = "use a larger instance"

@@ -9,7 +9,7 @@ import pyarrow as pa
 from msgspec.structs import replace
 
 from neuronscope.traces.notes import Note
-from neuronscope.traces.schema import OVERHEAD_ROW, TABLES, ProgramRecord, Trace
+from neuronscope.traces.schema import OVERHEAD_ROW, TABLES, CoreKind, ProgramRecord, Trace
 from neuronscope.traces.units import NS_PER_S
 
 ADDED_IN_FORMAT_2 = ("cache_bytes", "step_part")
@@ -25,9 +25,10 @@ _OLD_PIPELINE = Note(
 
 def from_format_1(trace: Trace) -> Trace:
     """Migrate a trace that has been checked, and whose added columns are still empty."""
-    if trace.manifest.origin == "measured":  # A measured operator always had its own engine.
-        return trace
     records = trace.manifest.programs
+    manifest = replace(trace.manifest, programs=tuple(map(_migrated_record, records)))
+    if manifest.origin == "measured":  # A measured operator always had its own engine.
+        return Trace(manifest, trace.tables)
     ops = trace.tables["ops"].to_pandas(types_mapper={pa.int64(): pd.Int64Dtype()}.get).set_index(["program", "row"])
     intervals = trace.tables["intervals"].to_pandas()
 
@@ -37,13 +38,15 @@ def from_format_1(trace: Trace) -> Trace:
         cache_bytes=cache_bytes.astype("Int64"), step_part=_step_parts(ops, records)
     )
     table = pa.Table.from_pandas(ops.reset_index(), schema=TABLES["ops"], preserve_index=False)
-    manifest = replace(trace.manifest, programs=tuple(map(_migrated_record, records)))
     return Trace(manifest, trace.tables | {"ops": table.replace_schema_metadata()})
 
 
 def _migrated_record(record: ProgramRecord) -> ProgramRecord:
     if record.hardware.price_date:  # Format 1 had no other built-in prices.
         record = replace(record, hardware=replace(record.hardware, price_kind="on-demand"))
+    if record.hardware.core:  # Format 1 knew only NeuronCores, which have SBUF, and device files.
+        core_kind: CoreKind = "neuron" if record.hardware.sbuf_bytes else "roofline"
+        record = replace(record, hardware=replace(record.hardware, core_kind=core_kind))
     if record.stages == 1 or record.options is None or record.options.microbatches == 1:
         return record
     return replace(record, has_critical_path_times=True, notes=(*record.notes, _OLD_PIPELINE))

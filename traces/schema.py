@@ -27,10 +27,15 @@ HOST_ACTIVITIES = ("copy to host", "compute", "copy to device", "launch")
 PriceKind = Literal["on-demand", "Capacity Block"]
 
 
+CoreKind = Literal["neuron", "gpu", "roofline"]
+
+
 class Hardware(Struct, frozen=True, kw_only=True):
     """The hardware of a run. Rates and sizes are those of one logical core, and a measurement may lack any."""
 
     instance: str
+    core_kind: CoreKind | None = None
+    """The kind is None for a measurement of an unknown device."""
     chip: str | None = None
     core: str | None = None
     cores: int | None = None

@@ -5,7 +5,7 @@ from typing import Any
 
 from neuronscope.profiler.measured.timeline import measured_hardware, measured_trace
 from neuronscope.runtime.emulator.operator_rows import Row
-from neuronscope.runtime.hardware.catalog import find_device, instance_names
+from neuronscope.runtime.hardware.catalog import find_device, neuron_instance_names
 from neuronscope.runtime.hardware.device import Device
 from neuronscope.traces.combine import combine
 from neuronscope.traces.errors import FileError
@@ -96,7 +96,7 @@ def _profiled_device(metrics: Metrics) -> Device | None:
     if not family and abs(ratio - _V2_FLOPS_BANDWIDTH_RATIO) < 0.1:
         family = "inf2"
     lnc = 1 if number_in(metrics, "num_physical_cores") == 1 else None
-    for instance in instance_names():
+    for instance in neuron_instance_names():
         if instance.startswith(f"{family}."):
             return find_device(instance, lnc)
     return None

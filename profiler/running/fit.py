@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from neuronscope.profiler.analysis.memory import peak_memory
 from neuronscope.profiler.running.estimate import compile_program, estimate
 from neuronscope.runtime.compiler.program import Program
-from neuronscope.runtime.hardware.catalog import find_device, instance_names
+from neuronscope.runtime.hardware.catalog import find_device, neuron_instance_names
 from neuronscope.runtime.ir.graph import Graph
 from neuronscope.runtime.ir.patterns import check_patterns
 from neuronscope.runtime.options import device_for
@@ -69,7 +69,7 @@ def describe_capacity(program: Program) -> str:
 
 def set_ups(program: Program) -> Iterator[Options]:
     """Yield the instances in the order of their device memory, each at the degrees that its runtime supports."""
-    devices = [find_device(name) for name in instance_names()]
+    devices = [find_device(name) for name in neuron_instance_names()]
     for device in sorted(devices, key=lambda device: device.cores * device.memory_bytes):
         if program.weight_bytes > (device.host_memory_bytes or 0):
             continue  # The weights pass through the host.

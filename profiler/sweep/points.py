@@ -8,7 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from neuronscope.runtime.frontends.models.request import Request
-from neuronscope.runtime.hardware.catalog import instance_names
+from neuronscope.runtime.hardware.catalog import instance_names, neuron_instance_names
 from neuronscope.runtime.hardware.device import Device
 from neuronscope.runtime.ir.graph import Graph
 from neuronscope.runtime.ir.storage import FORMATS
@@ -42,7 +42,7 @@ class Grid:
         self._searches_degrees = ALL in instances and "tp" not in parsed and "pp" not in parsed
         if ALL in instances:
             named = [name for name in instances if name != ALL]
-            parsed["instance"] = list(dict.fromkeys([*instance_names(), *named]))
+            parsed["instance"] = list(dict.fromkeys([*neuron_instance_names(), *named]))
         count = prod(len(values) for values in parsed.values())
         if count > MAX_POINTS:
             raise InputError(f"These lists make {count:,} set-ups, and the limit is {MAX_POINTS:,}. Shorten them.")

@@ -16,11 +16,14 @@ from neuronscope.traces.units import MIB
 
 REFERENCE = Path(__file__).resolve().parent / "reference"
 FITTED_ROWS = (REFERENCE / "silicon.csv", REFERENCE / "few-cores.csv", REFERENCE / "kernels.csv")
+GPU_ROWS = REFERENCE / "gpus.csv"
+GPU_COLLECTIVES = REFERENCE / "gpu_collectives.csv"
 SINGLE_POINTS = REFERENCE / "single_points.csv"
 TRAINING_ROWS = REFERENCE / "training.csv"
 CREDIT = (
     "Measured and published by AWS in aws-neuron/aws-neuron-sdk (commit 81ce03a, CC BY-SA 4.0) and "
-    "aws-neuron/neuronx-distributed-inference, and by the authors of zhang677/AccelOpt (both Apache-2.0)."
+    "aws-neuron/neuronx-distributed-inference, by the authors of zhang677/AccelOpt, and by NVIDIA in "
+    "ai-dynamo/aiconfigurator and NVIDIA/DeepLearningExamples (all Apache-2.0)."
 )
 MAX_FILE_BYTES = 4 * MIB
 METRICS = ("latency", "interval", "device")

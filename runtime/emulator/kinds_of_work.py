@@ -9,12 +9,13 @@ from neuronscope.runtime.emulator.critical_path import blame_kernels
 from neuronscope.runtime.emulator.execution import Execution
 from neuronscope.runtime.emulator.timing import KernelWork
 from neuronscope.runtime.ir.graph import FIXED_KINDS, Graph
+from neuronscope.runtime.ir.mesh import Group
 from neuronscope.runtime.ops import forward_operator_of
 from neuronscope.runtime.ops.work import ElementPass, Matmul
 
 OVERHEAD = "launches and host copies"
-FEW_CORES = 8
-"""Measured collectives fall into two groups: among at most this many cores, and among 24 or more."""
+FEW_RANKS = 8
+"""Measured collectives fall into two groups: among at most this many ranks, and among 24 or more."""
 LOOP_CALLS = 32
 """An operator that one line of one module calls this often is in a Python loop, which AWS's compiler unrolls."""
 
@@ -39,11 +40,15 @@ def shares_by_kind(program: Program, works: Sequence[Sequence[KernelWork]], exec
     return {kind: time_ns / whole_ns for kind, time_ns in times_ns.items() if time_ns > 0}
 
 
+def collective_kind(group: Group) -> str:
+    size = f"up to {FEW_RANKS}" if group.ranks <= FEW_RANKS else f"over {FEW_RANKS}"
+    return f"collectives among {size} ranks"
+
+
 def _kernel_kinds(kernel: Kernel, work: KernelWork, graph: Graph, *, waits_for_dma: bool) -> dict[str, float]:
     """Divide one kernel among kinds of work."""
     if work.collective:
-        size = f"up to {FEW_CORES}" if work.collective.group.ranks <= FEW_CORES else f"over {FEW_CORES}"
-        return {f"collectives among {size} cores": 1.0}
+        return {collective_kind(work.collective.group): 1.0}
     for counted in kernel:
         for access in counted.reads:
             buffer = graph.buffers[access.view.buffer]

@@ -31,7 +31,7 @@ def _why_unlike_any_measurement(program: Program) -> str | None:
     if not all(counted.work.modelled for counted in operators):
         return "the time of its unmodelled operators is unknown"
     if program.graph.workload.phase == "train":
-        return "only two training steps were compared with hardware, and both took longer there (see `validate`)"
+        return "only two training steps were compared with hardware, both on Trn1, and both took longer there"
     if options.pp > 1 or options.microbatches > 1:
         return "only one pipeline was measured, on Inf1"
     if not (options.fusion and options.overlap):

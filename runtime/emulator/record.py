@@ -5,6 +5,7 @@ from msgspec.structs import asdict, replace
 
 from neuronscope.runtime.compiler.program import Program
 from neuronscope.runtime.emulator.buffer_rows import buffer_rows
+from neuronscope.runtime.emulator.cores.kinds import core_of
 from neuronscope.runtime.emulator.execution import Execution, program_work, schedule_execution
 from neuronscope.runtime.emulator.interval_rows import interval_tables
 from neuronscope.runtime.emulator.operator_rows import Row, operator_rows, overhead_row
@@ -56,6 +57,7 @@ def describe_hardware(device: Device, dtypes: set[str]) -> Hardware:
         peaks[engine] = {dtype: device.peak_flops_per_s(engine, dtype) for dtype in listed}
     return Hardware(
         instance=device.name,
+        core_kind=device.core_kind,
         chip=device.chip,
         core=device.core,
         cores=device.cores,
@@ -80,6 +82,9 @@ def program_record(
     """Sum up an execution for the trace's manifest. `dtypes` are the types that its operators compute in."""
     graph = program.graph
     options = program.options
+    matmul_dtypes = {
+        step.dtype for stage in works for work in set(stage) for step in work.steps if step.engine == "tensor"
+    }
     band, basis = program_band(program, works, execution)
     return ProgramRecord(
         name=graph.name,
@@ -102,7 +107,7 @@ def program_record(
         error_band=band,
         error_band_basis=basis,
         refusal_codes=_refusal_codes(program),
-        notes=graph.notes + _host_memory_notes(program),
+        notes=graph.notes + core_of(program.device).notes(matmul_dtypes) + _host_memory_notes(program),
     )
 
 

@@ -102,7 +102,9 @@ def _place(slot: Slot, start_ns: int, *, overlap: bool) -> None:
     timing = slot.timing
     load_ns = timing.load_ns - slot.prefetched_ns
     dma_ns = load_ns + timing.store_ns
-    duration_ns = max(dma_ns, timing.compute_ns) + timing.stall_ns if overlap else dma_ns + timing.compute_ns
+    duration_ns = max(dma_ns, timing.compute_ns) + timing.stall_ns
+    if not overlap:
+        duration_ns = max(duration_ns, dma_ns + timing.compute_ns)
     # Where DMA takes longer, compute waits for loads at the start, and stores go on after its end.
     wait_ns = (duration_ns - timing.compute_ns) * load_ns // dma_ns if dma_ns else 0
     slot.start_ns = start_ns

@@ -23,6 +23,7 @@ class EngineStep(Struct, frozen=True, gc=False):
     """The step grows by this much if each of its matmul instructions stalls for one cycle."""
     overlap: float | None = None
     """This is 0 or 1 if the step overlaps the one before it not at all or wholly. None means the calibrated share."""
+    is_attention: bool = False
 
 
 class Collective(Struct, frozen=True, gc=False):

@@ -20,8 +20,16 @@ def read_data(name: str) -> dict[str, Any]:
     return tomllib.loads(files(__package__).joinpath(name).read_text(encoding="utf-8"))
 
 
-def instance_names() -> list[str]:
+def neuron_instance_names() -> list[str]:
     return list(read_data("instances.toml")["instances"])
+
+
+def gpu_instance_names() -> list[str]:
+    return list(read_data("gpus.toml")["instances"])
+
+
+def instance_names() -> list[str]:
+    return neuron_instance_names() + gpu_instance_names()
 
 
 def gpu_file(name: str) -> str | None:
@@ -32,13 +40,25 @@ def gpu_file(name: str) -> str | None:
     return None
 
 
-def constants_from(fitted: Mapping[str, Mapping[str, float]], generation: str, chip: str) -> Constants:
-    """Combine the published constants with those fitted for a generation of core and for a chip.
+def constants_from(fitted: Mapping[str, Mapping[str, float]], device: Device) -> Constants:
+    """Combine a device's published constants with those fitted for its kind, its generation and its chip.
 
-    Every generation starts from the values of NeuronCore-v2, which has most of the measurements.
+    Every NeuronCore starts from the values of NeuronCore-v2, which has most of the measurements.
     """
-    published = read_data("chips.toml")["constants"]
-    return Constants(**{**published, **fitted["v2"], **fitted.get(generation, {}), **fitted.get(chip, {})})
+    if device.core_kind == "gpu":
+        specifications = read_data("gpus.toml")
+        pcie_gb_per_s = specifications["gpus"][device.chip]["pcie_gb_per_s"]
+        published = {
+            "launch_us": specifications["constants"]["launch_us"],
+            "host_copy_gb_per_s": pcie_gb_per_s * specifications["constants"]["host_copy_share"],
+            "collective_dma_share": 1.0,  # A collective is a kernel in the same stream as the others.
+        }
+    else:
+        published = read_data("chips.toml")["constants"]
+    values = dict(published)
+    for table in ("gpu" if device.core_kind == "gpu" else "v2", device.generation or "", device.chip):
+        values |= fitted.get(table, {})
+    return Constants(**values)
 
 
 def _checked_lnc(lnc: int | None, chip: Mapping[str, Any], instance: str) -> int:
@@ -69,11 +89,43 @@ def _tp_degrees(chip: Mapping[str, Any], cores_per_bank: int) -> tuple[int, ...]
 
 
 def find_device(instance: str, lnc: int | None = None) -> Device:
-    """Describe a built-in Neuron instance, with `lnc` physical cores in each logical core."""
+    """Describe a built-in instance. On Neuron, each logical core has `lnc` physical ones."""
     name = instance.lower()
-    catalog = read_data("instances.toml")
-    if name not in catalog["instances"]:
+    if name not in instance_names():
         raise unknown_name("instance", instance, instance_names())
+    device = _gpu_device(name, lnc) if name in gpu_instance_names() else _neuron_device(name, lnc)
+    return replace(device, constants=constants_from(read_data("calibrated.toml")["constants"], device))
+
+
+def _gpu_device(name: str, lnc: int | None) -> Device:
+    specifications = read_data("gpus.toml")
+    entry = specifications["instances"][name]
+    gpu = specifications["gpus"][entry["gpu"]]
+    peaks = {dtype: tflops * 1e12 for dtype, tflops in gpu["peak_tflops"].items()}
+    return Device(
+        name=name,
+        chip=entry["gpu"],
+        core=entry["gpu"],
+        core_kind="gpu",
+        generation=gpu["generation"],
+        cores=entry["count"],
+        lnc=_checked_lnc(lnc, gpu, name),
+        multiprocessors=gpu["multiprocessors"],
+        matmul_flops_per_s=peaks,
+        elements_per_s={"vector": peaks["fp32"]},
+        bandwidth_bytes_per_s=gpu["memory_gb_per_s"] * 1e9,
+        chip_bandwidth_bytes_per_s=gpu["memory_gb_per_s"] * 1e9,
+        memory_bytes=gpu["memory_mib"] * MIB,
+        topology="switch" if "nvlink_gb_per_s" in gpu else "pcie",
+        link_bytes_per_s=gpu.get("nvlink_gb_per_s", gpu["pcie_gb_per_s"]) * 1e9,
+        usd_per_hour=entry["usd_per_hour"],
+        price_date=read_data("instances.toml")["price_dates"]["on-demand"],
+        price_kind="on-demand",
+    )
+
+
+def _neuron_device(name: str, lnc: int | None) -> Device:
+    catalog = read_data("instances.toml")
     specifications = read_data("chips.toml")
     entry = catalog["instances"][name]
     chip = specifications["chips"][entry["chip"]]
@@ -120,5 +172,4 @@ def find_device(instance: str, lnc: int | None = None) -> Device:
         price_kind=price_kind,
         refusals=_refusals(chip["core"], has_older_compiler=has_older_compiler),
         has_older_compiler=has_older_compiler,
-        constants=constants_from(read_data("calibrated.toml")["constants"], chip["core"], entry["chip"]),
     )

@@ -5,11 +5,10 @@ from typing import Literal
 from msgspec import Struct
 
 from neuronscope.traces.errors import InputError
-from neuronscope.traces.schema import PriceKind
+from neuronscope.traces.schema import CoreKind, PriceKind
 from neuronscope.traces.settings.dtypes import SIZE_BYTES
 
-CoreKind = Literal["neuron", "roofline"]
-Topology = Literal["chain", "ring", "torus", "switch"]
+Topology = Literal["chain", "ring", "torus", "switch", "pcie"]
 
 ARRAY_SIZE = 128
 """The systolic array has this many rows and columns, and the other engines this many lanes, wherever AWS says."""
@@ -21,7 +20,7 @@ _FAST_PASS_KINDS = {"vector": ("scale", "combine"), "scalar": ("bias",)}
 
 
 class Constants(Struct, frozen=True, forbid_unknown_fields=True):
-    """The figures that AWS does not publish. The defaults describe an ideal machine."""
+    """The figures that the makers do not publish. The defaults describe an ideal machine."""
 
     launch_us: float = 0.0
     """The host takes this long to start a call and collect its result."""
@@ -35,8 +34,13 @@ class Constants(Struct, frozen=True, forbid_unknown_fields=True):
     """Of loading a kernel's weights and multiplying by them, this share of the shorter hides behind the longer."""
     tile_stall_cycles: float = 0.0
     """Each matmul instruction loses this many cycles to loading its stationary tile and to synchronisation."""
+    matmul_efficiency: float = 1.0
+    attention_efficiency: float = 1.0
+    """On a GPU, whole waves of a matmul's tiles, and flash attention, reach these shares of the peak."""
+    memory_overlap: float = 1.0
+    """Of a GPU kernel's traffic and its arithmetic, this share of the shorter hides behind the longer."""
     kernel_gap_us: float = 0.0
-    """Synchronisation between one kernel and the next takes this long."""
+    """Synchronisation between one kernel and the next takes this long. On a GPU it is a kernel's least time."""
     collective_us: float = 0.0
     """Every collective has this fixed cost."""
     collective_dma_share: float = 0.0
@@ -68,7 +72,7 @@ class Refusal(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
 
 class Device(Struct, frozen=True, kw_only=True):
-    """An instance, described from one logical core."""
+    """An instance, described from one logical core or one GPU."""
 
     name: str
     chip: str
@@ -76,11 +80,13 @@ class Device(Struct, frozen=True, kw_only=True):
     core_kind: CoreKind = "roofline"
     """The kind picks the module in `emulator/cores` that times the kernels."""
     generation: str | None = None
-    """The generation is such as `v2`. A user's own device has none, and no tiles, SBUF or instruction costs either."""
+    """The generation is such as `v2` or `sm_90`. A user's own device has none."""
     cores: int = 1
     cores_per_chip: int = 1
     lnc: int = 1
     """A logical core is made of this many physical ones."""
+    multiprocessors: int = 1
+    """A GPU has this many streaming multiprocessors."""
     matmul_flops_per_s: dict[str, float]
     multiplies_bytes_as_floats: bool = True
     """Without a peak of their own, 8-bit integers multiply at the 16-bit rate. Otherwise they take the FP32 rate."""

@@ -27,18 +27,24 @@ class KindOfWork(Struct, frozen=True):
 
 
 class Evidence(Struct, frozen=True, omit_defaults=True):
-    """What was measured on one generation of core."""
+    """What was measured on one generation of NeuronCore, or on GPUs."""
 
     architectures: int = 0
+    """Each of this many architectures was left out in turn. They are those of models or, on GPUs, of the GPUs."""
     rows: int = 0
     rows_inside: int = 0
     rows_slower: int = 0
     """With their architecture left out, this many rows were inside their band, and this many slower than it."""
     kinds: dict[str, KindOfWork] = {}
+    gpus: tuple[str, ...] = ()
+    """These GPUs were measured."""
 
 
 def evidence_for(device: Device) -> Evidence:
-    return msgspec.convert(read_data("calibrated.toml")["bands"].get(device.generation, {}), Evidence)
+    is_gpu = device.core_kind == "gpu"
+    table = read_data("calibrated.toml")["bands"].get("gpu" if is_gpu else device.generation, {})
+    evidence = msgspec.convert(table, Evidence)
+    return Evidence() if is_gpu and device.chip not in evidence.gpus else evidence
 
 
 def is_validated(device: Device) -> bool:
@@ -79,9 +85,12 @@ def error_band(device: Device, shares: Mapping[str, float]) -> tuple[float | Non
     if sum(uncovered.values()) > MAX_UNCOVERED_SHARE:
         largest = [f"{kind} ({format_share(shares[kind])} of the time)" for kind in list(uncovered)[:2]]
         return None, f"measurements do not cover this much of {' or '.join(largest)}"
+    where, left_out = ("GPUs", "GPU") if evidence.gpus else (device.core, "architecture")
     basis = (
         f"it follows from this program's kinds of work, and {evidence.rows_inside} of {evidence.rows} measurements on "
-        f"{device.core} fell within theirs when their architecture was left out of the fit. Real software was slower "
-        f"in {evidence.rows_slower} of the other {evidence.rows - evidence.rows_inside}"
+        f"{where} fell within theirs when their {left_out} was left out of the fit. Real software was slower in "
+        f"{evidence.rows_slower} of the other {evidence.rows - evidence.rows_inside}"
     )
+    if evidence.gpus:
+        basis += ". Most of them are of single operators"
     return round(mixed_band(shares, evidence.kinds), 3), basis

@@ -27,7 +27,7 @@ class LinkLevel(NamedTuple):
 
     def steps(self, members: int) -> int:
         """Count the hops, one after another, of one pass over this many neighbouring members."""
-        if self.topology == "switch":
+        if self.topology in ("switch", "pcie"):
             return min(members - 1, 1)
         if self.topology == "torus":
             return ceil(log2(members))
@@ -38,6 +38,10 @@ class LinkLevel(NamedTuple):
 
         A group that fills a ring or a torus uses every port. A smaller one has edges, where ports lead out of it.
         """
+        if self.topology == "pcie":
+            # Every transfer goes through the host. On the one server that was measured, with eight L40S, each doubling
+            # of the group left each member a quarter of its rate.
+            return (2 / members) ** 2
         is_closed = members >= self.members and self.topology != "chain"
         if self.topology == "switch" or is_closed:
             return 1.0

@@ -1,12 +1,10 @@
-"""Write calibration's results into docs/accuracy.md, between its markers, and draw its plot."""
+"""Put calibration's results in Markdown tables, for docs/accuracy.md."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
-from calibration.plot import plot
 from neuronscope.profiler.validation.measurements import COUNTERS
 from neuronscope.profiler.validation.predict import Prediction, median_errors
 from neuronscope.runtime.hardware.error_band import WELL_MEASURED_SHARE, Evidence
@@ -32,34 +30,26 @@ class Results(NamedTuple):
     evidence: Evidence
 
 
-def write_accuracy_doc(docs: Path, results: Results) -> None:
-    """Rewrite the page's tables and its plot."""
+def neuron_tables(results: Results) -> dict[str, str]:
+    """Return the Markdown for each of the NeuronCores' markers on the page."""
     fitted = results.fitted
     worst = sorted(fitted, key=lambda prediction: -abs(prediction.error))[:WORST_ROWS]
     unseen_rows = [prediction.row for prediction in results.unseen_models]
-    tables = {
+    return {
         "families": _families_table(results),
         "architectures": _architectures_table(results),
-        "bands": _bands_table(results.evidence),
+        "bands": bands_table(results.evidence, left_out="architecture"),
         "counters": _counters_table(fitted),
         "kernels": _predictions_table(item for item in results.unseen_models if item.row.family == "kernel"),
         "worst": _predictions_table(worst),
         "others": _predictions_table(prediction for prediction in fitted if prediction.row not in unseen_rows),
         "points": _predictions_table(results.points),
         "training": _predictions_table(results.training),
-        "constants": _constants_table(results.constants),
+        "constants": constants_table(results.constants),
     }
 
-    def fill(found: re.Match[str]) -> str:
-        name = found[1]
-        return f"<!-- {name} -->\n{tables[name]}\n<!-- end -->"
 
-    page = docs / "accuracy.md"
-    page.write_text(re.sub(r"<!-- (\w+) -->\n.*?<!-- end -->", fill, page.read_text(), flags=re.S))
-    (docs / "accuracy.svg").write_text(plot(fitted))
-
-
-def _markdown_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+def markdown_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     rule = ["---"] * len(header)
     return "\n".join(f"| {' | '.join(map(str, row))} |" for row in (header, rule, *rows))
 
@@ -75,7 +65,7 @@ def _predictions_table(predictions: Iterable[Prediction]) -> str:
         set_up = " ".join(_short_arguments(prediction))
         measured = f"{prediction.row.measured_ms:.4g}"
         rows.append((f"`{set_up}`", measured, f"{prediction.predicted_ms:.4g}", f"{prediction.error:+.0%}"))
-    return _markdown_table(["Set-up", "Measured (ms)", "Predicted (ms)", "Error"], rows)
+    return markdown_table(["Set-up", "Measured (ms)", "Predicted (ms)", "Error"], rows)
 
 
 def _families_table(results: Results) -> str:
@@ -85,7 +75,7 @@ def _families_table(results: Results) -> str:
         count = sum(1 for prediction in results.fitted if prediction.row.family == family)
         unseen = [f"{errors[family]:.1%}" if family in errors else "one model only" for errors in columns]
         rows.append((family, count, *unseen, f"{error:.1%}"))
-    return _markdown_table(["Family", "Rows", "Architecture left out", "Model left out", "All rows fitted"], rows)
+    return markdown_table(["Family", "Rows", "Architecture left out", "Model left out", "All rows fitted"], rows)
 
 
 def _architectures_table(results: Results) -> str:
@@ -99,17 +89,17 @@ def _architectures_table(results: Results) -> str:
         rows.append(
             (models, len(errors), f"{median(map(abs, errors)):.1%}", f"{min(errors):+.0%} to {max(errors):+.0%}")
         )
-    return _markdown_table(["Left out together", "Rows", "Median error", "Range"], rows)
+    return markdown_table(["Left out together", "Rows", "Median error", "Range"], rows)
 
 
-def _bands_table(evidence: Evidence) -> str:
+def bands_table(evidence: Evidence, *, left_out: str) -> str:
     rows = []
     for name, kind in sorted(evidence.kinds.items(), key=lambda item: -item[1].largest_share):
         covered = "any" if kind.largest_share >= WELL_MEASURED_SHARE else f"{2 * kind.largest_share:.1%}"
         rows.append((name, f"{kind.largest_share:.1%}", covered, f"±{kind.band:.0%}"))
-    table = _markdown_table(["Kind of work", "Largest measured share", "Share that is covered", "Band"], rows)
+    table = markdown_table(["Kind of work", "Largest measured share", "Share that is covered", "Band"], rows)
     return (
-        f"{table}\n\nWith its architecture left out of both the fit and the bands, {evidence.rows_inside} of "
+        f"{table}\n\nWith its {left_out} left out of both the fit and the bands, {evidence.rows_inside} of "
         f"{evidence.rows} rows ({evidence.rows_inside / evidence.rows:.0%}) fell within their band. Of the other "
         f"{evidence.rows - evidence.rows_inside}, real software was slower in {evidence.rows_slower}."
     )
@@ -124,12 +114,12 @@ def _counters_table(fitted: Sequence[Prediction]) -> str:
         (COUNTERS[name], family, len(own), f"{median(map(abs, own)):.1%}", f"{min(own):+.0%} to {max(own):+.0%}")
         for (name, family), own in sorted(errors.items(), key=lambda item: list(COUNTERS).index(item[0][0]))
     ]
-    return _markdown_table(["Figure", "Family", "Rows", "Median error", "Range"], rows)
+    return markdown_table(["Figure", "Family", "Rows", "Median error", "Range"], rows)
 
 
-def _constants_table(constants: Mapping[str, Mapping[str, float]]) -> str:
+def constants_table(constants: Mapping[str, Mapping[str, float]]) -> str:
     rows = []
     for table, values in constants.items():
         for name, value in values.items():
             rows.append((table, f"`{name}`", f"{value:g}"))
-    return _markdown_table(["For", "Constant", "Value"], rows)
+    return markdown_table(["For", "Constant", "Value"], rows)

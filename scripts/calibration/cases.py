@@ -15,6 +15,7 @@ from neuronscope.runtime.emulator.execution import Execution, program_work, sche
 from neuronscope.runtime.emulator.kinds_of_work import shares_by_kind
 from neuronscope.runtime.emulator.timing import KernelWork
 from neuronscope.runtime.hardware.catalog import constants_from
+from neuronscope.runtime.hardware.device import Device
 from neuronscope.viewer.cli.row_arguments import parse_row_arguments
 
 Values = dict[tuple[str, str], float]
@@ -44,6 +45,10 @@ class Case:
     works: list[list[KernelWork]]
 
     @property
+    def device(self) -> Device:
+        return self.program.device
+
+    @property
     def generation(self) -> str:
         return self.program.device.generation or ""
 
@@ -65,7 +70,7 @@ class Case:
         return _SAME_ARCHITECTURE.get(model_type, model_type)
 
     def _execution(self, values: Values) -> Execution:
-        constants = constants_from(as_tables(values), self.generation, self.program.device.chip)
+        constants = constants_from(as_tables(values), self.device)
         return schedule_execution(self.program, self.works, replace(self.program.device, constants=constants))
 
     def time_ratio(self, values: Values) -> float:

@@ -1,12 +1,23 @@
 """Fit the constants to measurements: least squares on the logarithm of predicted over measured time."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from scipy.optimize import approx_fprime, least_squares
 
-from calibration.cases import Case, Values
+from calibration.cases import Values
+from neuronscope.runtime.hardware.device import Device
+
+
+class Case(Protocol):
+    """A measurement that the emulator can predict."""
+
+    @property
+    def device(self) -> Device: ...
+
+    def time_ratio(self, values: Values) -> float:
+        """Return predicted over measured time, with these values for the constants."""
 
 
 class Unknown(NamedTuple):

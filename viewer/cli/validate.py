@@ -85,12 +85,13 @@ def validate(
     from neuronscope.profiler.validation.measurements import (
         CREDIT,
         FITTED_ROWS,
+        GPU_ROWS,
         SINGLE_POINTS,
         TRAINING_ROWS,
         read_measurements,
     )
 
-    paths = [file] if file else [*FITTED_ROWS, TRAINING_ROWS]
+    paths = [file] if file else [*FITTED_ROWS, GPU_ROWS, TRAINING_ROWS]
     rows = [row for path in paths for row in read_measurements(path)]
     with working() as progress:
         progress("Loading PyTorch")

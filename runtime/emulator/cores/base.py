@@ -22,6 +22,7 @@ from neuronscope.runtime.hardware.device import Device
 from neuronscope.runtime.ir.graph import Graph, Node
 from neuronscope.runtime.ir.mesh import group_along
 from neuronscope.runtime.ops import operator_of
+from neuronscope.traces.notes import Note
 from neuronscope.traces.schema import HOST_ACTIVITIES
 from neuronscope.traces.settings.options import Options
 from neuronscope.traces.units import NS_PER_S, NS_PER_US
@@ -43,11 +44,23 @@ class Core(ABC):
     def __init__(self, device: Device) -> None:
         self.device = device
 
-    # Each kind of core has its own answers to these three.
+    # Each kind of core has its own answers to these.
 
     @abstractmethod
     def engine_steps(self, kernel: Kernel, graph: Graph) -> tuple[EngineStep, ...]:
         """List what each engine does for a kernel, in order, with its time at the published rate."""
+
+    def step_ns(self, step: EngineStep) -> int:
+        """Return how long a step takes, with the calibrated constants."""
+        return ceil(step.ideal_ns)
+
+    def stall_ns(self, work: KernelWork, timing: Timing) -> int:
+        """Return how long a kernel takes beyond the longer of its transfers and its compute."""
+        return 0
+
+    def notes(self, matmul_dtypes: set[str]) -> tuple[Note, ...]:
+        """Say what this kind of core assumes of a program that multiplies in these types."""
+        return ()
 
     def why_on_host(self, node: Node) -> str | None:
         """Say why no core of this kind can run the operator, or return None if it can."""
@@ -96,9 +109,6 @@ class Core(ABC):
 
         spans_ns = self._step_spans_ns(work)
         compute_ns = spans_ns[-1][1] if spans_ns else 0
-        # The array cannot take in a tile of weights while it is still arriving, so the two overlap only in part.
-        tensor_ns = sum(step.ideal_ns for step in work.steps if step.engine == "tensor")
-        stall_ns = int((1 - self.device.constants.weight_overlap) * min(tensor_ns, prefetchable_ns))
         timing = Timing(
             step_spans_ns=spans_ns,
             compute_ns=compute_ns,
@@ -107,9 +117,10 @@ class Core(ABC):
             store_ns=store_ns,
             prefetchable_ns=prefetchable_ns,
             prefetchable_bytes=prefetchable_bytes,
-            stall_ns=stall_ns,
         )
-        return self._time_collective(work.collective, timing) if work.collective else timing
+        if work.collective:
+            return self._time_collective(work.collective, timing)
+        return replace(timing, stall_ns=self.stall_ns(work, timing))
 
     # The compiler calls these two to divide a program into pipeline stages.
 
@@ -150,7 +161,7 @@ class Core(ABC):
         engine_free_ns: dict[str, int] = {}
         previous_end_ns = previous_duration_ns = 0
         for step in work.steps:
-            duration_ns = ceil(step.ideal_ns + step.ns_per_stall_cycle * constants.tile_stall_cycles)
+            duration_ns = self.step_ns(step)
             overlap = constants.engine_overlap if step.overlap is None else step.overlap
             hidden_ns = int(overlap * min(duration_ns, previous_duration_ns))
             start_ns = max(previous_end_ns - hidden_ns, engine_free_ns.get(step.engine, 0))

@@ -4,6 +4,8 @@ In this module, `position` is the place of an operator in its kernel, and `share
 that a causal mask leaves to be computed.
 """
 
+from math import ceil
+
 from msgspec.structs import replace
 
 from neuronscope.runtime.compiler.fuse import CountedNode, Kernel
@@ -18,7 +20,7 @@ from neuronscope.runtime.emulator.cores.neuron_costs import (
     pass_cycles,
     transpose_cost,
 )
-from neuronscope.runtime.emulator.timing import EngineStep
+from neuronscope.runtime.emulator.timing import EngineStep, KernelWork, Timing
 from neuronscope.runtime.hardware.device import ARRAY_FLOPS_PER_CYCLE, ARRAY_SIZE
 from neuronscope.runtime.ir.graph import Graph, Node
 from neuronscope.runtime.ir.storage import FORMATS
@@ -39,6 +41,14 @@ class NeuronCore(Core):
     finish_ns = 5_100
     # This is from the Trainium2 architecture guide, and matches AWS's matmul profiles.
     least_transfer_ns = 600
+
+    def step_ns(self, step: EngineStep) -> int:
+        return ceil(step.ideal_ns + step.ns_per_stall_cycle * self.device.constants.tile_stall_cycles)
+
+    def stall_ns(self, work: KernelWork, timing: Timing) -> int:
+        """The array cannot take in a tile of weights while it is still arriving, so the two overlap only in part."""
+        tensor_ns = sum(step.ideal_ns for step in work.steps if step.engine == "tensor")
+        return int((1 - self.device.constants.weight_overlap) * min(tensor_ns, timing.prefetchable_ns))
 
     def why_on_host(self, node: Node) -> str | None:
         if node.declared and node.declared.processors and "gpsimd" not in self.device.elements_per_s:

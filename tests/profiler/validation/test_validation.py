@@ -16,6 +16,8 @@ LIMITS = {
     "few-core decode": 0.10,
     "few-core prefill": 0.13,
     "kernel": 0.12,
+    "gpu operator": 0.08,
+    "gpu model": 0.20,
 }
 
 
@@ -25,7 +27,7 @@ def test_emulated_time_is_within_its_limits_of_real_silicon(cli):
     traffic = [row["counters"]["hbm_mb"] for row in rows if row["counters"]]
     banded = [row for row in rows if row["family"] not in ("inf1", "training") and "trn2" not in row["args"]]
 
-    assert len(rows) == 82 + 30 + 6 + 2
+    assert len(rows) == 82 + 30 + 6 + 120 + 2
     for family, limit in LIMITS.items():
         assert document["median_abs_error"][family] <= limit, family
     assert max(abs(row["error"]) for row in rows if row["family"] == "kernel") <= 0.5
