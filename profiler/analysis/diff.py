@@ -191,7 +191,7 @@ def _by_module(program: ProgramTables, *, by_type: bool) -> pd.DataFrame:
     kinds = ops["op"].mask(is_matmul, "matmul")
     if by_type:
         kinds = kinds.map({kind: plain_name(kind) for kind in kinds.unique()})
-        kinds = kinds.mask(kinds.str.contains("scaled_dot_product"), "attention")
+        kinds = kinds.mask(kinds.str.contains("scaled_dot_product|flex_attention"), "attention")
         ops = ops.assign(module=ALL_MODULES, op=kinds, shapes=None)
     columns = {"op": "first", "shapes": "first", "bound": "first", "model_flops": "sum", "time_s": "sum"}
     return ops.assign(kind=kinds).groupby(["module", "kind"]).agg(columns)

@@ -4,16 +4,22 @@ from msgspec.structs import replace
 
 from neuronscope.runtime.ir.graph import Argument, Buffer, Graph, Node, View, new_view
 from neuronscope.runtime.ops import operator_of
+from neuronscope.traces.notes import Note
 
 
 def materialize_attention(graph: Graph) -> Graph:
     buffers = list(graph.buffers)
     nodes: list[Node] = []
     for node in graph.nodes:
-        if operator_of(node).family == "attention" and "random" not in node.traits:
+        entry = operator_of(node)
+        if entry.family == "attention" and not entry.modifies_scores and "random" not in node.traits:
             nodes += _materialized(node, buffers)
         else:
             nodes.append(node)
+    if any(operator_of(node).modifies_scores for node in nodes):
+        graph = graph.noting(
+            Note.warning("--attention materialized has no effect on flex_attention, which stays fused.")
+        )
     return replace(graph, buffers=tuple(buffers), nodes=tuple(nodes))
 
 

@@ -64,7 +64,8 @@ class _Finder:
         self._last_write = {view.buffer: at for at, node in enumerate(graph.nodes) for view in node.written}
 
     def expansions_of(self, node: Node) -> tuple[_Keys, _Expansion] | None:
-        if operator_of(node).family != "attention" or "random" in node.traits or node.get("is_causal"):
+        entry = operator_of(node)
+        if entry.family != "attention" or entry.modifies_scores or "random" in node.traits or node.get("is_causal"):
             return None
         query, key, value = node["query"], node["key"], node["value"]
         if len(query.shape) != 4 or not query.shape[:TOKENS] == key.shape[:TOKENS] == value.shape[:TOKENS]:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from neuronscope.runtime.executor.arguments import TORCH_DTYPES
+from neuronscope.runtime.executor.flex_attention import flex_attention
 from neuronscope.runtime.executor.rounding import quantize
 from neuronscope.runtime.fences.pytorch import map_tensors
 from neuronscope.runtime.ops import operator_named
@@ -137,6 +138,7 @@ OWN_OPERATORS: dict[str, Callable[..., Any]] = {
         fold_norm_weight,
         fold_norm_bias,
         attention_weights,
+        flex_attention,
         best_of_slice,
         best_of_ranks,
     )

@@ -144,6 +144,32 @@ def is_higher_order(func: Any) -> bool:
     return isinstance(func, torch._ops.HigherOrderOperator)
 
 
+def is_flex_attention(func: Any) -> bool:
+    return is_higher_order(func) and func.name() == "flex_attention"
+
+
+@dataclass(frozen=True, slots=True)
+class FlexCall:
+    """What `flex_attention` passes to its operator."""
+
+    query: torch.Tensor
+    key: torch.Tensor
+    value: torch.Tensor
+    scale: float
+    score_mod: Callable[..., Any]
+    mask_mod: Callable[..., Any]
+    partial_blocks: torch.Tensor
+    """For each block of queries, this counts the blocks of keys that the mask hides in part."""
+    full_blocks: torch.Tensor | None
+    key_block_size: int
+
+
+def flex_call(query: Any, key: Any, value: Any, score_mod: Any, block_mask: Any, scale: float, *rest: Any) -> FlexCall:
+    """Name the operator's arguments. The block mask comes as the result of `BlockMask.as_tuple`."""
+    _, _, partial_blocks, _, full_blocks, *_, key_block_size, mask_mod = block_mask
+    return FlexCall(query, key, value, scale, score_mod, mask_mod, partial_blocks, full_blocks, key_block_size)
+
+
 def below_autograd() -> AbstractContextManager[None]:
     """Skip autograd, which would take composite operators apart before a dispatch mode sees them."""
     return torch._C._AutoDispatchBelowAutograd()

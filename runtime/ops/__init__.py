@@ -10,6 +10,7 @@ from neuronscope.runtime.ops import (  # noqa: F401  (importing a family declare
     convolution,
     creation,
     elementwise,
+    flex_attention,
     formulas,
     matmul,
     movement,

@@ -13,10 +13,13 @@ from neuronscope.runtime.ops.work import ElementPass, Matmul, Pairing, Step, Wor
 _OPERANDS = ("query", "key", "value")
 
 
-def attention_work(node: Node) -> Work:
+def attention_work(node: Node, keys_each: int | None = None) -> Work:
+    """Count attention in which each query meets `keys_each` of the keys, or by default all of them."""
     query, key, value = node["query"], node["key"], node["value"]
     queries, depth = query.shape[-2:]
     keys, value_depth = value.shape[-2:]
+    if keys_each is not None:
+        keys = max(keys_each, 1)
     heads = prod(node.output.shape[:-2])
     kv_heads = max(prod(key.shape[:-2]), 1)
     rows = queries * (heads // kv_heads)  # Query heads that share a key head are more rows against it.
@@ -60,7 +63,7 @@ def _rebuild_backward(op: str, named: Arguments) -> Node:
     return backward_node(op, _rebuild(op, named), grad, wanted=_OPERANDS, saved=_OPERANDS)
 
 
-_ATTENTION = Operator(
+ATTENTION = Operator(
     family="attention",
     work=attention_work,
     axes=_batch_and_head_axes,
@@ -69,8 +72,8 @@ _ATTENTION = Operator(
 )
 _FLASH_SIGNATURE = Signature("query key value dropout_p is_causal", _rebuild)
 
-declare("scaled_dot_product_attention", _ATTENTION, is_kept_whole=True, grouped_heads_flag="enable_gqa")
-declare("_scaled_dot_product_flash_attention_for_cpu", _ATTENTION, signature=_FLASH_SIGNATURE)
+declare("scaled_dot_product_attention", ATTENTION, is_kept_whole=True, grouped_heads_flag="enable_gqa")
+declare("_scaled_dot_product_flash_attention_for_cpu", ATTENTION, signature=_FLASH_SIGNATURE)
 declare_measured("_scaled_dot_product_flash_attention", _FLASH_SIGNATURE)
 declare_measured(
     "_scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention",

@@ -95,6 +95,8 @@ class Operator(Struct, frozen=True, kw_only=True):
     """The matmul pairs up two batches of matrices, as the two matmuls of hand-written attention do."""
     routes_to_experts: bool = False
     """The right factor holds one matrix for each expert, and each row of the left factor meets one of them."""
+    modifies_scores: bool = False
+    """The attention applies formulas of the model's own to its scores, so no pass may take it for plain attention."""
 
     # Sharding
     axes: AxesRule | None = None

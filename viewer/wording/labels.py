@@ -71,7 +71,7 @@ LANE_NAMES = {
 def short_op(op: str) -> str:
     """Return an operator's name without its namespace. Every variant of attention is called "attention"."""
     name = op.removeprefix("aten.").removeprefix("neuronscope.")
-    if "scaled_dot_product" in name:
+    if "scaled_dot_product" in name or "flex_attention" in name:
         return "attention_backward" if "backward" in name else "attention"
     return name.strip("_")
 

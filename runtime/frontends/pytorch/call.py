@@ -21,6 +21,7 @@ from neuronscope.runtime.frontends.pytorch import trees
 from neuronscope.runtime.frontends.pytorch.attributes import borrowed, changed_number_notes, record_reassigned_state
 from neuronscope.runtime.frontends.pytorch.batches import batch_of, check_divisible, leading_lengths
 from neuronscope.runtime.frontends.pytorch.builder import GraphBuilder
+from neuronscope.runtime.frontends.pytorch.flex_attention import block_mask_notes
 from neuronscope.runtime.frontends.pytorch.locations import describe_line, is_model_code
 from neuronscope.runtime.frontends.pytorch.recorder import not_recording, recording_to
 from neuronscope.runtime.frontends.pytorch.recording import Recording
@@ -198,7 +199,9 @@ def _capture(model: Model, example: _Example, shapes: ShapeRunner | None, *, tra
         microbatches=example.microbatches,
         batched_inputs=example.batched_inputs,
     )
-    graph = graph.noting(*_graph_notes(graph, owner_of(model), trains=trains), *attribute_notes)
+    graph = graph.noting(
+        *_graph_notes(graph, owner_of(model), trains=trains), *attribute_notes, *block_mask_notes(graph)
+    )
 
     if example.batched_inputs and eager_outputs is not None:
         whole_outputs = capture(model, example.args, example.kwargs).eager_outputs or []

@@ -6,6 +6,7 @@ A function mode sees each call of a `torch` function or a tensor's method before
 - `detach()` and `.data`, which stop gradients, and assignments to `.data`.
 - Composite operators, which autograd would take apart. Autograd is skipped where no real gradient is needed.
   Elsewhere the few operators that must stay whole are recorded from here.
+- `flex_attention`, whose arguments include functions.
 - The start of a backward pass, and the marks on autograd's nodes that lead from a loss back to its recordings.
 """
 
@@ -16,8 +17,16 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode, redispatch_function
 
 from neuronscope.runtime.executor.tensors import tensors_in
-from neuronscope.runtime.fences.pytorch import OpInfo, ShapeOnlyTensor, below_autograd, composite_info, op_info
+from neuronscope.runtime.fences.pytorch import (
+    OpInfo,
+    ShapeOnlyTensor,
+    below_autograd,
+    composite_info,
+    is_flex_attention,
+    op_info,
+)
 from neuronscope.runtime.frontends.pytorch.declared import is_declared
+from neuronscope.runtime.frontends.pytorch.flex_attention import record_flex_attention
 from neuronscope.runtime.frontends.pytorch.operator_mode import OperatorMode
 from neuronscope.runtime.frontends.pytorch.recording import Recording
 from neuronscope.traces.errors import CaptureError
@@ -48,6 +57,8 @@ class FunctionMode(TorchFunctionMode):
         recording = self._operator_mode.recording
         if recording is None:
             return func(*args, **kwargs)
+        if is_flex_attention(func):
+            return record_flex_attention(self._operator_mode, recording, func, args, kwargs)
         is_property = getattr(func, "__name__", "") == "__get__"
         if is_property and func not in _DETACHING:
             return func(*args, **kwargs)

@@ -7,6 +7,7 @@ from neuronscope.runtime.executor.arguments import decode_scalar
 from neuronscope.runtime.fences.pytorch import argument_types, find_operator
 from neuronscope.runtime.ir.graph import FIXED_KINDS, Argument, Buffer, Graph, Node, Scalar, Symbol, Tree, View
 from neuronscope.runtime.ops import operator_of, work_of
+from neuronscope.runtime.ops.flex_attention import FLEX_ATTENTION
 from neuronscope.traces.errors import DamageError, FileError, NeuronscopeError, describe
 from neuronscope.traces.files import PathLike
 from neuronscope.traces.settings.dtypes import NARROW_FLOATS, SIZE_BYTES
@@ -47,6 +48,8 @@ def check_operators(graph: Graph, path: PathLike) -> None:
 
 
 def _why_not_storable(node: Node) -> str | None:
+    if node.op == FLEX_ATTENTION and not node.gradient:
+        return None  # Its text is formulas, in which the executor allows only element-wise operators.
     namespace, _, name = node.op.partition(".")
     for argument, value in node.arguments.items():
         for item in _items_of(value):
