@@ -22,19 +22,22 @@ from neuronscope.traces.settings.options import Options
 KINDS = {
     "Dense language models": "Llama Qwen2 Qwen3 Phi Phi3 GPT2LMHeadModel GPTNeoX GPTJ GPTNeo GPTBigCode OPT Bloom "
     "Falcon Mpt CodeGen Olmo Olmo2 Granite Starcoder2 StableLm Gemma Cohere Glm4 SmolLM3 Nemotron Persimmon Helium "
-    "Arcee SeedOss Apertus Ernie4_5 XGLM BioGpt",
+    "Arcee SeedOss Apertus Ernie4_5 XGLM BioGpt BitNet DiffLlama",
     "Experts": "Mixtral Qwen2Moe Qwen3Moe Olmoe GptOss Llama4 GraniteMoe Phimoe Glm4Moe Ernie4_5_Moe MiniMaxM2",
-    "Latent attention": "DeepseekV2 DeepseekV3 DeepseekV32 GlmMoeDsa Glm4MoeLite MiniCPM3 Mistral4 Youtu",
+    "Latent attention": "DeepseekV2 DeepseekV3 DeepseekV32 GlmMoeDsa Glm4MoeLite MiniCPM3 Youtu LongcatFlash "
+    "KimiLinear",
     "Sliding windows": "Mistral Gemma2 Gemma3 Cohere2 Olmo3 Exaone4",
-    "State spaces and hybrids": "Mamba Mamba2 FalconMamba Jamba Bamba Qwen3Next Qwen3_5 Lfm2 Rwkv",
+    "State spaces and hybrids": "Mamba Mamba2 FalconMamba Jamba Bamba FalconH1 NemotronH Qwen3Next Qwen3_5 "
+    "Qwen3_5Moe Lfm2 Rwkv",
     "Encoders": "BertForMaskedLM RobertaModel XLMRobertaModel DistilBertModel ElectraModel DebertaV2Model "
-    "ModernBertForMaskedLM AlbertModel MPNetModel RoFormerModel EuroBertModel LongformerModel",
+    "ModernBertForMaskedLM AlbertModel MPNetModel RoFormerModel EuroBertModel LongformerModel "
+    "BigBirdModel XLNetModel MobileBertModel",
     "Encoder-decoders": "T5ForConditionalGeneration MT5ForConditionalGeneration BartForConditionalGeneration "
     "MBartForConditionalGeneration MarianMTModel PegasusForConditionalGeneration M2M100ForConditionalGeneration "
     "SwitchTransformersForConditionalGeneration",
     "Vision": "ViTModel DeiTModel BeitModel SwinModel Swinv2Model ConvNextModel ConvNextV2Model ResNetModel "
     "RegNetModel MobileNetV2Model MobileViTModel EfficientNetModel PoolFormerModel Dinov2Model DINOv3ViTModel "
-    "VideoMAEModel",
+    "VideoMAEModel TimesformerModel",
     "Detection and segmentation": "DetrForObjectDetection YolosForObjectDetection RTDetrForObjectDetection "
     "SegformerForSemanticSegmentation DPTForDepthEstimation DepthAnythingForDepthEstimation",
     "Speech": "WhisperForConditionalGeneration Wav2Vec2ForCTC HubertModel WavLMModel ASTModel "
@@ -43,9 +46,7 @@ KINDS = {
 }
 RANKS = 8
 MAX_WASTED_SHARE = 0.2
-LAYERS = 2
-# These need more layers to have each kind.
-MORE_LAYERS = {"Jamba": 5, "Qwen3Next": 4, "Qwen3_5": 4, "DeepseekV3": 4, "DeepseekV32": 4, "GlmMoeDsa": 4}
+MIN_LAYERS = 2
 DEPTH_FIELDS = ("num_hidden_layers", "decoder_layers", "num_decoder_layers")
 LIST_MEMBER = re.compile(r"(?P<list>.*?)\.(?P<index>\d+)(\.|$)")
 # These defaults are incomplete, or lack what the published models have.
@@ -69,12 +70,20 @@ class Architecture(NamedTuple):
     """The default configuration has this many layers, of which `layers` are tried."""
 
 
+def layers_to_try(config):
+    """Return the fewest layers that include one of each kind."""
+    kinds = list(getattr(config, "layer_types", None) or [])
+    first_positions = [kinds.index(kind) for kind in set(kinds)]
+    first_positions.append(getattr(config, "first_k_dense_replace", 0))
+    return max(MIN_LAYERS, max(first_positions) + 1)
+
+
 def write_config(name, folder):
     """Write the default configuration with only a few layers, since depth changes nothing here but the time."""
     model = getattr(transformers, name, None) or getattr(transformers, f"{name}ForCausalLM")
     settings = {"architectures": [model.__name__]} | SETTINGS.get(name, {})
     whole = model.config_class(**settings)
-    layers = MORE_LAYERS.get(name, LAYERS)
+    layers = layers_to_try(whole)
     # A backbone's later stages read particular layers, so it keeps them all.
     has_stages = any(hasattr(whole, field) for field in ("depths", "backbone_config"))
     depths = {field: getattr(whole, field) for field in DEPTH_FIELDS if getattr(whole, field, None) and not has_stages}
