@@ -11,7 +11,18 @@ from msgspec.structs import replace
 
 from neuronscope.runtime.compiler.dead_code import drop_dead_code
 from neuronscope.runtime.compiler.shard.cut import resized
-from neuronscope.runtime.ir.graph import FIXED_KINDS, Argument, Buffer, Graph, Node, Shape, Symbol, View, new_view
+from neuronscope.runtime.ir.graph import (
+    FIXED_KINDS,
+    PERSISTENT_KINDS,
+    Argument,
+    Buffer,
+    Graph,
+    Node,
+    Shape,
+    Symbol,
+    View,
+    new_view,
+)
 from neuronscope.runtime.ops import operator_of
 from neuronscope.runtime.ops.matmul import addend_name
 
@@ -113,7 +124,7 @@ class _Finder:
             return None
         cache, weight = (layer[name] for name in entry.factors)
         buffers = self._graph.buffers
-        if buffers[cache.buffer].kind != "cache" or buffers[weight.buffer].kind not in FIXED_KINDS:
+        if buffers[cache.buffer].kind not in PERSISTENT_KINDS or buffers[weight.buffer].kind not in FIXED_KINDS:
             return None
         if len(weight.shape) != 2 or _rows(layer.output) != _rows(view.permuted(_HEADS_FIRST), first_axis=1):
             return None
