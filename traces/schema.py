@@ -47,6 +47,8 @@ class Hardware(Struct, frozen=True, kw_only=True):
     memory_stacks: int = 1
     memory_bytes: int | None = None
     sbuf_bytes: int | None = None
+    link: str | None = None
+    """GPUs are joined by "NVLink" or by "PCIe"."""
     host_memory_bytes: int | None = None
     usd_per_hour: float | None = None
     price_date: str | None = None

@@ -68,12 +68,19 @@ def describe_hardware(device: Device, dtypes: set[str]) -> Hardware:
         memory_stacks=device.memory_stacks,
         memory_bytes=device.memory_bytes,
         sbuf_bytes=device.sbuf_bytes,
+        link=_link_name(device),
         host_memory_bytes=device.host_memory_bytes,
         usd_per_hour=device.usd_per_hour,
         price_date=device.price_date,
         price_kind=device.price_kind,
         constants=asdict(device.constants),
     )
+
+
+def _link_name(device: Device) -> str | None:
+    if device.core_kind != "gpu":
+        return None
+    return "PCIe" if device.topology == "pcie" else "NVLink"
 
 
 def program_record(
