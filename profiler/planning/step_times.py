@@ -1,0 +1,123 @@
+"""Time a server's steps from emulated programs."""
+
+from collections.abc import Callable
+from functools import cache
+from math import inf
+from typing import Protocol
+
+from neuronscope.profiler.planning.server import Server
+from neuronscope.profiler.running.step_shapes import LEAST_BUCKET, StepShape
+
+ShapeTime = Callable[[StepShape], float]
+"""Such a function gives the seconds that one step of a shape takes, from its emulated program."""
+
+
+class StepTimes(Protocol):
+    """The time of each kind of step."""
+
+    def prefill_s(self, tokens: int, cached: int, decoding: int = 0, context: float = 0) -> float:
+        """Time a step that reads `tokens` of a prompt, after `cached` earlier ones.
+
+        It may also decode for `decoding` sequences, whose mean length is `context`.
+        """
+
+    def decode_s(self, sequences: int, mean_context: float, longest: int) -> float:
+        """Time a step that decodes for some sequences."""
+
+    def forward_s(self, samples: int, tokens: int) -> float:
+        """Time one call of a model that does not generate, on samples that are padded to `tokens`."""
+
+    def steady_until(self, longest: int) -> float:
+        """Return the length up to which a decode step's time changes only in proportion to the sequences' lengths."""
+
+
+class CompiledSteps:
+    """Steps with static shapes. Each pays for its whole bucket, and a decode step for its whole batch."""
+
+    def __init__(self, time_s: ShapeTime, server: Server) -> None:
+        self._time_s = cache(time_s)
+        self._server = server
+
+    def prefill_s(self, tokens: int, cached: int, decoding: int = 0, context: float = 0) -> float:
+        server = self._server
+        width = server.padded(tokens)
+        if server.chunk_tokens:
+            width = min(width, server.chunk_tokens)
+        context = server.padded(cached + width) if cached or server.chunk_tokens else width
+        return self._time_s(StepShape("prefill", 1, width, context))
+
+    def decode_s(self, sequences: int, mean_context: float, longest: int) -> float:
+        return self._time_s(StepShape("decode", self._server.max_batch, 1, self._server.padded(longest)))
+
+    def forward_s(self, samples: int, tokens: int) -> float:
+        # The model is compiled for each power of two of samples.
+        batch = min(1 << (samples - 1).bit_length(), self._server.max_batch)
+        return self._time_s(StepShape("forward", batch, self._server.padded(tokens)))
+
+    def steady_until(self, longest: int) -> float:
+        return self._server.padded(longest)
+
+
+class DynamicSteps:
+    """Steps of any size, without padding. A size between two emulated ones is interpolated."""
+
+    def __init__(self, time_s: ShapeTime, server: Server) -> None:
+        self._time_s = cache(time_s)
+        self._server = server
+
+    def prefill_s(self, tokens: int, cached: int, decoding: int = 0, context: float = 0) -> float:
+        # The decoding sequences' tokens go through the same matmuls as the prompt's, and add only their attention.
+        width = min(tokens + decoding, self._server.max_len)
+        time_s = self._between_lengths(width, lambda size: self._prefill_after_s(size, cached))
+        if decoding:
+            time_s += max(self.decode_s(decoding, context, 0) - self.decode_s(decoding, 0, 0), 0)
+        return time_s
+
+    def decode_s(self, sequences: int, mean_context: float, longest: int) -> float:
+        # Attention reads each position once, so the shortest and the longest cache give the time for any other.
+        most = self._server.max_len
+        least = min(LEAST_BUCKET, most)
+
+        def for_batch_s(batch: int) -> float:
+            return _interpolate(
+                mean_context, least, most, lambda size: self._time_s(StepShape("decode", batch, 1, size))
+            )
+
+        return self._between_batches(sequences, for_batch_s)
+
+    def forward_s(self, samples: int, tokens: int) -> float:
+        def for_batch_s(batch: int) -> float:
+            return self._between_lengths(tokens, lambda size: self._time_s(StepShape("forward", batch, size)))
+
+        return self._between_batches(samples, for_batch_s)
+
+    def steady_until(self, longest: int) -> float:
+        return inf
+
+    def _prefill_after_s(self, width: int, cached: int) -> float:
+        """Time a prefill of an emulated width, between an empty cache and a full one."""
+        return _interpolate(
+            width + cached, width, self._server.max_len, lambda size: self._time_s(StepShape("prefill", 1, width, size))
+        )
+
+    def _between_lengths(self, length: int, time_s: Callable[[int], float]) -> float:
+        return _between_powers_of_two(length, 16, self._server.max_len, time_s)
+
+    def _between_batches(self, batch: int, time_s: Callable[[int], float]) -> float:
+        return _between_powers_of_two(batch, 1, self._server.max_batch, time_s)
+
+
+def _between_powers_of_two(size: int, least: int, most: int, time_s: Callable[[int], float]) -> float:
+    upper = min(max(1 << (size - 1).bit_length(), least), most)
+    lower = upper if upper <= least else 1 << ((upper - 1).bit_length() - 1)
+    return _interpolate(size, lower, upper, time_s)
+
+
+def _interpolate(size: float, lower: int, upper: int, time_s: Callable[[int], float]) -> float:
+    """Interpolate between two sizes. At or past either of them, only that one is emulated."""
+    if size <= lower:
+        return time_s(lower)
+    if size >= upper:
+        return time_s(upper)
+    lower_s = time_s(lower)
+    return lower_s + (time_s(upper) - lower_s) * (size - lower) / (upper - lower)
