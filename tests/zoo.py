@@ -68,6 +68,24 @@ CONFIGS = {
     "gpt_neox": ("GPTNeoXForCausalLM", _ENCODER | {"vocab_size": 100}),
     "cohere": ("CohereForCausalLM", _DECODER),
     "mamba": ("MambaForCausalLM", {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4, "vocab_size": 100}),
+    "mamba2": (
+        "Mamba2ForCausalLM",
+        {"hidden_size": 32, "num_hidden_layers": 1, "state_size": 4, "vocab_size": 100}
+        | {"num_heads": 8, "head_dim": 8, "n_groups": 2, "chunk_size": 5},
+    ),
+    "qwen3_next": (
+        "Qwen3NextForCausalLM",
+        _DECODER
+        | {"head_dim": 8, "layer_types": ["linear_attention", "full_attention"], "mlp_only_layers": [0, 1]}
+        | {"linear_num_key_heads": 4, "linear_num_value_heads": 8}
+        | {"linear_key_head_dim": 6, "linear_value_head_dim": 10},
+    ),
+    "bloom": ("BloomForCausalLM", {"hidden_size": 32, "n_layer": 1, "n_head": 4, "vocab_size": 100}),
+    "falcon": (
+        "FalconForCausalLM",
+        {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4, "vocab_size": 100},
+    ),
+    "olmo2": ("Olmo2ForCausalLM", _DECODER | {"num_hidden_layers": 1}),
     "gemma2": ("Gemma2ForCausalLM", _DECODER | {"head_dim": 8, "sliding_window": 8}),
 }
 
@@ -89,6 +107,30 @@ def write_model(folder, name, **changes):
     config = transformers.AutoConfig.from_pretrained(write_config(folder, name, **changes))
     getattr(transformers, config.architectures[0])(config).save_pretrained(folder)
     return folder
+
+
+class Adapted(nn.Module):
+    """A linear layer with an adapter of rank 2, which computes in a wider type, as PEFT's do."""
+
+    def __init__(self, base, dropout=0.0, in_place=False):
+        super().__init__()
+        self.base, self.dropout, self.in_place = base, nn.Dropout(dropout), in_place
+        self.a = nn.Linear(base.in_features, 2, bias=False, dtype=torch.float64)
+        self.b = nn.Linear(2, base.out_features, bias=False, dtype=torch.float64)
+
+    def forward(self, x):
+        result = self.base(x)
+        change = self.b(self.a(self.dropout(x.double()))) * 0.5
+        return result.add_(change.float()) if self.in_place else (result + change).float()
+
+
+def add_adapters(model, **adapter):
+    """Freeze a model, and give each of its linear layers an adapter."""
+    model.requires_grad_(False)
+    for module in list(model.modules()):
+        for name, child in module.named_children():
+            if isinstance(child, nn.Linear):
+                setattr(module, name, Adapted(child, **adapter))
 
 
 class UNet(nn.Module):

@@ -2,7 +2,8 @@
 
 from math import prod
 
-from neuronscope.runtime.ir.graph import Node
+from neuronscope.runtime.ir.graph import Argument, Node
+from neuronscope.runtime.ops.axes import Axes
 from neuronscope.runtime.ops.entry import Operator, Quantization
 from neuronscope.runtime.ops.registry import declare, declare_measured
 from neuronscope.runtime.ops.signature import Arguments, Signature, backward_node, node_with_result
@@ -59,6 +60,19 @@ def _quantization(node: Node) -> Quantization:
     return Quantization("weight", weight_axes, "input", tuple(range(1, len(node["input"].shape))))
 
 
+def _depthwise_axes(node: Node, axis: int) -> Axes | None:
+    """Where each channel has a filter of its own, a slice of the channels needs only that slice of the input."""
+    shape = node.output.shape
+    if axis != 1 - len(shape) or not node["groups"] == shape[1] == node["input"].shape[1]:
+        return None
+    axes = {"input": axis, "weight": -len(shape)}
+    return axes | {"bias": -1} if node.get("bias") else axes
+
+
+def _depthwise_groups(node: Node) -> dict[str, Argument]:
+    return {"groups": node.output.shape[1]}
+
+
 def _absorbs_norm(node: Node) -> bool:
     return not node["transposed"]
 
@@ -92,6 +106,8 @@ _CONVOLUTION = Operator(family="convolution", work=convolution_work, multiplied=
 declare(
     "convolution",
     _CONVOLUTION,
+    axes=_depthwise_axes,
+    restates_shape=_depthwise_groups,
     quantization=_quantization,
     absorbs_norm=_absorbs_norm,
     signature=Signature("input weight bias stride padding dilation transposed output_padding groups", _rebuild),

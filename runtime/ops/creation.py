@@ -1,6 +1,6 @@
 """Operators that make a tensor from nothing, or overwrite one without reading it."""
 
-from neuronscope.runtime.ir.graph import Node
+from neuronscope.runtime.ir.graph import Argument, Node
 from neuronscope.runtime.ops.axes import elementwise_axes
 from neuronscope.runtime.ops.entry import Operator
 from neuronscope.runtime.ops.registry import declare
@@ -16,7 +16,12 @@ def fill_work(node: Node) -> Work:
     return Work((ElementPass("fill", node.output.elements, node.output.dtype),), reads={"self": 0})
 
 
-declare("zeros ones full scalar_tensor new_zeros new_ones new_full eye", _CREATION, work=fill_work)
+def _size(node: Node) -> dict[str, Argument]:
+    return {"size": node.output.shape}
+
+
+declare("zeros ones full", _CREATION, work=fill_work, axes=elementwise_axes, restates_shape=_size)
+declare("scalar_tensor new_zeros new_ones new_full eye", _CREATION, work=fill_work)
 declare("zeros_like ones_like full_like", _CREATION, work=fill_work, axes=elementwise_axes)
 declare("fill zero", _CREATION, work=fill_work, in_place=_MEASURED)
 
@@ -25,10 +30,11 @@ def allocation_work(node: Node) -> Work:
     return Work(reads={"self": 0}, written=0)
 
 
-declare(
-    "empty empty_like empty_strided empty_permuted new_empty new_empty_strided",
-    Operator(family="allocation", work=allocation_work),
-)
+_ALLOCATION = Operator(family="allocation", work=allocation_work)
+
+declare("empty", _ALLOCATION, axes=elementwise_axes, restates_shape=_size)
+declare("empty_like", _ALLOCATION, axes=elementwise_axes)
+declare("empty_strided empty_permuted new_empty new_empty_strided", _ALLOCATION)
 
 
 def generator_work(node: Node) -> Work:
@@ -51,5 +57,5 @@ def indicator_work(node: Node) -> Work:
     return Work((ElementPass("index", elements, dtype), ElementPass("scale", elements, dtype)))
 
 
-declare("bernoulli", _CREATION, work=indicator_work, in_place=_MEASURED)
+declare("bernoulli", _CREATION, work=indicator_work, axes=elementwise_axes, in_place=_MEASURED)
 declare("one_hot", _CREATION, work=indicator_work, is_kept_whole=True)

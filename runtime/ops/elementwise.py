@@ -132,7 +132,7 @@ def masking_work(node: Node) -> Work:
     return one_pass(node, alone="scale", together="combine", flops_each=2)
 
 
-declare("native_dropout", ELEMENTWISE, work=masking_work, axes=None, saves="result")
+declare("native_dropout", ELEMENTWISE, work=masking_work, saves="result")
 declare(
     "fake_quantize_per_tensor_affine_cachemask fake_quantize_per_channel_affine_cachemask",
     _WHERE_TAGGED,

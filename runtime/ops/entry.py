@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
-from neuronscope.runtime.ir.graph import Node
+from neuronscope.runtime.ir.graph import Argument, Node
 from neuronscope.runtime.ir.mesh import CollectiveKind, MeshAxis
 from neuronscope.runtime.ops.axes import AxesRule
 from neuronscope.runtime.ops.signature import Signature
@@ -101,6 +101,12 @@ class Operator(Struct, frozen=True, kw_only=True):
     # Sharding
     axes: AxesRule | None = None
     """The rule says which slices of the arguments give a slice of the result. Without one every rank computes all."""
+    restates_shape: Callable[[Node], dict[str, Argument]] | None = None
+    """For a node that has been sliced, the function corrects the arguments that depend on its shape."""
+    concatenates: bool = False
+    """The result is its `tensors`, one after the other along `dim`."""
+    reduces_by: Literal["sum", "mean"] | None = None
+    """Ranks can each reduce their own slice of `self` along `dim`, and combine the results in this way."""
     is_linear_in_self: bool = False
     """Ranks can apply the operator to their partial sums of `self`, and add those up afterwards."""
     is_embedding: bool = False

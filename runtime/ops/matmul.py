@@ -6,7 +6,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from neuronscope.runtime.ir.graph import Node, View
-from neuronscope.runtime.ops.axes import Axes
+from neuronscope.runtime.ops.axes import Axes, elementwise_axes
 from neuronscope.runtime.ops.entry import Operator, Quantization, WeightAxes
 from neuronscope.runtime.ops.registry import declare, operator_named, operator_of
 from neuronscope.runtime.ops.signature import Arguments, Signature, node_with_result
@@ -201,6 +201,10 @@ def substitution_work(node: Node) -> Work:
     return Work((ElementPass("combine", node.output.elements, node.output.dtype, flops_each=row),), "alone")
 
 
+def _substitution_axes(node: Node, axis: int) -> Axes | None:
+    return elementwise_axes(node, axis) if axis < -2 else None
+
+
 def inverse_work(node: Node) -> Work:
     """Count Gauss-Jordan elimination, which updates the whole matrix once for each row. AWS's method is unpublished."""
     rows = node.output.shape[-1]
@@ -220,6 +224,6 @@ def distance_work(node: Node) -> Work:
 
 declare("addr", _MATMUL, work=outer_product_work)
 declare("bilinear", _MATMUL, work=bilinear_work, multiplied=("input1", "input2", "weight"), is_kept_whole=True)
-declare("linalg_solve_triangular", _MATMUL, work=substitution_work)
+declare("linalg_solve_triangular", _MATMUL, work=substitution_work, axes=_substitution_axes)
 declare("linalg_inv_ex", _MATMUL, work=inverse_work)
 declare("_euclidean_dist", _MATMUL, work=distance_work)

@@ -51,6 +51,12 @@ def _stack_axes(node: Node, axis: int) -> Axes | None:
     return {"tensors": axis + 1 if axis < added_axis else axis}
 
 
+def _padding_axes(node: Node, axis: int) -> Axes | None:
+    """The amounts come in pairs, from the last axis backwards. An axis that gets none can be cut."""
+    first = 2 * (-axis - 1)
+    return None if any(node["pad"][first : first + 2]) else {"self": axis}
+
+
 def _rebuild_cat(op: str, named: Arguments) -> Node:
     return node_with_result(op, named, [sum(view.elements for view in named["tensors"])])
 
@@ -60,13 +66,15 @@ declare(
     _LINEAR,
     work=rearrangement_work,
     axes=partial(axes_except_dim, default_dim=0),
+    concatenates=True,
     writes_cache=True,
     sums_operands=True,
     signature=Signature("tensors", _rebuild_cat),
 )
 declare("stack", _LINEAR, work=rearrangement_work, axes=_stack_axes)
 declare("roll", _LINEAR, work=rearrangement_work, axes=axes_except_dim)
-declare("repeat flip constant_pad_nd pixel_shuffle im2col", _LINEAR, work=rearrangement_work)
+declare("constant_pad_nd", _LINEAR, work=rearrangement_work, axes=_padding_axes)
+declare("repeat flip pixel_shuffle im2col", _LINEAR, work=rearrangement_work)
 declare(
     "pixel_unshuffle channel_shuffle diag_embed block_diag slice_scatter select_scatter max_unpool2d max_unpool3d "
     "reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d replication_pad3d "

@@ -62,6 +62,7 @@ declare(
     _REDUCTION,
     work=reduction_work,
     axes=axes_except_dim,
+    reduces_by="sum",
     is_linear_in_self=True,
     saves="indices",
     signature=_WITH_DIM,
@@ -73,7 +74,9 @@ declare("argmax argmin", _REDUCTION, work=reduction_work, signature=_WITH_DIM)
 declare("neuronscope.best_of_slice neuronscope.best_of_ranks", _REDUCTION, work=reduction_work)
 declare("nansum prod count_nonzero", _REDUCTION, work=reduction_work)
 declare("aminmax", _REDUCTION, work=partial(reduction_work, flops_each=2))
-declare("mean", _REDUCTION, work=mean_work, axes=axes_except_dim, saves="indices", signature=_WITH_DIM)
+declare(
+    "mean", _REDUCTION, work=mean_work, axes=axes_except_dim, reduces_by="mean", saves="indices", signature=_WITH_DIM
+)
 declare("linalg_vector_norm", _REDUCTION, work=norm_work, axes=axes_except_dim, signature=_WITH_ORDER_AND_DIM)
 declare("norm", _REDUCTION, work=norm_work, signature=_WITH_ORDER_AND_DIM)
 declare("var", _REDUCTION, work=variance_work, axes=axes_except_dim, signature=_WITH_DIM)

@@ -1,4 +1,4 @@
-"""Describe which part of an axis each rank holds, and find that part in a view."""
+"""Describe which part of an axis each rank holds."""
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -20,11 +20,25 @@ class Cut(Struct, frozen=True, cache_hash=True):
     counts: tuple[int, ...]
     groups: "Cut | None" = None
     """Where the units are query heads, this is the cut of the key and value heads that goes with them."""
+    blocks: int = 1
+    """The axis is this many blocks that are each cut alike, as when it merges the batch with the heads."""
+
+    @property
+    def is_copy(self) -> bool:
+        """Whether every rank holds all of the axis."""
+        return self.units == 1
 
     @property
     def unique_share(self) -> float:
         """This share of what the ranks hold is neither padding nor a copy."""
         return self.units / (self.size * len(self.starts))
+
+    @property
+    def whole_groups(self) -> "Cut | None":
+        """Return the cut of the groups, if no rank holds only a part of one. It then selects the same heads."""
+        if self.groups and self.size * self.groups.units == self.groups.size * self.units:
+            return self.groups
+        return None
 
     def local_length(self, length: int) -> int:
         """Return how much of an axis of this length each rank holds."""
@@ -51,6 +65,11 @@ def even_cut(units: int, ranks: int) -> Cut:
     starts = tuple(min(rank * size, units - 1) for rank in range(ranks))
     counts = tuple(max(0, min(size, units - rank * size)) for rank in range(ranks))
     return Cut(units, size, starts, counts)
+
+
+def copied_cut(ranks: int) -> Cut:
+    """Give every rank all of an axis."""
+    return Cut(units=1, size=1, starts=(0,) * ranks, counts=(1,) * ranks)
 
 
 def grouped_cut(heads: int, kv_heads: int, ranks: int) -> Cut:
@@ -82,53 +101,9 @@ def resized(view: View, axis: int, length: int, start: int = 0) -> View:
     return replace(view, shape=shape, strides=strides, offset=view.offset + start * view.strides[axis])
 
 
-class Window(Struct, frozen=True):
-    """A stretch of one axis of a buffer's layout, which is the view in which the buffer was first written."""
-
-    axis: int
-    start: int
-    length: int
-
-
-def locate(view: View, axis: int, layout: View) -> Window | None:
-    """Find the stretch of the layout that an axis of a view runs over, whatever reshapes and slices lie between."""
-    if view.dtype != layout.dtype:
-        return None
-    for layout_axis in range(len(layout.shape)):
-        window = _window_on(view, axis, layout, layout_axis)
-        if window is not None:
-            return window
-    return None
-
-
-def _window_on(view: View, axis: int, layout: View, layout_axis: int) -> Window | None:
-    """Return the window if the view's axis runs along this axis of the layout. All distances count elements."""
-    stride = view.strides[axis]
-    extent = stride * view.shape[axis]
-    step = layout.strides[layout_axis]
-    period = step * layout.shape[layout_axis]  # The layout's axis starts over after this distance.
-    covers_whole_steps = 0 < step < extent <= period and extent % step == 0
-    coarser, finer = max(step, stride), min(step, stride)
-    if not covers_whole_steps or coarser % finer:
-        return None
-
-    # The view's other axes must either jump by whole periods, or stay within one stride of the axis.
-    reach = view.offset % period % coarser
-    start = view.offset % period - reach
-    for other_axis, (other_stride, other_length) in enumerate(zip(view.strides, view.shape, strict=True)):
-        if other_axis != axis and other_stride % period:
-            reach += other_stride * (other_length - 1)
-    if reach >= stride or start + extent > period:
-        return None
-    return Window(layout_axis, start // step, extent // step)
-
-
-def rebased(view: View, axis: int, length: int, layout: View, window: Window, piece: View) -> View:
-    """Move a view onto a rank's piece of its buffer. The axes outside the cut one move closer together."""
-    step = layout.strides[window.axis]
-    period = step * layout.shape[window.axis]
-    local_period = step * piece.shape[window.axis]
-    periods_before, offset_in_period = divmod(view.offset, period)
-    strides = tuple(stride if stride % period else stride // period * local_period for stride in view.strides)
-    offset = periods_before * local_period + offset_in_period - window.start * step
-    return resized(replace(view, buffer=piece.buffer, strides=strides, offset=offset), axis, length)
+def unmerged(view: View, axis: int, blocks: int) -> View:
+    """Return the view with one axis divided in two: the blocks, and the positions within a block."""
+    length, stride = view.shape[axis] // blocks, view.strides[axis]
+    shape = (*view.shape[:axis], blocks, length, *view.shape[axis + 1 :])
+    strides = (*view.strides[:axis], stride * length, stride, *view.strides[axis + 1 :])
+    return replace(view, shape=shape, strides=strides)

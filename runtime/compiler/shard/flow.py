@@ -1,10 +1,11 @@
 """The data flow of the unsharded graph, and what the sharding pass has settled so far."""
 
 from collections import defaultdict
+from functools import cached_property
 
 from msgspec.structs import replace
 
-from neuronscope.runtime.compiler.shard.cut import Cut, resized
+from neuronscope.runtime.compiler.shard.cut import Cut, resized, unmerged
 from neuronscope.runtime.ir.graph import FIXED_KINDS, Argument, Graph, Node, View, inherited, new_view
 from neuronscope.runtime.ops import operator_of
 
@@ -29,9 +30,28 @@ class Flow:
                 self.layouts[node.outputs[0].buffer] = node.outputs[0]
         self.whole = {view.buffer for view in graph.outputs if graph.buffers[view.buffer].kind != "cache"}
         """Every rank needs these buffers in full."""
+        self.rewritten: set[int] = set()
+        """The nodes at these positions have been replaced, and must not be replaced again."""
         self.weight_nodes: list[Node] = []
         """These nodes take each rank's slices of the weights. They are folded into constants later."""
         self._weight_pieces: dict[tuple[View, int, Cut, bool], View] = {}
+
+    @cached_property
+    def leading_to_caches(self) -> set[int]:
+        """Return the nodes whose results are used only to update caches."""
+        found: set[int] = set()
+        for position in reversed(range(len(self.nodes))):
+            written = [view.buffer for view in self.nodes[position].written]
+            activations = [buffer for buffer in written if self.buffers[buffer].kind != "cache"]
+            readers = {reader for buffer in activations for reader in self.readers[buffer] if reader > position}
+            if written and readers <= found and (readers or not activations):
+                found.add(position)
+        return found
+
+    def only_consumer(self, buffer: int) -> int | None:
+        """Return the position of a buffer's only reader, not counting those that update it in place."""
+        consumers = self.readers[buffer].difference(self.writers[buffer])
+        return consumers.pop() if len(consumers) == 1 else None
 
     def weight_of(self, node: Node) -> View | None:
         """Return the right factor of a matmul, if that is a matrix known before the call."""
@@ -50,6 +70,13 @@ class Flow:
 
         A weight needs no such node, because it is sliced once for all its readers, in `weight_nodes`.
         """
+        if cut.blocks > 1:
+            blocks = unmerged(view, axis, cut.blocks)
+            piece, nodes = self.take(blocks, axis + 1, replace(cut, blocks=1), reader, zero_padding=zero_padding)
+            shape = resized(view, axis, cut.local_length(view.shape[axis])).shape
+            stride = piece.strides[axis + 1] or piece.strides[axis]
+            strides = (*piece.strides[:axis], stride, *piece.strides[axis + 2 :])
+            return replace(piece, shape=shape, strides=strides), nodes
         key = view, axis, cut, zero_padding
         if key in self._weight_pieces:
             return self._weight_pieces[key], []

@@ -9,12 +9,19 @@ def needs_rank(node: Node) -> bool:
     return forward_operator_of(node).needs_rank
 
 
+def _differs_by_rank(node: Node) -> bool:
+    """A slice that is the same for every rank, such as the rows of a single KV head, sets no rank apart."""
+    if operator_of(node).takes_slice:
+        return len(set(zip(node["starts"], node["counts"], strict=True))) > 1
+    return needs_rank(node)
+
+
 def varying_buffers(graph: Graph) -> set[int]:
     """Return the buffers that differ between ranks. Every other buffer is the same on all of them."""
     varying: set[int] = set()
     for node in (*graph.prelude, *graph.nodes):
         if operator_of(node).mesh_axis == "tp":  # A collective gives every rank the same result.
             continue
-        if needs_rank(node) or any(view.buffer in varying for view in node.operands):
+        if _differs_by_rank(node) or any(view.buffer in varying for view in node.operands):
             varying.update(view.buffer for view in node.written)
     return varying

@@ -1,23 +1,36 @@
 """Choose which layers to split, and put in the collectives."""
 
+from math import prod
 from statistics import median
-from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from neuronscope.runtime.compiler.dead_code import drop_dead_code
+from neuronscope.runtime.compiler.shard.bands import window_of
 from neuronscope.runtime.compiler.shard.cut import Cut, even_cut, grouped_cut, resized
 from neuronscope.runtime.compiler.shard.flow import Flow
+from neuronscope.runtime.compiler.shard.readers import Attempt
 from neuronscope.runtime.compiler.shard.repeated_heads import share_repeated_heads
 from neuronscope.runtime.compiler.shard.slicer import RecutError, Slicer
+from neuronscope.runtime.compiler.shard.sums import (
+    SumOfProducts,
+    first_factor,
+    is_adapter,
+    is_plain_layer,
+    linear_reader,
+    sum_of_products,
+)
 from neuronscope.runtime.compiler.shard.waste import waste_notes
 from neuronscope.runtime.ir.graph import FIXED_KINDS, Argument, Graph, Node, View, new_view
 from neuronscope.runtime.ops import operator_of
 from neuronscope.runtime.ops.matmul import addend_name
-from neuronscope.traces.settings.dtypes import FLOATS
 
 MIN_GATHERED_SHARE = 0.2
 """A weight smaller than this share of the model's median one, such as a router's, is not worth a collective."""
+MIN_TYPICAL_SHARE = 0.05
+"""A weight below this share of the largest one split with it, such as an adapter's, is left out of that median."""
+MIN_ADAPTER_INPUT_ELEMENTS = 2**21
+"""Reading this many elements on every core takes about as long as a small all-reduce, some 15 us on Trainium1."""
 
 
 def shard(graph: Graph, ranks: int) -> Graph:
@@ -25,14 +38,6 @@ def shard(graph: Graph, ranks: int) -> Graph:
     if ranks == 1:
         return graph
     return _Sharder(drop_dead_code(share_repeated_heads(graph)), ranks).run()
-
-
-class _SlicedInput(NamedTuple):
-    """A rank's slice of a matmul's left factor, with the cut and the attempt that gave it."""
-
-    view: View
-    cut: Cut
-    slicer: Slicer
 
 
 class _Sharder:
@@ -53,8 +58,14 @@ class _Sharder:
         for position, node in enumerate(flow.nodes):
             if weight := flow.weight_of(node):
                 weights[position] = weight
+        # A layer that widens is better split by columns, so the layers after it get the first chance to do that.
+        for position in sorted(weights, key=lambda position: _widens(flow.nodes[position])):
+            if position not in self._replaced and is_plain_layer(flow, position):
+                self._split_rows(position)
         for position in weights:
-            self._split_rows(position)
+            is_worth_it = first_factor(flow.nodes[position]).elements >= MIN_ADAPTER_INPUT_ELEMENTS
+            if is_worth_it and position not in self._replaced and is_plain_layer(flow, position):
+                self._split_adapter(position)
 
         min_elements = MIN_GATHERED_SHARE * median(self._split_weight_elements or [0])
         for position, weight in weights.items():
@@ -73,54 +84,73 @@ class _Sharder:
     def _split_rows(self, position: int) -> None:
         """Split a layer along its inner axis, if that lets the layers before it be split by columns."""
         flow = self._flow
-        node = flow.nodes[position]
-        entry = operator_of(node)
-        left_name, right_name = entry.factors
-        left, weight = node[left_name], node[right_name]
-        # An activation function that works in place reads the buffer too, but only to make the layer's input.
-        users = [at for at in flow.readers[left.buffer] if at >= position or at not in flow.writers[left.buffer]]
-        if node.get("alpha", 1) != 1 or node.get("beta", 1) != 1 or len(users) > 1:
+        total = sum_of_products(flow, position)
+        if total is None:
             return
-        sliced = self._slice_inner_axis(left, position)
-        if sliced is None or not sliced.slicer.split_weights:
+        whole_before = set(flow.whole)
+        attempt = self._slice_inner_axis(total.products)
+        if attempt is None or not attempt.slicer.split_weights:
+            flow.whole = whole_before  # What this cut could not slice, another layer's cut may.
             return
-        cut, slicer = sliced.cut, sliced.slicer
+        self._accept(attempt, total)
 
-        inner_axis = len(weight.shape) + entry.weight_axes.inner
-        rows, _ = flow.take(weight, inner_axis, cut, node, zero_padding=True)
-        partial_sums = self._new_view_like(node.output)
-        matmul = _without_addend(node, sliced.view, rows)
-        matmul = replace(matmul, outputs=(partial_sums,), unique_share=cut.unique_share)
-        self._replaced |= slicer.nodes
-        self._replaced[position] = [*slicer.nodes[position], matmul]
-        if addend := addend_name(node):
-            self._all_reduce_and_add(position, partial_sums, node[addend])
-        else:
-            self._all_reduce_where_smallest(position, partial_sums)
-
-        self._keep_caches_split(slicer)
-        self._split_weight_elements += [view.elements for view in (weight, *slicer.split_weights)]
-        if cut.units < left.shape[-1]:
+        weights = [flow.weight_of(flow.nodes[position]), *attempt.slicer.split_weights]
+        sizes = [weight.elements for weight in weights if weight]
+        self._split_weight_elements += [size for size in sizes if size >= MIN_TYPICAL_SHARE * max(sizes)]
+        _, cut = attempt.sums[position]
+        if cut.units < first_factor(flow.nodes[position]).shape[-1]:
             self._head_cuts.add(cut)
 
-    def _slice_inner_axis(self, left: View, position: int) -> _SlicedInput | None:
-        """Find the finest cut of a left factor's last axis for which each rank computes only its own slice."""
+    def _split_adapter(self, position: int) -> None:
+        """Split the narrow layer of an adapter by rows, although every rank has all of its input."""
         flow = self._flow
+        if not is_adapter(flow, position):
+            return
+        cut = even_cut(first_factor(flow.nodes[position]).shape[-1], self._ranks)
+        while True:
+            attempt = Attempt(flow, self._ranks)
+            try:
+                attempt.add_sum(position, cut)
+                shared = attempt.shared_buffers()
+            except RecutError:
+                return
+            if not shared:
+                break
+            flow.whole |= shared
+        self._accept(attempt, SumOfProducts([position], []))
+
+    def _accept(self, attempt: Attempt, total: SumOfProducts) -> None:
+        """Put an attempt's nodes in the program, with an all-reduce for each of the sums at which it ends."""
+        for position, nodes in attempt.slicer.nodes.items():
+            if nodes:
+                self._replace(position, *nodes)
+        partial_sums = {at: self._sum_own_slice(at, *sliced) for at, sliced in attempt.sums.items()}
+        if total.links:
+            self._add_up_products(total, [partial_sums.pop(product) for product in total.products])
+        for position, view in partial_sums.items():
+            self._add_up(position, view)
+        self._keep_caches_split(attempt.slicer)
+
+    def _slice_inner_axis(self, products: list[int]) -> Attempt | None:
+        """Find the finest cut of the products' inner axis for which each rank computes only its own slice."""
+        flow = self._flow
+        left = first_factor(flow.nodes[products[0]])
         length = left.shape[-1]
         cut = even_cut(length, self._ranks)
         while left.buffer not in flow.whole and cut.units >= 2:
-            slicer = Slicer(flow)
+            attempt = Attempt(flow, self._ranks)
             try:
-                view = slicer.slice(left, len(left.shape) - 1, cut, position)
+                for product in products:
+                    attempt.add_sum(product, cut)
+                shared = attempt.shared_buffers()
             except RecutError as error:
                 coarser = self._coarser_cut(cut, error)
                 if coarser is None or length % coarser.units:
                     return None
                 cut = coarser
                 continue
-            shared = slicer.shared_buffers(position)
             if not shared:
-                return _SlicedInput(view, cut, slicer)
+                return attempt
             # Start over with those buffers whole. What forced a coarser cut may then be out of reach.
             flow.whole |= shared
             cut = even_cut(length, self._ranks)
@@ -134,14 +164,58 @@ class _Sharder:
             return grouped_cut(error.units, error.groups, self._ranks)
         return even_cut(error.units, self._ranks)
 
-    def _all_reduce_and_add(self, position: int, partial_sums: View, addend: View) -> None:
-        """Add up the ranks' partial sums, and only then add the bias, so that it counts once."""
+    def _sum_own_slice(self, position: int, view: View, cut: Cut) -> View:
+        """Have a layer or a reduction sum only a rank's slice of its operand, and return the partial sums."""
+        flow = self._flow
+        node = flow.nodes[position]
+        entry = operator_of(node)
+        weight = flow.weight_of(node)
+        if weight is None:
+            local = replace(node, arguments=node.arguments | {"self": view})
+        else:
+            rows, _ = flow.take(weight, len(weight.shape) + entry.weight_axes.inner, cut, node, zero_padding=True)
+            local = _without_addend(node, view, rows)
+        partial_sums = self._new_view_like(node.output)
+        self._replace(position, replace(local, outputs=(partial_sums,), unique_share=cut.unique_share))
+        if entry.reduces_by != "mean":
+            return partial_sums
+        share = self._new_view_like(node.output)
+        self._replace(position, self._arithmetic(node, "aten.mul", partial_sums, 1 / self._ranks, share))
+        return share
+
+    def _add_up(self, position: int, partial_sums: View) -> None:
+        if addends := self._addends([position]):
+            self._all_reduce_and_add(position, partial_sums, addends)
+        else:
+            self._all_reduce_where_smallest(position, partial_sums)
+
+    def _add_up_products(self, total: SumOfProducts, partial_sums: list[View]) -> None:
+        """Have each rank add its own parts of several products, so that they share one all-reduce."""
+        flow = self._flow
+        pairs = zip(total.products, partial_sums, strict=True)
+        partial_buffers = {flow.nodes[product].output.buffer: view.buffer for product, view in pairs}
+
+        def on_partial_sums(view: View) -> View:
+            return replace(view, buffer=partial_buffers.get(view.buffer, view.buffer))
+
+        for link in total.links:
+            node = flow.nodes[link]
+            partial_buffers[node.output.buffer] = self._new_view_like(node.output).buffer
+            self._replace(link, self._on_every_rank(node.with_views(on_partial_sums)))
+        last = total.links[-1]
+        self._all_reduce_and_add(last, on_partial_sums(flow.nodes[last].output), self._addends(total.products))
+
+    def _addends(self, positions: list[int]) -> list[View]:
+        nodes = [self._flow.nodes[position] for position in positions]
+        return [node[name] for node in nodes if (name := addend_name(node))]
+
+    def _all_reduce_and_add(self, position: int, partial_sums: View, addends: list[View]) -> None:
+        """Add up the ranks' partial sums, and only then add any bias, so that it counts once."""
         node = self._flow.nodes[position]
-        total = self._new_view_like(node.output)
-        all_reduce = _node_for(node, "neuronscope.all_reduce", {"self": partial_sums}, total)
-        add = _node_for(node, "aten.add", {"self": total, "other": addend}, node.output)
-        add = replace(add, overload="Tensor", traits=("pointwise",))
-        self._replaced[position] += [all_reduce, self._on_every_rank(add)]
+        totals = [*(self._new_view_like(node.output) for _ in addends), node.output]
+        self._replace(position, _node_for(node, "neuronscope.all_reduce", {"self": partial_sums}, totals[0]))
+        for addend, before, after in zip(addends, totals, totals[1:], strict=False):
+            self._replace(position, self._arithmetic(node, "aten.add", before, addend, after))
         self._flow.whole.add(node.output.buffer)
 
     def _all_reduce_where_smallest(self, position: int, partial_sums: View) -> None:
@@ -154,9 +228,8 @@ class _Sharder:
             node = flow.nodes[link]
             arguments = node.arguments | {"self": replace(node["self"], buffer=partial_sums.buffer)}
             partial_sums = self._new_view_like(node.output)
-            self._replaced[link] = [self._on_every_rank(replace(node, arguments=arguments, outputs=(partial_sums,)))]
-        last = flow.nodes[chain[-1]]
-        self._replaced[chain[-1]].append(_node_for(last, "neuronscope.all_reduce", {"self": partial_sums}, last.output))
+            self._replace(link, self._on_every_rank(replace(node, arguments=arguments, outputs=(partial_sums,))))
+        self._all_reduce_and_add(chain[-1], partial_sums, addends=[])
         flow.whole.update(flow.nodes[link].output.buffer for link in chain)
 
     def _linear_chain(self, position: int) -> list[int]:
@@ -165,20 +238,8 @@ class _Sharder:
         link: int | None = position
         while link is not None:
             chain.append(link)
-            link = self._linear_reader(self._flow.nodes[link].output)
+            link = linear_reader(self._flow, self._flow.nodes[link].output)
         return chain
-
-    def _linear_reader(self, view: View) -> int | None:
-        """Return the position of a view's only reader, if that can be applied to partial sums."""
-        flow = self._flow
-        if len(flow.readers[view.buffer]) != 1 or view.buffer in flow.whole or len(flow.writers[view.buffer]) > 1:
-            return None
-        (position,) = flow.readers[view.buffer]
-        node = flow.nodes[position]
-        if position in self._replaced or node.mutates or not operator_of(node).is_linear_in_self:
-            return None
-        uses = [operand for operand in node.operands if operand.buffer == view.buffer]
-        return position if uses == [node["self"]] and node.output.dtype in FLOATS else None
 
     def _split_columns(self, position: int) -> None:
         """Have each rank compute some of a layer's columns, and gather them afterwards."""
@@ -236,20 +297,41 @@ class _Sharder:
     def _keep_caches_split(self, slicer: Slicer) -> None:
         """On the device each rank keeps its own heads. The executor's caller has the whole cache, so it converts."""
         flow = self._flow
-        for (buffer, window, cut), piece in slicer.pieces.items():
+        for buffer, regions in slicer.regions.items():
             if flow.buffers[buffer].kind != "cache":
                 continue
             layout = flow.layouts[buffer]
-            where = cut.arguments(window.axis, window.length)
             is_input = buffer in flow.input_caches
-            gathered = self._new_view_like(layout) if is_input else layout
-            gather = Node("neuronscope.all_gather", {"self": piece, **where}, (gathered,), traits=("executor",))
-            self._after.append(gather)
+            parts = []
+            for region in sorted(regions, key=lambda region: region.band):
+                window = window_of(layout, region.band)
+                assert window is not None  # The slicer cuts a cache only along an axis of its layout.
+                part, piece = window.of(layout, window.axis), slicer.part_of(layout, window, region)
+                where = region.cut.arguments(window.axis, window.length)
+                if is_input:
+                    self._before.append(
+                        Node("neuronscope.take", {"self": part, **where}, (piece,), traits=("executor",))
+                    )
+                parts.append(self._new_view_like(part))
+                self._after.append(
+                    Node("neuronscope.all_gather", {"self": piece, **where}, (parts[-1],), traits=("executor",))
+                )
+            joined = self._new_view_like(layout) if is_input else layout
+            arguments: dict[str, Argument] = {"tensors": tuple(parts), "dim": where["axis"]}
+            self._after.append(Node("aten.cat", arguments, (joined,), traits=("executor",)))
             if is_input:
-                take = Node("neuronscope.take", {"self": layout, **where}, (piece,), traits=("executor",))
-                copy = Node("aten.copy_", {"self": layout, "src": gathered}, mutates=("self",), traits=("executor",))
-                self._before.append(take)
-                self._after.append(copy)
+                self._after.append(
+                    Node("aten.copy_", {"self": layout, "src": joined}, mutates=("self",), traits=("executor",))
+                )
+
+    def _replace(self, position: int, *nodes: Node) -> None:
+        """Add to the nodes that take the place of the one at `position`."""
+        self._replaced.setdefault(position, []).extend(nodes)
+        self._flow.rewritten.add(position)
+
+    def _arithmetic(self, owner: Node, op: str, left: View, right: View | float, output: View) -> Node:
+        node = _node_for(owner, op, {"self": left, "other": right}, output)
+        return self._on_every_rank(replace(node, overload="Tensor", traits=("pointwise",)))
 
     def _on_every_rank(self, node: Node) -> Node:
         """Mark a node as one that every rank runs in full."""
@@ -257,6 +339,11 @@ class _Sharder:
 
     def _new_view_like(self, view: View) -> View:
         return new_view(self._flow.buffers, view.shape, view.dtype, like=view.strides)
+
+
+def _widens(node: Node) -> bool:
+    """Whether a layer has at least twice as many outputs as inputs."""
+    return prod(node.output.shape[-1:]) >= 2 * first_factor(node).shape[-1]
 
 
 def _without_addend(node: Node, left: View, right: View) -> Node:

@@ -1,6 +1,7 @@
 """Tensor parallelism. Executing a sharded program runs every rank, collectives included."""
 
 import copy
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -10,11 +11,15 @@ from torch.nn import functional
 
 import neuronscope
 from helpers import REFERENCE_MODELS, Calls, mlp, profiled, tables_of
+from neuronscope.profiler.running.estimate import compile_program
 from neuronscope.runtime.compiler.shard.cut import grouped_cut
 from neuronscope.runtime.frontends.models.loader import capture_source, find_source
 from neuronscope.runtime.frontends.models.request import Request
 from neuronscope.runtime.frontends.pytorch import trees
-from zoo import write_config, write_model
+from neuronscope.runtime.frontends.pytorch.call import capture
+from neuronscope.runtime.ops import operator_of
+from neuronscope.traces.settings.options import Options
+from zoo import add_adapters, write_config, write_model
 
 INSTANCE = "trn1.32xlarge"
 DECODERS = ["gpt2", "llama", "mixtral", "mistral", "qwen3", "phi3", "gpt_neox", "gemma2", "cohere"]
@@ -45,8 +50,9 @@ def assert_equal_to_unsharded(built, **options):
     torch.testing.assert_close(*tensors, atol=1e-4, rtol=1e-4)
 
 
-def built_with_biases(folder, name, **request):
-    built = find_source(Request(model=str(write_model(folder, name)), batch=2, **request)).build(shape_only=False)
+def built_with_biases(folder, name, changes=None, **request):
+    folder = write_model(folder, name, **changes or {})
+    built = find_source(Request(model=str(folder), batch=2, **request)).build(shape_only=False)
     for parameter in built.model.parameters():  # As initialised, biases are zero and would hide a fault.
         parameter.data.add_(torch.randn_like(parameter) * 0.1)
     return built
@@ -164,3 +170,70 @@ def test_any_elementwise_operator_keeps_two_layers_split(between):
 
     assert "neuronscope.all_gather" not in list(profiled(model, x, tp=2).ops["op"])
     torch.testing.assert_close(neuronscope.trace(model, x, tp=2)(x), model(x))
+
+
+def exchanged(built):
+    """Count the collectives on two cores, by their kind and the length of their last axis."""
+    captured = capture(built.model, (), built.kwargs)
+    graph = compile_program(captured.graph, Options(instance=INSTANCE, tp=2)).graph
+    nodes = [node for node in graph.nodes if operator_of(node).collective and not node.is_executor_only]
+    return Counter((operator_of(node).collective, node.output.shape[-1]) for node in nodes)
+
+
+def adapted_llama(folder, **adapter):
+    built = built_with_biases(folder, "llama", seq=6, changes={"num_hidden_layers": 1, "attention_bias": True})
+    add_adapters(built.model.model.layers, **adapter)
+    return built
+
+
+def test_adapters_share_their_layers_all_reduce(tmp_path):
+    built = adapted_llama(tmp_path)
+
+    # The embedding, attention and the MLP each add up 32 features, and the 100 logits are gathered.
+    assert exchanged(built) == {("all_reduce", 32): 3, ("all_gather", 100): 1}
+    assert_equal_to_unsharded(built, tp=3)
+
+
+def test_an_adapter_that_is_added_in_place_adds_up_its_own_narrow_sums(tmp_path):
+    built = adapted_llama(tmp_path, in_place=True)
+
+    assert exchanged(built) == {("all_reduce", 32): 3, ("all_reduce", 2): 2, ("all_gather", 100): 1}
+    assert_equal_to_unsharded(built, tp=2)
+
+
+def test_an_adapters_dropout_is_split_with_it(tmp_path):
+    built = adapted_llama(tmp_path, dropout=0.1)
+
+    built.model.train()
+
+    assert exchanged(built) == {("all_reduce", 32): 3, ("all_gather", 100): 1}
+
+
+ONE_LAYER = {"num_hidden_layers": 1}
+GROUPED = {"new_decoder_architecture": True, "num_kv_heads": 2}
+LAYERS = {
+    # Each case has its changes to the config, and the all-reduces of its layers, by the length of their last axis.
+    "heads merged with the batch": ("bloom", {}, {32: 2}),
+    "one KV head in a fused projection": ("falcon", {}, {32: 2}),
+    "groups of heads in a fused projection": ("falcon", GROUPED, {32: 2}),
+    "a norm over all heads": ("olmo2", {}, {32: 2, 1: 2}),
+    # The step sizes (2) and the input and output matrices (4 each) are sums over all channels.
+    "a selective scan": ("mamba", ONE_LAYER, {32: 1, 2 + 4 + 4: 1}),
+    "a chunked scan": ("mamba2", {}, {32: 1}),
+    "a chunked scan with one group": ("mamba2", {"n_groups": 1}, {32: 1, 1: 1}),
+    "linear attention": ("qwen3_next", {}, {32: 4}),
+}
+
+
+@pytest.mark.parametrize("case", LAYERS)
+@pytest.mark.parametrize("phase", ["prefill", "decode"])
+def test_a_layer_is_split_and_keeps_its_outputs_and_caches(tmp_path, case, phase):
+    name, changes, all_reduces = LAYERS[case]
+    built = built_with_biases(tmp_path, name, changes=changes, phase=phase, seq=7, context=9)
+
+    # Three ranks need padding, so the two phases between them try even and uneven cuts.
+    assert_equal_to_unsharded(built, tp=2 if phase == "prefill" else 3)
+
+    counts = exchanged(built)
+    embedding_and_logits = Counter({("all_reduce", 32): 1, ("all_gather", 100): 1})
+    assert counts - embedding_and_logits == {("all_reduce", length): count for length, count in all_reduces.items()}

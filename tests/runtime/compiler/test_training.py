@@ -20,7 +20,7 @@ from neuronscope.runtime.ir.graph import View, dense_strides
 from neuronscope.runtime.options import parse_options
 from neuronscope.traces.settings.options import Options
 from neuronscope.traces.settings.workload import Workload
-from zoo import write_model
+from zoo import add_adapters, write_model
 
 
 def step_of(model, *inputs, shape_only=False, **kwargs):
@@ -33,15 +33,15 @@ def trained(model, *inputs, **options):
     return tables_of(step_of(model, *inputs, shape_only=True).graph, **options)
 
 
-def executed_gradients(captured, **options):
-    """Return, by name, the gradients of those weights and inputs that every rank holds whole."""
+def executed_gradients(captured, keeps_slices=False, **options):
+    """Return, by name, the gradients that every rank holds whole, and on request the first rank's slices too."""
     parsed = parse_options(options, Options(instance="inf2.24xlarge", optimizer="none"))
     graph = compile_program(captured.graph, parsed).graph
     sizes = {item.name: item.elements for item in captured.graph.buffers}
     chosen = {
         item.name: (at, item)
         for at, item in enumerate(graph.buffers)
-        if item.purpose == "gradients" and item.elements == sizes[item.name]
+        if item.purpose == "gradients" and (keeps_slices or item.elements == sizes[item.name])
     }
     outputs = tuple(
         View(at, (item.elements,), dense_strides((item.elements,)), item.dtype) for at, item in chosen.values()
@@ -254,3 +254,22 @@ def test_a_checkpointed_module_is_part_of_the_step_which_says_what_it_lacks(cli,
 
     assert [item.summary.model_flops for item in run.programs] == [(2 + 3 + 3) * 2 * 4 * 8 * 8]
     assert "checkpointing is not modelled" in cli("view", "step.nstrace", "--output-format", "summary-text").out
+
+
+@pytest.mark.parametrize("is_long", [False, True])
+def test_split_adapters_have_autograds_gradients(monkeypatch, is_long):
+    if is_long:  # On a long input, the narrow half of every adapter is split too.
+        monkeypatch.setattr("neuronscope.runtime.compiler.shard.rewrite.MIN_ADAPTER_INPUT_ELEMENTS", 0)
+    model = with_own_loss("llama")
+    add_adapters(model.model.requires_grad_(False).model.layers)
+
+    found = executed_gradients(step_of(model), tp=2, keeps_slices=True)
+
+    model().backward()
+    expected = {name: weight.grad for name, weight in model.named_parameters() if weight.requires_grad}
+    assert found.keys() == expected.keys()
+    assert found["model.model.layers.0.self_attn.q_proj.a.weight"].numel() == 2 * (16 if is_long else 32)
+    for name, gradient in expected.items():
+        if found[name].numel() < gradient.numel():  # The first rank has the first half of the axis that is not 2 long.
+            gradient = gradient.chunk(2, dim=0 if name.endswith("b.weight") else 1)[0]
+        torch.testing.assert_close(found[name], gradient.flatten(), atol=1e-7, rtol=1e-3, msg=name)
