@@ -12,6 +12,7 @@ from neuronscope.profiler.analysis.program import ProgramTables
 from neuronscope.profiler.running.estimate import compile_program, record_of
 from neuronscope.profiler.running.loading import Recapture
 from neuronscope.runtime.compiler.program import Program
+from neuronscope.runtime.compiler.quantize import shipped_formats
 from neuronscope.runtime.ir.graph import Graph
 from neuronscope.runtime.options import parse_options
 from neuronscope.traces.errors import DoesNotFitError, NeuronscopeError
@@ -148,7 +149,9 @@ def with_findings(graph: Graph, program: Program, trace: Trace, recapture: Recap
     tables = ProgramTables(trace, 0, 1)
     if not tables.record.latency_ns:
         return trace.with_program(findings=())
-    subject = Subject(tables, program.options, graph.workload, program.device)
+    subject = Subject(
+        tables, program.options, graph.workload, program.device, frozenset(shipped_formats(graph)), graph.cache_format
+    )
     diagnoses = [diagnosis for diagnose in DIAGNOSES for diagnosis in diagnose(subject)]
     trials = _Trials(graph, program, recapture)
     tried = (_try_diagnosis(diagnosis, tables.record, trials) for diagnosis in diagnoses)

@@ -114,7 +114,7 @@ def _stored_weight_bytes(graph: Graph, options: Options, device: Device) -> floa
     if not is_narrowed:
         return sum(weight.size_bytes for weight in weights)
     bits = 16 if options.quantize == "none" else FORMATS[options.quantize].value_bits
-    return sum(weight.elements * bits / 8 for weight in weights)
+    return sum(min(weight.elements * bits / 8, weight.size_bytes) for weight in weights)
 
 
 def _sensible_degrees(graph: Graph, options: Options, device: Device, *, is_one_replica: bool) -> list[Setting]:

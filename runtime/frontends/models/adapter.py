@@ -55,7 +55,7 @@ class AdapterSource(HuggingFaceSource):
             self._config.num_labels = self._saved_labels() or self._config.num_labels
         kind = str(entries["peft_type"])
         note = Note(f"The {kind} adapter runs beside the weights of {self.name}, unmerged and in their type.")
-        self.notes = (*self.notes, note)
+        self._checkpoint.add_note(note)
         self.name = name
 
     def _weight_file(self) -> Path | None:

@@ -16,6 +16,7 @@ from transformers.initialization import no_init_weights
 from neuronscope.runtime.executor.arguments import TORCH_DTYPES
 from neuronscope.runtime.fences.transformers import model_from_config
 from neuronscope.runtime.frontends.models.causal import causal_call
+from neuronscope.runtime.frontends.models.checkpoints.checkpoint import Checkpoint
 from neuronscope.runtime.frontends.models.configuration import needs_remote_code, read_configuration
 from neuronscope.runtime.frontends.models.factory import weights_of
 from neuronscope.runtime.frontends.models.layout import location_of, name_of
@@ -70,8 +71,10 @@ class HuggingFaceSource:
         self.name = name_of(reference)
         self._trust = {"trust_remote_code": request.trust_remote_code}
         _configure_transformers()
-        self._config, self._entries, self.notes = read_configuration(self.location, request)
-        self._own_dtype = self._config.dtype or self._config.get_text_config().dtype or torch.float32
+        configuration = read_configuration(self.location, request)
+        self._config = configuration.config
+        self._checkpoint = Checkpoint(self.location, request, configuration)
+        self._own_dtype = self._checkpoint.dtype
         self._dtype = TORCH_DTYPES[request.dtype] if request.dtype else self._own_dtype
         self._class = model_class if model_class and not request.uses_cache else self._model_class()
 
@@ -117,7 +120,7 @@ class HuggingFaceSource:
         call = causal_call if self.request.uses_cache else forward_call
         built = call(model, self.location, replace(self.request, batch=batch or self.request.batch))
         unrounded = Unrounded(lambda: weights_of(self._pretrained(self._own_dtype)))
-        return replace(built, notes=(*self.notes, *built.notes), unrounded=unrounded)
+        return replace(built, unrounded=unrounded)
 
     @property
     def _runs_own_code(self) -> bool:
@@ -139,14 +142,20 @@ class HuggingFaceSource:
             if "trust_remote_code" in str(error):
                 raise
             raise InputError(f"Cannot build {self.name} from its config.json: {describe(error)}.") from error
-        return model
+        return self._checkpoint.marked(model)
 
     def _pretrained(self, dtype: torch.dtype) -> Any:
+        self._checkpoint.check_loadable()
         if self._folder and not _holds_weights(self._folder):
             raise NoWeightsError("its folder holds no weights")
         try:
-            return self._class.from_pretrained(
-                self.location, config=self._config, dtype=dtype, revision=self.request.revision, **self._trust
+            model = self._class.from_pretrained(
+                self.location,
+                config=self._config,
+                dtype=dtype,
+                revision=self.request.revision,
+                generation_config=self._checkpoint.generation_config(),
+                **self._trust,
             )
         except Exception as error:
             if isinstance(error, OSError) and not self._folder:
@@ -154,3 +163,4 @@ class HuggingFaceSource:
             raise InputError(
                 f"Cannot load the weights of {self.name} ({describe(error)}). Replace them, or pass --shape-only."
             ) from error
+        return self._checkpoint.marked(model)

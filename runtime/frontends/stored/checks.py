@@ -6,6 +6,7 @@ from math import isfinite, prod
 from neuronscope.runtime.executor.arguments import decode_scalar
 from neuronscope.runtime.fences.pytorch import argument_types, find_operator
 from neuronscope.runtime.ir.graph import FIXED_KINDS, Argument, Buffer, Graph, Node, Scalar, Symbol, Tree, View
+from neuronscope.runtime.ir.storage import is_format
 from neuronscope.runtime.ops import operator_of, work_of
 from neuronscope.runtime.ops.flex_attention import FLEX_ATTENTION
 from neuronscope.traces.errors import DamageError, FileError, NeuronscopeError, describe
@@ -99,7 +100,7 @@ def check_structure(graph: Graph) -> None:
 def _is_sound_buffer(buffer: Buffer) -> bool:
     if buffer.dtype not in SIZE_BYTES or not 0 <= buffer.elements <= MAX_ELEMENTS:
         return False
-    return isfinite(buffer.elements * buffer.element_bytes)
+    return isfinite(buffer.elements * buffer.element_bytes) and buffer.element_bytes > 0
 
 
 def _is_sound_view(view: View, graph: Graph) -> bool:
@@ -111,7 +112,8 @@ def _is_sound_view(view: View, graph: Graph) -> bool:
     if view.dtype not in SIZE_BYTES or prod(length or 1 for length in view.shape) > MAX_ELEMENTS:
         return False
     end_bytes = (view.offset + view.span) * SIZE_BYTES[view.dtype]
-    return not view.elements or end_bytes <= graph.buffers[view.buffer].size_bytes
+    buffer = graph.buffers[view.buffer]  # Views address a pre-quantized weight as if it had its full size.
+    return not view.elements or end_bytes <= buffer.elements * SIZE_BYTES[buffer.dtype]
 
 
 def _check_tensors(node: Node, graph: Graph, made: set[int]) -> None:
@@ -199,9 +201,11 @@ def _count_tensors(tree: Tree) -> int:
 
 def _check_settings(graph: Graph) -> None:
     batched = [view for index, view in enumerate(graph.inputs) if index in graph.batched_inputs]
+    formats = {graph.cache_format, *(buffer.stored_as for buffer in graph.buffers)}
     is_sound = (
         graph.workload.phase in PHASES
         and graph.narrowed_to in (None, *NARROW_FLOATS)
+        and all(is_format(name) for name in formats if name is not None)
         and len(graph.batched_inputs) <= len(graph.inputs)
         and all(view.shape for view in batched)
     )

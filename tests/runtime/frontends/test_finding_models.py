@@ -59,7 +59,11 @@ def hub(tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-    monkeypatch.setattr(huggingface_hub, "parse_safetensors_file_metadata", huggingface_hub.HfApi(endpoint).parse_safetensors_file_metadata)
+    monkeypatch.setattr(
+        huggingface_hub,
+        "parse_safetensors_file_metadata",
+        huggingface_hub.HfApi(endpoint).parse_safetensors_file_metadata,
+    )
     monkeypatch.setattr("huggingface_hub.utils._http.time.sleep", lambda _: None)  # The client retries slowly.
     yield
     server.shutdown()
