@@ -6,6 +6,7 @@ import diffusers
 import torch
 import transformers
 
+from neuronscope.runtime.fences.diffusers import avoid_float64_as_on_neuron
 from neuronscope.runtime.frontends.pytorch.weightless import without_weights
 from neuronscope.traces.errors import InputError, describe
 from neuronscope.traces.notes import Note
@@ -15,6 +16,7 @@ def diffusers_class(class_name: Any, owner: str) -> Any:
     """Return the class of diffusers that a configuration of `owner` names."""
     diffusers.utils.logging.set_verbosity_error()
     transformers.logging.set_verbosity_error()  # Importing a pipeline warns of image processors that are not used.
+    avoid_float64_as_on_neuron()
     found = getattr(diffusers, class_name, None) if isinstance(class_name, str) else None
     if not isinstance(found, type):
         raise InputError(
