@@ -218,7 +218,7 @@ class Diffusion(Struct, frozen=True, kw_only=True):
     steps: int
     batch: int
     guidance: str
-    """This is `pair`, `split` or `none`, as `--guidance` takes it."""
+    """This is a value of `--guidance`, or `serial` where the pipeline makes two calls for the pair."""
     notes: tuple[Note, ...] = ()
     max_latency_s: float | None = None
     """This is the user's target for the time of all the calls."""

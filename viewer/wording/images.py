@@ -18,6 +18,7 @@ LEAD_IN = "One call of the program with the most time:"
 _GUIDANCE = {
     "pair": "the guidance pair in one batch",
     "split": "the guidance pair on separate cores",
+    "serial": "the guidance pair in two calls",
     "none": "no guidance pair",
 }
 

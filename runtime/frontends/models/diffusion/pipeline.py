@@ -152,9 +152,11 @@ class PipelineLoader:
             if name not in self._parameters:
                 raise InputError(f"{flag} cannot be used with {self._name}: its pipeline has no {name} to set.")
         arguments = {name: value for name, (_, value) in wanted.items()}
-        fixed = {"output_type": "pt", "use_resolution_binning": False, "clean_caption": False}
+        fixed: dict[str, Any] = {"output_type": "pt", "use_resolution_binning": False, "clean_caption": False}
         if request.guidance == "none":
             fixed |= {"guidance_scale": 1.0, "true_cfg_scale": 1.0}
+        elif "true_cfg_scale" in self._parameters and self._parameters["true_cfg_scale"].default > 1:
+            fixed["negative_prompt"] = [" "] * (request.batch or 1)  # Such a pipeline is guided only if it gets one.
         arguments |= {name: value for name, value in fixed.items() if name in self._parameters}
         steps = request.steps or self._parameters["num_inference_steps"].default
         if not isinstance(steps, int):
@@ -179,17 +181,18 @@ class PipelineLoader:
                 f"{self._name} failed to make an image from a prompt alone ({describe(error)}). Check its "
                 "configurations and the options, or name the folder of one of its components."
             ) from error
-        denoiser = rehearsal.links[max(reversed(rehearsal.calls[:-1] or [0]), key=rehearsal.calls.count)]
-        has_pair = denoiser.graph.workload.batch * denoiser.copies == 2 * batch
-        if request.guidance in ("pair", "split") and not has_pair:
-            raise InputError(f"{self._name} does not denoise a guidance pair in one batch. Leave out --guidance.")
+        guidance = _guidance_of(rehearsal, batch, arguments["num_inference_steps"])
+        if request.guidance not in (None, guidance):
+            raise InputError(
+                f"--guidance {request.guidance} does not suit {self._name}, whose pipeline has its own way. Leave it out."
+            )
         diffusion = Diffusion(
             model=self._name,
             width=width,
             height=height,
             steps=arguments["num_inference_steps"],
             batch=batch,
-            guidance=(request.guidance or "pair") if has_pair else "none",
+            guidance=guidance,
             notes=(*self._notes, *self._assumptions(models, rehearsal)),
         )
         return Chain(tuple(rehearsal.links), tuple(rehearsal.calls), diffusion)
@@ -202,6 +205,17 @@ class PipelineLoader:
             notes.append(Note(f"Its {name} is not called for a prompt alone, and is left out of the memory."))
         notes.append(Note("The host's work between calls, such as the tokenizer's and the scheduler's, is not timed."))
         return notes
+
+
+def _guidance_of(rehearsal: Rehearsal, batch: int, steps: int) -> str:
+    """Tell how the pipeline denoised with and without the prompt, from the calls of its denoiser."""
+    called = [rehearsal.links[position] for position in rehearsal.calls]
+    denoising = [link for link in called if link.component.startswith(("unet", "transformer"))]
+    if any(link.copies > 1 for link in denoising):
+        return "split"
+    if any(link.graph.workload.batch == 2 * batch for link in denoising):
+        return "pair"
+    return "serial" if len(denoising) >= 2 * steps else "none"
 
 
 def _names_component(entry: Any) -> bool:

@@ -49,8 +49,10 @@ class Rehearsal:
         live: trees.Live = {}
         # The order of the keywords is no part of what is called.
         tensors, tree = trees.flatten((args, dict(sorted(kwargs.items()))), live)
-        batch = _batch_of(tensors)
-        copies = 2 if batch == self._split_batch else 1
+        first = args[0] if args else kwargs.get("hidden_states")
+        is_listed = isinstance(first, list)  # Samples that may differ in size come as a list.
+        batch = len(first) if isinstance(first, list) else _batch_of(tensors)
+        copies = 2 if batch == self._split_batch and not is_listed else 1
         key = repr((name, method, tree, [(tensor.shape, tensor.dtype) for tensor in tensors]))
         if key not in self._seen:
             self._progress(f"Capturing {name}")
