@@ -183,9 +183,7 @@ class PipelineLoader:
             ) from error
         guidance = _guidance_of(rehearsal, batch, arguments["num_inference_steps"])
         if request.guidance not in (None, guidance):
-            raise InputError(
-                f"--guidance {request.guidance} does not suit {self._name}, whose pipeline has its own way. Leave it out."
-            )
+            raise InputError(f"--guidance {request.guidance} does not suit the pipeline of {self._name}. Leave it out.")
         diffusion = Diffusion(
             model=self._name,
             width=width,
