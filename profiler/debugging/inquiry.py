@@ -125,7 +125,7 @@ def _examine_values(
 def _graph_to_execute(graph: Graph, options: Options) -> Graph:
     """Compile a graph unsharded and without guards, so that it always takes the path that was captured."""
     is_training = graph.workload.phase == "train"
-    unsharded = replace(options, tp=1, pp=1, dp=1, grad_accum=1, optimizer="none" if is_training else None)
+    unsharded = replace(options, tp=1, ep=1, pp=1, dp=1, grad_accum=1, optimizer="none" if is_training else None)
     # Logits show an error that the ids chosen from them would hide.
     graph = compile_program(graph, replace(unsharded, sampling=None)).graph
     if is_training:
@@ -166,7 +166,7 @@ def _error(graph: Graph, outputs: Tensors, reference: Tensors) -> OutputError:
 
 
 def _notes(graph: Graph, options: Options, compared: Comparison, cause: Site | None) -> Iterator[Note]:
-    if options.tp > 1:
+    if options.ranks > 1:
         yield Note("Values were checked unsharded, so the order of the sums differs from the ranks'.")
     if graph.workload.phase == "train":
         yield Note(

@@ -5,9 +5,11 @@ from msgspec.structs import replace
 from neuronscope.runtime.compiler.attention import materialize_attention
 from neuronscope.runtime.compiler.batch_norm import fold_batch_norms
 from neuronscope.runtime.compiler.cast import cast, keep_in_fp32
+from neuronscope.runtime.compiler.complex_pairs import as_real_pairs
 from neuronscope.runtime.compiler.concatenation import join_filled_slices
 from neuronscope.runtime.compiler.constants import fold_constants
 from neuronscope.runtime.compiler.dead_code import drop_dead_code
+from neuronscope.runtime.compiler.experts.routing import route_dense_experts
 from neuronscope.runtime.compiler.fallback import place_on_host
 from neuronscope.runtime.compiler.fuse import Kernel, count_work, fuse
 from neuronscope.runtime.compiler.host_reads import place_host_reads
@@ -65,7 +67,7 @@ def compile_graph(graph: Graph, options: Options, core: Target) -> Program:
 def _idle_bytes_of_rank(parameters: StoredParameters, graph: Graph, options: Options) -> int:
     """In prefill and decode, idle weights are an encoder's, and its own program has them split among the ranks."""
     idle_bytes = sum(parameters.size_bytes[buffer] for buffer in parameters.idle)
-    return idle_bytes // options.tp if graph.workload.phase in ("prefill", "decode") else idle_bytes
+    return idle_bytes // options.ranks if graph.workload.phase in ("prefill", "decode") else idle_bytes
 
 
 def _is_training(graph: Graph) -> bool:
@@ -82,6 +84,7 @@ def _check_options(graph: Graph, options: Options) -> None:
             raise InputError("--optimizer and --grad-accum are for a training step. Add --phase train.")
         return
     inference_only = {
+        "--ep": options.ep > 1,
         "--pp": options.pp > 1,
         "--sampling": options.sampling is not None,
         "--microbatches": options.microbatches > 1,
@@ -99,6 +102,7 @@ def _simplify(graph: Graph, options: Options) -> Graph:
         graph = keep_in_fp32(graph, options.keep)
     graph = settle_written_weights(join_filled_slices(drop_dead_code(graph)))
     graph = fold_constants(place_host_reads(graph))
+    graph = route_dense_experts(as_real_pairs(graph))
     return fold_constants(fold_batch_norms(graph))
 
 
@@ -140,8 +144,8 @@ def _apply_options(graph: Graph, options: Options, core: Target) -> Graph:
     graph = quantize_weights(graph, options.quantize, options.keep, device)
     graph = absorb_projections(graph)  # It follows quantizing, so that prefill and decode round a weight alike.
     graph = shard(graph, options.tp)
-    if not device.supports_tp(options.tp):
-        graph = graph.noting(_unsupported_tp_warning(options.tp, device))
+    if not device.supports_tp(options.ranks):
+        graph = graph.noting(_unsupported_tp_warning(options, device))
     graph = place_sampling(graph, options.sampling)
     graph = narrow_caches(graph, options.kv_dtype, device)
     if options.attention == "materialized":
@@ -153,11 +157,13 @@ def _apply_options(graph: Graph, options: Options, core: Target) -> Graph:
     return quantize_activations(graph, options.quantize, device)
 
 
-def _unsupported_tp_warning(tp: int, device: Device) -> Note:
+def _unsupported_tp_warning(options: Options, device: Device) -> Note:
+    split = f"--tp {options.tp}"
+    if options.ep > 1:
+        split = f"a layer over the {options.ranks} cores of --tp {options.tp} --ep {options.ep}"
     degrees = ", ".join(str(degree) for degree in device.recommended_tp())
     return Note.warning(
-        f"AWS's runtime does not support --tp {tp} on {device.name}, so this set-up may not load. "
-        f"It supports {degrees}."
+        f"AWS's runtime does not support {split} on {device.name}, so this set-up may not load. It supports {degrees}."
     )
 
 

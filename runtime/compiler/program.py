@@ -66,7 +66,7 @@ class Program(Struct, frozen=True, kw_only=True):
         device = self.device
         if device.cores_per_bank == 1:
             return device.memory_bytes
-        cores = [peak for peak in self._stage_peaks_bytes() for _ in range(self.options.tp)] * self.options.dp
+        cores = [peak for peak in self._stage_peaks_bytes() for _ in range(self.options.ranks)] * self.options.dp
         firsts = range(0, len(cores), device.cores_per_bank)
         fullest_bank_bytes = max(sum(cores[first : first + device.cores_per_bank]) for first in firsts)
         if not fullest_bank_bytes:

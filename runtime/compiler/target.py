@@ -10,6 +10,8 @@ from neuronscope.traces.settings.options import Options
 
 class Target(Protocol):
     device: Device
+    needs_static_shapes: bool
+    """No shape may depend on values, so the rows of each expert must be padded."""
 
     def why_on_host(self, node: Node) -> str | None:
         """Say why no core of this kind can run the operator, or return None if it can."""

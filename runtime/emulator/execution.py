@@ -102,7 +102,7 @@ def _dma_bytes_per_s(program: Program, device: Device) -> float:
     """
     options = program.options
     competing_stages = 1 if device.pins_pipeline_weights else options.pp
-    competing_cores = min(device.cores_per_chip, options.tp * options.dp * competing_stages)
+    competing_cores = min(device.cores_per_chip, options.ranks * options.dp * competing_stages)
     own_bytes_per_s = device.bandwidth_bytes_per_s * device.constants.dma_efficiency
     return min(own_bytes_per_s, device.chip_bandwidth_bytes_per_s / competing_cores)
 

@@ -30,7 +30,7 @@ def operator_rows(program: Program, stage: int, works: Sequence[KernelWork], exe
         place = {
             "kernel": first_kernel + index,
             "stage": stage,
-            "ranks": program.options.tp,
+            "ranks": program.options.ranks,
             "start_ns": starts_ns[0] + slot.start_ns,
             "duration_ns": starts_ns[-1] - starts_ns[0] + slot.end_ns - slot.start_ns,
         }

@@ -32,7 +32,7 @@ def emulate(program: Program) -> Trace:
         buffers.extend(buffer_rows(program, stage, stage_works, execution))
     kernel_count = sum(len(stage.kernels) for stage in program.stages)
     for stage in range(len(works)):
-        ops.append(overhead_row(ops, stage, execution, program.options.tp) | {"kernel": kernel_count + stage})
+        ops.append(overhead_row(ops, stage, execution, program.options.ranks) | {"kernel": kernel_count + stage})
     for number, row in enumerate(ops):
         row["row"] = number
     for row in ops + buffers:
@@ -100,7 +100,7 @@ def program_record(
         workload=graph.workload,
         items=graph.workload.items * options.grad_accum,
         unit=graph.workload.unit,
-        ranks=options.tp,
+        ranks=options.ranks,
         stages=options.pp,
         replicas=options.dp,
         parameters=program.parameters,

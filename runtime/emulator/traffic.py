@@ -42,7 +42,7 @@ class _Load(Struct, frozen=True, gc=False):
 class _Reuse(Struct, frozen=True, gc=False):
     """How an operator reuses what it loads."""
 
-    times_loaded: dict[str, int]
+    times_loaded: dict[str, float]
     """Each argument is loaded this many times. An argument that is absent is loaded once."""
     held_bytes: int = 0
     """The operator holds this much in SBUF, so that it need not load more often."""
@@ -114,7 +114,7 @@ def _load_transfer(position: int, load: _Load, work: Work, reuse: _Reuse, graph:
     return Transfer(
         position=position,
         kind=kind,
-        size_bytes=load.size_bytes * reuse.times_loaded.get(access.argument, 1),
+        size_bytes=round(load.size_bytes * reuse.times_loaded.get(access.argument, 1)),
         instructions=_dma_instructions(access, run_elements),
         prefetchable_bytes=load.size_bytes if is_prefetchable else 0,
     )
@@ -171,9 +171,9 @@ def _plan_reuse(work: Work, loads: list[_Load], room_bytes: int) -> _Reuse:
     return _Reuse(times_loaded, room_bytes)
 
 
-def _loaded_bytes(arguments: tuple[str, ...], loads: list[_Load], times_loaded: dict[str, int]) -> int:
+def _loaded_bytes(arguments: tuple[str, ...], loads: list[_Load], times_loaded: dict[str, float]) -> int:
     own_loads = (load for load in loads if load.access.argument in arguments)
-    return sum(load.size_bytes * times_loaded.get(load.access.argument, 1) for load in own_loads)
+    return round(sum(load.size_bytes * times_loaded.get(load.access.argument, 1) for load in own_loads))
 
 
 def _cheapest_tiling(left_bytes: int, right_bytes: int, results: int | None, room_bytes: int) -> _Tiling:

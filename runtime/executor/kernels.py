@@ -26,8 +26,8 @@ def widen(tensor: torch.Tensor) -> torch.Tensor:
 def run_as_eager(func: Any, op: str, named: dict[str, Any]) -> Any:
     """Call an operator, and return the result that eager PyTorch gives, by a faster route where there is one."""
     entry = operator_named(op)
-    if entry.routes_to_experts and (named["self"].dim(), named["mat2"].dim()) == (2, 3):
-        return _experts(named["self"], named["mat2"], named["offs"].tolist())
+    if entry.routes_to_experts and not entry.is_own and (named["self"].dim(), named["mat2"].dim()) == (2, 3):
+        return multiply_by_experts(named["self"], named["mat2"], [0, *named["offs"].tolist()])
     if op in ("aten.mm", "aten.bmm") and "out_dtype" in named:  # PyTorch has this kernel for GPUs only.
         return (widen(named["self"]) @ widen(named["mat2"])).to(named["out_dtype"])
     is_dense_layer = entry.quantization is not None and not entry.routes_to_experts
@@ -41,13 +41,13 @@ def run_as_eager(func: Any, op: str, named: dict[str, Any]) -> Any:
     return func(**named)
 
 
-def _experts(rows: torch.Tensor, weights: torch.Tensor, ends: list[int]) -> torch.Tensor:
-    """Multiply each expert's rows by its weight.
+def multiply_by_experts(rows: torch.Tensor, weights: torch.Tensor, bounds: list[int]) -> torch.Tensor:
+    """Multiply each expert's rows, which lie between two neighbouring `bounds`, by its weight.
 
     PyTorch's kernel refuses widths that are not multiples of 16 bytes, which shards often have.
     """
     result = rows.new_zeros(len(rows), weights.shape[-1])
-    for weight, start, end in zip(weights, [0, *ends], ends, strict=False):
+    for weight, start, end in zip(weights, bounds, bounds[1:], strict=False):
         if end > start:
             result[start:end] = widen(rows[start:end]) @ widen(weight)
     return result

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from neuronscope.runtime.executor.kernels import widen
+from neuronscope.runtime.executor.kernels import multiply_by_experts, widen
 
 
 def take(
@@ -40,6 +40,14 @@ def embedding_shard(
     return weight[rows.masked_fill(~is_own, 0)].masked_fill(~is_own.unsqueeze(-1), 0)
 
 
+def expert_shard(
+    self: torch.Tensor, mat2: torch.Tensor, offs: torch.Tensor, starts: list[int], rank: int
+) -> torch.Tensor:
+    """Multiply the rows that chose one of a rank's experts, and give zeros for the others."""
+    bounds = [0, *offs.tolist()]
+    return multiply_by_experts(self, mat2, bounds[starts[rank] :])
+
+
 def all_reduce(self: Sequence[torch.Tensor]) -> torch.Tensor:
     """Return the sum of the ranks' tensors."""
     return torch.stack([widen(part) for part in self]).sum(0)
@@ -56,7 +64,11 @@ def all_gather(
     return torch.cat([shards_by_start[start] for start in sorted(shards_by_start)], axis)
 
 
-RANKED: dict[str, Callable[..., Any]] = {"neuronscope.take": take, "neuronscope.embedding_shard": embedding_shard}
+RANKED: dict[str, Callable[..., Any]] = {
+    "neuronscope.take": take,
+    "neuronscope.embedding_shard": embedding_shard,
+    "neuronscope.expert_shard": expert_shard,
+}
 COLLECTIVES: dict[str, Callable[..., Any]] = {
     "neuronscope.all_reduce": all_reduce,
     "neuronscope.all_gather": all_gather,

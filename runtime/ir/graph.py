@@ -172,6 +172,15 @@ class Declared(Struct, frozen=True, omit_defaults=True, gc=False):
     """An operator written in C++ runs on this many of the GpSimd engine's processors."""
 
 
+class Blocks(Struct, frozen=True, gc=False):
+    """The static shape of a matmul with experts: `count` blocks of `rows` rows, each of which meets one expert."""
+
+    count: int
+    rows: int
+    is_chosen: bool
+    """The routing chooses each block's expert. Otherwise there is a block for every expert."""
+
+
 class Gradient(Struct, frozen=True):
     """What a backward operator computes. The numbers are positions among the forward operator's operands."""
 
@@ -203,6 +212,8 @@ class Node(Struct, frozen=True, omit_defaults=True, dict=True):
     """If both sides of the operator's matmuls are quantized, they are multiplied in this type."""
     unique_share: float = 1.0
     """This share of a rank's work is neither padding nor repeated by another rank."""
+    blocks: Blocks | None = None
+    """A matmul with experts is padded to these blocks, on a core that needs static shapes."""
 
     declared: Declared | None = None
     host_reason: str | None = None

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple, get_args
 
 from neuronscope.traces.settings.options import Options
 
-MeshAxis = Literal["tp", "pp", "dp"]
+MeshAxis = Literal["tp", "ep", "pp", "dp"]
 """The axes run from the innermost out, so the ranks of `tp` are neighbouring cores. Each is named after its option."""
 CollectiveKind = Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "send"]
 
@@ -19,6 +19,9 @@ class Group(NamedTuple):
 
 
 def group_along(axis: MeshAxis, options: Options) -> Group:
+    """Outside the experts, layers are split over `ep` as well as `tp`, so a collective along `tp` spans both."""
+    if axis == "tp":
+        return Group(ranks=options.ranks)
     axes = get_args(MeshAxis)
     inner_axes = axes[: axes.index(axis)]
     return Group(ranks=getattr(options, axis), cores_apart=prod(getattr(options, name) for name in inner_axes))

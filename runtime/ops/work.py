@@ -108,7 +108,7 @@ class Work(Struct, frozen=True):
     """This gives the distinct elements written, where that is not the whole result."""
     gathered: Mapping[str, int] = {}
     """This gives the elements in each contiguous run of an argument reached through indices. The result is named ''."""
-    repeats: Mapping[str, int] = {}
+    repeats: Mapping[str, float] = {}
     """For an argument that is broadcast across separate matmuls, this gives how many of them use each part of it."""
     revisits: Mapping[str, int] = {}
     """For an argument that is needed again at each time step, this gives the number of steps."""

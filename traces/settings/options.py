@@ -77,6 +77,7 @@ class Options(Struct, frozen=True, forbid_unknown_fields=True):
     fusion: Annotated[bool, Switch("Fuse operators into kernels.", listed_last=True)] = True
     overlap: Annotated[bool, Switch("Overlap DMA with compute, and prefetch weights.", listed_last=True)] = True
     tp: Annotated[int, Count("Tensor parallel: cores that share each layer.")] = 1
+    ep: Annotated[int, Count("Expert parallel: groups of --tp cores, each with its own experts.")] = 1
     pp: Annotated[int, Count("Pipeline parallel: stages.")] = 1
     dp: Annotated[int, Count("Data parallel: replicas.")] = 1
     microbatches: Annotated[int, Count("Parts of the batch that follow one another through a pipeline.")] = 1
@@ -112,5 +113,10 @@ class Options(Struct, frozen=True, forbid_unknown_fields=True):
         return self.quantize != "none" or self.auto_cast != "none"
 
     @property
+    def ranks(self) -> int:
+        """This many cores share each layer."""
+        return self.tp * self.ep
+
+    @property
     def cores(self) -> int:
-        return self.tp * self.pp * self.dp
+        return self.ranks * self.pp * self.dp

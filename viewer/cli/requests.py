@@ -11,7 +11,7 @@ from neuronscope.viewer.cli.flags import CompileFlags, ModelFlags
 def checked_options(flags: CompileFlags) -> Options:
     """Parse the compiler's options, and check that their instance exists."""
     options = parse_options(flags)
-    check_device(replace(options, tp=1, pp=1, dp=1, lnc=None))  # A stored program may bring its own instance.
+    check_device(replace(options, tp=1, ep=1, pp=1, dp=1, lnc=None))  # A stored program may bring its own instance.
     return options
 
 

@@ -79,7 +79,7 @@ def _option_parts(options: Options, workload: Workload) -> list[str]:
         parts.append(f"{options.quantize} weights")
     if options.kv_dtype:
         parts.append(f"{options.kv_dtype} cache")
-    for name, degree in ("TP", options.tp), ("PP", options.pp), ("DP", options.dp):
+    for name, degree in ("TP", options.tp), ("EP", options.ep), ("PP", options.pp), ("DP", options.dp):
         if degree > 1:
             parts.append(f"{name} {degree}")
     return parts

@@ -24,7 +24,7 @@ from neuronscope.viewer.wording import prices
 
 # The values of these options, such as "int8" or "decode", are clear without the option's name.
 _SELF_EXPLANATORY = ("quantize", "dtype", "phase", "attention")
-_ABBREVIATIONS = ("tp", "pp", "lnc")
+_ABBREVIATIONS = ("tp", "ep", "pp", "lnc")
 
 
 class SetupNames:

@@ -40,6 +40,7 @@ class Core(ABC):
     """The device takes this long after its last kernel."""
     least_transfer_ns = 0
     """A DMA instruction takes at least this long, however little it moves."""
+    needs_static_shapes = False
 
     def __init__(self, device: Device) -> None:
         self.device = device

@@ -41,6 +41,7 @@ class NeuronCore(Core):
     finish_ns = 5_100
     # This is from the Trainium2 architecture guide, and matches AWS's matmul profiles.
     least_transfer_ns = 600
+    needs_static_shapes = True
 
     def step_ns(self, step: EngineStep) -> int:
         return ceil(step.ideal_ns + step.ns_per_stall_cycle * self.device.constants.tile_stall_cycles)
