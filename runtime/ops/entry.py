@@ -105,6 +105,8 @@ class Operator(Struct, frozen=True, kw_only=True):
     """For a node that has been sliced, the function corrects the arguments that depend on its shape."""
     concatenates: bool = False
     """The result is its `tensors`, one after the other along `dim`."""
+    stacks: bool = False
+    """The result is its `tensors`, side by side along a new axis `dim`."""
     reduces_by: Literal["sum", "mean"] | None = None
     """Ranks can each reduce their own slice of `self` along `dim`, and combine the results in this way."""
     is_linear_in_self: bool = False

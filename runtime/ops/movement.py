@@ -71,7 +71,7 @@ declare(
     sums_operands=True,
     signature=Signature("tensors", _rebuild_cat),
 )
-declare("stack", _LINEAR, work=rearrangement_work, axes=_stack_axes)
+declare("stack", _LINEAR, work=rearrangement_work, axes=_stack_axes, stacks=True)
 declare("roll", _LINEAR, work=rearrangement_work, axes=axes_except_dim)
 declare("constant_pad_nd", _LINEAR, work=rearrangement_work, axes=_padding_axes)
 declare("repeat flip pixel_shuffle im2col", _LINEAR, work=rearrangement_work)

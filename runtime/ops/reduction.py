@@ -4,7 +4,7 @@ from functools import partial
 from math import log2, prod
 
 from neuronscope.runtime.ir.graph import Node
-from neuronscope.runtime.ops.axes import axes_except_dim
+from neuronscope.runtime.ops.axes import Axes, axes_except_dim, elementwise_axes
 from neuronscope.runtime.ops.entry import Operator
 from neuronscope.runtime.ops.registry import declare
 from neuronscope.runtime.ops.signature import Arguments, Signature, node_with_result, rebuild_along_rows
@@ -135,6 +135,20 @@ _SCAN_SIGNATURE = Signature("self", rebuild_along_rows)
 declare("cumsum", _REDUCTION, work=scan_work, axes=axes_except_dim, saves="indices", signature=_SCAN_SIGNATURE)
 declare("cumprod", _REDUCTION, work=scan_work, signature=_SCAN_SIGNATURE)
 declare("cummax cummin logcumsumexp", _REDUCTION, work=scan_work)
+
+
+def linear_scan_work(node: Node) -> Work:
+    """One instruction multiplies and adds along a row, which holds all the time steps of one element of the state."""
+    states = node.output
+    steps = states.shape[0]
+    return Work((ElementPass("scan", states.elements, states.dtype, flops_each=2, row=steps),), reduced=steps)
+
+
+def _linear_scan_axes(node: Node, axis: int) -> Axes | None:
+    return None if axis == -len(node.output.shape) else elementwise_axes(node, axis)
+
+
+declare("neuronscope.linear_scan", _REDUCTION, work=linear_scan_work, axes=_linear_scan_axes)
 
 
 def _sorted_row(node: Node) -> int:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from neuronscope.runtime.compiler.shard.flow import Flow
 from neuronscope.runtime.ir.graph import Node, View
 from neuronscope.runtime.ops import operator_of
+from neuronscope.runtime.ops.linear import is_addition, is_cast
 from neuronscope.runtime.ops.matmul import addend_name
 from neuronscope.traces.settings.dtypes import FLOATS
 
@@ -101,7 +102,7 @@ def _links(flow: Flow, products: list[int]) -> list[int] | None:
     total = min(common)
     while True:  # A cast back to the model's type halves what the ranks exchange.
         following = _linear_consumer(flow, total)
-        if following is None or not _is_cast(flow.nodes[following]):
+        if following is None or not is_cast(flow.nodes[following]):
             break
         total = following
     links = sorted({link for path in paths for link in path if link <= total} | {total})
@@ -109,7 +110,7 @@ def _links(flow: Flow, products: list[int]) -> list[int] | None:
     for link in links:
         node = flow.nodes[link]
         partial_operands = sum(view.buffer in partial_buffers for view in node.operands)
-        if partial_operands != (2 if _is_addition(node) else 1):
+        if partial_operands != (2 if is_addition(node) else 1):
             return None
     # A bias is added once, to the total. That is the same only if nothing scales or moves it on the way.
     for product, path in zip(products, paths, strict=True):
@@ -123,7 +124,7 @@ def _links(flow: Flow, products: list[int]) -> list[int] | None:
 def _only_adds_and_casts(flow: Flow, view: View, path: list[int]) -> bool:
     for link in path:
         node = flow.nodes[link]
-        if not (_is_addition(node) or _is_cast(node)) or view not in node.operands:
+        if not (is_addition(node) or is_cast(node)) or view not in node.operands:
             return False
         view = node.output
     return True
@@ -146,7 +147,7 @@ def _linear_consumer(flow: Flow, position: int) -> int | None:
         return None
     node = flow.nodes[reader]
     is_layer = is_plain_layer(flow, reader) and not addend_name(node) and first_factor(node).buffer == view.buffer
-    return reader if is_layer or _is_addition(node) else linear_reader(flow, view)
+    return reader if is_layer or is_addition(node) else linear_reader(flow, view)
 
 
 def linear_reader(flow: Flow, view: View) -> int | None:
@@ -166,13 +167,3 @@ def _only_reader(flow: Flow, view: View) -> int | None:
         return None
     (position,) = flow.readers[view.buffer]
     return None if position in flow.rewritten or flow.nodes[position].mutates else position
-
-
-def _is_addition(node: Node) -> bool:
-    entry = operator_of(node)
-    return entry.sums_operands and entry.passes_gradient_on and node.get("alpha", 1) == 1
-
-
-def _is_cast(node: Node) -> bool:
-    entry = operator_of(node)
-    return entry.is_linear_in_self and entry.family == "movement" and len(node.operands) == 1
