@@ -35,6 +35,8 @@ CONFIGS = {
     "whisper": ("WhisperForConditionalGeneration", _SEQ2SEQ | {"num_mel_bins": 8, "max_source_positions": 20}),
     "llama": ("LlamaForCausalLM", _DECODER),
     "mixtral": ("MixtralForCausalLM", _DECODER | {"num_local_experts": 4, "num_experts_per_tok": 2}),
+    "gpt_oss": ("GptOssForCausalLM", _DECODER | {"head_dim": 8, "num_local_experts": 4, "num_experts_per_tok": 2}),
+    "llama4_text": ("Llama4ForCausalLM", _DECODER | {"head_dim": 8, "num_local_experts": 4}),
     "mobilenet_v2": (
         "MobileNetV2ForImageClassification",
         {"image_size": 32, "depth_multiplier": 0.25, "initializer_range": 0.3},

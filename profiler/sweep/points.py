@@ -73,7 +73,7 @@ class Grid:
                 setting = {"instance": options.instance} | shape | other | degree
                 used = parse_options(degree, options)
                 copies = 2 if shape.get("guidance") == "split" else 1
-                setting.setdefault("dp", max(device.cores // (used.tp * used.pp * copies), 1))
+                setting.setdefault("dp", max(device.cores // (used.ranks * used.pp * copies), 1))
                 setting["price"] = self._price_of(options, device)
                 yield setting
 
@@ -134,4 +134,7 @@ def _sensible_degrees(graph: Graph, options: Options, device: Device, *, is_one_
     fitting = [degree for degree in possible if weight_bytes / degree <= device.memory_bytes] or possible[-1:]
     if is_one_replica and weight_bytes <= device.bank_bytes:
         fitting = possible
+    if name == "tp" and options.ep > 1:  # The degrees count all the cores of a layer, of which `--tp` gives a part.
+        fitting = [degree for degree in fitting if degree % options.ep == 0] or [options.ep]
+        return [{name: degree // options.ep} for degree in fitting if degree <= max(most, fitting[0])]
     return [{name: degree} for degree in fitting if degree <= max(most, fitting[0])]

@@ -10,6 +10,7 @@ from neuronscope.runtime.compiler.concatenation import join_filled_slices
 from neuronscope.runtime.compiler.constants import fold_constants
 from neuronscope.runtime.compiler.dead_code import drop_dead_code
 from neuronscope.runtime.compiler.experts.routing import route_dense_experts
+from neuronscope.runtime.compiler.experts.static_shapes import shape_experts
 from neuronscope.runtime.compiler.fallback import place_on_host
 from neuronscope.runtime.compiler.fuse import Kernel, count_work, fuse
 from neuronscope.runtime.compiler.host_reads import place_host_reads
@@ -40,6 +41,7 @@ def compile_graph(graph: Graph, options: Options, core: Target) -> Program:
     graph = _simplify(graph, options)
     flops = _whole_model_flops(graph)
     graph = _apply_options(graph, options, core)
+    graph = shape_experts(graph, is_static=core.needs_static_shapes)
     placed = place_on_host(graph, core)
     if _is_training(graph):  # A step is placed again as a whole, so that it gets one note of all that falls back.
         timed, spellings = _recognise(graph, placed, options)

@@ -5,12 +5,12 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from neuronscope.runtime.ir.graph import Node, View
+from neuronscope.runtime.ir.graph import Blocks, Node, View
 from neuronscope.runtime.ops.axes import Axes, elementwise_axes
 from neuronscope.runtime.ops.entry import Operator, Quantization, WeightAxes
 from neuronscope.runtime.ops.registry import declare, operator_named, operator_of
 from neuronscope.runtime.ops.signature import Arguments, Signature, node_with_result
-from neuronscope.runtime.ops.work import ElementPass, Matmul, Pairing, Step, Work, even_matmuls
+from neuronscope.runtime.ops.work import ElementPass, Matmul, Pairing, Step, Work, ceil_div, even_matmuls
 
 
 def addend_name(node: Node) -> str | None:
@@ -74,21 +74,43 @@ def activated_matmul_work(node: Node) -> Work:
     return replace(work, steps=(*work.steps, activation))
 
 
+def routes_rows(node: Node) -> bool:
+    """Whether a node multiplies rows that are sorted by expert, each by its own expert's weight."""
+    return operator_of(node).routes_to_experts and (len(node["self"].shape), len(node["mat2"].shape)) == (2, 3)
+
+
 def experts_work(node: Node) -> Work:
     """Rows spread evenly over as many experts as they can reach, and only those experts' weights are read."""
     left, right = _factors(node)
     inner, columns = right.shape[-2:]
-    if len(left.shape) != 2 or len(right.shape) != 3:
+    if not routes_rows(node):
         count = left.shape[0] if len(right.shape) == 3 else 1
         return Work((Matmul(left.shape[-2], inner, columns, left.dtype, count),), "anchor")
-    rows = left.shape[0]
+    if node.blocks:
+        return _blocks_work(node.blocks, left, right)
+    # Under `--ep`, the offsets cover all the experts, and the weights only this core's.
+    rows = ceil_div(left.shape[0] * right.shape[0], max(node["offs"].elements, 1))
     active_experts = max(min(right.shape[0], rows), 1)
     return Work(
         tuple(even_matmuls(rows, active_experts, inner, columns, left.dtype)),
         "anchor",
-        reads={"mat2": active_experts * inner * columns},
+        reads={"self": rows * inner, "mat2": active_experts * inner * columns},
         gathered={"mat2": inner * columns},
         pairing=Pairing(("self",), ("mat2",), active_experts, rows // active_experts * columns),
+    )
+
+
+def _blocks_work(blocks: Blocks, left: View, right: View) -> Work:
+    """Each block loads its expert's weight, even if the block before it had the same expert."""
+    experts, inner, columns = right.shape
+    loaded_experts = min(blocks.count, experts)
+    return Work(
+        (Matmul(blocks.rows, inner, columns, left.dtype, blocks.count),),
+        "anchor",
+        reads={"self": blocks.count * blocks.rows * inner, "mat2": loaded_experts * inner * columns},
+        gathered={"mat2": inner * columns} if blocks.is_chosen else {},
+        repeats={"mat2": blocks.count / loaded_experts},
+        pairing=Pairing(("self",), ("mat2",), blocks.count, blocks.rows * columns),
     )
 
 
@@ -164,6 +186,7 @@ _declare(
     in_place=_NOT_A_LAYER,
 )
 _declare("_grouped_mm", _LAYER, "self mat2", work=experts_work, routes_to_experts=True)
+_declare("neuronscope.expert_shard", _LAYER, "self mat2", work=experts_work, routes_to_experts=True, needs_rank=True)
 _declare("_int_mm _scaled_mm", _MATMUL, "self mat2", measured_as="self mat2")
 _declare("mv", _MATMUL, "self vec", measured_as="self vec")
 _declare("dot", _MATMUL, "self tensor", measured_as="self tensor")

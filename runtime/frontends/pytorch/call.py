@@ -28,7 +28,6 @@ from neuronscope.runtime.frontends.pytorch.recording import Recording
 from neuronscope.runtime.frontends.pytorch.results import finish_call
 from neuronscope.runtime.frontends.pytorch.shape_only import ShapeRunner, UnknownValueError
 from neuronscope.runtime.ir.graph import Graph, Tree
-from neuronscope.runtime.ops import operator_of
 from neuronscope.traces.errors import CaptureError, InputError, NeuronscopeError, describe
 from neuronscope.traces.notes import Note
 from neuronscope.traces.settings.workload import Workload
@@ -268,8 +267,6 @@ def _graph_notes(graph: Graph, owner: torch.nn.Module | None, *, trains: bool) -
     if is_left_in_training_mode and any("random" in node.traits or node.get("training") for node in graph.nodes):
         text = "The model is in training mode, so dropout and batch statistics are part of the time. Call eval() first."
         notes.append(Note(text))
-    if any(operator_of(node).routes_to_experts for node in graph.nodes):
-        notes.append(Note("Tokens are assumed to spread evenly over the experts. Uneven routing reads fewer weights."))
     return notes
 
 
