@@ -10,6 +10,7 @@ import torch
 from neuronscope.runtime.executor.arguments import TORCH_DTYPES
 from neuronscope.runtime.executor.flex_attention import flex_attention
 from neuronscope.runtime.executor.rounding import quantize
+from neuronscope.runtime.executor.scans import linear_scan
 from neuronscope.runtime.fences.pytorch import map_tensors
 from neuronscope.runtime.ops import operator_named
 from neuronscope.traces.settings.dtypes import LARGEST
@@ -139,6 +140,7 @@ OWN_OPERATORS: dict[str, Callable[..., Any]] = {
         fold_norm_bias,
         attention_weights,
         flex_attention,
+        linear_scan,
         best_of_slice,
         best_of_ranks,
     )
