@@ -13,6 +13,9 @@ from neuronscope.profiler.generation.loading import Loaded, load
 from neuronscope.profiler.generation.plan import Plan
 from neuronscope.profiler.generation.summary import summarize
 from neuronscope.profiler.recording.session import Session
+from neuronscope.profiler.running.huge_batch import check_batch, is_huge
+from neuronscope.runtime.frontends.models.loader import find_source
+from neuronscope.runtime.frontends.models.reference import HubId, LocalFolder
 from neuronscope.runtime.frontends.models.request import Request
 from neuronscope.traces.errors import DoesNotFitError, InputError
 from neuronscope.traces.schema import Trace
@@ -30,6 +33,9 @@ def generate(
     if plan.acceptance is not None:
         request = dataclasses.replace(request, shape_only=True)
     progress("Loading the model", 0, 0)
+    prefill = dataclasses.replace(request, phase="prefill")
+    if is_huge(prefill) and isinstance(request.reference, LocalFolder | HubId):
+        check_batch(find_source(prefill), prefill, options)
     loaded = load(request, plan.draft, plan.max_new_tokens)
     session = Session(advice=advice)
     _check_acceptance_is_known(plan, loaded)

@@ -3,6 +3,7 @@
 import dataclasses
 from functools import lru_cache
 
+from neuronscope.profiler.running.huge_batch import check_batch
 from neuronscope.runtime.frontends.models.loader import find_source, load_model
 from neuronscope.runtime.frontends.models.reference import StoredProgram
 from neuronscope.runtime.frontends.models.request import Request
@@ -36,6 +37,7 @@ class GraphLoader:
         source = self._source(dataclasses.replace(request, batch=None))
         if not source.takes_batch and request.batch is not None:
             source = find_source(request)  # That source says why --batch has no effect, or refuses it.
+        check_batch(source, request, None)
         batch = request.batch if source.takes_batch else None
         loaded, _ = load_model(
             source, request, lambda _: None, microbatches=microbatches, needs_values=False, batch=batch

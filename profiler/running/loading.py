@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from neuronscope.profiler.running.fit import check_fits
 from neuronscope.profiler.running.graph_loader import check_suits_stored_program
+from neuronscope.profiler.running.huge_batch import check_batch
 from neuronscope.runtime.executor.arguments import TORCH_DTYPES
 from neuronscope.runtime.frontends.models.loader import Progress, capture_source, find_source, load_model
 from neuronscope.runtime.frontends.models.reference import StoredProgram
@@ -56,6 +57,7 @@ def prepare(
     check_device(options)
     progress(f"Reading {request.model or 'the demo model'}")
     source = find_source(request)
+    check_batch(source, request, options)
 
     def recapture(batch: int, microbatches: int) -> Graph:
         return capture_source(source, shape_only=True, microbatches=microbatches, batch=batch).graph

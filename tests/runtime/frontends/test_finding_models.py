@@ -125,3 +125,12 @@ def test_a_byte_order_mark_is_passed_over():
     (config.parent / "generation_config.json").unlink()
 
     assert source_of(config).model(shape_only=False).config.hidden_size == 32
+
+
+@pytest.mark.parametrize("command", ["run", "generate", "sweep"])
+def test_a_huge_batch_is_refused_before_its_ids_are_made(cli, command):
+    folder = write_config(Path("tiny"), "llama")
+
+    message = cli(command, folder, "--batch", 10**8, "--seq", 2048, "--shape-only", status=3).err
+
+    assert "at batch 100,000,000" in message  # Its ids alone would take 1.6 TB.
