@@ -13,8 +13,8 @@ def model_from_config(model_class: Any, config: Any, dtype: Any) -> Any:
 
 
 def modules_kept_wide(model: Any) -> list[str]:
-    """Return the modules that a model's class keeps out of any quantizing."""
-    return [*(model._keep_in_fp32_modules or ()), *(model._keep_in_fp32_modules_strict or ())]
+    """Return the modules that a model's class keeps out of any quantizing. diffusers has only the first list."""
+    return [*(model._keep_in_fp32_modules or ()), *(getattr(model, "_keep_in_fp32_modules_strict", None) or ())]
 
 
 def checkpoint_namer(model: Any) -> Callable[[str], str]:

@@ -2,10 +2,11 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
 import torch
+import transformers
 from transformers.pytorch_utils import Conv1D
 
 from neuronscope.runtime.fences.transformers import checkpoint_namer, modules_kept_wide
@@ -22,10 +23,15 @@ def layers_of(model: Any, *, has_other_towers: bool) -> Iterator[tuple[torch.Ten
 
     With `has_other_towers`, the checkpoint holds more than a language model, although `model` may be only that.
     """
-    name_in_checkpoint = checkpoint_namer(model)
+    name_in_checkpoint: Callable[[str], str] = str
+    language_modules = set(model.modules())
+    heads = set()
+    if isinstance(model, transformers.PreTrainedModel):  # A model of diffusers has no towers, and no other names.
+        name_in_checkpoint = checkpoint_namer(model)
+        language_modules = _language_modules(model)
+        heads = _heads(model)
     is_kept_wide = within(modules_kept_wide(model))
-    language_modules = _language_modules(model)
-    heads = _heads(model)
+    is_dense = not any(map(_holds_experts, model.modules()))
     tied = _tied_to_embeddings(model)
     for path, module in model.named_modules():
         if _is_router(model, path):
@@ -41,7 +47,7 @@ def layers_of(model: Any, *, has_other_towers: bool) -> Iterator[tuple[torch.Ten
             paths += [prefix + _WRAPPERS.sub("", known) for known in paths for prefix in prefixes]
             inputs, outputs = _sides(module, name, weight, model)
             names = tuple(dict.fromkeys(paths))
-            layer = Layer(names, type(module).__name__, role, inputs, outputs, is_in_language_model)
+            layer = Layer(names, type(module).__name__, role, inputs, outputs, is_in_language_model, is_dense)
             if not is_kept_wide(layer):
                 yield weight, layer
 
@@ -55,7 +61,11 @@ def _role(
         return "embedding"
     if isinstance(module, torch.nn.Linear | Conv1D):
         return "head" if is_head else "linear"
-    return "experts" if "Expert" in type(module).__name__ else None
+    return "experts" if _holds_experts(module) else None
+
+
+def _holds_experts(module: torch.nn.Module) -> bool:
+    return "Expert" in type(module).__name__
 
 
 def _sides(module: torch.nn.Module, name: str, weight: torch.Tensor, model: Any) -> tuple[int, int]:

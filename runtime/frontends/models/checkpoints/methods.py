@@ -67,11 +67,11 @@ def _fp8(entries: Entries) -> Scheme:
 
 
 def _mxfp4(entries: Entries) -> Scheme:
-    """transformers packs only experts. A list of spared modules is taken to name all else that is not packed."""
-    scheme = _all_but_spared(entries, _MXFP4)
-    if listed(entries, *_SPARING_KEYS):
-        return scheme
-    return Scheme(packing_of=lambda layer: _MXFP4 if layer.role == "experts" else None)
+    """In a model with experts, transformers packs only those."""
+    packing_of = _all_but_spared(entries, _MXFP4).packing_of
+    return Scheme(
+        packing_of=lambda layer: packing_of(layer) if layer.role == "experts" or layer.is_in_dense_model else None
+    )
 
 
 def _in_blocks(entries: Entries) -> Callable[[Layer], bool]:

@@ -80,11 +80,18 @@ class Quantized:
 
 
 def find_quantization(location: str, revision: str | None, config: Entries) -> Quantized | None:
-    """Return the quantization of the model with these entries in its `config.json`, or None if it has none."""
+    """Return the quantization of the model with these entries in its `config.json`, or in a file beside that."""
+    return quantization_of(location, config) or quantization_of(
+        location, config | {"quantization_config": _side_file(location, revision)}
+    )
+
+
+def quantization_of(location: str, config: Entries) -> Quantized | None:
+    """Return the quantization that the entries of a `config.json` describe, or None if they describe none."""
     text_config = config.get("text_config") or {}
     own = _quantization_in(config)
     nested = _quantization_in(text_config)
-    entries = own or nested or _side_file(location, revision)
+    entries = own or nested
     if not entries:
         return None
     with _faults_explained(location):

@@ -73,6 +73,7 @@ class Layer:
     outputs: int
     is_in_language_model: bool
     """This is false in the image and audio parts of a model that also has a part for text."""
+    is_in_dense_model: bool
 
     @property
     def is_hidden(self) -> bool:

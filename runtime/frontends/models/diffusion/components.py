@@ -7,9 +7,9 @@ import torch
 import transformers
 
 from neuronscope.runtime.fences.diffusers import avoid_float64_as_on_neuron
+from neuronscope.runtime.frontends.models.checkpoints.quantized import quantization_of
 from neuronscope.runtime.frontends.pytorch.weightless import without_weights
 from neuronscope.traces.errors import InputError, describe
-from neuronscope.traces.notes import Note
 
 
 def diffusers_class(class_name: Any, owner: str) -> Any:
@@ -33,14 +33,7 @@ def build_component(component_class: Any, entries: dict[str, Any], dtype: torch.
             model = component_class.from_config(entries)
     except Exception as error:
         raise InputError(f"Cannot build {name} from its config.json: {describe(error)}.") from error
-    return model.to(dtype).eval()
-
-
-def quantization_notes(entries: dict[str, Any], name: str) -> list[Note]:
-    if not entries.get("quantization_config"):
-        return []
-    return [
-        Note.warning(
-            f"{name} is stored quantized, but is timed and sized unquantized. Give its format with --quantize."
-        )
-    ]
+    model = model.to(dtype).eval()
+    if quantized := quantization_of(name, entries):
+        quantized.mark(model)
+    return model

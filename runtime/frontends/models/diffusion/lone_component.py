@@ -10,7 +10,6 @@ from neuronscope.runtime.executor.arguments import TORCH_DTYPES
 from neuronscope.runtime.frontends.models.diffusion.components import (
     build_component,
     diffusers_class,
-    quantization_notes,
 )
 from neuronscope.runtime.frontends.models.layout import location_of, name_of
 from neuronscope.runtime.frontends.models.model_files import read_model_json
@@ -105,10 +104,9 @@ class ComponentSource:
             height, width = self._latent_sides(own_side, scale)
             shapes = _denoiser_shapes(model, batch, height, width, self.request.seq or _USUAL_TEXT_TOKENS)
             call, args, kwargs = model, (), _filled(shapes, values)
-        notes = quantization_notes(self._entries, self.name)
-        notes.append(
+        notes = [
             Note(f"This is one call, on {height} × {width} latents of a {width * scale} × {height * scale} image.")
-        )
+        ]
         if self.request.dtype is None:
             notes.append(Note("Its configuration names no type, so it is in fp32. --dtype sets that."))
         text = kwargs.get("encoder_hidden_states")

@@ -14,7 +14,6 @@ from neuronscope.runtime.executor.arguments import TORCH_DTYPES, dtype_name
 from neuronscope.runtime.frontends.models.diffusion.components import (
     build_component,
     diffusers_class,
-    quantization_notes,
 )
 from neuronscope.runtime.frontends.models.diffusion.rehearsal import Rehearsal
 from neuronscope.runtime.frontends.models.diffusion.stand_ins import ModelStandIn, TokenizerStandIn
@@ -102,7 +101,6 @@ class PipelineLoader:
         dtype = self._dtype(configs)
         models = {}
         for name, model_class in classes.items():
-            self._notes += quantization_notes(configs[name], name)
             if issubclass(model_class, diffusers.ModelMixin):
                 models[name] = build_component(model_class, configs[name], dtype, name)
                 continue
