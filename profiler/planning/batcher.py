@@ -35,5 +35,5 @@ def run_batches(
         for position in range(first, arrivals.next):
             arrivals.finish(position, now_s)
         if len(steps) < kept_steps:
-            steps.append(Steps(number, "forward", start_s, now_s, count=1, sequences=len(lengths), cache_tokens=0))
+            steps.append(Steps(number, "forward", start_s, now_s, repeats=1, sequences=len(lengths), cache_tokens=0))
     return History(records, steps=steps)

@@ -29,7 +29,7 @@ class Steps(NamedTuple):
     kind: Literal["prefill", "decode", "mixed", "forward"]
     start_s: float
     end_s: float
-    count: int
+    repeats: int
     sequences: int
     """This many requests held a slot."""
     cache_tokens: int
