@@ -1,4 +1,4 @@
-"""A causal model as a set of compiled programs, one for each number of tokens and length of cache."""
+"""A generating model as a set of compiled programs, one for each number of tokens and length of cache."""
 
 from typing import Any, NamedTuple
 
@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from neuronscope.profiler.live.publisher import publisher
 from neuronscope.profiler.recording.compiled_model import CompiledPath
 from neuronscope.profiler.recording.session import Session
+from neuronscope.runtime.frontends.models.caches import with_windows
 from neuronscope.runtime.frontends.models.made_up_inputs import position_limit
 from neuronscope.runtime.frontends.models.stepping import Stepper
 from neuronscope.runtime.frontends.pytorch import trees
@@ -34,7 +35,7 @@ class StepShape(NamedTuple):
     """The shape of one pass through the model. Each shape has its own program."""
 
     width: int
-    """The pass reads this many tokens of each sample."""
+    """The pass reads this many tokens of each sample. In an encoder-decoder's prefill, they are the encoder's."""
     context: int
     """The cache has room for this many positions."""
     is_prefill: bool = False
@@ -55,16 +56,20 @@ class StepShape(NamedTuple):
 class Decoder:
     """A model with its cache, which compiles a program for each new shape and adds up the emulated time."""
 
-    def __init__(self, name: str, model: Any, batch: int, options: Options, longest: int, session: Session) -> None:
+    def __init__(
+        self, name: str, stepper: Stepper, options: Options, session: Session, *, longest: int, spare_slots: int
+    ) -> None:
+        """The sequence grows to `longest` tokens. A sliding window keeps `spare_slots` more positions, for guesses."""
         self.name = name
-        self.stepper = Stepper(model, batch)
+        self.stepper = stepper
         self.paths: dict[StepShape, CompiledPath] = {}
         self.settled_length = 0
         """This many positions of the cache are settled. Later ones hold guesses, and are written over."""
         self.passes = 0
         self.prefill_ns = 0
         self.decode_ns = 0
-        self._options = options
+        self._options = replace(options, sampling=options.sampling or "device")
+        self._spare_slots = spare_slots
         self._longest = longest
         self._session = session
         self._context = 0
@@ -76,13 +81,18 @@ class Decoder:
 
     def prefill(self, prompt: list[int]) -> int:
         """Read the prompt into the cache, and return the first new token."""
-        if self.stepper.can_go_back:
+        if self.stepper.can_go_back and not self.stepper.has_encoder:
             limit = position_limit(self.stepper.config) or self._longest + LEAST_BUCKET
             width = min(bucket_for(len(prompt), self._longest), limit)
         else:
-            width = len(prompt)  # A recurrent state would take in the padding too.
+            # A recurrent state would take in the padding too. After an encoder, there is only the start token.
+            width = len(prompt)
         padding = prompt[-1:] * (width - len(prompt))
-        shape = StepShape(width, context=width, is_prefill=True)
+        if self.stepper.has_encoder:
+            encoded_length = self.stepper.cache.encoded_shape[0]
+            shape = StepShape(encoded_length, context=bucket_for(width, self._longest), is_prefill=True)
+        else:
+            shape = StepShape(width, context=width, is_prefill=True)
         (token,) = self._run_pass(shape, prompt + padding, last=len(prompt) - 1)
         self.prefill_ns = self.paths[shape].record.latency_ns
         self.settled_length = len(prompt)
@@ -103,7 +113,7 @@ class Decoder:
         """Return the program that would take `width` tokens at this position, without running it."""
         shape = StepShape(width, bucket_for(position + width, self._longest))
         if shape not in self.paths:
-            inputs = self.stepper.inputs([0] * width, shape.context, position)
+            inputs = self.stepper.inputs([0] * width, shape.context, position, spare_slots=width - 1)
             self.paths[shape] = self._compile(shape, inputs, shape_only=True)
         return self.paths[shape]
 
@@ -117,7 +127,14 @@ class Decoder:
         with live.ledger:
             needs_compiling = shape not in self.paths
             if needs_compiling or not stepper.is_shape_only:
-                inputs = stepper.inputs(tokens, shape.context, self.settled_length, last=last, parents=parents)
+                inputs = stepper.inputs(
+                    tokens,
+                    shape.context,
+                    self.settled_length,
+                    spare_slots=self._spare_slots,
+                    last=last,
+                    parents=parents,
+                )
                 if needs_compiling:
                     self.paths[shape] = self._compile(shape, inputs, shape_only=stepper.is_shape_only)
                 if not stepper.is_shape_only:
@@ -134,13 +151,16 @@ class Decoder:
         """Compute the pass, and return the tokens of the first sample. All samples are the same."""
         try:
             flat_inputs = trees.flatten(inputs, {})[0]
-            tokens_by_sample = path.run(flat_inputs)[0]
+            (result,) = path.run(flat_inputs)
         except GuardError as error:
             raise InputError(f"{self.name} cannot decode with fixed programs. {error} Use --shape-only.") from error
+        tokens_by_sample = result if path.chooses_tokens else result.argmax(-1)
         return tokens_by_sample[0].tolist()
 
     def _compile(self, shape: StepShape, inputs: dict[str, Any], *, shape_only: bool) -> CompiledPath:
         captured = capture(self.stepper.step, (), inputs, shape_only=shape_only)
         name = f"{self.name}: {shape.describe()}"
         graph = replace(captured.graph, name=name, workload=shape.workload(self.stepper.batch))
+        if shape.is_prefill:
+            graph = with_windows(graph, self.stepper.model)
         return CompiledPath(replace(captured, graph=graph, example=[]), self._options, by_rows=not shape.is_prefill)

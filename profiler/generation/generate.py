@@ -4,19 +4,24 @@ import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from msgspec.structs import replace
+from torch.nn.functional import pad
 
 from neuronscope.profiler.generation import strategies
 from neuronscope.profiler.generation.acceptance import AcceptanceCounter
-from neuronscope.profiler.generation.decoder import Decoder
+from neuronscope.profiler.generation.decoder import LEAST_BUCKET, Decoder, bucket_for
 from neuronscope.profiler.generation.loading import Loaded, load
 from neuronscope.profiler.generation.plan import Plan
 from neuronscope.profiler.generation.summary import summarize
 from neuronscope.profiler.recording.session import Session
 from neuronscope.profiler.running.huge_batch import check_batch, is_huge
 from neuronscope.runtime.frontends.models.loader import find_source
+from neuronscope.runtime.frontends.models.made_up_inputs import position_limit
+from neuronscope.runtime.frontends.models.prompts import Prompt
 from neuronscope.runtime.frontends.models.reference import HubId, LocalFolder
 from neuronscope.runtime.frontends.models.request import Request
+from neuronscope.runtime.frontends.models.stepping import Stepper
 from neuronscope.traces.errors import DoesNotFitError, InputError
 from neuronscope.traces.schema import Trace
 from neuronscope.traces.settings.options import Options
@@ -40,7 +45,7 @@ def generate(
     session = Session(advice=advice)
     _check_acceptance_is_known(plan, loaded)
     longest = len(loaded.prompt) + plan.max_new_tokens
-    decoders = _make_decoders(loaded, request.batch or 1, options, longest, session)
+    decoders = _make_decoders(loaded, plan, options, longest, session)
     if plan.makes_guesses:
         for decoder in decoders:
             _check_can_guess(plan, decoder, longest)
@@ -55,13 +60,29 @@ def generate(
     return Trace(replace(trace.manifest, generation=generation), trace.tables)
 
 
-def _make_decoders(loaded: Loaded, batch: int, options: Options, longest: int, session: Session) -> list[Decoder]:
+def _make_decoders(loaded: Loaded, plan: Plan, options: Options, longest: int, session: Session) -> list[Decoder]:
     """Return the target's decoder, and then the draft's if there is one."""
-    decoders = [Decoder(loaded.names[0], loaded.models[0], batch, options, longest, session)]
-    if len(loaded.models) > 1:
-        draft_options = replace(options, keep=None)  # --keep names modules of the target.
-        decoders.append(Decoder(f"{loaded.names[1]} (draft)", loaded.models[1], batch, draft_options, longest, session))
+    # Look-ahead gives all layers one mask, so all keep the whole context. It never outruns a window.
+    spare_slots = longest + plan.width + LEAST_BUCKET if plan.lookahead else plan.width - 1
+    decoders: list[Decoder] = []
+    for name, model, prompt in zip(loaded.names, loaded.models, loaded.prompts, strict=True):
+        if decoders:
+            name = f"{name} (draft)"
+            options = replace(options, keep=None)  # --keep names modules of the target.
+        stepper = Stepper(model, _with_padded_source(prompt, model))
+        decoders.append(Decoder(name, stepper, options, session, longest=longest, spare_slots=spare_slots))
     return decoders
+
+
+def _with_padded_source(prompt: Prompt, model: Any) -> Prompt:
+    """Pad an encoder's text to its bucket."""
+    if "input_ids" not in prompt.source:
+        return prompt
+    tokens = prompt.source["input_ids"]
+    width = bucket_for(prompt.length, prompt.length)
+    padding = (0, min(width, position_limit(model.config) or width) - prompt.length)
+    source = {"input_ids": pad(tokens, padding), "attention_mask": pad(torch.ones_like(tokens), padding)}
+    return dataclasses.replace(prompt, source=source)
 
 
 def _decode(
@@ -71,7 +92,10 @@ def _decode(
     target, *drafts = decoders
     prompt = loaded.prompt
     progress("Prefill", 0, plan.max_new_tokens)
+    rules = loaded.models[0].generation_config
     tokens = [*prompt, target.prefill(prompt)]
+    if len(prompt) == 1 and rules.forced_bos_token_id is not None:
+        tokens[-1] = rules.forced_bos_token_id
     for draft in drafts:
         draft.prefill([draft.clamp_token(token) for token in prompt])
     stop_tokens = set() if loaded.why_shape_only else _stop_tokens(loaded.models[0])
@@ -86,6 +110,8 @@ def _decode(
             tokens.append(token)
             if is_finished():
                 break
+    if len(tokens) == len(prompt) + plan.max_new_tokens and isinstance(rules.forced_eos_token_id, int):
+        tokens[-1] = rules.forced_eos_token_id
     return tokens[len(prompt) :]
 
 
@@ -123,11 +149,11 @@ def _check_can_guess(plan: Plan, decoder: Decoder, longest: int) -> None:
         )
     if not plan.lookahead:
         return
-    outgrows_window = stepper.has_sliding_window and longest > (getattr(stepper.config, "sliding_window", 0) or 0)
+    outgrows_window = stepper.shortest_window is not None and longest > stepper.shortest_window
     if outgrows_window or not stepper.takes_positions or getattr(stepper.config, "alibi", False):
         raise InputError(
             f"--lookahead sets each token's position and mask, and {decoder.name} makes its own, as a sliding "
-            "window or ALiBi does. Use --draft instead."
+            "window, ALiBi or a relative bias does. Use --draft instead."
         )
 
 

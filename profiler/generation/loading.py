@@ -8,7 +8,8 @@ import psutil
 
 from neuronscope.runtime.frontends.models.huggingface import HuggingFaceSource
 from neuronscope.runtime.frontends.models.loader import find_source
-from neuronscope.runtime.frontends.models.made_up_inputs import position_limit, text_inputs
+from neuronscope.runtime.frontends.models.made_up_inputs import main_input_name, position_limit
+from neuronscope.runtime.frontends.models.prompts import Prompt, make_prompt
 from neuronscope.runtime.frontends.models.reference import ExportedProgram, PythonFunction, StoredProgram
 from neuronscope.runtime.frontends.models.request import NoWeightsError, Request
 from neuronscope.runtime.frontends.models.tokenizer import find_tokenizer
@@ -26,12 +27,18 @@ class Loaded:
     names: list[str]
     models: list[Any]
     """The target comes first, and then the draft if there is one."""
-    prompt: list[int]
+    prompts: list[Prompt]
+    """Each model has its own. A draft gets no image."""
     is_made_up: bool
     """The prompt is random tokens, because the user gave no text."""
     tokenizer: Any
     """The tokenizer is None where the run is shape-only, or the target has none."""
     why_shape_only: str | None
+
+    @property
+    def prompt(self) -> list[int]:
+        """Return the tokens that the decoders read in prefill."""
+        return self.prompts[0].tokens[0].tolist()
 
 
 def _source(request: Request) -> HuggingFaceSource:
@@ -68,6 +75,15 @@ def _check_vocabulary(target: HuggingFaceSource, draft: HuggingFaceSource) -> No
         )
 
 
+def _check_same_input(target: HuggingFaceSource, draft: HuggingFaceSource) -> None:
+    models = [source.model(shape_only=True) for source in (target, draft)]
+    if len({main_input_name(model) if model.config.is_encoder_decoder else None for model in models}) > 1:
+        raise InputError(
+            f"The draft {draft.name} and {target.name} take different inputs. An encoder-decoder needs a draft with "
+            "the same kind of encoder, and a decoder one with none."
+        )
+
+
 def _why_shape_only(sources: list[HuggingFaceSource], request: Request) -> str | None:
     """Return the reason to leave the weights out, or None if they should be loaded."""
     if request.shape_only is not None:
@@ -97,10 +113,11 @@ def load(request: Request, draft: str | None, new_tokens: int) -> Loaded:
         sources.append(_source(dataclasses.replace(request, model=draft, revision=None)))
     if request.prompt is not None and request.seq:
         raise InputError("--seq stands for a prompt of that many tokens. Give it or --prompt, not both.")
-    prompt = text_inputs(target.text_config, target.location, request)["input_ids"][0].tolist()
+    prompt = make_prompt(target.model(shape_only=True), target.location, request)
     for source in sources:
-        _check_length(source, len(prompt), new_tokens)
+        _check_length(source, prompt.tokens.shape[1], new_tokens)
     if draft:
+        _check_same_input(target, sources[1])
         _check_vocabulary(target, sources[1])
     reason = _why_shape_only(sources, request)
     try:
@@ -110,10 +127,15 @@ def load(request: Request, draft: str | None, new_tokens: int) -> Loaded:
             raise InputError(f"The model cannot really run: {absent}. Leave out --no-shape-only.") from absent
         reason = str(absent)
         models = [source.model(shape_only=True) for source in sources]
+    if not reason and (prompt.image or prompt.source):  # Made-up pixels and sounds need values too.
+        prompt = make_prompt(models[0], target.location, request)
+    prompts = [prompt]
+    if draft:
+        prompts.append(make_prompt(models[1], target.location, request) if prompt.source else Prompt(prompt.tokens))
     return Loaded(
         names=[source.name for source in sources],
         models=models,
-        prompt=prompt,
+        prompts=prompts,
         is_made_up=request.prompt is None,
         tokenizer=None if reason else find_tokenizer(target.location, request),
         why_shape_only=reason,

@@ -14,6 +14,18 @@ from neuronscope.traces.units import NS_PER_S
 
 COMPARED_LENGTHS = (1, 2, 4, 8)
 """A run with a draft is compared with these speculation lengths."""
+_LOGIT_RULES = {
+    "num_beams": 1,
+    "repetition_penalty": 1,
+    "no_repeat_ngram_size": 0,
+    "min_length": 0,
+    "min_new_tokens": 0,
+    "bad_words_ids": None,
+    "suppress_tokens": None,
+    "begin_suppress_tokens": None,
+    "forced_decoder_ids": None,
+}
+"""These settings of a generation config make transformers choose other tokens, unless they have these values."""
 
 
 def summarize(
@@ -41,7 +53,7 @@ def summarize(
         method=plan.method,
         model=loaded.names[0],
         draft=loaded.names[1] if drafts else None,
-        prompt_tokens=prompt_length,
+        prompt_tokens=loaded.prompts[0].length,
         new_tokens=len(new_tokens),
         token_ids=None if loaded.why_shape_only else tuple(new_tokens),
         text=None if loaded.tokenizer is None else loaded.tokenizer.decode(new_tokens, skip_special_tokens=True),
@@ -105,11 +117,16 @@ def _notes(plan: Plan, loaded: Loaded, decoders: list[Decoder]) -> Iterator[Note
     if loaded.why_shape_only:
         reason = loaded.why_shape_only if plan.acceptance is None else "the acceptance is assumed"
         yield Note(f"Shape-only, because {reason}: no text was computed.")
-    elif loaded.is_made_up:
+    elif loaded.is_made_up and (not loaded.prompts[0].source or "input_ids" in loaded.prompts[0].source):
         yield Note(
             "The prompt is made-up tokens. Give --prompt for real text, and for an acceptance that means something."
         )
     if plan.makes_guesses and decoders[0].stepper.batch > 1:
         yield Note("Every sample has the same prompt, so all accept alike. Real batches wait for their slowest.")
-    if any(decoder.stepper.has_sliding_window for decoder in decoders):
-        yield Note("Sliding-window layers keep a full cache here, so past their window the time is too high.")
+    yield from loaded.prompts[0].notes
+    if plan.draft and loaded.prompts[0].image:
+        yield Note("The draft reads the image's placeholders, but not the image.")
+    rules = loaded.models[0].generation_config
+    ignored = [name for name, neutral in _LOGIT_RULES.items() if (getattr(rules, name, None) or neutral) != neutral]
+    if ignored and not loaded.why_shape_only:
+        yield Note(f"Each token is the most likely one. The model's own settings of {', '.join(ignored)} are not used.")

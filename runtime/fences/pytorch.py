@@ -219,6 +219,11 @@ def tensor_tables(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
     return tuple(table for table in tables if isinstance(table, dict))  # A scripted module keeps its own in C++.
 
 
+def forward_hooks(module: torch.nn.Module) -> dict[Any, Any]:
+    """Return the dictionary in which a module keeps the hooks that run after it."""
+    return module._forward_hooks
+
+
 class ShapeOnlyTensor(torch.Tensor):
     """A tensor with a shape and no storage, which says that it is on the CPU.
 

@@ -214,6 +214,8 @@ class Node(Struct, frozen=True, omit_defaults=True, dict=True):
     """This share of a rank's work is neither padding nor repeated by another rank."""
     blocks: Blocks | None = None
     """A matmul with experts is padded to these blocks, on a core that needs static shapes."""
+    window: int | None = None
+    """Attention's mask is causal, and lets each query see at most this many keys."""
 
     declared: Declared | None = None
     host_reason: str | None = None

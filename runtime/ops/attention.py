@@ -8,7 +8,7 @@ from neuronscope.runtime.ops.entry import Operator, StepsAndSamples
 from neuronscope.runtime.ops.normalization import softmax_passes
 from neuronscope.runtime.ops.registry import declare, declare_measured
 from neuronscope.runtime.ops.signature import Arguments, Signature, backward_node, node_with_result
-from neuronscope.runtime.ops.work import ElementPass, Matmul, Pairing, Step, Work
+from neuronscope.runtime.ops.work import Causal, ElementPass, Matmul, Pairing, Step, Work
 
 _OPERANDS = ("query", "key", "value")
 
@@ -39,7 +39,7 @@ def attention_work(node: Node, keys_each: int | None = None) -> Work:
         tuple(steps),
         "anchor",
         pairing=Pairing(("query",), ("key", "value"), kv_heads),
-        causal=(queries, keys) if node.get("is_causal") else None,
+        causal=Causal(queries, keys, node.window) if node.get("is_causal") or node.window else None,
     )
 
 

@@ -1,7 +1,7 @@
 """What an operator must do on any device, from shapes alone. The emulator turns it into time."""
 
 from collections.abc import Mapping, Sequence
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
@@ -97,6 +97,14 @@ Role = Literal["anchor", "light", "alone", "collective", "host"]
 """In fusion, an anchor starts a kernel, light operators may join one, and the rest never share theirs."""
 
 
+class Causal(NamedTuple):
+    """The numbers of queries and keys under a causal mask, and the most keys that a query sees, if that is limited."""
+
+    queries: int
+    keys: int
+    window: int | None = None
+
+
 class Work(Struct, frozen=True):
     """The steps that one node takes, and how they use its arguments."""
 
@@ -113,8 +121,8 @@ class Work(Struct, frozen=True):
     revisits: Mapping[str, int] = {}
     """For an argument that is needed again at each time step, this gives the number of steps."""
     pairing: Pairing | None = None
-    causal: tuple[int, int] | None = None
-    """These are the numbers of queries and keys under a causal mask. Fully masked tiles need not be computed."""
+    causal: Causal | None = None
+    """Under a causal mask, fully masked tiles need not be computed."""
     reduced: int = 1
     """This many elements must all be seen before any result is ready."""
     size_bytes: int | None = None
@@ -172,12 +180,12 @@ ATTENTION_TILE = 128
 """Flash attention skips masked scores in square tiles of this side."""
 
 
-def computed_share(causal: tuple[int, int] | None) -> float:
+def computed_share(causal: Causal | None) -> float:
     """Return the share of score tiles that a causal mask does not hide entirely."""
     if causal is None or 0 in causal:
         return 1.0
-    query_tiles, key_tiles = (ceil_div(length, ATTENTION_TILE) for length in causal)
-    diagonal = min(query_tiles, key_tiles)
-    triangle_tiles = diagonal * (diagonal + 1) / 2
-    tiles_below = (query_tiles - diagonal) * key_tiles
-    return (triangle_tiles + tiles_below) / (query_tiles * key_tiles)
+    query_tiles, key_tiles = (ceil_div(length, ATTENTION_TILE) for length in (causal.queries, causal.keys))
+    # The first query of a tile looks furthest back, by one key less than the window.
+    tiles_back = query_tiles if causal.window is None else ceil_div(causal.window - 1, ATTENTION_TILE)
+    tiles = sum(max(min(row + 1, key_tiles) - max(row - tiles_back, 0), 0) for row in range(query_tiles))
+    return tiles / (query_tiles * key_tiles)

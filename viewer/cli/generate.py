@@ -26,7 +26,7 @@ def generate(
     *,
     invocation: typer.Context,
     model: Annotated[
-        str, typer.Argument(metavar="MODEL", help="A causal language model: a Hugging Face id or folder.")
+        str, typer.Argument(metavar="MODEL", help="A model that generates text: a Hugging Face id or folder.")
     ],
     max_new_tokens: Annotated[
         int, typer.Option(metavar="N", min=1, max=MAX_NEW_TOKENS, help="It also stops at the end-of-text token.")

@@ -1,67 +1,87 @@
-"""The two phases of a causal language model, against a cache that stays on the device and is updated in place."""
+"""The two phases of a generating model, against a cache that stays on the device and is updated in place."""
 
 import inspect
+from dataclasses import replace
+from functools import partial
+from types import MethodType
 from typing import Any
 
-import torch
 import transformers
 
-from neuronscope.runtime.frontends.models.made_up_inputs import check_positions, random_tokens, text_inputs
+from neuronscope.runtime.frontends.models.caches import cache_argument, new_cache, set_phase, with_windows
+from neuronscope.runtime.frontends.models.images import has_vision_tower
+from neuronscope.runtime.frontends.models.made_up_inputs import check_positions, position_limit, random_tokens
+from neuronscope.runtime.frontends.models.prompts import Prompt, make_prompt
 from neuronscope.runtime.frontends.models.request import DEFAULT_TOKENS, Built, Request
-from neuronscope.runtime.frontends.pytorch.call import warm_up
+from neuronscope.runtime.frontends.models.stepping import encoder_inputs, prepare_cache, step
 from neuronscope.traces.errors import InputError
 from neuronscope.traces.settings.workload import Workload
 
 
-def cache_argument(model: Any) -> str:
-    """Return the name of the argument by which a model takes its cache."""
-    accepted = inspect.signature(model.forward).parameters
-    for name in ("cache", "cache_params"):
-        if name in accepted:
-            return name
-    return "past_key_values"
+def generating_class(config: Any) -> Any:
+    """Return the Auto class that loads a model for prefill and decode, or None if the model generates no text."""
+    kind = type(config)
+    is_encoder = kind in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
+    is_causal = kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not config.is_encoder_decoder and not is_encoder
+    # A checkpoint may hold only the language model of a family that can also see.
+    is_text_only = not has_vision_tower(config) or any(name.endswith("CausalLM") for name in config.architectures or ())
+    if is_causal and is_text_only:
+        return transformers.AutoModelForCausalLM
+    if kind in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return transformers.AutoModelForImageTextToText
+    if kind in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING:
+        return transformers.AutoModelForSeq2SeqLM
+    if kind in transformers.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING:
+        return transformers.AutoModelForSpeechSeq2Seq
+    has_own_code = hasattr(config, "auto_map") and not config.is_encoder_decoder and not is_encoder
+    return transformers.AutoModelForCausalLM if is_causal or has_own_code else None
 
 
 def causal_call(model: Any, location: str, request: Request) -> Built:
     """Make up the inputs and the cache for one prefill or one decode step."""
     config = model.config.get_text_config(decoder=True)
     batch = request.batch or 1
-    accepted = inspect.signature(model.forward).parameters
     is_decode = request.phase == "decode"
+    has_encoder = model.config.is_encoder_decoder
     if is_decode:
         request.check_not_given("prompt", reason="decode is timed on one token, whatever it is")
-        inputs: dict[str, Any] = {"input_ids": random_tokens(config, batch, 1)}
-        context = request.context or request.seq or DEFAULT_TOKENS
+    # In decode, a model without an encoder sees nothing of its prompt but the length of the cache.
+    prompt = make_prompt(model, location, replace(request, seq=1) if is_decode and not has_encoder else request)
+    tokens = random_tokens(config, batch, 1) if is_decode else prompt.tokens
+    context = request.context or _default_context(model, prompt, request)
+    if context < tokens.shape[1]:
+        raise InputError(f"A cache of {context} positions cannot hold {tokens.shape[1]} tokens. Raise --context.")
+    check_positions(config, context, "--context" if request.context or is_decode else "prompt")
+
+    cache = new_cache(model, context)
+    prepare_cache(model, cache, batch, prompt.source)
+    set_phase(cache, is_decode=is_decode)
+    inputs: dict[str, Any] = {"input_ids": tokens}
+    if prompt.mask is not None:
+        inputs["attention_mask"] = prompt.mask
+    function = model
+    if has_encoder:
+        function = MethodType(step, model)
+        inputs |= {"cache": cache, **encoder_inputs(prompt.source, is_decode=is_decode)}
+    elif prompt.image and not is_decode:
+        # The model itself would return the image's features too, which a server leaves on the device.
+        function = MethodType(step, model)
+        inputs |= {"cache": cache, "last": 1, **prompt.image.prefill_inputs(model, tokens, prompt.mask)}
     else:
-        inputs = dict(text_inputs(config, location, request, pad_left=True))
-        context = request.context or inputs["input_ids"].shape[1]
-    seq = inputs["input_ids"].shape[1]
-    if context < seq:
-        raise InputError(f"A cache of {context} positions cannot hold {seq} tokens. Raise --context.")
-    check_positions(config, context, "--context")
+        inputs |= {cache_argument(model): cache, "use_cache": True}
+        if "logits_to_keep" in inspect.signature(model.forward).parameters:
+            inputs["logits_to_keep"] = 1
 
-    cache = transformers.StaticCache(config=model.config, max_cache_len=context)
-    fixed = {cache_argument(model): cache, "use_cache": True}
-    if "logits_to_keep" in accepted:
-        fixed["logits_to_keep"] = 1
-    # The cache learns its shapes from the first call that uses it.
-    warm_up(model, {"input_ids": random_tokens(config, batch, 1)} | fixed)
-    for layer in cache.layers:
-        set_write_position(layer, is_decode=is_decode)
+    seq = cache.encoded_shape[0] if has_encoder else tokens.shape[1]
     workload = Workload(phase=request.phase or "", batch=batch, seq=None if is_decode else seq, context=context)
-    return Built(model=model, kwargs=inputs | fixed, workload=workload)
+    annotate = None if is_decode else partial(with_windows, model=model)
+    return Built(model=function, kwargs=inputs, workload=workload, notes=prompt.notes, annotate=annotate)
 
 
-def set_write_position(layer: Any, *, is_decode: bool) -> None:
-    """Set a layer of the cache to write at its last position for decode, and otherwise at its first.
-
-    Writing the last position of a sliding window costs what a write to a ring buffer would.
-    """
-    if hasattr(layer, "cumulative_length"):
-        position = layer.max_cache_len - 1 if is_decode else 0
-        layer.cumulative_length = torch.tensor(position)
-        if hasattr(layer, "cumulative_length_int"):
-            layer.cumulative_length_int = position
-    if hasattr(layer, "has_previous_state"):
-        earlier = layer.has_previous_state
-        layer.has_previous_state = dict.fromkeys(earlier, is_decode) if isinstance(earlier, dict) else is_decode
+def _default_context(model: Any, prompt: Prompt, request: Request) -> int:
+    if model.config.is_encoder_decoder:
+        limit = position_limit(model.config.get_text_config(decoder=True)) or DEFAULT_TOKENS
+        return request.seq or min(DEFAULT_TOKENS, limit)
+    if request.phase == "prefill":
+        return prompt.length
+    return (request.seq or DEFAULT_TOKENS) + (prompt.image.tokens if prompt.image else 0)

@@ -15,7 +15,7 @@ from transformers.initialization import no_init_weights
 
 from neuronscope.runtime.executor.arguments import TORCH_DTYPES
 from neuronscope.runtime.fences.transformers import model_from_config
-from neuronscope.runtime.frontends.models.causal import causal_call
+from neuronscope.runtime.frontends.models.causal import causal_call, generating_class
 from neuronscope.runtime.frontends.models.checkpoints.checkpoint import Checkpoint
 from neuronscope.runtime.frontends.models.configuration import needs_remote_code, read_configuration
 from neuronscope.runtime.frontends.models.factory import weights_of
@@ -43,14 +43,6 @@ def _configure_transformers() -> None:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     huggingface_hub.utils.enable_progress_bars()  # Downloads keep their progress bars.
-
-
-def _is_causal_language_model(config: Any) -> bool:
-    if config.is_encoder_decoder:
-        return False
-    if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False):
-        return False
-    return type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or hasattr(config, "auto_map")
 
 
 def _holds_weights(folder: Path) -> bool:
@@ -81,12 +73,13 @@ class HuggingFaceSource:
     def _model_class(self) -> Any:
         config = self._config
         if self.request.uses_cache:
-            if not _is_causal_language_model(config):
+            auto_class = generating_class(config)
+            if auto_class is None:
                 raise InputError(
-                    f"Prefill and decode need a causal language model, and {self.name} is not one. Use `run` "
-                    "without --phase."
+                    f"Prefill and decode need a causal language model or an encoder-decoder, and {self.name} is "
+                    "neither. Use `run` without --phase."
                 )
-            return transformers.AutoModelForCausalLM
+            return auto_class
         if not config.architectures or not config.architectures[0]:
             return transformers.AutoModel
         architecture = config.architectures[0]

@@ -46,6 +46,8 @@ def find_source(request: Request) -> Source:
         )
     if layout is not Layout.COMPONENT:
         request.check_not_given(*DIFFUSION_OPTIONS, reason="it is not a diffusion model")
+        if not request.uses_cache:
+            request.check_not_given("image_size", reason="it is not a diffusion model, and only prefill reads an image")
     if isinstance(reference, Demo):
         return FactorySource("demo", demo, request)
     if isinstance(reference, PythonFunction):
@@ -108,6 +110,8 @@ def capture_source(
         built.model, built.args, built.kwargs, shape_only=shape_only, microbatches=microbatches, trains=trains
     )
     graph = replace(captured.graph, name=source.name, workload=built.workload or captured.graph.workload)
+    if built.annotate:
+        graph = built.annotate(graph)
     if trains:
         graph = with_loss(replace(graph, workload=replace(graph.workload, phase="train")))
         captured = replace(captured, eager_outputs=None)

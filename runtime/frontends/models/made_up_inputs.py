@@ -98,7 +98,7 @@ def _audio_shape(config: Any, name: str, length: int | None) -> tuple[int, ...]:
     return length or DEFAULT_TOKENS, width
 
 
-def _random_values(model: Any, batch: int, shape: tuple[int, ...]) -> torch.Tensor:
+def random_values(model: Any, batch: int, shape: tuple[int, ...]) -> torch.Tensor:
     device = "meta" if has_meta_weights(model) else "cpu"
     return torch.randn(batch, *shape, generator=torch.Generator().manual_seed(0), device=device).to(model.dtype)
 
@@ -107,7 +107,12 @@ def _text_config(config: Any) -> Any:
     return config.get_text_config(decoder=True) if hasattr(config, "decoder") else config.get_text_config()
 
 
-def _main_inputs(model: Any, main: str, location: str, request: Request) -> dict[str, Any]:
+def main_input_name(model: Any) -> str:
+    names = model.main_input_name
+    return names if isinstance(names, str) else names[0]
+
+
+def main_inputs(model: Any, main: str, location: str, request: Request) -> dict[str, Any]:
     """Make up the text, image or audio for a model whose main input is named `main`."""
     config = model.config
     batch = request.batch or 1
@@ -121,10 +126,10 @@ def _main_inputs(model: Any, main: str, location: str, request: Request) -> dict
         inputs |= text_inputs(_text_config(config), location, request)
     if main == "pixel_values" or needs_both:
         vision_config = getattr(config, "vision_config", None) or encoder_config
-        inputs["pixel_values"] = _random_values(model, batch, _image_shape(vision_config, location, request.revision))
+        inputs["pixel_values"] = random_values(model, batch, _image_shape(vision_config, location, request.revision))
     elif main in _AUDIO_INPUTS:
         length = None if config.is_encoder_decoder else request.seq  # With a decoder, --seq counts its tokens.
-        inputs[main] = _random_values(model, batch, _audio_shape(encoder_config, main, length))
+        inputs[main] = random_values(model, batch, _audio_shape(encoder_config, main, length))
     elif main != "input_ids":
         raise InputError(
             f"Inputs named {main} cannot be made up. Pass the model as file.py:name, with its own example inputs."
@@ -136,8 +141,8 @@ def forward_call(model: Any, location: str, request: Request) -> Built:
     """Make up the inputs for one call of a model without a cache."""
     config = model.config
     accepted = inspect.signature(model.forward).parameters
-    main = model.main_input_name if isinstance(model.main_input_name, str) else model.main_input_name[0]
-    inputs = _main_inputs(model, main, location, request)
+    main = main_input_name(model)
+    inputs = main_inputs(model, main, location, request)
     tokens = inputs.get("input_ids")
     notes = []
     if tokens is not None and "pixel_values" in accepted and "pixel_values" not in inputs:

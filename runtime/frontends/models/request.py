@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any, NamedTuple, Protocol
 
 from neuronscope.runtime.frontends.models.reference import HubId, ModelReference, parse_model
+from neuronscope.runtime.ir.graph import Graph
 from neuronscope.traces.errors import InputError
 from neuronscope.traces.notes import Note
 from neuronscope.traces.settings.declaration import (
@@ -24,7 +25,7 @@ from neuronscope.traces.settings.workload import PHASES, Workload
 
 MODEL_DTYPES = ("fp32", "bf16", "fp16")
 DEFAULT_TOKENS = 128
-DIFFUSION_OPTIONS = ("image_size", "steps", "guidance")
+DIFFUSION_OPTIONS = ("steps", "guidance")
 MAX_STEPS = 1000
 
 
@@ -50,7 +51,12 @@ class Request:
     context: Annotated[int | None, Count("Positions in the cache, for prefill and decode.")] = None
     prompt: Annotated[str | None, Option("Real text, in place of made-up tokens.", "TEXT")] = None
     image_size: Annotated[
-        str | None, _ImageSize("Pixels in a diffusion model's image.", "WxH", when_unset="its own")
+        str | None,
+        _ImageSize(
+            "Pixels in a diffusion model's image, or in one that a prompt starts with.",
+            "WxH",
+            when_unset="its own, or none",
+        ),
     ] = None
     steps: Annotated[
         int | None,
@@ -140,6 +146,8 @@ class Built:
     """The workload is None where only the shapes of the inputs can tell it."""
     notes: tuple[Note, ...] = ()
     unrounded: Unrounded | None = None
+    annotate: Callable[[Graph], Graph] | None = None
+    """This adds to the captured graph what only the loader knows."""
 
 
 class Source(Protocol):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from neuronscope.runtime.fences.pytorch import ShapeOnlyTensor, tensor_tables
+from neuronscope.runtime.fences.pytorch import ShapeOnlyTensor, forward_hooks, tensor_tables
 from neuronscope.runtime.frontends.pytorch.provenance import with_marks_of
 from neuronscope.runtime.frontends.pytorch.recording import Recording
 from neuronscope.traces.errors import CaptureError
@@ -23,8 +23,10 @@ class AttributeTable(NamedTuple):
 @contextmanager
 def borrowed(model: torch.nn.Module | None) -> Iterator[list[AttributeTable]]:
     """Swap the model's meta tensors for shape-only ones, and put every attribute back afterwards."""
-    modules = () if model is None else model.modules()
+    modules = [] if model is None else list(model.modules())
     tables = [table for module in modules for table in tensor_tables(module)]
+    # A model that adds hooks in its first call would add them again, once the attribute that says so is put back.
+    tables += [forward_hooks(module) for module in modules]
     originals = [dict(table) for table in tables]
     stand_ins: dict[int, ShapeOnlyTensor] = {}  # Tied weights must get the same stand-in.
 
