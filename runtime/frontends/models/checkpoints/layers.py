@@ -101,7 +101,8 @@ def _heads(model: Any) -> set[torch.nn.Module]:
     if head is not None:
         return {head}
     base = set(model.base_model.modules())
-    return set([module for module in model.modules() if isinstance(module, torch.nn.Linear)][-1:]) - base
+    linears = [module for module in model.modules() if isinstance(module, torch.nn.Linear)]
+    return {module for module in linears[-1:] if module not in base}
 
 
 def _tied_to_embeddings(model: Any) -> set[int]:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 from neuronscope.runtime.frontends.models.checkpoints.module_lists import exactly, listed, within
 from neuronscope.runtime.frontends.models.checkpoints.scheme import Layer, Packing, Scheme
@@ -41,8 +41,8 @@ def _cache_format(scheme: Any) -> str | None:
         if scheme.lower() not in words:
             raise ValueError(f"a KV cache in {scheme} is not modelled")
         return words[scheme.lower()]
-    kind = "int" if scheme.get("type", "int") == "int" else "fp"
-    return Packing(kind, scheme.get("num_bits", 8), 16, _group(scheme.get("group_size"))).format  # type: ignore[arg-type]
+    kind: Literal["int", "fp"] = "int" if scheme.get("type", "int") == "int" else "fp"
+    return Packing(kind, scheme.get("num_bits", 8), 16, _group(scheme.get("group_size"))).format
 
 
 def _fp8(entries: Entries) -> Scheme:
@@ -104,7 +104,7 @@ def _gptq(entries: Entries) -> Scheme:
     ]
 
     def packing_of(layer: Layer) -> Packing | None:
-        changes = next((found for regex, found in exceptions if any(map(regex.match, layer.names))), {})
+        changes: Entries | None = next((found for regex, found in exceptions if any(map(regex.match, layer.names))), {})
         if changes is None or not is_quantized(layer):
             return None
         own = entries | changes
@@ -115,7 +115,7 @@ def _gptq(entries: Entries) -> Scheme:
 
 
 def _awq(entries: Entries) -> Scheme:
-    bits = entries.get("bits", entries.get("w_bit", 4))
+    bits: Any = entries.get("bits", entries.get("w_bit", 4))
     group = _group(entries.get("group_size", entries.get("q_group_size", 128)))
     packing = Packing("int", bits, 16, group, zero_bits=bits if entries.get("zero_point", True) else 0)
     is_quantized = _in_blocks(entries)
@@ -127,7 +127,7 @@ def _auto_round(entries: Entries) -> Scheme:
     exceptions = [(within([pattern]), changes) for pattern, changes in (entries.get("extra_config") or {}).items()]
 
     def packing_of(layer: Layer) -> Packing | None:
-        changes = next((found for matches, found in exceptions if matches(layer)), {})
+        changes: Entries = next((found for matches, found in exceptions if matches(layer)), {})
         own = entries | changes
         if own["bits"] >= 16 or not (changes or is_quantized(layer)):
             return None
