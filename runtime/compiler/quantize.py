@@ -158,9 +158,23 @@ def narrow_caches(graph: Graph, kv_dtype: str | None, device: Device) -> Graph:
             nodes += _narrow_cache_write(node, cache_format, device, buffers)
         else:
             nodes.append(node)
+    if has_cache:
+        _narrow_unwritten_caches(graph, cache_format, buffers)
     if kv_dtype and not has_cache:
         return graph.noting(Note.warning("--kv-dtype has no effect without a cache. Add --phase prefill or decode."))
     return replace(graph, buffers=tuple(buffers), nodes=tuple(nodes))
+
+
+def _narrow_unwritten_caches(graph: Graph, cache_format: str, buffers: list[Buffer]) -> None:
+    """A cache that decode only reads, as that of cross-attention, has the format in which prefill wrote it."""
+    on_device = [node for node in graph.nodes if not node.is_executor_only]
+    written = {view.buffer for node in on_device for view in node.written}
+    for view in {view for node in on_device for view in node.operands}:
+        if view.buffer in written or view.innermost_axis is None or not _is_key_value_cache(view, buffers):
+            continue
+        bits = FORMATS[cache_format].bits(view.shape[view.innermost_axis])
+        if bits < 8 * SIZE_BYTES[view.dtype]:
+            buffers[view.buffer] = replace(buffers[view.buffer], stored_bits=bits, stored_as=cache_format)
 
 
 def _narrow_cache_write(node: Node, cache_format: str, device: Device, buffers: list[Buffer]) -> list[Node]:

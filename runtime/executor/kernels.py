@@ -126,7 +126,7 @@ def best_of_ranks(self: torch.Tensor, starts: list[int]) -> torch.Tensor:
     """Return the id of the largest logit, from the ranks' pairs. Ties go to the lowest id, as in `argmax`."""
     bits, indices = self.unflatten(-1, (-1, 2)).unbind(-1)
     best_rank = bits.view(torch.float32).argmax(-1, keepdim=True)
-    return (indices + torch.tensor(starts)).gather(-1, best_rank).squeeze(-1)
+    return torch.gather(indices + torch.tensor(starts), -1, best_rank).squeeze(-1)
 
 
 OWN_OPERATORS: dict[str, Callable[..., Any]] = {

@@ -14,7 +14,7 @@ from neuronscope.runtime.ops import operator_of
 KeysAndValues = tuple[torch.Tensor, torch.Tensor]
 
 
-class WindowLayer(StaticLayer):
+class WindowLayer(StaticLayer):  # type: ignore[misc]
     """The cache of a sliding window, as a ring: position p is kept in slot p modulo the number of slots.
 
     The layer that transformers has for this counts its position in Python, which a program cannot follow.
@@ -46,9 +46,8 @@ class WindowLayer(StaticLayer):
 
     def update(self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any) -> KeysAndValues:
         if not self.wraps:
-            return super().update(key_states, value_states, *args, **kwargs)
-        assert self.keys is not None
-        assert self.values is not None
+            super().update(key_states, value_states, *args, **kwargs)
+            return self.keys, self.values
         if self.prompt_end is not None:
             kept = self._positions_in_slots(self.prompt_end)
             self.keys.copy_(key_states.index_select(2, kept))
@@ -60,15 +59,13 @@ class WindowLayer(StaticLayer):
         return self.keys, self.values
 
 
-class CrossLayer(StaticLayer):
+class CrossLayer(StaticLayer):  # type: ignore[misc]
     """The keys and values of an encoder's output. Prefill writes them whole, and decode only reads them."""
 
     def update(self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any) -> KeysAndValues:
         if not self.is_initialized:
             self.max_cache_len = key_states.shape[2]
             self.lazy_initialization(key_states, value_states)
-        assert self.keys is not None
-        assert self.values is not None
         return self.keys.copy_(key_states), self.values.copy_(value_states)
 
 

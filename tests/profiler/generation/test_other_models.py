@@ -62,6 +62,9 @@ def test_decode_only_reads_the_cross_attention_cache(cli, tmp_path):
 
     assert summary["model_flops"] == 2 * weights + 4 * 32 * (32 + 10)
 
+    narrow, _ = decode_summary(cli, tmp_path, "bart", "--seq", 10, "--kv-dtype", "bf16")
+    assert summary["peak_memory_bytes"] - narrow["peak_memory_bytes"] == 2 * 32 * (32 + 10) * (4 - 2)
+
 
 def test_a_sliding_layer_keeps_its_window_and_room_for_guesses(tmp_path):
     request = Request(model=str(write_config(tmp_path / "m", "mistral", num_hidden_layers=1)), phase="decode")
