@@ -2,6 +2,7 @@
 
 - A reader that only leads to a cache is sliced too, so that each rank keeps its own part of a recurrent state.
 - A reader that sums the cut axis into something small gives partial sums, as a norm over all heads does.
+- A layer over some of the tokens gives partial sums too, as the projection of each stream of joint attention does.
 - A reader of a small band that nobody cuts, such as a single KV head, gets a copy that each rank computes.
 """
 
@@ -12,7 +13,7 @@ from neuronscope.runtime.compiler.shard.bands import band_of, gaps_between, lies
 from neuronscope.runtime.compiler.shard.cut import Cut, copied_cut
 from neuronscope.runtime.compiler.shard.flow import Flow
 from neuronscope.runtime.compiler.shard.slicer import Region, Slicer
-from neuronscope.runtime.compiler.shard.sums import first_factor, path_to_sum
+from neuronscope.runtime.compiler.shard.sums import first_factor, is_plain_layer, is_some_rows, path_to_sum
 from neuronscope.runtime.ir.graph import Node, View
 from neuronscope.runtime.ops import operator_of
 
@@ -70,7 +71,10 @@ class Attempt:
             return
         view = next(view for view in node.operands if view.buffer == buffer)
         path = path_to_sum(flow, position, view)
-        if path is None or not _is_small_sum(flow.nodes[path[-1]]) or self._is_replaced(path[-1]):
+        if path is None or self._is_replaced(path[-1]):
+            return
+        is_own_stream = is_some_rows(flow, view) and is_plain_layer(flow, path[-1])
+        if not is_own_stream and not _is_small_sum(flow.nodes[path[-1]]):
             return
         for region in regions:
             window = window_of(view, region.band)

@@ -9,6 +9,7 @@ from neuronscope.runtime.compiler.dead_code import drop_dead_code
 from neuronscope.runtime.compiler.shard.bands import window_of
 from neuronscope.runtime.compiler.shard.cut import Cut, even_cut, grouped_cut, resized
 from neuronscope.runtime.compiler.shard.flow import Flow
+from neuronscope.runtime.compiler.shard.joined_inputs import separate_joined_inputs
 from neuronscope.runtime.compiler.shard.readers import Attempt
 from neuronscope.runtime.compiler.shard.repeated_heads import share_repeated_heads
 from neuronscope.runtime.compiler.shard.slicer import RecutError, Slicer
@@ -37,7 +38,7 @@ def shard(graph: Graph, ranks: int) -> Graph:
     """Return the graph that each of `ranks` cores runs. All run the same one, on their own slices."""
     if ranks == 1:
         return graph
-    return _Sharder(drop_dead_code(share_repeated_heads(graph)), ranks).run()
+    return _Sharder(drop_dead_code(separate_joined_inputs(share_repeated_heads(graph))), ranks).run()
 
 
 class _Sharder:

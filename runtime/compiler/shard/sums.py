@@ -53,6 +53,12 @@ def path_to_sum(flow: Flow, position: int, view: View) -> list[int] | None:
     return None
 
 
+def is_some_rows(flow: Flow, view: View) -> bool:
+    """Whether a view takes whole rows of its buffer but not all of them, as one stream of joint attention does."""
+    has_whole_rows = view.strides[-2:] == (view.shape[-1], 1) if len(view.shape) > 1 else False
+    return has_whole_rows and view.elements < flow.buffers[view.buffer].elements
+
+
 def _reduces_last_axis(node: Node) -> bool:
     if operator_of(node).reduces_by is None:
         return False
@@ -73,16 +79,31 @@ def sum_of_products(flow: Flow, position: int) -> SumOfProducts | None:
         path = path_to_sum(flow, user, view)
         if path is None or not is_plain_layer(flow, path[-1]) or view.shape[-1] != left.shape[-1]:
             return None
+        if view.offset != left.offset and is_some_rows(flow, view):
+            continue  # That layer multiplies other tokens, and adds up its own partial sums.
         if path[-1] not in products:
             products.append(path[-1])
     if len(products) == 1:
-        return SumOfProducts(products, [])
+        return _with_sibling(flow, position)
     links = _links(flow, products)
     if links is not None:
         return SumOfProducts(products, links)
     if all(is_adapter(flow, other) for other in products[1:]):
         return SumOfProducts([position], [])
     return None
+
+
+def _with_sibling(flow: Flow, position: int) -> SumOfProducts:
+    """Join a layer with one that reads other rows of the same weight, so that their sum needs one all-reduce."""
+    alone = SumOfProducts([position], [])
+    weight = flow.weight_of(flow.nodes[position])
+    if weight is None or weight.elements == flow.buffers[weight.buffer].elements:
+        return alone
+    products = sorted(flow.readers[weight.buffer])
+    if len(products) == 1 or not all(is_plain_layer(flow, at) and at not in flow.rewritten for at in products):
+        return alone
+    links = _links(flow, products)
+    return alone if links is None else SumOfProducts([position, *(at for at in products if at != position)], links)
 
 
 def is_adapter(flow: Flow, position: int) -> bool:

@@ -147,11 +147,14 @@ def test_a_lone_denoiser_with_weights_gives_eager_outputs_when_sharded(pipeline,
     folder = Path(write_pipeline(pipeline), name)
     _, class_name, config = PIPELINES[pipeline][name]
     getattr(diffusers, class_name)(**config).save_pretrained(folder)
-    request = Request(model=str(folder), image_size="8", seq=5)
+    request = Request(model=str(folder), image_size="32", seq=5, batch=2)
     job = prepare(request, {"tp": 2}, lambda _: None)
-    outputs = CompiledPath(job.captured, job.options).run(job.captured.example)
+    path = CompiledPath(job.captured, job.options)
+    attentions = [node for node in path.program.graph.nodes if "attention" in node.op]
 
-    torch.testing.assert_close(outputs, job.captured.eager_outputs)
+    torch.testing.assert_close(path.run(job.captured.example), job.captured.eager_outputs)
+    # Each rank has one of the two heads, both in joint attention and in a block with attention beside its MLP.
+    assert [node.output.shape[1] for node in attentions] == [1, 1]
 
 
 @pytest.mark.parametrize(
