@@ -34,7 +34,7 @@ def compile_chain(chain: Chain, options: Options) -> list[Program]:
     held = _weight_bytes_by_component(chain, programs)
     total_bytes = sum(held.values())
     return [
-        replace(program, resident_bytes=tuple(map(int, total_bytes - held[link.component])))  # type: ignore[arg-type]
+        replace(program, resident_bytes=tuple(map(int, total_bytes - held[link.component])))
         for link, program in zip(chain.links, programs, strict=True)
     ]
 

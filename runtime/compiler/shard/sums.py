@@ -102,6 +102,8 @@ def _with_sibling(flow: Flow, position: int) -> SumOfProducts:
     products = sorted(flow.readers[weight.buffer])
     if len(products) == 1 or not all(is_plain_layer(flow, at) and at not in flow.rewritten for at in products):
         return alone
+    if len({flow.weight_of(flow.nodes[at]) for at in products}) < len(products):  # One layer is called repeatedly.
+        return alone
     links = _links(flow, products)
     return alone if links is None else SumOfProducts([position, *(at for at in products if at != position)], links)
 

@@ -97,6 +97,7 @@ class ComponentSource:
         is_autoencoder = hasattr(model, "decode") and "latent_channels" in config
         scale = _scale_of(config) if is_autoencoder else self._scale()
         own_side = config.get("sample_size")
+        args: tuple[torch.Tensor, ...]
         if is_autoencoder:
             height, width = self._latent_sides(own_side // scale if isinstance(own_side, int) else None, scale)
             call, args, kwargs = model.decode, (values(batch, config.latent_channels, height, width),), {}
