@@ -20,6 +20,7 @@ from neuronscope.runtime.compiler.partition import partition
 from neuronscope.runtime.compiler.program import Program, Stage
 from neuronscope.runtime.compiler.quantize import narrow_caches, quantize_activations, quantize_weights
 from neuronscope.runtime.compiler.sampling import place_sampling
+from neuronscope.runtime.compiler.scans import roll_scans
 from neuronscope.runtime.compiler.shard.rewrite import shard
 from neuronscope.runtime.compiler.spelling.stand_ins import Recognised, recognise, spell_out
 from neuronscope.runtime.compiler.target import Target
@@ -104,7 +105,7 @@ def _simplify(graph: Graph, options: Options) -> Graph:
         graph = keep_in_fp32(graph, options.keep)
     graph = settle_written_weights(join_filled_slices(drop_dead_code(graph)))
     graph = fold_constants(place_host_reads(graph))
-    graph = route_dense_experts(as_real_pairs(graph))
+    graph = roll_scans(route_dense_experts(as_real_pairs(graph)))
     return fold_constants(fold_batch_norms(graph))
 
 
