@@ -12,6 +12,7 @@ from neuronscope.runtime.hardware.device_file import parse_device, read_device_t
 from neuronscope.traces.errors import InputError, unknown_name
 from neuronscope.traces.settings.declaration import as_flags, parse_values
 from neuronscope.traces.settings.options import Options, parse_prices
+from neuronscope.traces.vocabulary import vocabulary_of_kind
 
 _DEFAULTS = Options()
 
@@ -77,6 +78,7 @@ def _too_few_cores(device: Device, options: Options) -> InputError:
         if not larger[0].supports_tp(options.tp):
             supported = ", ".join(str(tp) for tp in larger[0].recommended_tp())
             remedy += f" with a --tp that AWS's runtime supports there: {supported}"
+    core = vocabulary_of_kind(device.core_kind).core
     return InputError(
-        f"{flags} needs {options.cores} cores, and {device.name} has {device.cores}. Lower it, or {remedy}."
+        f"{flags} needs {options.cores} {core}s, and {device.name} has {device.cores}. Lower it, or {remedy}."
     )

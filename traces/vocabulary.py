@@ -1,5 +1,6 @@
 """What each kind of core calls its parts. Views, advice and errors take their words from here; stored keys do not."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from neuronscope.traces.schema import CoreKind, ProgramRecord
@@ -18,15 +19,32 @@ class Vocabulary:
     """This completes "… traffic"."""
     lanes: dict[str, str]
     """Each lane has this label in a timeline, a legend or a table."""
+    short_lanes: dict[str, str] = field(default_factory=dict)
+    """These lanes have a shorter label where there is room for only a few letters."""
     parts: dict[str, str]
     """The hardware behind a lane is called this within a sentence."""
     all_engines: str
     any_engine: str
     """The first names all that computes, and the second completes "its … ridge"."""
+    slow_elements: str
+    """This says why element-wise work is slow, and completes "…, so each pass over a large tensor counts"."""
     padding: str
     """This makes a matmul do more work than its FLOPs."""
+    slow_traffic: str = "its kernel's other traffic, or bandwidth below the peak"
+    hidden_weights: str = "its weights arrive during its arithmetic, which runs below the peak"
+    """These say why a compute-bound operator waits for memory, and why a memory-bound layer does not."""
+    busy_without_flops: str = "it is part of a kernel that computes there"
+    """This says why an operator with no arithmetic waits for a part that computes."""
     activities: dict[str, str] = field(default_factory=dict)
     """These activities go by another name than the one that is stored."""
+
+    def short_lane(self, lane: str) -> str:
+        return self.short_lanes.get(lane, self.lanes[lane])
+
+    def possessive(self, lane: str) -> str:
+        """Return the name of a lane's hardware as an owner, as in "the Tensor Cores' peak"."""
+        part = self.parts[lane]
+        return f"{part}'" if part.endswith("s") else f"{part}'s"
 
     def activity(self, stored_name: str) -> str:
         return self.activities.get(stored_name, stored_name)
@@ -50,8 +68,12 @@ NEURON = Vocabulary(
         "gpsimd": "the GpSimd engine",
         "dma": "DMA",
     },
+    slow_traffic="its kernel's other traffic, small transfers or a queue of weights",
+    hidden_weights="its weights arrive early or during its arithmetic, which also pays for transposes and stalls",
+    busy_without_flops="it copies data on chip",
     all_engines="the engines",
     any_engine="engine's",
+    slow_elements="The Vector and Scalar engines are far slower than the Tensor engine",
     padding="padding to whole tiles",
 )
 GPU = Vocabulary(
@@ -60,23 +82,27 @@ GPU = Vocabulary(
     core_tag="GPU",
     memory="memory",
     lanes={"tensor": "Tensor Cores", "vector": "CUDA cores", "dma": "Memory"} | _COMMON_LANES,
+    short_lanes={"tensor": "Tensor", "vector": "CUDA"},
     parts={"tensor": "the Tensor Cores", "vector": "the CUDA cores", "dma": "memory"},
     all_engines="the Tensor and CUDA cores",
     any_engine="roof's",
+    slow_elements="The CUDA cores are far slower than the Tensor Cores",
     padding="rounding up to whole waves of tiles",
     activities={**_WITHOUT_SPILLS, "communication between cores": "communication between GPUs"},
 )
 NEUTRAL = Vocabulary(
-    core="core",
+    core="device",
     core_title="Core",
     core_tag="Core",
     memory="memory",
     lanes={"tensor": "Matmul", "vector": "Element-wise", "dma": "Memory"} | _COMMON_LANES,
+    short_lanes={"vector": "Other"},
     parts={"tensor": "the matmul unit", "vector": "the element-wise unit", "dma": "memory"},
     all_engines="the arithmetic units",
     any_engine="roof's",
+    slow_elements="It has a lower peak than matmuls have",
     padding="padding to whole tiles",
-    activities=_WITHOUT_SPILLS,
+    activities={**_WITHOUT_SPILLS, "communication between cores": "communication between devices"},
 )
 """These words suit a device file, a measurement of a GPU or a CPU, and two kinds of core side by side."""
 
@@ -85,6 +111,12 @@ _BY_KIND: dict[CoreKind | None, Vocabulary] = {"neuron": NEURON, "gpu": GPU, "ro
 
 def vocabulary_of_kind(kind: CoreKind | None) -> Vocabulary:
     return _BY_KIND[kind]
+
+
+def shared_vocabulary(kinds: Iterable[CoreKind | None]) -> Vocabulary:
+    """Return the words of these kinds of core if they are all the same, and otherwise the neutral ones."""
+    distinct = set(kinds)
+    return _BY_KIND[distinct.pop()] if len(distinct) == 1 else NEUTRAL
 
 
 def vocabulary_of(record: ProgramRecord) -> Vocabulary:

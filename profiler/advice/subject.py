@@ -12,6 +12,7 @@ from neuronscope.runtime.hardware.device import Device
 from neuronscope.traces.settings.options import Options
 from neuronscope.traces.settings.workload import Workload
 from neuronscope.traces.units import format_seconds, format_share
+from neuronscope.traces.vocabulary import Vocabulary, vocabulary_of
 
 NOTABLE_SHARE = 0.1
 """A problem that takes a smaller share of the latency than this is not worth a reader's attention."""
@@ -55,6 +56,14 @@ class Subject:
         return self.workload.batch
 
     @property
+    def words(self) -> Vocabulary:
+        return vocabulary_of(self.tables.record)
+
+    @property
+    def is_on_gpu(self) -> bool:
+        return self.device.core_kind == "gpu"
+
+    @property
     def is_training(self) -> bool:
         return self.workload.phase == "train"
 
@@ -67,7 +76,8 @@ class Subject:
     def describe_cost(self, activity: Activity) -> str:
         """State an activity's time. Evidence quotes no other share of the latency, so that a page has one of each."""
         time = format_seconds(self.tables.activities.get(activity, 0))
-        return f"{format_share(self.share(activity))} of the latency ({time}) goes to {activity.value}."
+        name = self.words.activity(activity.value)
+        return f"{format_share(self.share(activity))} of the latency ({time}) goes to {name}."
 
     def describe_part(self, activity: Activity, rows: pd.DataFrame) -> str:
         """Say how much of an activity's time these operators have, as in "40% of that"."""

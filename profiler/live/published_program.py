@@ -112,6 +112,7 @@ def _machine_of(device: Device) -> Machine:
     return Machine(
         instance=device.name,
         chip=device.chip,
+        core_kind=device.core_kind,
         generation=generation,
         lnc=device.lnc,
         cores=device.cores,

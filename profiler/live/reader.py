@@ -175,6 +175,7 @@ def _instances(snapshots: list[Snapshot]) -> dict[tuple[Machine, int], Instance]
             name=machine.instance,
             copy=copy,
             chip=machine.chip,
+            core_kind=machine.core_kind,
             generation=machine.generation or None,
             lnc=machine.lnc,
             first_core=first_core,

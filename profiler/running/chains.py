@@ -17,16 +17,18 @@ from neuronscope.traces.schema import Trace
 from neuronscope.traces.settings.declaration import as_flags
 from neuronscope.traces.settings.options import Options
 from neuronscope.traces.units import format_bytes
+from neuronscope.traces.vocabulary import vocabulary_of_kind
 
 
 def compile_chain(chain: Chain, options: Options) -> list[Program]:
     """Return the program of each link. All stay loaded, since loading one takes longer than making an image."""
     if options.microbatches > 1:
         raise InputError("A diffusion pipeline takes whole batches. Leave out --microbatches.")
-    cores = device_for(options).cores
-    if options.cores * chain.copies > cores:
+    device = device_for(options)
+    if options.cores * chain.copies > device.cores:
+        needed = f"{options.cores * chain.copies} {vocabulary_of_kind(device.core_kind).core}s"
         raise InputError(
-            f"--guidance split needs {options.cores * chain.copies} cores here, and {options.instance} has {cores}. "
+            f"--guidance split needs {needed} here, and {options.instance} has {device.cores}. "
             "Lower --tp or --dp, or use a larger instance."
         )
     check_patterns("--keep", options.keep, {node.module for link in chain.links for node in link.graph.nodes})

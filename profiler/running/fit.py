@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from neuronscope.profiler.analysis.memory import peak_memory
 from neuronscope.profiler.running.estimate import compile_program, estimate
 from neuronscope.runtime.compiler.program import Program
-from neuronscope.runtime.hardware.catalog import find_device, neuron_instance_names
+from neuronscope.runtime.hardware.catalog import find_device, gpu_instance_names, neuron_instance_names
 from neuronscope.runtime.ir.graph import Graph
 from neuronscope.runtime.ir.patterns import check_patterns
 from neuronscope.runtime.options import device_for
@@ -16,6 +16,7 @@ from neuronscope.traces.schema import Trace
 from neuronscope.traces.settings.declaration import as_flags
 from neuronscope.traces.settings.options import Options
 from neuronscope.traces.units import format_bytes
+from neuronscope.traces.vocabulary import vocabulary_of_kind
 
 
 def check_keep(graph: Graph, options: Options) -> None:
@@ -53,8 +54,9 @@ def _does_not_fit(graph: Graph, program: Program, trace: Trace) -> DoesNotFitErr
         remedy = (
             "It fits on no instance at any tensor-parallel degree. Use a smaller batch or sequence, or a narrower type"
         )
+    core = vocabulary_of_kind(program.device.core_kind).core
     return DoesNotFitError(
-        f"{graph.name} does not fit on {program.device.name}. Its fullest core needs {format_bytes(peak.size_bytes)} "
+        f"{graph.name} does not fit on {program.device.name}. Its fullest {core} needs {format_bytes(peak.size_bytes)} "
         f"({parts}), and has {describe_capacity(program)}. {remedy}"
     )
 
@@ -68,10 +70,14 @@ def describe_capacity(program: Program) -> str:
 
 
 def set_ups(program: Program) -> Iterator[Options]:
-    """Yield the instances in the order of their device memory, each at the degrees that its runtime supports."""
-    devices = [find_device(name) for name in neuron_instance_names()]
+    """Yield the instances in the order of their device memory, each at the degrees that its runtime supports.
+
+    A program on a GPU instance is offered other GPU instances.
+    """
+    names = gpu_instance_names() if program.device.core_kind == "gpu" else neuron_instance_names()
+    devices = [find_device(name) for name in names]
     for device in sorted(devices, key=lambda device: device.cores * device.memory_bytes):
-        if program.weight_bytes > (device.host_memory_bytes or 0):
+        if device.host_memory_bytes and program.weight_bytes > device.host_memory_bytes:
             continue  # The weights pass through the host.
         if device.has_older_compiler and not program.device.has_older_compiler:
             continue

@@ -30,10 +30,13 @@ def _why_unlike_any_measurement(program: Program) -> str | None:
         return "no measured model had custom operators, or operators on the host"
     if not all(counted.work.modelled for counted in operators):
         return "the time of its unmodelled operators is unknown"
+    is_gpu = program.device.core_kind == "gpu"
     if program.graph.workload.phase == "train":
+        if is_gpu:
+            return "no training step on a GPU was compared with hardware"
         return "only two training steps were compared with hardware, both on Trn1, and both took longer there"
     if options.pp > 1 or options.microbatches > 1:
-        return "only one pipeline was measured, on Inf1"
+        return "no pipeline of GPUs was measured" if is_gpu else "only one pipeline was measured, on Inf1"
     if not (options.fusion and options.overlap):
         return "nothing was measured without fusion or overlap"
     return None

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from msgspec import Struct
 
 from neuronscope.traces.live.snapshots import OperatorGroup
+from neuronscope.traces.schema import CoreKind
 
 PERCENTILES = (0, 1, 25, 50, 75, 99, 100)
 # These are AWS's names for the ways in which a call can end.
@@ -24,6 +25,7 @@ class Instance(Struct, frozen=True, kw_only=True):
     copy: int = 0
     """When an emulated instance is full, a further copy of it appears. This is that copy's number."""
     chip: str | None = None
+    core_kind: CoreKind = "neuron"
     generation: str | None = None
     lnc: int | None = None
     first_core: int = 0

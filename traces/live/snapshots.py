@@ -12,6 +12,7 @@ import psutil
 from msgspec import Struct
 
 from neuronscope.traces.errors import FileError
+from neuronscope.traces.schema import CoreKind
 
 FOLDER_VARIABLE = "NEURONSCOPE_LIVE_DIR"
 
@@ -27,6 +28,7 @@ class Machine(Struct, frozen=True, order=True):
     cores_per_chip: int
     core_memory_bytes: int
     cores_per_bank: int = 1
+    core_kind: CoreKind = "neuron"
 
 
 class Claim(Struct, frozen=True):

@@ -15,9 +15,10 @@ from neuronscope.traces.chrome import ChromeTrace, Track
 from neuronscope.traces.files import PathLike
 from neuronscope.traces.schema import LANES, ProgramRecord
 from neuronscope.traces.units import MIB
-from neuronscope.viewer.wording.labels import LANE_NAMES, short_op
+from neuronscope.traces.vocabulary import vocabulary_of
+from neuronscope.viewer.wording.labels import short_op
 from neuronscope.viewer.wording.operators import describe_fusion
-from neuronscope.viewer.wording.settings import describe_cores
+from neuronscope.viewer.wording.settings import describe_cores, describe_space
 
 MAX_DETAILED_EVENTS = 500_000
 """Past this, further calls of a program that was already shown get only their host slices. They are all alike."""
@@ -91,6 +92,7 @@ class _ExecutionWriter:
         self._chrome = chrome
         self._program = program
         self._offset_ns = offset_ns
+        self._lane_names = vocabulary_of(program.record).lanes
         self._ops = records_of(program.ops[[*_ARGUMENTS, "cause", "modelled"]])
         self._arguments = [_arguments_of(op) for op in self._ops]
         self._rows_by_kernel: dict[int, list[int]] = defaultdict(list)
@@ -125,7 +127,7 @@ class _ExecutionWriter:
         self._chrome.track(process, "Operators")
         for lane in LANES:
             if (intervals["lane"] == lane).any():
-                self._chrome.track(process, LANE_NAMES[lane])
+                self._chrome.track(process, self._lane_names[lane])
 
     def _add_microbatches(
         self, process: str, stage: int, intervals: pd.DataFrame, senders: dict[int, _Sender]
@@ -194,11 +196,11 @@ class _ExecutionWriter:
             goes_by_activity = lane == "dma" or (lane == "host" and activity != "compute")
             name = activity if goes_by_activity else short_op(op["op"])
             arguments = {"activity": activity, "op": op["op"], "module": op["module"], "bound": op["bound"]}
-            self._chrome.add_slice(process, LANE_NAMES[lane], name, start_ns, end_ns, cat=lane, args=arguments)
+            self._chrome.add_slice(process, self._lane_names[lane], name, start_ns, end_ns, cat=lane, args=arguments)
 
     def _add_memory_counters(self, process: str, stage: int) -> None:
         for space in "hbm", "sbuf":
-            name = f"{space.upper()} in use"
+            name = f"{describe_space(space, self._program.record)} in use"
             in_use_bytes = memory_curve(self._program.buffers, space, stage).sum(axis=1)
             for time_ns, size_bytes in in_use_bytes.items():
                 self._chrome.add_counter(process, name, self._offset_ns + int(time_ns), {"MiB": size_bytes / MIB})
@@ -210,8 +212,9 @@ class _ExecutionWriter:
         for start_ns, end_ns, size_bytes in transfers[["start_ns", "end_ns", "size_bytes"]].itertuples(index=False):
             rates_gb_per_s[int(start_ns)] = int(size_bytes) / (end_ns - start_ns)
             rates_gb_per_s[int(end_ns)] = 0.0
+        name = f"{describe_space('hbm', self._program.record)} bandwidth"
         for time_ns, rate_gb_per_s in rates_gb_per_s.items():
-            self._chrome.add_counter(process, "HBM bandwidth", time_ns, {"GB/s": round(rate_gb_per_s, 1)})
+            self._chrome.add_counter(process, name, time_ns, {"GB/s": round(rate_gb_per_s, 1)})
 
 
 def _arguments_of(op: dict[str, Any]) -> dict[str, Any]:

@@ -28,6 +28,7 @@ from neuronscope.traces.units import (
     format_seconds,
     format_share,
 )
+from neuronscope.traces.vocabulary import Vocabulary, vocabulary_of
 from neuronscope.viewer.report.columns import encode_column
 from neuronscope.viewer.report.memory_data import memory_data
 from neuronscope.viewer.report.timeline_data import timeline_data
@@ -74,8 +75,8 @@ def drift_chart_data(found: Debugging) -> dict[str, Any]:
 
 def _ops(program: ProgramTables, listing: Listing) -> dict[str, Any]:
     rows = records_of(listing.ops)
-    is_measured = program.origin == "measured"
-    explanations = [explain_bound(row, is_measured=is_measured) for row in rows]
+    words = vocabulary_of(program.record)
+    explanations = [explain_bound(row, program.record) for row in rows]
     verdicts = bound_or_limiter(listing.ops).tolist()
     busy_s = (program.lane_busy_ns / NS_PER_S).iloc[listing.origins].to_dict("index").values()
     runs = records_of(program.first_runs.reindex(listing.ops["kernel"]))
@@ -84,17 +85,17 @@ def _ops(program: ProgramTables, listing: Listing) -> dict[str, Any]:
         "bound_text": [labels.describe_bound(row["bound"], row["limiter"]) for row in rows],
         "fusion": [describe_fusion(row) for row in rows],
         "arithmetic": [_arithmetic(program, row, by_lane_s) for row, by_lane_s in zip(rows, busy_s, strict=True)],
-        "own_time": [describe_own_time(row, by_lane_s) for row, by_lane_s in zip(rows, busy_s, strict=True)],
+        "own_time": [describe_own_time(row, words, by_lane_s) for row, by_lane_s in zip(rows, busy_s, strict=True)],
         "runs": [run["runs"] for run in runs],
         "first_start_ns": [run["start_ns"] for run in runs],
         "first_end_ns": [run["end_ns"] for run in runs],
         "share": [_share(program, row["time_s"]) for row in rows],
         "name": [labels.short_op(row["op"]) for row in rows],
-        "limiter": [labels.describe_limiter(row["limiter"]) for row in rows],
+        "limiter": [labels.describe_limiter(row["limiter"], words) for row in rows],
         "why": explanations,
         "time": [format_seconds(row["time_s"]) for row in rows],
         "flops_text": [_bare_flops(row["flops"]) for row in rows],
-        "roof_text": [_roof_flops(row) for row in rows],
+        "roof_text": [_roof_flops(row, words) for row in rows],
         "hbm_text": [format_bytes(row["hbm_bytes"]) for row in rows],
         "intensity_text": [labels.describe_intensity(row["intensity"], row["ridge"], row["bound"]) for row in rows],
         "ridge_text": [labels.describe_ridge(row["ridge"]) for row in rows],
@@ -107,16 +108,16 @@ def _bare_flops(flops: int | None) -> str:
     return format_flops(flops).replace("FLOP", "").strip()
 
 
-def _roof_flops(row: dict[str, Any]) -> str:
+def _roof_flops(row: dict[str, Any], words: Vocabulary) -> str:
     """Give the FLOPs that the intensity divides, where they are visibly fewer than the operator's FLOPs."""
     if row["ridge"] is None or _bare_flops(row["roof_flops"]) == _bare_flops(row["flops"]):
         return ""
-    return f"{_bare_flops(row['roof_flops'])} on {labels.LANE_NAMES[row['engine']]}"
+    return f"{_bare_flops(row['roof_flops'])} on {words.lanes[row['engine']]}"
 
 
 def _arithmetic(program: ProgramTables, row: dict[str, Any], busy_s: dict[str, float]) -> str:
     """Return a row's named lines for the detail panel. They are JSON text, so that like rows share them."""
-    named = {} if row["op"] == OTHERS_ROW else detail_rows(row, program.record.hardware, busy_s)
+    named = {} if row["op"] == OTHERS_ROW else detail_rows(row, program.record, busy_s)
     return json.dumps(list(named.items()), ensure_ascii=False)
 
 
@@ -148,6 +149,7 @@ def _tree(program: ProgramTables, listing: Listing) -> dict[str, Any]:
 def _roofline(program: ProgramTables, listing: Listing) -> dict[str, Any]:
     points = listed_roofline_points(program, listing)
     bandwidth_bytes_per_s = program.record.hardware.bandwidth_bytes_per_s
+    words = vocabulary_of(program.record)
     rest_s = max(program.work_s - points["total_s"].sum(), 0)
     return {
         "rest": f"{format_seconds(rest_s)} of the operators' {format_seconds(program.work_s)} has no place here: "
@@ -159,7 +161,7 @@ def _roofline(program: ProgramTables, listing: Listing) -> dict[str, Any]:
             {
                 "ridge": roof.ridge,
                 "flops_per_s": roof.flops_per_s,
-                "label": f"{labels.LANE_NAMES[roof.engine]}, {roof.engine_dtype}: {format_flops(roof.flops_per_s)}/s",
+                "label": f"{words.lanes[roof.engine]}, {roof.engine_dtype}: {format_flops(roof.flops_per_s)}/s",
                 "ridge_text": format_number(roof.ridge),
             }
             for roof in roofs(program, points).itertuples()

@@ -12,21 +12,23 @@ MAX_POINTS = 2_000
 """The stages share this many points for each of the two spaces."""
 MIN_POINTS_IN_A_STAGE = 200
 MAX_ALIVE_ROWS = 100
+_SPACES = {"hbm": "hbm", "buffer": "sbuf"}
+"""The page's source does not name SBUF, which only a NeuronCore has."""
 
 
 def memory_data(program: ProgramTables) -> dict[str, Any]:
     return {
         "memory": [_stage(program, stage) for stage in range(program.record.stages)],
         "fullest_stage": program.peak.stage,
-        "sbuf_bytes": program.record.hardware.sbuf_bytes,
+        "buffer_bytes": program.record.hardware.sbuf_bytes,
     }
 
 
 def _stage(program: ProgramTables, stage: int) -> dict[str, Any]:
-    peaks = {space: stage_peak(program.buffers, space, stage) for space in ("hbm", "sbuf")}
+    peaks = {name: stage_peak(program.buffers, space, stage) for name, space in _SPACES.items()}
     where = f", in stage {stage}" if program.record.stages > 1 else ""
     return {
-        **{space: _curve(program, space, peak) for space, peak in peaks.items()},
+        **{name: _curve(program, _SPACES[name], peak) for name, peak in peaks.items()},
         "title": f"Alive at the peak of {format_bytes(peaks['hbm'].size_bytes)}{where}",
         "alive": _alive_rows(program, peaks["hbm"]),
     }

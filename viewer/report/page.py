@@ -16,6 +16,7 @@ from neuronscope.profiler.analysis.program import ProgramTables
 from neuronscope.profiler.analysis.records import records_of
 from neuronscope.profiler.analysis.tables import Analysis, totals_of
 from neuronscope.traces import units
+from neuronscope.traces.vocabulary import vocabulary_of
 from neuronscope.viewer.report.chart_data import chart_data, drift_chart_data
 from neuronscope.viewer.wording import advice, breakdowns, debugging, generation, labels, precision, settings, summary
 from neuronscope.viewer.wording import diff as diff_wording
@@ -47,6 +48,7 @@ def _environment() -> jinja2.Environment:
     environment.filters |= _FILTERS
     environment.globals |= {
         "labels": labels,
+        "vocabulary_of": vocabulary_of,
         "advice_wording": advice,
         "breakdown_wording": breakdowns,
         "debug_wording": debugging,

@@ -15,6 +15,7 @@ from neuronscope.profiler.analysis.timeline import (
 )
 from neuronscope.traces.schema import STEP_PARTS
 from neuronscope.traces.units import format_seconds
+from neuronscope.traces.vocabulary import vocabulary_of
 from neuronscope.viewer.report.columns import encode_column
 from neuronscope.viewer.wording import labels
 
@@ -29,8 +30,8 @@ def timeline_data(program: ProgramTables, listing: Listing) -> dict[str, Any]:
     return {
         "lanes": _lanes(program, listing),
         "timeline_legend": _legend(program),
-        "utilization": _strips(busy.overall),
-        "stage_utilization": [_strips(lanes) for lanes in busy.by_stage],
+        "utilization": _strips(program, busy.overall),
+        "stage_utilization": [_strips(program, lanes) for lanes in busy.by_stage],
     }
 
 
@@ -39,10 +40,11 @@ def _lanes(program: ProgramTables, listing: Listing) -> list[dict[str, Any]]:
     lanes = []
     for stage, spans in step_parts_by_stage(program, MAX_STEP_SPANS).items():
         lanes.append(_lane(program, stage, "step", "Step", spans.assign(activity=spans["part"])))
+    names = vocabulary_of(program.record).lanes
     limit = MAX_INTERVALS if listing.lists_every_operator else MAX_INTERVALS_IF_CONDENSED
     for stage, lane, intervals in intervals_by_lane(program, limit):
         rows = listing.rows[intervals["row"]].tolist()
-        lanes.append(_lane(program, stage, lane, labels.LANE_NAMES[lane], intervals) | {"row": rows})
+        lanes.append(_lane(program, stage, lane, names[lane], intervals) | {"row": rows})
     return sorted(lanes, key=lambda lane: lane["stage"])
 
 
@@ -70,10 +72,11 @@ def _legend(program: ProgramTables) -> list[dict[str, str]]:
     return entries
 
 
-def _strips(lanes: list[LaneUtilization]) -> list[dict[str, Any]]:
+def _strips(program: ProgramTables, lanes: list[LaneUtilization]) -> list[dict[str, Any]]:
+    names = vocabulary_of(program.record).lanes
     return [
         {
-            "label": labels.LANE_NAMES[busy.lane],
+            "label": names[busy.lane],
             "start_ns": busy.shares.index.tolist(),
             "mean": busy.mean,
             "share": busy.shares.round(3).tolist(),

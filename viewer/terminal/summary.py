@@ -12,6 +12,7 @@ from neuronscope.profiler.analysis.records import records_of
 from neuronscope.profiler.analysis.tables import Analysis, totals_of
 from neuronscope.traces.schema import OVERHEAD_ROW, Precision
 from neuronscope.traces.units import format_bytes, format_flops, format_seconds, format_share
+from neuronscope.traces.vocabulary import vocabulary_of
 from neuronscope.viewer.terminal.blocks import (
     DIRECTION_STYLES,
     INDENT,
@@ -33,7 +34,7 @@ from neuronscope.viewer.wording import advice as advice_wording
 from neuronscope.viewer.wording import labels
 from neuronscope.viewer.wording import precision as precision_wording
 from neuronscope.viewer.wording import summary as summary_wording
-from neuronscope.viewer.wording.operators import describe_fusion
+from neuronscope.viewer.wording.operators import describe_fusion, explain_intensity
 from neuronscope.viewer.wording.settings import describe_hardware, describe_workload
 
 TOP_OPERATORS = 10
@@ -42,9 +43,6 @@ WIDE = 96
 """From this width on, the table of operators has room for the limiter and for whole words."""
 _OPERATOR_WIDTH = 22
 _REMARK_INDENT = 18
-_INTENSITY_LEGEND = (
-    "Intensity is one operator's FLOPs over its HBM traffic. Under its engine's ridge, it is memory-bound."
-)
 
 
 def print_summary(console: Console, analysis: Analysis) -> None:
@@ -104,6 +102,7 @@ def _precision_section(precision: Precision, program: ProgramTables) -> Group:
 
 def _operators_section(program: ProgramTables, width: int) -> Group:
     slowest = records_of(program.groups[program.groups["op"] != OVERHEAD_ROW].head(TOP_OPERATORS))
+    words = vocabulary_of(program.record)
     is_wide = width >= WIDE
     shows_limiter = is_wide and program.ops["limiter"].notna().all()
     rows = []
@@ -111,11 +110,13 @@ def _operators_section(program: ProgramTables, width: int) -> Group:
     for group in slowest:
         cells = _operator_cells(group, program, is_wide=is_wide)
         if shows_limiter:
-            cells["Limiter"] = Text(labels.describe_limiter(group["limiter"]), labels.limiter_colour(group["limiter"]))
+            cells["Limiter"] = Text(
+                labels.describe_limiter(group["limiter"], words), labels.limiter_colour(group["limiter"])
+            )
         rows.append(cells)
         remarks.append(_operator_remark(group))
     table = RemarkedTable(fitted_table(rows, width, shrink="Module"), remarks)
-    legend = f"{summary_wording.explain_shares(program)} {_INTENSITY_LEGEND}"
+    legend = f"{summary_wording.explain_shares(program)} {explain_intensity(words)}"
     return section("Top operators", table, Text(legend, "dim"))
 
 

@@ -7,10 +7,12 @@ from typing import NamedTuple
 from rich.text import Text
 
 from neuronscope.traces.live.reading import CoreUse, Instance, Process, Reading, core_uses
+from neuronscope.traces.schema import LANES
 from neuronscope.traces.units import UNKNOWN, format_bytes, format_number, format_share, plural
+from neuronscope.traces.vocabulary import GPU, NEURON, Vocabulary, shared_vocabulary, vocabulary_of_kind
 from neuronscope.viewer.terminal.blocks import plain, shorten
 from neuronscope.viewer.top.text import bar, level_mark
-from neuronscope.viewer.wording.labels import LANE_NAMES, MEMORY_COLOURS
+from neuronscope.viewer.wording.labels import MEMORY_COLOURS
 
 MANY_CORES = 5
 """An instance with at least this many cores gets a strip of all of them, and its identical cores share a line."""
@@ -54,6 +56,7 @@ class _Layout:
     """The columns whose widths depend on the screen. A width of 0 leaves the column out."""
 
     lanes: list[str]
+    words: Vocabulary
     bar_width: int
     history_width: int
     memory_bar_width: int
@@ -66,6 +69,10 @@ def instance_name(instance: Instance) -> str:
     return f"{name} (copy {instance.copy + 1})" if instance.copy else name
 
 
+def vocabulary_of_reading(reading: Reading) -> Vocabulary:
+    return shared_vocabulary(instance.core_kind for instance in reading.instances)
+
+
 def utilizations(reading: Reading) -> dict[CoreKey, float | None]:
     return {core.key: core.use.utilization for instance in reading.instances for core in _cores_of(instance, reading)}
 
@@ -75,9 +82,14 @@ def cores_panel(
 ) -> list[Text]:
     """Return the panel's lines. A core that belongs to a process outside `processes` gets no line."""
     claims = core_uses(processes)
-    layout = _layout(_lanes_to_show([use for _, use in claims.values()]), width, as_flops=as_flops)
-    lines = [_header(layout)]
+    lines = [] if reading.instances else [_header(_layout([], NEURON, width, as_flops=as_flops))]
+    layout = None
     for instance in reading.instances:
+        words = vocabulary_of_kind(instance.core_kind)
+        if layout is None or layout.words is not words:  # Each kind of core has its own columns.
+            lanes = _lanes_to_show([use for _, use in claims.values()], words)
+            layout = _layout(lanes, words, width, as_flops=as_flops)
+            lines.append(_header(layout))
         cores = _cores_of(instance, reading)
         listed = [core for core in cores if core.owner is None or instance.first_core + core.number in claims]
         lines.append(_instance_line(instance, cores))
@@ -125,16 +137,16 @@ def _are_identical_neighbours(first: _Core, second: _Core) -> bool:
     return second.number == first.number + 1 and second.owner is first.owner and has_same_figures
 
 
-def _lanes_to_show(uses: list[CoreUse]) -> list[str]:
+def _lanes_to_show(uses: list[CoreUse], words: Vocabulary) -> list[str]:
     """Return the usual lanes and any others in use, or none if no core reports its engines."""
     reported = [use.busy_shares for use in uses if use.busy_shares is not None]
     if not reported:
         return []
     wanted = set(_USUAL_LANES).union(*reported)
-    return [lane for lane in LANE_NAMES if lane in wanted]
+    return [lane for lane in LANES if lane in wanted and lane in words.lanes]
 
 
-def _layout(lanes: list[str], width: int, *, as_flops: bool) -> _Layout:
+def _layout(lanes: list[str], words: Vocabulary, width: int, *, as_flops: bool) -> _Layout:
     owner_width = 15 if width >= 100 else 0
     spare_width = width - _NAME_WIDTH - _FIGURE_WIDTH - _LANE_WIDTH * len(lanes) - _MEMORY_WIDTH - owner_width
     memory_bar_width = 8 if spare_width > 40 else 0
@@ -143,6 +155,7 @@ def _layout(lanes: list[str], width: int, *, as_flops: bool) -> _Layout:
     bar_width = max(shared_width * 2 // 5, 4)
     return _Layout(
         lanes=lanes,
+        words=words,
         bar_width=bar_width,
         history_width=max(shared_width - bar_width, 4),
         memory_bar_width=memory_bar_width,
@@ -153,11 +166,11 @@ def _layout(lanes: list[str], width: int, *, as_flops: bool) -> _Layout:
 
 def _header(layout: _Layout) -> Text:
     figure_title = "TFLOP/s" if layout.as_flops else "Utilization"
-    header = "Core".ljust(_NAME_WIDTH)
+    header = ("GPU" if layout.words is GPU else "Core").ljust(_NAME_WIDTH)
     header += figure_title.rjust(layout.bar_width + _FIGURE_WIDTH) + " "
     header += "History".rjust(layout.history_width)
     for lane in layout.lanes:
-        header += f" {LANE_NAMES[lane][:3]}"
+        header += f" {layout.words.lanes[lane][:3]}"
     header += "Memory".rjust(_MEMORY_WIDTH + layout.memory_bar_width)
     if layout.owner_width:
         header += " Process"
@@ -169,7 +182,10 @@ def _instance_line(instance: Instance, cores: list[_Core]) -> Text:
     mean = sum(known) / len(known) if cores and len(known) == len(cores) else None
     return Text.assemble(
         plain(instance_name(instance), "bold"),
-        (f"  {plural(instance.cores, 'core')}, {format_share(mean)} on average", "dim"),
+        (
+            f"  {plural(instance.cores, vocabulary_of_kind(instance.core_kind).core)}, {format_share(mean)} on average",
+            "dim",
+        ),
     )
 
 
@@ -186,7 +202,9 @@ def _strips(cores: list[_Core]) -> list[Text]:
 def _core_line(group: list[_Core], history: History, layout: _Layout) -> Text:
     """Return the line of one core, or of several identical ones."""
     core = group[0]
-    name = f"NC{core.number}" if len(group) == 1 else f"NC{core.number}-{group[-1].number}"
+    name = f"{layout.words.core_tag}{core.number}"
+    if len(group) > 1:
+        name += f"-{group[-1].number}"
     recent = list(history.get(core.key, ()))[-layout.history_width :]
     sparkline = "".join(level_mark(share) for share in recent)
     line = Text.assemble(

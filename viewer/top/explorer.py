@@ -10,6 +10,7 @@ from textual.widgets import ContentSwitcher, Static
 
 from neuronscope.profiler.analysis.records import records_of
 from neuronscope.profiler.analysis.tables import Analysis
+from neuronscope.traces.vocabulary import vocabulary_of
 from neuronscope.viewer.terminal.blocks import MAX_WIDTH, plain
 from neuronscope.viewer.terminal.summary import render_summary
 from neuronscope.viewer.top.base_app import TopApp
@@ -51,8 +52,8 @@ Keys
   n  the next program, where the trace has several
 
 Reading it
-  Intensity is an operator's FLOPs over its bytes of HBM traffic. Under its
-  engine's ridge it is memory-bound. The limiter is the hardware that in fact
+  Intensity is an operator's FLOPs over its bytes of memory traffic. Under
+  its ridge it is memory-bound. The limiter is the hardware that in fact
   set its time. ↳ marks an operator that is fused into another's kernel.
   Like operators in repeated layers share a row.
 
@@ -121,7 +122,12 @@ Emulated times are estimates, and each operator's is inferred. Esc closes this."
         fill_module_tree(self.outline, program)
         self._shares.update(plain(explain_shares(program), "dim"))
         self._groups = records_of(program.groups)
-        self.operators.show([operator_row(index, group) for index, group in enumerate(self._groups)])
+        self.operators.show(
+            [
+                operator_row(index, group, vocabulary_of(self._program.record))
+                for index, group in enumerate(self._groups)
+            ]
+        )
         self.show_tab()
 
     def show_tab(self) -> None:

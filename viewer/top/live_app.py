@@ -15,7 +15,7 @@ from neuronscope.traces.live.reading import Process, Reading
 from neuronscope.traces.units import format_bytes
 from neuronscope.viewer.terminal.blocks import plain
 from neuronscope.viewer.top.base_app import TopApp
-from neuronscope.viewer.top.cores_panel import CoreKey, cores_panel, utilizations
+from neuronscope.viewer.top.cores_panel import CoreKey, cores_panel, utilizations, vocabulary_of_reading
 from neuronscope.viewer.top.figures_panel import figures_panel
 from neuronscope.viewer.top.memory_tree import MemoryNode, TreePath, memory_tree
 from neuronscope.viewer.top.operators_panel import operator_rows
@@ -24,8 +24,6 @@ from neuronscope.viewer.top.text import fit_to_width, join_lines
 from neuronscope.viewer.top.widgets import descendants
 
 HISTORY_READINGS = 120
-_OPEN_LEVELS = 2
-"""The memory tree starts with its devices and cores open, and its models folded."""
 
 
 def _memory_label(node: MemoryNode, *, has_children: bool) -> Text:
@@ -56,11 +54,11 @@ The emulated clock
   slow data loader, or a tiny launch-bound model, shows as a mostly idle core.
 
 The columns
-  Ten, Vec, Sca, GpS, DMA and Lin are the shares of that clock for which each
-  engine, DMA and the links were busy. An operator's load is its share of the
-  clock. Under the ridge, in FLOP/byte, it is memory-bound. ↳ marks one that
-  is fused into another's kernel. Host CPU and memory are the real process's,
-  emulator included.
+  The three-letter columns are the shares of that clock for which each compute
+  unit, the transfers to memory and the links were busy. An operator's load is
+  its share of the clock. Under the ridge, in FLOP/byte, it is memory-bound. ↳
+  marks one that is fused into another's kernel. Host CPU and memory are the
+  real process's, emulator included.
 
 A stream from neuron-monitor is measured, on the real clock. Esc closes this."""
 
@@ -165,7 +163,7 @@ A stream from neuron-monitor is measured, on the real clock. Esc closes this."""
 
     def _show_title(self) -> None:
         if self._reading.origin == "emulated":
-            title = "neuron-top · emulated cores, on the emulated clock"
+            title = f"neuron-top · emulated {vocabulary_of_reading(self._reading).core}s, on the emulated clock"
         else:
             title = "neuron-top · measured by neuron-monitor"
         if self._is_paused:
@@ -199,7 +197,7 @@ A stream from neuron-monitor is measured, on the real clock. Esc closes this."""
             tree_nodes[node.path] = tree_nodes[node.path[:-1]].add(
                 _memory_label(node, has_children=has_children),
                 data=node.path,
-                expand=was_open.get(node.path, len(node.path) <= _OPEN_LEVELS),
+                expand=was_open.get(node.path, node.starts_open),
                 allow_expand=has_children,
             )
         tree.cursor_line = cursor_line

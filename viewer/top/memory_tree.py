@@ -5,6 +5,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from neuronscope.traces.live.reading import Instance, Process, Reading
+from neuronscope.traces.vocabulary import vocabulary_of_kind
 from neuronscope.viewer.top.cores_panel import instance_name
 
 TreePath = tuple[Hashable, ...]
@@ -15,6 +16,8 @@ class MemoryNode(NamedTuple):
     path: TreePath
     name: str
     size_bytes: int | None
+    starts_open: bool = False
+    """Devices and cores start open, and models folded."""
 
 
 class _Holder(NamedTuple):
@@ -31,10 +34,22 @@ def memory_tree(reading: Reading, processes: Sequence[Process]) -> Iterator[Memo
         for device, holders_by_core in sorted(_holders(instance, processes).items()):
             path = ((instance.name, instance.copy, device),)
             size_bytes = sum(holder.size_bytes for holders in holders_by_core.values() for holder in holders)
-            yield MemoryNode(path, f"{prefix}ND {device}", size_bytes)
+            if instance.core_kind != "neuron":  # The device is its only core.
+                yield MemoryNode(
+                    path,
+                    f"{prefix}{vocabulary_of_kind(instance.core_kind).core_tag} {device}",
+                    size_bytes,
+                    starts_open=True,
+                )
+                for holder in holders_by_core[device]:
+                    yield from _model_nodes(path, holder.process, instance.first_core + device)
+                continue
+            yield MemoryNode(path, f"{prefix}ND {device}", size_bytes, starts_open=True)
             for core, holders in sorted(holders_by_core.items()):
                 core_path = (*path, core)
-                yield MemoryNode(core_path, f"NC {core}", sum(holder.size_bytes for holder in holders))
+                yield MemoryNode(
+                    core_path, f"NC {core}", sum(holder.size_bytes for holder in holders), starts_open=True
+                )
                 for holder in holders:
                     yield from _model_nodes(core_path, holder.process, instance.first_core + core)
 

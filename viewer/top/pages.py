@@ -11,6 +11,7 @@ from neuronscope.profiler.analysis.modules import module_tree
 from neuronscope.profiler.analysis.program import ProgramTables
 from neuronscope.profiler.analysis.records import records_of
 from neuronscope.traces.units import NS_PER_S, format_bytes, format_seconds, format_share
+from neuronscope.traces.vocabulary import Vocabulary, vocabulary_of
 from neuronscope.viewer.terminal.blocks import fitted_table, plain
 from neuronscope.viewer.top.plots.memory import draw_memory
 from neuronscope.viewer.top.rows import Cell, Row, bound_cell, operator_cell, roofline_cells, work_cells
@@ -58,9 +59,9 @@ def _module_label(entry: dict[str, Any], share: float, depth: int, *, is_operato
     )
 
 
-def operator_row(index: int, group: dict[str, Any]) -> Row:
+def operator_row(index: int, group: dict[str, Any], words: Vocabulary) -> Row:
     """Return the table's row for a group of like operators. The row's key is `index`."""
-    limiter = labels.describe_limiter(group["limiter"])
+    limiter = labels.describe_limiter(group["limiter"], words)
     cells = {
         "Time": Cell(group["total_s"], format_seconds(group["total_s"])),
         "Operator": operator_cell(group),
@@ -78,8 +79,8 @@ def operator_detail(program: ProgramTables, group: dict[str, Any]) -> Group:
     ops = program.ops
     riders = ops.loc[(ops["kernel"] == group["kernel"]) & (ops["row"] != group["row"]), "op"]
     busy_s = (program.lane_busy_ns.loc[group["row"]] / NS_PER_S).to_dict()
-    facts = detail_rows(group, program.record.hardware, busy_s)
-    facts["Time"] = describe_own_time(group, busy_s)
+    facts = detail_rows(group, program.record, busy_s)
+    facts["Time"] = describe_own_time(group, vocabulary_of(program.record), busy_s)
     if group["count"] > 1:
         facts["Time"] += f"; the slowest of {group['count']}"
     runs = program.first_runs["runs"].get(group["kernel"], 1)
@@ -91,7 +92,7 @@ def operator_detail(program: ProgramTables, group: dict[str, Any]) -> Group:
     title = Text("  ").join(
         [plain(group["op"], "bold"), plain(group["module"]), plain(describe_fusion(group) or "", "dim")]
     )
-    lines = [title, plain(explain_bound(group, is_measured=program.origin == "measured"))]
+    lines = [title, plain(explain_bound(group, program.record))]
     for name, value in facts.items():
         if value:
             lines.append(Text.assemble((f"{name}: ", "dim"), plain(value)))

@@ -6,7 +6,7 @@ from rich.text import Text
 from neuronscope.traces.live.reading import Process, Reading
 from neuronscope.traces.units import UNKNOWN
 from neuronscope.viewer.terminal.blocks import fitted_table, plain
-from neuronscope.viewer.top.cores_panel import cores_panel, utilizations
+from neuronscope.viewer.top.cores_panel import cores_panel, utilizations, vocabulary_of_reading
 from neuronscope.viewer.top.figures_panel import LABEL_WIDTH, figures_panel
 from neuronscope.viewer.top.operators_panel import operator_rows
 
@@ -21,7 +21,7 @@ _MAX_OPERATORS = 12
 
 def plain_report(reading: Reading, width: int) -> Group:
     """Return one reading as a report for a pipe or a log."""
-    title = Text(f"neuron-top: {reading.origin} cores", "bold")
+    title = Text(f"neuron-top: {reading.origin} {vocabulary_of_reading(reading).core}s", "bold")
     if not reading.instances and not reading.problem:
         return Group(title, Text(NOTHING_RUNNING))
     processes = reading.processes

@@ -7,6 +7,7 @@ from neuronscope.profiler.analysis.causes import Part, bound_times, limiter_time
 from neuronscope.profiler.analysis.program import ProgramTables
 from neuronscope.traces.schema import OVERHEAD_ROW
 from neuronscope.traces.units import format_bytes, format_seconds, format_share
+from neuronscope.traces.vocabulary import Vocabulary, vocabulary_of
 from neuronscope.viewer.wording import labels
 
 _BOUND_NAMES = labels.BOUND_NAMES | {"overhead": "no bound"}
@@ -34,6 +35,7 @@ class Breakdown(NamedTuple):
 
 def breakdowns(program: ProgramTables) -> list[Breakdown]:
     """Return the bars that a program has the figures for."""
+    words = vocabulary_of(program.record)
     device = f"{format_seconds(program.summary.device_time_s)} on the device"
     whole = f"{format_seconds(program.whole_s)} in all"
     bounds = [
@@ -48,22 +50,26 @@ def breakdowns(program: ProgramTables) -> list[Breakdown]:
     ]
     bars = [Breakdown("Time by bound", f"each operator against its ridge; {device}", bounds)]
     if program.ops.loc[program.ops["op"] != OVERHEAD_ROW, "limiter"].notna().all():
-        limiters = _segments(limiter_times(program), labels.LIMITER_COLOURS)
+        limiters = _segments(limiter_times(program), labels.LIMITER_COLOURS, words)
         bars.append(Breakdown("Time by limiter", f"what each operator waited for most; {whole}", limiters))
-    step_parts = _segments(step_part_times(program), labels.LIMITER_COLOURS | labels.STEP_PART_COLOURS)
+    step_parts = _segments(step_part_times(program), labels.LIMITER_COLOURS | labels.STEP_PART_COLOURS, words)
     bars.append(Breakdown("Time by part of the step", whole, step_parts))
     return [bar for bar in bars if bar.segments]
 
 
-def _segments(parts: Sequence[Part], colours: Mapping[str, str]) -> list[Segment]:
-    return [Segment(labels.describe_limiter(part.name), colours[part.name], part.time_s, part.share) for part in parts]
+def _segments(parts: Sequence[Part], colours: Mapping[str, str], words: Vocabulary) -> list[Segment]:
+    return [
+        Segment(labels.describe_limiter(part.name, words), colours[part.name], part.time_s, part.share)
+        for part in parts
+    ]
 
 
 def activity_shares(program: ProgramTables) -> list[tuple[str, str]]:
     """List an emulated program's activities with their shares of the latency. The small ones are taken together."""
     if program.record.measured:
         return []
-    shares = {activity.value: program.activity_share(activity) for activity in program.activities}
+    words = vocabulary_of(program.record)
+    shares = {words.activity(activity.value): program.activity_share(activity) for activity in program.activities}
     listed = {name: share for name, share in shares.items() if share >= _LEAST_LISTED_SHARE}
     if len(shares) > len(listed) + 1:
         shares = listed | {"the rest": sum(share for name, share in shares.items() if name not in listed)}

@@ -1,6 +1,7 @@
 """The names and colours that every view shares. This module imports nothing heavy."""
 
 from neuronscope.traces.units import UNKNOWN, format_number, is_unknown
+from neuronscope.traces.vocabulary import NEURON, Vocabulary
 
 # A bound is the roofline's verdict. The first three colours come from Okabe and Ito's palette for colour-blind readers.
 # Time on the host and overhead have no place on the roofline, and go by their limiter's word and colour.
@@ -56,16 +57,7 @@ MEMORY_COLOURS = {
     "tiles": "#b4bac4",
 }
 MAX_NAMES = 8
-LANE_NAMES = {
-    "tensor": "Tensor",
-    "vector": "Vector",
-    "scalar": "Scalar",
-    "gpsimd": "GpSimd",
-    "kernels": "Kernels",
-    "dma": "DMA",
-    "link": "Link",
-    "host": "Host",
-}
+LANE_NAMES = NEURON.lanes
 
 
 def short_op(op: str) -> str:
@@ -85,8 +77,8 @@ def describe_module(module: str | None) -> str:
     return module or "(top level)"
 
 
-def describe_limiter(limiter: str | None) -> str:
-    return LANE_NAMES.get(limiter, limiter) if limiter else UNKNOWN
+def describe_limiter(limiter: str | None, words: Vocabulary) -> str:
+    return words.lanes.get(limiter, limiter) if limiter else UNKNOWN
 
 
 def limiter_colour(limiter: str | None) -> str:

@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from neuronscope.traces.schema import OVERHEAD_ROW, Hardware
+from neuronscope.traces.schema import OVERHEAD_ROW, ProgramRecord
 from neuronscope.traces.units import format_bandwidth, format_bytes, format_flops, format_number, format_seconds
-from neuronscope.viewer.wording.labels import LANE_NAMES, short_op
+from neuronscope.traces.vocabulary import Vocabulary, vocabulary_of
+from neuronscope.viewer.wording.labels import short_op
 
 Operator = Mapping[str, Any]
 """An operator is a row of the operator table, with None for each unknown value."""
@@ -16,8 +17,17 @@ def describe_fusion(op: Operator) -> str | None:
     return f"fused into {short_op(op['fused_into'])}" if op["fused_into"] else None
 
 
-def explain_bound(op: Operator, *, is_measured: bool) -> str:
+def explain_intensity(words: Vocabulary) -> str:
+    return (
+        f"Intensity is one operator's FLOPs over its {words.memory} traffic. Under its {words.any_engine} ridge, it is "
+        "memory-bound."
+    )
+
+
+def explain_bound(op: Operator, record: ProgramRecord) -> str:
     """Explain an operator's bound in its own numbers, and why its limiter differs if it does."""
+    words = vocabulary_of(record)
+    is_measured = record.measured is not None
     if op["op"] == OVERHEAD_ROW:
         if is_measured:
             return "Time in which no operator ran."
@@ -29,13 +39,13 @@ def explain_bound(op: Operator, *, is_measured: bool) -> str:
     if op["bound"] is None:
         return "It has no cost rule, so its arithmetic and its bound are unknown, and its time is too low."
     if op["bound"] == "communication":
-        return "It passes data between cores: communication-bound."
-    reason = _explain_roofline(op)
-    surprise = None if is_measured else _explain_limiter(op)
+        return f"It passes data between {words.core}s: communication-bound."
+    reason = _explain_roofline(op, words)
+    surprise = None if is_measured else _explain_limiter(op, words)
     return f"{reason} {surprise}" if surprise else reason
 
 
-def _explain_roofline(op: Operator) -> str:
+def _explain_roofline(op: Operator, words: Vocabulary) -> str:
     if op["ridge"] is None and op["flops"]:
         return "Its arithmetic is folded into another instruction of its kernel, so only its bytes count: memory-bound."
     if op["ridge"] is None:
@@ -44,49 +54,52 @@ def _explain_roofline(op: Operator) -> str:
         return "All its data stays on chip, so it moves no bytes: compute-bound."
     side = "under" if op["bound"] == "memory" else "over"
     return (
-        f"{format_number(op['intensity'])} FLOP/byte is {side} the {LANE_NAMES[op['engine']]} engine's ridge of "
+        f"{format_number(op['intensity'])} FLOP/byte is {side} {words.possessive(op['engine'])} ridge of "
         f"{format_number(op['ridge'])}: {op['bound']}-bound."
     )
 
 
-def _explain_limiter(op: Operator) -> str | None:
+def _explain_limiter(op: Operator, words: Vocabulary) -> str | None:
     """Explain an emulated time that is not what the operator's bound would suggest."""
+    memory = words.parts["dma"]
     if not op["time_s"]:
-        return "It adds no time, because it is free in its kernel or hides behind DMA."
+        return f"It adds no time, because it is free in its kernel or hides behind {memory}."
     if op["limiter"] == "dma":
         if op["bound"] == "memory":
             return None
         if op["fused_into"] or not op["hbm_bytes"]:
-            return "Yet DMA set its time, because its kernel as a whole waits for memory."
-        return "Yet DMA set its time, through its kernel's other traffic, small transfers or a queue of weights."
+            return f"Yet {memory} set its time, because its kernel as a whole waits for its data."
+        return f"Yet {memory} set its time, through {words.slow_traffic}."
     if op["bound"] == "compute" and op["limiter"] == op["engine"]:
         return None
-    return f"Yet the {LANE_NAMES[op['limiter']]} engine set its time, because {_why_engine_limits(op)}."
+    return f"Yet {words.parts[op['limiter']]} set its time, because {_why_engine_limits(op, words)}."
 
 
-def _why_engine_limits(op: Operator) -> str:
+def _why_engine_limits(op: Operator, words: Vocabulary) -> str:
     if op["engine"] is None:
-        return "it copies data on chip"
+        return words.busy_without_flops
     if op["limiter"] != op["engine"]:
         return "its copies and element-wise steps there take longer than the FLOPs that the roofline counts"
     if op["padded_flops"] and op["padded_flops"] >= 1.25 * op["tensor_flops"]:
-        return f"padding to whole tiles makes {format_number(op['padded_flops'] / op['tensor_flops'])} times the work"
+        return f"{words.padding} makes {format_number(op['padded_flops'] / op['tensor_flops'])} times the work"
     if op["weight_bytes"] and op["engine"] == "tensor":
-        return "its weights arrive early or during its arithmetic, which also pays for transposes and stalls"
+        return words.hidden_weights
     return "its transfers hide behind its kernel's instructions, which run below the peak"
 
 
-def describe_own_time(op: Operator, busy_s: Mapping[str, float]) -> str:
+def describe_own_time(op: Operator, words: Vocabulary, busy_s: Mapping[str, float]) -> str:
     """Give an operator's time, and say why if a lane is busy with it for longer."""
     time = format_seconds(op["time_s"])
-    longer = [LANE_NAMES[lane] for lane, lane_s in busy_s.items() if lane_s > 1.01 * op["time_s"]]
+    longer = [words.lanes[lane] for lane, lane_s in busy_s.items() if lane_s > 1.01 * op["time_s"]]
     if longer:
         return f"{time} (its other work on {' and '.join(longer)} hides behind other operators)"
     return time
 
 
-def detail_rows(op: Operator, hardware: Hardware, busy_s: Mapping[str, float]) -> dict[str, str]:
+def detail_rows(op: Operator, record: ProgramRecord, busy_s: Mapping[str, float]) -> dict[str, str]:
     """Write out the arithmetic behind one operator's bound, by name. `busy_s` is its busy time on each lane."""
+    hardware = record.hardware
+    words = vocabulary_of(record)
     rows = {}
     if op["intensity"] is not None and op["ridge"] is not None:
         division = f"{format_flops(op['roof_flops'])} ÷ {format_bytes(op['roof_bytes'])}"
@@ -94,11 +107,11 @@ def detail_rows(op: Operator, hardware: Hardware, busy_s: Mapping[str, float]) -
     if op["ridge"] is not None:
         peak = format_flops(hardware.peak_flops_per_s[op["engine"]][op["engine_dtype"]])
         division = f"{peak}/s ÷ {format_bandwidth(hardware.bandwidth_bytes_per_s)}"
-        engine = f"{LANE_NAMES[op['engine']]}, {op['engine_dtype']}"
+        engine = f"{words.lanes[op['engine']]}, {op['engine_dtype']}"
         rows["Ridge"] = f"{division} = {format_number(op['ridge'])} FLOP/byte ({engine})"
     if op["min_bytes"] and op["hbm_bytes"] is not None:
         rows["Traffic"] = f"{format_bytes(op['hbm_bytes'])}; unfused, it would move {format_bytes(op['min_bytes'])}"
-    busy = [f"{LANE_NAMES[lane]} {format_seconds(time_s)}" for lane, time_s in busy_s.items() if time_s]
+    busy = [f"{words.lanes[lane]} {format_seconds(time_s)}" for lane, time_s in busy_s.items() if time_s]
     if busy:
         rows["Busy"] = " · ".join(busy)
     return rows

@@ -8,17 +8,20 @@ from neuronscope.profiler.analysis.program import ProgramTables
 from neuronscope.traces.schema import ProgramRecord
 from neuronscope.traces.settings.options import Options
 from neuronscope.traces.settings.workload import Workload
-from neuronscope.traces.units import format_count, plural
+from neuronscope.traces.units import format_bandwidth, format_bytes, format_count, format_flops, plural
+from neuronscope.traces.vocabulary import vocabulary_of
 
 # The report shows the hardware in a list of its own.
 _HARDWARE_OPTIONS = ("instance", "device_text")
+_NEURON_CONSTANTS = ("engine_overlap", "weight_overlap", "tile_stall_cycles", "collective_dma_share")
+_GPU_CONSTANTS = ("matmul_efficiency", "attention_efficiency", "memory_overlap")
 
 
 def describe_cores(record: ProgramRecord, stage: int) -> str:
     """Name the cores that run a stage, such as "NeuronCores 2-3"."""
     if record.measured:
         return record.hardware.instance
-    noun = "Core" if record.hardware.sbuf_bytes is None else "NeuronCore"
+    noun = vocabulary_of(record).core_title
     first = stage * record.ranks
     if record.ranks == 1:
         return f"{noun} {first}"
@@ -27,10 +30,10 @@ def describe_cores(record: ProgramRecord, stage: int) -> str:
 
 def describe_hardware(record: ProgramRecord) -> str:
     hardware = record.hardware
-    if hardware.cores is None or hardware.sbuf_bytes is None:
+    if hardware.cores is None or hardware.core_kind == "roofline":
         return hardware.instance
     used = record.ranks * record.stages * record.replicas
-    noun = "logical core" if hardware.lnc > 1 else "core"
+    noun = "logical core" if hardware.lnc > 1 else vocabulary_of(record).core
     return f"{hardware.instance} ({hardware.chip}, {used} of {plural(hardware.cores, noun)})"
 
 
@@ -95,6 +98,44 @@ def setting_rows(record: ProgramRecord) -> dict[str, str]:
         for name, value in settings.items()
         if value is not None and name not in _HARDWARE_OPTIONS
     }
+
+
+def hardware_rows(program: ProgramTables) -> dict[str, str]:
+    """Return the figures of the hardware that a program's times rest on, by name."""
+    hardware = program.record.hardware
+    core = vocabulary_of(program.record).core
+    rows = {"instance": hardware.instance}
+    if hardware.cores:
+        rows[f"{core}s"] = f"{hardware.cores} × {hardware.core}{', in pairs' if hardware.lnc > 1 else ''}"
+    if hardware.link and hardware.cores and hardware.cores > 1:
+        rows["links"] = hardware.link
+    for dtype, peak in hardware.peak_flops_per_s.get("tensor", {}).items():
+        if dtype in program.matmul_dtypes:
+            rows[f"{dtype} peak"] = f"{format_flops(peak)}/s a {core}"
+    rows["bandwidth"] = f"{format_bandwidth(hardware.bandwidth_bytes_per_s)} a {core}"
+    rows["memory"] = f"{format_bytes(hardware.memory_bytes)} a {core}"
+    if hardware.sbuf_bytes:
+        rows["SBUF"] = f"{format_bytes(hardware.sbuf_bytes)} a {core}"
+    return rows
+
+
+def constant_rows(record: ProgramRecord) -> dict[str, str]:
+    """Return the timing constants, by name. Those of another kind of core are left out."""
+    hardware = record.hardware
+    constants = {name: value for name, value in hardware.constants.items() if value is not None}
+    if hardware.core_kind == "neuron":
+        return {name: f"{value:g}" for name, value in constants.items() if name not in _GPU_CONSTANTS}
+    return {
+        name.replace("dma_", "memory_"): f"{value:g}"
+        for name, value in constants.items()
+        if name not in _NEURON_CONSTANTS
+    }
+
+
+def describe_space(space: str, record: ProgramRecord) -> str:
+    """Name the device's memory ("hbm") or a NeuronCore's buffer ("sbuf"), at the start of a title."""
+    name = vocabulary_of(record).memory if space == "hbm" else "SBUF"
+    return name[0].upper() + name[1:]
 
 
 def _describe_setting(value: Any) -> str:

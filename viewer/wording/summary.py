@@ -21,15 +21,12 @@ from neuronscope.traces.units import (
     format_share,
     format_usd,
 )
+from neuronscope.traces.vocabulary import vocabulary_of
 from neuronscope.viewer.wording.figures import Figure
-from neuronscope.viewer.wording.labels import BOUND_NAMES, LANE_NAMES
+from neuronscope.viewer.wording.labels import BOUND_NAMES
 from neuronscope.viewer.wording.prices import describe_price
 
 _MEASURED_BOUNDS = BOUND_NAMES | {"overhead": "idle or overhead"}
-_MEASURED_LIMITERS = {lane: f"waiting for {name}" for lane, name in LANE_NAMES.items()} | {
-    "dma": "DMA alone",
-    "overhead": "idle or overhead",
-}
 
 
 def verdict(program: ProgramTables) -> str:
@@ -42,7 +39,8 @@ def verdict(program: ProgramTables) -> str:
     fit = "Does not fit" if program.exceeds_memory else "Fits"
     latency = f"{format_seconds(program.whole_s)} {_describe_call(workload)}"
     activity = program.largest_activity
-    return f"{fit}. {latency}; {format_share(program.activity_share(activity))} of it is {activity.value}."
+    name = vocabulary_of(program.record).activity(activity.value)
+    return f"{fit}. {latency}; {format_share(program.activity_share(activity))} of it is {name}."
 
 
 def describe_bounds(program: ProgramTables) -> str | None:
@@ -92,18 +90,24 @@ def _describe_call(workload: Workload) -> str:
 
 def _measured_verdict(program: ProgramTables) -> str:
     knows_host = program.record.knows_host
+    lanes = vocabulary_of(program.record).lanes
     whole = f"{format_seconds(program.whole_s)} {'recorded' if knows_host else 'on the device'}"
     if program.has_operators and program.record.device_ns:
         if knows_host and program.record.host_ns:
             return f"{whole}; {format_seconds(program.summary.device_time_s)} of it is on the device."
-        names = _MEASURED_BOUNDS if knows_host else _MEASURED_LIMITERS
+        names = _MEASURED_BOUNDS if knows_host else _measured_limiters(lanes)
         parts = bound_times(program) if knows_host else limiter_times(program)
         main = max(parts, key=lambda part: part.time_s)
         return f"{whole}; {format_share(main.share)} of it is {names.get(main.name, main.name)}."
     busiest = busiest_lane(program)
     if busiest is None:
         return f"{whole}."
-    return f"{whole}; {LANE_NAMES[busiest.lane]} is busy for {format_share(busiest.share)} of it."
+    return f"{whole}; {lanes[busiest.lane]} is busy for {format_share(busiest.share)} of it."
+
+
+def _measured_limiters(lanes: dict[str, str]) -> dict[str, str]:
+    waits = {lane: f"waiting for {name}" for lane, name in lanes.items()}
+    return waits | {"dma": f"{lanes['dma']} alone", "overhead": "idle or overhead"}
 
 
 def describe_unclassified(program: ProgramTables) -> str | None:
@@ -115,7 +119,8 @@ def describe_unclassified(program: ProgramTables) -> str | None:
 
 
 def describe_busy(program: ProgramTables) -> str:
-    lanes = [f"{LANE_NAMES[lane]} {format_share(share)}" for lane, share in program.busy_shares.items()]
+    names = vocabulary_of(program.record).lanes
+    lanes = [f"{names[lane]} {format_share(share)}" for lane, share in program.busy_shares.items()]
     return " · ".join(lanes) if lanes else UNKNOWN
 
 
@@ -202,7 +207,8 @@ def mbu_figure(program: ProgramTables) -> Figure:
 def _describe_reach(program: ProgramTables, rate: str) -> str:
     """Give the rate that a utilization is taken of, with the number of cores that share one replica's work."""
     cores = program.record.ranks * program.record.stages
-    return f"a core can reach {rate}" if cores == 1 else f"{cores} cores can reach {rate} each"
+    core = vocabulary_of(program.record).core
+    return f"a {core} can reach {rate}" if cores == 1 else f"{cores} {core}s can reach {rate} each"
 
 
 def _memory_figure(program: ProgramTables) -> Figure:

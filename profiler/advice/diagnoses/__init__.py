@@ -9,6 +9,8 @@ DIAGNOSES: tuple[Callable[[Subject], Iterator[Diagnosis]], ...] = (
     target.missed_target,
     host.host_fallback,
     precision.fp32_matmuls,
+    precision.tf32_matmuls,
+    precision.missing_bf16,
     memory.weight_streaming,
     memory.cache_streaming,
     precision.bf16_matmuls,

@@ -8,7 +8,7 @@ import pandas as pd
 from neuronscope.profiler.advice.subject import NOTABLE_SHARE, Diagnosis, Subject, layer_name
 from neuronscope.profiler.analysis.activities import Activity
 from neuronscope.traces.schema import HOST_ACTIVITIES
-from neuronscope.traces.units import NS_PER_S, format_seconds, plural
+from neuronscope.traces.units import NS_PER_S, NS_PER_US, format_seconds, plural
 
 _MAX_BATCH_DOUBLINGS = 8
 
@@ -22,9 +22,13 @@ def launch_overhead(subject: Subject) -> Iterator[Diagnosis]:
     work_share = max(1 - share, 2**-_MAX_BATCH_DOUBLINGS)
     doublings = min(ceil(4 * share / work_share).bit_length(), _MAX_BATCH_DOUBLINGS)
     batch = subject.fitting_batch(subject.batch * 2**doublings)
+    evidence = f"{subject.describe_cost(Activity.LAUNCH)} That time is the same however small the input."
+    if subject.is_on_gpu:
+        gap = format_seconds(subject.device.constants.kernel_gap_us * NS_PER_US / NS_PER_S)
+        evidence += f" Each kernel costs {gap}, even in a CUDA graph."
     yield Diagnosis(
         "Use a larger batch, to share the launch overhead",
-        f"{subject.describe_cost(Activity.LAUNCH)} That time is the same however small the input.",
+        evidence,
         activity=Activity.LAUNCH,
         change={"batch": batch} if batch > subject.batch else None,
     )

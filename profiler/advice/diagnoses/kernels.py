@@ -31,7 +31,7 @@ def materialized_attention(subject: Subject) -> Iterator[Diagnosis]:
 
 
 def tile_padding(subject: Subject) -> Iterator[Diagnosis]:
-    """Point out matmuls and convolutions whose sizes leave much of the Tensor engine's tiles empty."""
+    """Point out matmuls and convolutions whose sizes leave tiles empty, or a GPU's multiprocessors idle."""
     tables = subject.tables
     rows = tables.ops.query("limiter == 'tensor' and padded_flops > 0")
     padding_shares = 1 - rows["tensor_flops"] / rows["padded_flops"]
@@ -41,13 +41,30 @@ def tile_padding(subject: Subject) -> Iterator[Diagnosis]:
         return
     worst_index = wasted_s.groupby(rows["group"]).transform("sum").idxmax()
     worst = tables.groups.set_index("group").loc[rows.loc[worst_index, "group"]]
+    cost = f"{subject.describe_cost(Activity.MATMUL)} {part_of_that(wasted_share / subject.share(Activity.MATMUL))}"
+    filled = f"{layer_name(worst)} ({worst['shapes']}) fills {format_share(1 - padding_shares[worst_index])}"
+    if subject.is_on_gpu:
+        yield _idle_multiprocessors(subject, cost, filled)
+        return
     sizes = "channels" if "convolution" in worst["op"] else "lengths"
     yield Diagnosis(
         "Choose sizes that fill the 128 × 128 tiles",
-        f"{subject.describe_cost(Activity.MATMUL)} {part_of_that(wasted_share / subject.share(Activity.MATMUL))} is "
-        f"tile padding. {layer_name(worst)} ({worst['shapes']}) fills {format_share(1 - padding_shares[worst_index])} "
-        f"of its tiles; {sizes} that are multiples of 128 fill them all.",
+        f"{cost} is tile padding. {filled} of its tiles; {sizes} that are multiples of 128 fill them all.",
         activity=Activity.MATMUL,
+    )
+
+
+def _idle_multiprocessors(subject: Subject, cost: str, filled: str) -> Diagnosis:
+    batch = subject.fitting_batch(4 * subject.batch)
+    return Diagnosis(
+        "Give each layer enough work to fill the GPU",
+        f"{cost} is lost to idle multiprocessors and part-filled tiles. The GPU takes tiles in waves of "
+        f"{subject.device.multiprocessors}, and {filled} of its waves. "
+        "Larger inputs fill more of them, unless a layer is very narrow.",
+        activity=Activity.MATMUL,
+        change={"batch": batch} if batch > subject.batch else None,
+        reported_without_gain=True,
+        must_raise_throughput=True,
     )
 
 
@@ -61,7 +78,7 @@ def disabled_optimizations(subject: Subject) -> Iterator[Diagnosis]:
         )
     if not subject.options.overlap:
         yield Diagnosis(
-            "Overlap DMA with compute",
-            "With --no-overlap, the engines wait for every transfer.",
+            f"Overlap {subject.words.parts['dma']} with compute",
+            f"With --no-overlap, {subject.words.all_engines} wait for every transfer.",
             change={"overlap": True},
         )

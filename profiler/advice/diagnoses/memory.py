@@ -17,10 +17,11 @@ _NOTABLE_MBU = 0.3
 def weight_streaming(subject: Subject) -> Iterator[Diagnosis]:
     """Suggest smaller weights or a larger batch, where reading the weights sets the pace."""
     ops = subject.tables.ops
+    core = subject.words.core
     streamed = format_bytes(ops["weight_bytes"].sum() / subject.options.pp)
     under_ridge = ops.query("model_flops > 0 and weight_bytes > 0 and bound == 'memory'")
     if subject.share(Activity.WEIGHTS) >= NOTABLE_SHARE:
-        evidence = f"{subject.describe_cost(Activity.WEIGHTS)} Each core reads {streamed} of them in a call."
+        evidence = f"{subject.describe_cost(Activity.WEIGHTS)} Each {core} reads {streamed} of them in a call."
         if subject.options.quantize == "none" and not subject.shipped_formats and not subject.is_training:
             yield Diagnosis(
                 "Quantize the weights, to stream fewer bytes",
@@ -33,7 +34,7 @@ def weight_streaming(subject: Subject) -> Iterator[Diagnosis]:
     elif subject.share(Activity.MATMUL, under_ridge) >= NOTABLE_SHARE:
         evidence = (
             f"{subject.describe_cost(Activity.MATMUL)} {subject.describe_part(Activity.MATMUL, under_ridge)} is in "
-            f"layers under their ridge, and each core streams {streamed} of weights in a call."
+            f"layers under their ridge, and each {core} streams {streamed} of weights in a call."
         )
         yield _larger_batch(subject, Activity.MATMUL, evidence)
 
@@ -85,7 +86,7 @@ def cache_streaming(subject: Subject) -> Iterator[Diagnosis]:
     if subject.workload.phase == "decode" and share >= NOTABLE_SHARE and not has_chosen_format:
         yield Diagnosis(
             "Store the cache in FP8, to stream fewer bytes",
-            f"{subject.describe_cost(Activity.CACHE)} Each core holds "
+            f"{subject.describe_cost(Activity.CACHE)} Each {subject.words.core} holds "
             f"{format_bytes(subject.tables.peak.bytes_by_kind.get('cache'))} of it.",
             activity=Activity.CACHE,
             change={"kv_dtype": "fp8"},

@@ -14,14 +14,15 @@ def idle_cores(subject: Subject) -> Iterator[Diagnosis]:
     """Suggest more replicas or wider tensor parallelism, where the instance has cores to spare."""
     options = subject.options
     hardware = subject.tables.record.hardware
+    cores = f"{subject.words.core}s"
     available_cores = hardware.cores or options.cores
     evidence = (
-        f"This uses {options.cores} of the {hardware.cores} cores of {hardware.instance}, and pays for the idle ones "
-        "too."
+        f"This uses {options.cores} of the {hardware.cores} {cores} of {hardware.instance}, and pays for the idle "
+        "ones too."
     )
     possible_replicas = available_cores // (options.tp * options.pp)
     if possible_replicas > options.dp:
-        yield Diagnosis("Run replicas on the idle cores", evidence, change={"dp": possible_replicas})
+        yield Diagnosis(f"Run replicas on the idle {cores}", evidence, change={"dp": possible_replicas})
     layers = subject.tables.ops.query("model_flops > 0 and weight_bytes > 0")
     layer_share = subject.tables.share_of_rows(float(layers["time_s"].sum()))
     collective_share = subject.share(Activity.COLLECTIVES)
@@ -29,7 +30,7 @@ def idle_cores(subject: Subject) -> Iterator[Diagnosis]:
     wider = [tp for tp in subject.device.recommended_tp() if options.tp < tp <= most_tp]
     if wider and layer_share > 0.5 and collective_share < NOTABLE_SHARE:
         at_least_double = next((tp for tp in wider if tp >= 2 * options.tp), wider[-1])
-        yield Diagnosis("Split each layer over the idle cores", evidence, change={"tp": at_least_double})
+        yield Diagnosis(f"Split each layer over the idle {cores}", evidence, change={"tp": at_least_double})
 
 
 def _widest_tp(subject: Subject, most: int) -> int:
@@ -43,12 +44,13 @@ def collectives(subject: Subject) -> Iterator[Diagnosis]:
     rows = subject.tables.ops.query("limiter == 'link' and op in ('neuronscope.all_reduce', 'neuronscope.all_gather')")
     if subject.share(Activity.COLLECTIVES, rows) < NOTABLE_SHARE:
         return
+    cores = f"{subject.words.core}s"
     smaller_tp = _widest_tp(subject, options.tp - 1)
     yield Diagnosis(
-        "Split each layer over fewer cores, to spend less on collectives",
+        f"Split each layer over fewer {cores}, to spend less on collectives",
         f"{subject.describe_cost(Activity.COLLECTIVES)} {subject.describe_part(Activity.COLLECTIVES, rows)} is "
-        f"{plural(len(rows), 'collective')} among {options.tp} cores, of {format_seconds(rows['time_s'].mean())} on "
-        "average.",
+        f"{plural(len(rows), 'collective')} among {options.tp} {cores}, of {format_seconds(rows['time_s'].mean())} "
+        "on average.",
         activity=Activity.COLLECTIVES,
         change={"tp": smaller_tp, "dp": options.tp * options.dp // smaller_tp},
         reported_without_gain=True,
@@ -108,7 +110,7 @@ def pipeline_bubbles(subject: Subject) -> Iterator[Diagnosis]:
     if not _is_unbalanced(subject):
         yield _without_pipeline(
             subject,
-            "Split each layer over the cores, so that no stage waits",
+            f"Split each layer over the {subject.words.core}s, so that no stage waits",
             "A stage idles until the one before it has a result, while ranks that share a layer work at once.",
         )
 

@@ -222,7 +222,7 @@ def test_the_rows_are_the_models_own_and_say_where_their_arithmetic_went():
     assert op_names(run) == ["aten.mul", "aten.sigmoid", "aten.mul"]
     assert (sigmoid["engine"], sigmoid["engine_flops"]) == ("scalar", 128 * 64)
     assert (scale["flops"], scale["engine_flops"], scale["hbm_bytes"]) == (128 * 64, 0, 128 * 64 * 4)
-    assert "folded into another instruction" in explain_bound(product, is_measured=False)
+    assert "folded into another instruction" in explain_bound(product, run.record)
 
 
 def test_a_device_that_lacks_the_built_in_still_trains_its_spelling(tmp_path):

@@ -12,7 +12,7 @@ const memory = {
 
   draw() {
     const stage = state.program.memory[chosenStage(this.menu) ?? state.program.fullest_stage];
-    for (const space of ["hbm", "sbuf"]) this.drawCurve(space, stage[space]);
+    for (const space of ["hbm", "buffer"]) this.drawCurve(space, stage[space]);
     $("#alive").hidden = !stage.alive.length;
     $("#alive h3").textContent = stage.title;
     const classes = ["number", "number muted", "", "path", "path muted"];
@@ -23,13 +23,13 @@ const memory = {
 
   drawCurve(space, { time_ns, kinds, peak_ns, peak_bytes, peak_text, legend }) {
     const { ns, settings } = timeAxis();
-    const { device_ns, sbuf_bytes } = state.program;
+    const { device_ns, buffer_bytes } = state.program;
     const chart = $(`#${space}-chart`);
     chart.parentElement.hidden = !time_ns.length;
     if (!time_ns.length) return;
     showLegend($(`#${space}-legend`), legend);
     $(`#${space}-peak`).textContent = `${peak_text} at the peak`;
-    const highest = space === "sbuf" ? sbuf_bytes : peak_bytes;
+    const highest = space === "buffer" ? buffer_bytes : peak_bytes;
     const power = Math.max(0, Math.min(3, Math.floor(Math.log2(highest) / 10)));
     const size = 1024 ** power;
     const traces = Object.entries(kinds).map(([kind, sizes]) => {
@@ -43,8 +43,8 @@ const memory = {
         hovertemplate: "%{text}",
       };
     });
-    const mark = space === "sbuf"
-      ? { x: 1, xref: "paper", xanchor: "right", text: `capacity, ${formatBytes(sbuf_bytes)}` }
+    const mark = space === "buffer"
+      ? { x: 1, xref: "paper", xanchor: "right", text: `capacity, ${formatBytes(buffer_bytes)}` }
       : { x: peak_ns / ns, xanchor: peak_ns < device_ns / 2 ? "left" : "right", text: "peak" };
     plot(chart, traces, {
       height: 230,

@@ -29,7 +29,7 @@ const table = {
     ["Shapes", "wide", (row) => row.shapes, (row) => [small(briefShapes(row))]],
     ["Type", "", (row) => row.dtype, (row) => [row.dtype ?? ""]],
     ["FLOPs", "number", (row) => row.flops, (row) => [row.flops_text, small(row.roof_text)]],
-    ["HBM bytes", "number", (row) => row.hbm_bytes, (row) => [row.hbm_text]],
+    ["Traffic", "number", (row) => row.hbm_bytes, (row) => [row.hbm_text]],
     ["Intensity", "number", (row) => row.intensity, (row) => [row.intensity_text, small(row.ridge_text === "-" ? "" : `ridge ${row.ridge_text}`)]],
     ["Bound and limiter", "", (row) => row.bound, boundCell],
   ],

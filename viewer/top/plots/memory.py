@@ -9,6 +9,7 @@ from neuronscope.profiler.analysis.program import ProgramTables
 from neuronscope.traces.units import format_bytes
 from neuronscope.viewer.top.plots.canvas import MARGIN, Canvas, time_axis
 from neuronscope.viewer.wording.labels import MEMORY_COLOURS
+from neuronscope.viewer.wording.settings import describe_space
 
 _TEXTURES = "█▓▒░▚▞"
 
@@ -31,7 +32,9 @@ def draw_memory(program: ProgramTables, space: str, width: int, height: int) -> 
 
     canvas = Canvas(width - MARGIN, height - 2)
     _fill(canvas, stacked_bytes, record.device_ns, top_bytes)
-    title = Text(f"{space.upper()}: {format_bytes(peak_bytes)} of {format_bytes(capacity_bytes)}", "bold")
+    title = Text(
+        f"{describe_space(space, record)}: {format_bytes(peak_bytes)} of {format_bytes(capacity_bytes)}", "bold"
+    )
     return [
         title + _key(kinds),
         *canvas.lines({0: "0", canvas.height - 1: format_bytes(top_bytes)}),

@@ -10,9 +10,10 @@ from neuronscope.profiler.analysis.program import ProgramTables
 from neuronscope.profiler.analysis.records import records_of
 from neuronscope.profiler.analysis.roofline import roofline_points, roofs
 from neuronscope.traces.units import format_bandwidth, format_flops, format_number, format_seconds
+from neuronscope.traces.vocabulary import Vocabulary, vocabulary_of
 from neuronscope.viewer.terminal.blocks import plain, shorten
 from neuronscope.viewer.top.plots.canvas import MARGIN, Canvas, horizontal_axis
-from neuronscope.viewer.wording.labels import BOUND_COLOURS, LANE_NAMES, counted_op
+from neuronscope.viewer.wording.labels import BOUND_COLOURS, counted_op
 
 _Point = dict[str, Any]
 """A point is a row of `roofline_points`, which lists the slowest first."""
@@ -58,7 +59,7 @@ def draw_roofline(program: ProgramTables, width: int, height: int) -> list[Text]
     canvas = Canvas(width - MARGIN, height - 2 - len(numbered))
     axes = _fit_axes(canvas, points, roof_rows, bandwidth_bytes_per_s)
     _draw_roofs(canvas, axes, roof_rows, bandwidth_bytes_per_s)
-    _label_roofs(canvas, axes, roof_rows)
+    _label_roofs(canvas, axes, roof_rows, vocabulary_of(program.record))
     _draw_points(canvas, axes, points, len(numbered))
     return [
         *canvas.lines(_rate_labels(axes)),
@@ -95,11 +96,11 @@ def _draw_roofs(canvas: Canvas, axes: _Axes, roof_rows: list[_Roof], bandwidth_b
         canvas.put(axes.column(roof["ridge"]), axes.row(roof["flops_per_s"]), "◆" + "─" * canvas.width, "dim")
 
 
-def _label_roofs(canvas: Canvas, axes: _Axes, roof_rows: list[_Roof]) -> None:
+def _label_roofs(canvas: Canvas, axes: _Axes, roof_rows: list[_Roof], words: Vocabulary) -> None:
     """Put each label above its roof, or under it where the roof above leaves no room."""
     previous_row = None
     for roof in roof_rows:
-        label = f" {LANE_NAMES[roof['engine']]} {roof['engine_dtype'][:9]}, ridge {format_number(roof['ridge'])}"
+        label = f" {words.lanes[roof['engine']]} {roof['engine_dtype'][:9]}, ridge {format_number(roof['ridge'])}"
         row = axes.row(roof["flops_per_s"])
         is_crowded = previous_row is not None and previous_row - row < 2
         canvas.put(canvas.width - len(label) - 2, row - 1 if is_crowded else row + 1, label, "dim")

@@ -9,10 +9,11 @@ from neuronscope.profiler.analysis.records import records_of
 from neuronscope.profiler.analysis.utilization import busy_until_ns
 from neuronscope.traces.schema import LANES, OVERHEAD_ROW, STEP_PARTS
 from neuronscope.traces.units import format_share
+from neuronscope.traces.vocabulary import vocabulary_of
 from neuronscope.viewer.terminal.blocks import plain
 from neuronscope.viewer.top.plots.canvas import MARGIN, margin, time_axis
 from neuronscope.viewer.top.text import LEVELS
-from neuronscope.viewer.wording.labels import LANE_NAMES, LIMITER_COLOURS, STEP_PART_COLOURS, short_op
+from neuronscope.viewer.wording.labels import LIMITER_COLOURS, STEP_PART_COLOURS, short_op
 
 _SHARE_WIDTH = 5
 _MAX_LANE_HEIGHT = 3
@@ -33,7 +34,8 @@ def draw_timeline(program: ProgramTables, start_ns: float, end_ns: float, width:
         lines.extend(_step_part_lines(program, edges_ns))
     for stage, lane in stages_and_lanes:
         busy_ns = np.diff(busy_until_ns(intervals.get_group((stage, lane)), edges_ns))
-        name = f"{stage} {LANE_NAMES[lane]}" if program.record.stages > 1 else LANE_NAMES[lane]
+        label = vocabulary_of(program.record).short_lane(lane)
+        name = f"{stage} {label}" if program.record.stages > 1 else label
         lines.extend(_lane_lines(name, LIMITER_COLOURS[lane], busy_ns / np.diff(edges_ns), lane_height))
     lines.append(Text(" " * (MARGIN + columns // 2) + "▲", "bold"))
     lines.append(time_axis(columns, start_ns, end_ns))
