@@ -79,7 +79,7 @@ def _memory_metrics(ops: pd.DataFrame, intervals: pd.DataFrame, buffers: pd.Data
 def _roofline_metrics(record: ProgramRecord, ops: pd.DataFrame) -> Metrics:
     hardware = record.hardware
     peaks = hardware.peak_flops_per_s["tensor"]
-    peak_flops_per_s = peaks.get("bf16", max(peaks.values()))
+    peak_flops_per_s = max(peaks.get("bf16", 0), peaks.get("fp16", 0)) or max(peaks.values())  # A T4 has only FP16.
     stack_bytes_per_s = (hardware.chip_bandwidth_bytes_per_s or 0) / hardware.memory_stacks
     model_flops = int(ops["model_flops"].sum())
     hardware_flops = int(ops["tensor_flops"].sum())

@@ -8,9 +8,13 @@ import msgspec
 import pandas as pd
 
 from neuronscope.traces.debugging import Debugging, Drift, KeepTrial, Site
-from neuronscope.traces.schema import OVERHEAD_ROW
+from neuronscope.traces.schema import OVERHEAD_ROW, Hardware
 
-SUPPORT_CAVEAT = "Neuron's limits follow AWS's error codes and some assumptions, not the verdict of AWS's compiler."
+_SUPPORT_CAVEATS = {
+    "neuron": "Neuron's limits follow AWS's error codes and some assumptions, not the verdict of AWS's compiler.",
+    "gpu": "A GPU is assumed to have a kernel for every operator of PyTorch's.",
+    "roofline": "The device is assumed to run every operator that its device file does not exclude.",
+}
 
 Role = Literal["cause", "symptom", "first inf", "first nan"]
 
@@ -101,3 +105,8 @@ def support_of(ops: pd.DataFrame, refusal_codes: Mapping[str, str]) -> Support:
         supported={str(op): int(count) for op, count in device_counts.items()},
         unsupported=unsupported,
     )
+
+
+def support_caveat(hardware: Hardware) -> str:
+    """Say what the list of operators that a device cannot run rests on."""
+    return _SUPPORT_CAVEATS[hardware.core_kind or "roofline"]

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 import pandas as pd
 
-from neuronscope.profiler.analysis.debugging import SUPPORT_CAVEAT, modules_to_spare
+from neuronscope.profiler.analysis.debugging import modules_to_spare, support_caveat
 from neuronscope.profiler.analysis.images import ImageFigures
 from neuronscope.profiler.analysis.program import ProgramTables
 from neuronscope.profiler.analysis.records import records_of
@@ -93,5 +93,5 @@ def _debugging_section(found: Debugging, main: ProgramTables) -> dict[str, Any]:
         "supported_share": main.support.share,
         "supported_operators": main.support.supported,
         "unsupported_operators": records_of(main.support.unsupported),
-        "notes": [str(note) for note in (*found.notes, SUPPORT_CAVEAT, *main.record.notes)],
+        "notes": [str(note) for note in (*found.notes, support_caveat(main.record.hardware), *main.record.notes)],
     }

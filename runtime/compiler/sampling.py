@@ -24,7 +24,7 @@ LOGITS = "logits"
 TOKEN_IDS = "token_ids"
 
 _ON_HOST = Note(
-    "The logits' copy to the host is timed, but not the sampling there. In one of AWS's servers that took 24 ms a "
+    "The logits' copy to the host is timed, but not the sampling there. In one measured server that took 24 ms a "
     "step, at batch 32 with 128,256 logits."
 )
 _ON_DEVICE = Note("The device chooses the most likely token. Top-k, top-p and temperature would take a little longer.")

@@ -114,7 +114,7 @@ def program_record(
         error_band=band,
         error_band_basis=basis,
         refusal_codes=_refusal_codes(program),
-        notes=graph.notes + core_of(program.device).notes(matmul_dtypes) + _host_memory_notes(program),
+        notes=graph.notes + core_of(program.device).notes(graph, matmul_dtypes) + _host_memory_notes(program),
     )
 
 

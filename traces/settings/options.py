@@ -75,8 +75,8 @@ class Options(Struct, frozen=True, forbid_unknown_fields=True):
         ),
     ] = None
     fusion: Annotated[bool, Switch("Fuse operators into kernels.", listed_last=True)] = True
-    overlap: Annotated[bool, Switch("Overlap DMA with compute, and prefetch weights.", listed_last=True)] = True
-    tp: Annotated[int, Count("Tensor parallel: cores that share each layer.")] = 1
+    overlap: Annotated[bool, Switch("Overlap transfers with compute, and prefetch weights.", listed_last=True)] = True
+    tp: Annotated[int, Count("Tensor parallel: cores or GPUs that share each layer.")] = 1
     ep: Annotated[int, Count("Expert parallel: groups of --tp cores, each with its own experts.")] = 1
     pp: Annotated[int, Count("Pipeline parallel: stages.")] = 1
     dp: Annotated[int, Count("Data parallel: replicas.")] = 1

@@ -9,7 +9,7 @@ from markupsafe import Markup
 
 from neuronscope.profiler.analysis.comparisons import findings_in_reading_order
 from neuronscope.profiler.analysis.condensed import MAX_LISTED_ROWS
-from neuronscope.profiler.analysis.debugging import SUPPORT_CAVEAT
+from neuronscope.profiler.analysis.debugging import support_caveat
 from neuronscope.profiler.analysis.diff import Diff
 from neuronscope.profiler.analysis.modules import time_by_type
 from neuronscope.profiler.analysis.program import ProgramTables
@@ -58,7 +58,7 @@ def _environment() -> jinja2.Environment:
         "precision_wording": precision,
         "settings_wording": settings,
         "summary_wording": summary,
-        "SUPPORT_CAVEAT": SUPPORT_CAVEAT,
+        "support_caveat": support_caveat,
         "findings_in_reading_order": findings_in_reading_order,
         "time_by_type": time_by_type,
         "drift_chart_data": drift_chart_data,

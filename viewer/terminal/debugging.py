@@ -4,7 +4,7 @@ from rich.console import Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from neuronscope.profiler.analysis.debugging import SUPPORT_CAVEAT
+from neuronscope.profiler.analysis.debugging import support_caveat
 from neuronscope.profiler.analysis.program import ProgramTables
 from neuronscope.profiler.analysis.records import records_of
 from neuronscope.traces.debugging import Debugging, Site
@@ -81,7 +81,7 @@ def _support_section(program: ProgramTables) -> Group:
     body: list[RenderableType] = [Text(debug_wording.describe_support(program))]
     if not program.support.unsupported.empty:
         body.append(_unsupported_grid(program))
-    body.append(Text(SUPPORT_CAVEAT, "dim"))
+    body.append(Text(support_caveat(program.record.hardware), "dim"))
     return section("Device support", *body)
 
 

@@ -70,6 +70,8 @@ def instance_name(instance: Instance) -> str:
 
 
 def vocabulary_of_reading(reading: Reading) -> Vocabulary:
+    if not reading.instances:
+        return NEURON
     return shared_vocabulary(instance.core_kind for instance in reading.instances)
 
 

@@ -17,7 +17,7 @@ PROGRAM_COLUMNS = ("Program", "Batch", "Calls", "Latency", "In all", "Share", "W
 LEAD_IN = "One call of the program with the most time:"
 _GUIDANCE = {
     "pair": "the guidance pair in one batch",
-    "split": "the guidance pair on separate cores",
+    "split": "the guidance pair side by side",
     "serial": "the guidance pair in two calls",
     "none": "no guidance pair",
 }

@@ -21,7 +21,7 @@ def waste_notes(nodes: Iterable[Node], head_cuts: Iterable[Cut], ranks: int) -> 
             causes.append(f"{cut.groups.units} KV heads are replicated to {cut.groups.size * ranks}")
     flops_and_shares = [(work_of(node).model_flops, node.unique_share) for node in nodes]
     if any(flops and share <= 1 / ranks for flops, share in flops_and_shares):
-        causes.append("layers that cannot be split run on every core")
+        causes.append("layers that cannot be split run on every rank")
 
     total_flops = sum(flops for flops, _ in flops_and_shares)
     unique_flops = sum(flops * share for flops, share in flops_and_shares)

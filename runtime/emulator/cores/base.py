@@ -59,7 +59,7 @@ class Core(ABC):
         """Return how long a kernel takes beyond the longer of its transfers and its compute."""
         return 0
 
-    def notes(self, matmul_dtypes: set[str]) -> tuple[Note, ...]:
+    def notes(self, graph: Graph, matmul_dtypes: set[str]) -> tuple[Note, ...]:
         """Say what this kind of core assumes of a program that multiplies in these types."""
         return ()
 

@@ -61,19 +61,21 @@ class GpuCore(Core):
             stall_ns += (ATTENTION_KERNELS - 1) * constants.kernel_gap_us * NS_PER_US
         return int(stall_ns)
 
-    def notes(self, matmul_dtypes: set[str]) -> tuple[Note, ...]:
+    def notes(self, graph: Graph, matmul_dtypes: set[str]) -> tuple[Note, ...]:
         device = self.device
-        notes = [
-            Note(
-                "The GPU runs a good serving stack: fused kernels, flash attention, and launches replayed as a CUDA "
-                "graph. Eager PyTorch is slower, above all on small batches."
-            )
-        ]
-        if "fp32" in matmul_dtypes and "tf32" in device.matmul_flops_per_s:
-            notes.append(Note("FP32 matmuls run without TF32. Add --auto-cast matmult --auto-cast-type tf32 for that."))
-        for dtype in sorted(matmul_dtypes - set(device.matmul_flops_per_s)):
+        peaks = device.matmul_flops_per_s
+        notes = [_serving_note(graph)]
+        if "fp32" in matmul_dtypes:
+            text = "FP32 matmuls are listed under Tensor Cores, but run at the FP32 peak of the CUDA cores."
+            if peaks.get("tf32", 0) > peaks["fp32"]:
+                text += " For TF32, add --auto-cast matmult --auto-cast-type tf32."
+            notes.append(Note(text))
+        for dtype in sorted(matmul_dtypes - set(peaks)):
             stand_in = device.matmul_dtype(dtype)
-            notes.append(Note.warning(f"the {device.chip} has no {dtype} matmuls, so they are timed as {stand_in}."))
+            text = f"the {device.chip} has no {dtype} matmuls, so they are timed as {stand_in}."
+            if stand_in == "fp32" and dtype in ("bf16", "tf32"):
+                text += " Its Tensor Cores take fp16, which --dtype or --auto-cast-type can choose."
+            notes.append(Note.warning(text))
         return tuple(notes)
 
     def _engine_step(self, position: int, operator: CountedNode, step: Step, *, is_attention: bool) -> EngineStep:
@@ -109,6 +111,22 @@ class GpuCore(Core):
         splits = max(1, min(multiprocessors // tiles, inner // SPLIT_DEPTH)) if can_split else 1
         waves = ceil_div(tiles * splits, multiprocessors)
         return waves * multiprocessors * 2 * rows * columns * ceil_div(inner, splits)
+
+
+def _serving_note(graph: Graph) -> Note:
+    """Say what the GPU is taken to run, and how that treats the kinds of attention in this graph."""
+    entries = [(node.module, forward_operator_of(node)) for node in graph.nodes]
+    sentences = ["The GPU runs a good serving stack: fused kernels, and launches replayed as a CUDA graph."]
+    if any(entry.family == "attention" for _, entry in entries):
+        if graph.workload.phase == "decode":
+            sentences.append("Fused attention reads the cache once, split over the whole chip as in flash-decoding.")
+        else:
+            sentences.append("Fused attention is timed as flash attention.")
+    with_softmax = {module for module, entry in entries if entry.gives_probabilities}
+    if any(entry.multiplies_batches and module in with_softmax for module, entry in entries):
+        sentences.append("Attention that is written as matmuls and a softmax is timed so, and stores its scores.")
+    sentences.append("Eager PyTorch is slower, above all on small batches.")
+    return Note(" ".join(sentences))
 
 
 def _rounded_up(length: int) -> int:
