@@ -88,9 +88,14 @@ def test_compute_gains_only_where_the_chip_has_the_arithmetic(instance, name, pe
         for options in ({}, {"quantize": name}, {"quantize": name, "quantize_activations": True})
     )
 
-    assert stored.summary.device_time_s >= whole.summary.device_time_s
+    # Without faster arithmetic, smaller weights can save only the array's wait for them.
+    hardware = whole.record.hardware
+    loading_s = 8192 * 8192 * 2 / (hardware.bandwidth_bytes_per_s * hardware.constants["dma_efficiency"])
+    least_s = whole.summary.device_time_s - (1 - hardware.constants["weight_overlap"]) * loading_s
+
+    assert stored.summary.device_time_s >= least_s
     assert only_row(both, "aten.linear").ridge == pytest.approx(peak_ratio * only_row(whole, "aten.linear").ridge)
-    assert (both.summary.device_time_s < whole.summary.device_time_s) == (peak_ratio > 1)
+    assert (both.summary.device_time_s < least_s) == (peak_ratio > 1)
     assert any("no effect" in note.text for note in both.record.notes) == (peak_ratio == 1)
 
 
