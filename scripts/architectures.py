@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import transformers
 
-from neuronscope.profiler.running.estimate import estimate
+from neuronscope.profiler.running.estimate import compile_program, estimate
 from neuronscope.profiler.running.graph_loader import GraphLoader
 from neuronscope.runtime.compiler.dead_code import drop_dead_code
 from neuronscope.runtime.frontends.models.request import Request
@@ -44,6 +44,7 @@ KINDS = {
     "Speech2TextForConditionalGeneration",
     "Text and images": "CLIPModel SiglipModel BlipForImageTextRetrieval LlavaForConditionalGeneration",
 }
+INSTANCE = "trn1.32xlarge"
 RANKS = 8
 MAX_WASTED_SHARE = 0.2
 MIN_LAYERS = 2
@@ -93,28 +94,33 @@ def write_config(name, folder):
     return Architecture(folder, is_causal, layers, max([layers, *depths.values()]))
 
 
-def wasted_share(program, architecture):
-    """Return the share of the matmul FLOPs that is padding or repeated, with the layers weighted as at full depth."""
+def flops_at_full_depth(program, architecture):
+    """Return the matmul FLOPs of one core, padding included, with the layers weighted as in the whole model."""
     nodes = drop_dead_code(program.graph, on_device=True).nodes
     list_lengths = {}
     for node in nodes:
         if member := LIST_MEMBER.match(node.module):
             list_lengths[member["list"]] = max(list_lengths.get(member["list"], 0), int(member["index"]) + 1)
-    total = unique = 0
+    total = 0
     for node in nodes:
         flops = work_of(node).model_flops
         member = LIST_MEMBER.match(node.module)
         if member and list_lengths[member["list"]] == architecture.layers:
             flops *= architecture.whole_layers / architecture.layers
         total += flops
-        unique += flops * node.unique_share
-    return 1 - unique / total
+    return total
+
+
+def wasted_share(graph, sharded, architecture):
+    """Compare all ranks' arithmetic with that of one core, which pads its experts too."""
+    alone = compile_program(graph, Options(instance=INSTANCE))
+    return 1 - flops_at_full_depth(alone, architecture) / (RANKS * flops_at_full_depth(sharded, architecture))
 
 
 def flaws_of(architecture, phase, loader):
     try:
         graph, _ = loader.load(Request(model=architecture.folder, phase=phase, shape_only=True), 1)
-        program, trace = estimate(graph, Options(instance="trn1.32xlarge", tp=RANKS))
+        program, trace = estimate(graph, Options(instance=INSTANCE, tp=RANKS))
     except Exception as error:
         return [f"FAILS with {type(error).__name__}: {error}"]
     ops = trace.tables["ops"].to_pandas()
@@ -123,7 +129,7 @@ def flaws_of(architecture, phase, loader):
         if rows.any():
             flaws.append(f"{label} {' '.join(sorted(set(ops.loc[rows, 'op'])))}")
     if phase != "train":  # A step is derived from the forward pass, and wastes what that does.
-        wasted = wasted_share(program, architecture)
+        wasted = wasted_share(graph, program, architecture)
         if wasted > MAX_WASTED_SHARE:
             flaws.append(f"WASTES {wasted:.0%}")
     return flaws
