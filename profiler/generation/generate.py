@@ -164,6 +164,6 @@ def _check_fit_together(decoders: list[Decoder]) -> None:
     capacity_bytes = programs_by_decoder[0][0].memory_capacity_bytes
     if sum(needed_bytes) > capacity_bytes:
         raise DoesNotFitError(
-            f"The model ({format_bytes(needed_bytes[0])} a core) and its draft ({format_bytes(needed_bytes[1])}) do "
+            f"The model ({format_bytes(needed_bytes[0])} a rank) and its draft ({format_bytes(needed_bytes[1])}) do "
             f"not fit together in {format_bytes(capacity_bytes)}. Raise --tp, or use a smaller draft."
         )
