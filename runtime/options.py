@@ -67,7 +67,7 @@ def _with_own_price(device: Device, options: Options) -> Device:
 
 
 def _too_few_cores(device: Device, options: Options) -> InputError:
-    degrees = {"tp": options.tp, "pp": options.pp, "dp": options.dp}
+    degrees = {"tp": options.tp, "ep": options.ep, "pp": options.pp, "dp": options.dp}
     flags = as_flags({name: degree for name, degree in degrees.items() if degree > 1})
     same_chip = [name for name in instance_names() if find_device(name).chip == device.chip]
     lnc = device.lnc if device.core_kind == "neuron" else None
@@ -75,9 +75,10 @@ def _too_few_cores(device: Device, options: Options) -> InputError:
     remedy = "use a larger instance"
     if larger:
         remedy = f"use --instance {larger[0].name}"
-        if not larger[0].supports_tp(options.tp):
+        if not larger[0].supports_tp(options.ranks):
             supported = ", ".join(str(tp) for tp in larger[0].recommended_tp())
-            remedy += f" with a --tp that AWS's runtime supports there: {supported}"
+            degree = "--tp × --ep" if options.ep > 1 else "--tp"
+            remedy += f" with a {degree} that AWS's runtime supports there: {supported}"
     core = vocabulary_of_kind(device.core_kind).core
     return InputError(
         f"{flags} needs {options.cores} {core}s, and {device.name} has {device.cores}. Lower it, or {remedy}."

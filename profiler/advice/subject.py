@@ -50,6 +50,8 @@ class Subject:
     shipped_formats: frozenset[str] = frozenset()
     """The checkpoint's weights came pre-quantized, in these formats."""
     shipped_cache_format: str | None = None
+    experts: int | None = None
+    """If the model routes to experts, this is the largest number that divides those of every layer."""
 
     @property
     def batch(self) -> int:

@@ -13,6 +13,7 @@ from neuronscope.profiler.running.estimate import compile_program, record_of
 from neuronscope.profiler.running.loading import Recapture
 from neuronscope.runtime.compiler.program import Program
 from neuronscope.runtime.compiler.quantize import shipped_formats
+from neuronscope.runtime.compiler.shard.experts import common_experts
 from neuronscope.runtime.ir.graph import Graph
 from neuronscope.runtime.options import parse_options
 from neuronscope.traces.errors import DoesNotFitError, NeuronscopeError
@@ -150,7 +151,13 @@ def with_findings(graph: Graph, program: Program, trace: Trace, recapture: Recap
     if not tables.record.latency_ns:
         return trace.with_program(findings=())
     subject = Subject(
-        tables, program.options, graph.workload, program.device, frozenset(shipped_formats(graph)), graph.cache_format
+        tables,
+        program.options,
+        graph.workload,
+        program.device,
+        frozenset(shipped_formats(graph)),
+        graph.cache_format,
+        experts=common_experts(program.graph),
     )
     diagnoses = [diagnosis for diagnose in DIAGNOSES for diagnosis in diagnose(subject)]
     trials = _Trials(graph, program, recapture)

@@ -49,7 +49,10 @@ def _does_not_fit(graph: Graph, program: Program, trace: Trace) -> DoesNotFitErr
     parts = ", ".join(f"{label} {format_bytes(size_bytes)}" for label, size_bytes in bytes_by_label.items())
     smallest = smallest_fitting(graph, program)
     if smallest:
-        remedy = f"The smallest set-up that fits is {as_flags({'instance': smallest.instance, 'tp': smallest.tp})}"
+        set_up = {"instance": smallest.instance, "tp": smallest.tp}
+        if smallest.ep > 1:
+            set_up["ep"] = smallest.ep
+        remedy = f"The smallest set-up that fits is {as_flags(set_up)}"
     else:
         remedy = (
             "It fits on no instance at any tensor-parallel degree. Use a smaller batch or sequence, or a narrower type"
@@ -86,8 +89,9 @@ def set_ups(program: Program) -> Iterator[Options]:
             degrees = device_for(options).recommended_tp()
         except InputError:
             continue  # The instance lacks the cores, or the pairs, that the other options ask for.
-        for tp in degrees:
-            yield replace(options, tp=tp)
+        for ranks in degrees:
+            if ranks % options.ep == 0:
+                yield replace(options, tp=ranks // options.ep)
 
 
 def smallest_fitting(graph: Graph, program: Program) -> Options | None:
@@ -96,11 +100,11 @@ def smallest_fitting(graph: Graph, program: Program) -> Options | None:
     # Another chip changes the need only through what stays in SBUF, so one degree's need rules out smaller chips.
     needed_bytes_by_tp: dict[int, int] = {}
     for options in set_ups(program):
-        least_bytes = (program.weight_bytes + cache_bytes) / (options.tp * options.pp)
+        least_bytes = (program.weight_bytes + cache_bytes) / (options.ranks * options.pp)
         try:
             device = device_for(options)
             # Two ranks of one stage hold the same, so neither can have more than its share of their bank.
-            most_bytes = device.bank_bytes if options.tp == 1 else device.memory_bytes
+            most_bytes = device.bank_bytes if options.ranks == 1 else device.memory_bytes
             if needed_bytes_by_tp.get(options.tp, least_bytes) > most_bytes:
                 continue
             candidate = compile_program(graph, options)

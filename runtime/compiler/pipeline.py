@@ -146,7 +146,7 @@ def _apply_options(graph: Graph, options: Options, core: Target) -> Graph:
     device = core.device
     graph = quantize_weights(graph, options.quantize, options.keep, device)
     graph = absorb_projections(graph)  # It follows quantizing, so that prefill and decode round a weight alike.
-    graph = shard(graph, options.tp)
+    graph = shard(graph, options.ranks, options.ep)
     if not device.supports_tp(options.ranks):
         graph = graph.noting(_unsupported_tp_warning(options, device))
     graph = place_sampling(graph, options.sampling)

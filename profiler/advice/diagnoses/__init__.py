@@ -19,6 +19,7 @@ DIAGNOSES: tuple[Callable[[Subject], Iterator[Diagnosis]], ...] = (
     kernels.materialized_attention,
     kernels.tile_padding,
     parallelism.collectives,
+    parallelism.expert_layout,
     parallelism.weight_updates,
     parallelism.unbalanced_stages,
     parallelism.pipeline_bubbles,

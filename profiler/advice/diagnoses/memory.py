@@ -7,6 +7,7 @@ from typing import Any
 from neuronscope.profiler.advice.subject import NOTABLE_SHARE, Diagnosis, Subject, layer_name
 from neuronscope.profiler.analysis.activities import Activity
 from neuronscope.profiler.analysis.program import ProgramTables
+from neuronscope.runtime.ops import names_where
 from neuronscope.traces.units import format_bytes, format_number, format_share
 
 _HEAVY_SPILL_SHARE = 0.3
@@ -62,7 +63,8 @@ def _larger_batch(subject: Subject, activity: Activity, evidence: str) -> Diagno
 def _slowest_memory_bound_layer(tables: ProgramTables) -> Any:
     """Return the layer's row in the table of groups, or None if there is no such layer."""
     layers = tables.groups.query("model_flops > 0 and weight_bytes > 0 and bound == 'memory' and engine == 'tensor'")
-    return next(layers.query("op != 'aten._grouped_mm'").head(1).itertuples(), None)
+    is_dense = ~layers["op"].isin(names_where(lambda entry: entry.routes_to_experts))
+    return next(layers[is_dense].head(1).itertuples(), None)
 
 
 def _batch_at_ridge(layer: Any, batch: int) -> int | None:

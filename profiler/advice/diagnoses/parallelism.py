@@ -1,6 +1,7 @@
 """Diagnoses of how the work is spread over cores, pipeline stages and training steps."""
 
 from collections.abc import Iterator
+from math import gcd
 from statistics import fmean
 
 from neuronscope.profiler.advice.subject import NOTABLE_SHARE, Change, Diagnosis, Subject
@@ -20,22 +21,58 @@ def idle_cores(subject: Subject) -> Iterator[Diagnosis]:
         f"This uses {options.cores} of the {hardware.cores} {cores} of {hardware.instance}, and pays for the idle "
         "ones too."
     )
-    possible_replicas = available_cores // (options.tp * options.pp)
+    possible_replicas = available_cores // (options.ranks * options.pp)
     if possible_replicas > options.dp:
         yield Diagnosis(f"Run replicas on the idle {cores}", evidence, change={"dp": possible_replicas})
     layers = subject.tables.ops.query("model_flops > 0 and weight_bytes > 0")
     layer_share = subject.tables.share_of_rows(float(layers["time_s"].sum()))
     collective_share = subject.share(Activity.COLLECTIVES)
     most_tp = available_cores // (options.pp * options.dp)
-    wider = [tp for tp in subject.device.recommended_tp() if options.tp < tp <= most_tp]
+    wider = [tp for tp in subject.device.recommended_tp() if options.ranks < tp <= most_tp]
     if wider and layer_share > 0.5 and collective_share < NOTABLE_SHARE:
-        at_least_double = next((tp for tp in wider if tp >= 2 * options.tp), wider[-1])
-        yield Diagnosis(f"Split each layer over the idle {cores}", evidence, change={"tp": at_least_double})
+        at_least_double = next((tp for tp in wider if tp >= 2 * options.ranks), wider[-1])
+        yield Diagnosis(
+            f"Split each layer over the idle {cores}", evidence, change=_split_over(subject, at_least_double)
+        )
 
 
 def _widest_tp(subject: Subject, most: int) -> int:
     """Return the largest degree up to `most` that the runtime supports."""
     return max((tp for tp in subject.device.recommended_tp() if tp <= most), default=1)
+
+
+def _split_over(subject: Subject, ranks: int) -> Change:
+    """Return the change that splits each layer over this many cores, and keeps as much of `--ep` as divides them."""
+    ep = gcd(subject.options.ep, ranks)
+    if ep == subject.options.ep:
+        return {"tp": ranks // ep}
+    return {"tp": ranks // ep, "ep": ep}
+
+
+def expert_layout(subject: Subject) -> Iterator[Diagnosis]:
+    """Suggest another way to share the experts among the same cores, where they take much of the time."""
+    options = subject.options
+    ops = subject.tables.ops
+    rows = ops[ops["op"].isin(names_where(lambda entry: entry.routes_to_experts))]
+    shares = {activity: subject.share(activity, rows) for activity in (Activity.MATMUL, Activity.WEIGHTS)}
+    if subject.experts is None or subject.is_training or sum(shares.values()) < NOTABLE_SHARE:
+        return
+    activity = max(shares, key=shares.__getitem__)
+    cost = f"{subject.describe_cost(activity)} {subject.describe_part(activity, rows)} is in the experts."
+    if options.ep > 1:
+        yield Diagnosis(
+            "Slice every expert, instead of dividing the experts",
+            f"{cost} With --ep, each core needs room for choices that mostly go to other cores.",
+            activity=activity,
+            change={"tp": options.ranks, "ep": 1},
+        )
+    if options.tp % 2 == 0 and subject.experts % (2 * options.ep) == 0:
+        yield Diagnosis(
+            "Divide the experts among the cores, and slice each one less",
+            f"{cost} Each is cut into {options.tp} slices, and narrow slices fill the tiles poorly.",
+            activity=activity,
+            change={"tp": options.tp // 2, "ep": 2 * options.ep},
+        )
 
 
 def collectives(subject: Subject) -> Iterator[Diagnosis]:
@@ -45,14 +82,15 @@ def collectives(subject: Subject) -> Iterator[Diagnosis]:
     if subject.share(Activity.COLLECTIVES, rows) < NOTABLE_SHARE:
         return
     cores = f"{subject.words.core}s"
-    smaller_tp = _widest_tp(subject, options.tp - 1)
+    smaller_tp = _widest_tp(subject, options.ranks - 1)
     yield Diagnosis(
         f"Split each layer over fewer {cores}, to spend less on collectives",
         f"{subject.describe_cost(Activity.COLLECTIVES)} {subject.describe_part(Activity.COLLECTIVES, rows)} is "
-        f"{plural(len(rows), 'collective')} among {options.tp} {cores}, of {format_seconds(rows['time_s'].mean())} "
+        f"{plural(len(rows), 'collective')} among {options.ranks} {cores}, "
+        f"of {format_seconds(rows['time_s'].mean())} "
         "on average.",
         activity=Activity.COLLECTIVES,
-        change={"tp": smaller_tp, "dp": options.tp * options.dp // smaller_tp},
+        change=_split_over(subject, smaller_tp) | {"dp": options.ranks * options.dp // smaller_tp},
         reported_without_gain=True,
     )
 
@@ -122,8 +160,8 @@ def _is_unbalanced(subject: Subject) -> bool:
 
 def _without_pipeline(subject: Subject, title: str, reason: str) -> Diagnosis:
     options = subject.options
-    tp = _widest_tp(subject, options.tp * options.pp)
-    change: Change = {"pp": 1, "tp": tp}
+    tp = _widest_tp(subject, options.ranks * options.pp)
+    change: Change = {"pp": 1, **_split_over(subject, tp)}
     if options.cores // tp > options.dp:  # Replicas take the cores that no supported degree can.
         change["dp"] = options.cores // tp
     if options.microbatches > 1:

@@ -8,6 +8,18 @@ from msgspec.structs import replace
 from neuronscope.runtime.compiler.dead_code import drop_dead_code
 from neuronscope.runtime.compiler.shard.bands import window_of
 from neuronscope.runtime.compiler.shard.cut import Cut, even_cut, grouped_cut, resized
+from neuronscope.runtime.compiler.shard.expert_biases import (
+    add_biases_out_of_place,
+    bias_position,
+    look_up_own_columns,
+    with_share_of_bias,
+)
+from neuronscope.runtime.compiler.shard.experts import (
+    check_experts,
+    inner_cut,
+    keep_own_experts,
+    stays_with_its_experts,
+)
 from neuronscope.runtime.compiler.shard.flow import Flow
 from neuronscope.runtime.compiler.shard.joined_inputs import separate_joined_inputs
 from neuronscope.runtime.compiler.shard.readers import Attempt
@@ -24,7 +36,7 @@ from neuronscope.runtime.compiler.shard.sums import (
 from neuronscope.runtime.compiler.shard.waste import waste_notes
 from neuronscope.runtime.ir.graph import FIXED_KINDS, Argument, Graph, Node, View, new_view
 from neuronscope.runtime.ops import operator_of
-from neuronscope.runtime.ops.matmul import addend_name
+from neuronscope.runtime.ops.matmul import addend_name, routes_rows
 
 MIN_GATHERED_SHARE = 0.2
 """A weight smaller than this share of the model's median one, such as a router's, is not worth a collective."""
@@ -34,17 +46,24 @@ MIN_ADAPTER_INPUT_ELEMENTS = 2**21
 """Reading this many elements on every core takes about as long as a small all-reduce, some 15 us on Trainium1."""
 
 
-def shard(graph: Graph, ranks: int) -> Graph:
-    """Return the graph that each of `ranks` cores runs. All run the same one, on their own slices."""
+def shard(graph: Graph, ranks: int, ep: int = 1) -> Graph:
+    """Return the graph that each of `ranks` cores runs. All run the same one, on their own slices.
+
+    The ranks form `ep` groups, each with its own experts.
+    """
+    if ep > 1:
+        check_experts(graph, ep)
     if ranks == 1:
         return graph
-    return _Sharder(drop_dead_code(separate_joined_inputs(share_repeated_heads(graph))), ranks).run()
+    graph = drop_dead_code(separate_joined_inputs(share_repeated_heads(graph)))
+    return _Sharder(add_biases_out_of_place(graph), ranks, ep).run()
 
 
 class _Sharder:
-    def __init__(self, graph: Graph, ranks: int) -> None:
+    def __init__(self, graph: Graph, ranks: int, ep: int) -> None:
         self._graph = graph
         self._ranks = ranks
+        self._ep = ep
         self._flow = Flow(graph)
         self._replaced: dict[int, list[Node]] = {}
         """This maps a position in the graph to the nodes that replace the one there."""
@@ -63,6 +82,8 @@ class _Sharder:
         for position in sorted(weights, key=lambda position: _widens(flow.nodes[position])):
             if position not in self._replaced and is_plain_layer(flow, position):
                 self._split_rows(position)
+        if self._ep > 1:
+            self._divide_experts([position for position in weights if routes_rows(flow.nodes[position])])
         for position in weights:
             is_worth_it = first_factor(flow.nodes[position]).elements >= MIN_ADAPTER_INPUT_ELEMENTS
             if is_worth_it and position not in self._replaced and is_plain_layer(flow, position):
@@ -79,8 +100,9 @@ class _Sharder:
         nodes = [*flow.weight_nodes, *self._before]
         for position, node in enumerate(flow.nodes):
             nodes += self._replaced.get(position) or [self._on_every_rank(node)]
+        nodes = look_up_own_columns(nodes, flow)
         sharded = replace(self._graph, buffers=tuple(flow.buffers), nodes=(*nodes, *self._after))
-        return sharded.noting(*waste_notes(nodes, self._head_cuts, self._ranks))
+        return sharded.noting(*waste_notes(nodes, self._head_cuts, self._ranks, self._ep))
 
     def _split_rows(self, position: int) -> None:
         """Split a layer along its inner axis, if that lets the layers before it be split by columns."""
@@ -90,7 +112,7 @@ class _Sharder:
             return
         whole_before = set(flow.whole)
         attempt = self._slice_inner_axis(total.products)
-        if attempt is None or not attempt.slicer.split_weights:
+        if attempt is None or not self._is_acceptable(attempt):
             flow.whole = whole_before  # What this cut could not slice, another layer's cut may.
             return
         self._accept(attempt, total)
@@ -132,12 +154,35 @@ class _Sharder:
             self._add_up(position, view)
         self._keep_caches_split(attempt.slicer)
 
+    def _is_acceptable(self, attempt: Attempt) -> bool:
+        if not attempt.slicer.split_weights:
+            return False
+        return self._ep == 1 or stays_with_its_experts(attempt, self._flow)
+
+    def _divide_experts(self, positions: list[int]) -> None:
+        """Leave each rank only its own experts in these matmuls, of which any that is still whole is split by rows."""
+        flow = self._flow
+        for position in positions:
+            if position not in self._replaced:
+                node = flow.nodes[position]
+                cut = self._even_cut(node["self"].shape[1], position)
+                left, takes = flow.take(node["self"], 1, cut, node)
+                self._replace(position, *takes)
+                self._add_up(position, self._sum_own_slice(position, left, cut))
+            self._replaced[position] = keep_own_experts(self._replaced[position], flow, self._ranks, self._ep)
+
+    def _even_cut(self, units: int, position: int) -> Cut:
+        """Cut the inner axis of the matmul at `position` among the ranks that share its weight."""
+        if routes_rows(self._flow.nodes[position]):
+            return inner_cut(units, self._ranks, self._ep)
+        return even_cut(units, self._ranks)
+
     def _slice_inner_axis(self, products: list[int]) -> Attempt | None:
         """Find the finest cut of the products' inner axis for which each rank computes only its own slice."""
         flow = self._flow
         left = first_factor(flow.nodes[products[0]])
         length = left.shape[-1]
-        cut = even_cut(length, self._ranks)
+        cut = self._even_cut(length, products[0])
         while left.buffer not in flow.whole and cut.units >= 2:
             attempt = Attempt(flow, self._ranks)
             try:
@@ -145,7 +190,7 @@ class _Sharder:
                     attempt.add_sum(product, cut)
                 shared = attempt.shared_buffers()
             except RecutError as error:
-                coarser = self._coarser_cut(cut, error)
+                coarser = self._coarser_cut(cut, error, products[0])
                 if coarser is None or length % coarser.units:
                     return None
                 cut = coarser
@@ -154,16 +199,16 @@ class _Sharder:
                 return attempt
             # Start over with those buffers whole. What forced a coarser cut may then be out of reach.
             flow.whole |= shared
-            cut = even_cut(length, self._ranks)
+            cut = self._even_cut(length, products[0])
         return None
 
-    def _coarser_cut(self, cut: Cut, error: RecutError) -> Cut | None:
+    def _coarser_cut(self, cut: Cut, error: RecutError, position: int) -> Cut | None:
         """Return the cut that the error asks for, or None if trying it would make no progress."""
         if error.units > cut.units or (error.units == cut.units and cut.groups):
             return None
         if error.groups:
             return grouped_cut(error.units, error.groups, self._ranks)
-        return even_cut(error.units, self._ranks)
+        return self._even_cut(error.units, position)
 
     def _sum_own_slice(self, position: int, view: View, cut: Cut) -> View:
         """Have a layer or a reduction sum only a rank's slice of its operand, and return the partial sums."""
@@ -187,6 +232,11 @@ class _Sharder:
     def _add_up(self, position: int, partial_sums: View) -> None:
         if addends := self._addends([position]):
             self._all_reduce_and_add(position, partial_sums, addends)
+        elif (bias_at := bias_position(self._flow, self._flow.nodes[position])) is not None:
+            add = self._flow.nodes[bias_at]
+            with_bias = self._new_view_like(add.output)
+            self._replace(bias_at, with_share_of_bias(add, partial_sums, with_bias, self._ranks))
+            self._all_reduce_where_smallest(bias_at, with_bias)
         else:
             self._all_reduce_where_smallest(position, partial_sums)
 

@@ -11,7 +11,7 @@ from neuronscope.traces.units import format_share
 MIN_WASTED_SHARE = 0.001
 
 
-def waste_notes(nodes: Iterable[Node], head_cuts: Iterable[Cut], ranks: int) -> list[Note]:
+def waste_notes(nodes: Iterable[Node], head_cuts: Iterable[Cut], ranks: int, ep: int) -> list[Note]:
     """Return a note if padding, copied heads or unsplit layers waste a noticeable share of the matmul FLOPs."""
     causes = []
     for cut in sorted(head_cuts, key=lambda cut: (cut.units, cut.size)):
@@ -28,9 +28,9 @@ def waste_notes(nodes: Iterable[Node], head_cuts: Iterable[Cut], ranks: int) -> 
     wasted_share = 1 - unique_flops / max(total_flops, 1)
     if not causes or wasted_share < MIN_WASTED_SHARE:
         return []
+    flags = f"--tp {ranks}" if ep == 1 else f"--tp {ranks // ep} --ep {ep}"
     return [
         Note(
-            f"With --tp {ranks}, {' and '.join(causes)}, which wastes {format_share(wasted_share)} of the matmul "
-            "arithmetic."
+            f"With {flags}, {' and '.join(causes)}, which wastes {format_share(wasted_share)} of the matmul arithmetic."
         )
     ]
