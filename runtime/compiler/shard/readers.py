@@ -145,7 +145,5 @@ def _is_small_sum(node: Node) -> bool:
 
 
 def _counts_once(flow: Flow, position: int, cut: Cut) -> bool:
-    """Whether the ranks' sums count each element once. Only a matmul can discard padding, by zeros in its weight."""
-    if operator_of(flow.nodes[position]).takes_weight:
-        return sum(cut.counts) == cut.units
-    return cut.unique_share == 1
+    """Whether the ranks' sums can count each element once. A layer's weight discards padding, but not copies."""
+    return sum(cut.counts) == cut.units or not operator_of(flow.nodes[position]).takes_weight

@@ -217,7 +217,7 @@ class _Sharder:
         entry = operator_of(node)
         weight = flow.weight_of(node)
         if weight is None:
-            local = replace(node, arguments=node.arguments | {"self": view})
+            local = replace(node, arguments=node.arguments | {"self": self._own_elements(position, view, cut)})
         else:
             rows, _ = flow.take(weight, len(weight.shape) + entry.weight_axes.inner, cut, node, zero_padding=True)
             local = _without_addend(node, view, rows)
@@ -226,8 +226,18 @@ class _Sharder:
         if entry.reduces_by != "mean":
             return partial_sums
         share = self._new_view_like(node.output)
-        self._replace(position, self._arithmetic(node, "aten.mul", partial_sums, 1 / self._ranks, share))
+        self._replace(position, self._arithmetic(node, "aten.mul", partial_sums, cut.size / cut.units, share))
         return share
+
+    def _own_elements(self, position: int, view: View, cut: Cut) -> View:
+        """Return a rank's slice with zeros in place of its padding, and of heads that an earlier rank holds too."""
+        if cut.unique_share == 1:
+            return view
+        counts = tuple(0 if cut.starts[rank] in cut.starts[:rank] else count for rank, count in enumerate(cut.counts))
+        own = Cut(units=cut.size, size=cut.size, starts=(0,) * self._ranks, counts=counts)
+        masked, nodes = self._flow.take(view, len(view.shape) - 1, own, self._flow.nodes[position], zero_padding=True)
+        self._replace(position, *nodes)
+        return masked
 
     def _add_up(self, position: int, partial_sums: View) -> None:
         if addends := self._addends([position]):

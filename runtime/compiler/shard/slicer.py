@@ -167,7 +167,8 @@ class Slicer:
             if name in node.mutates:
                 arguments[name] = piece
             elif isinstance(value, tuple):
-                arguments[name] = tuple(self._sliced_operand(view, axis, writer, region.cut) for view in value)
+                parts = [view for view in value if view.elements]  # An empty part adds nothing to a concatenation.
+                arguments[name] = tuple(self._sliced_operand(view, axis, writer, region.cut) for view in parts)
             else:
                 arguments[name] = self._sliced_operand(value, axis, writer, region.cut)
         weight = self._flow.weight_of(node)

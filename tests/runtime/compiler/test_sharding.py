@@ -237,3 +237,7 @@ def test_a_layer_is_split_and_keeps_its_outputs_and_caches(tmp_path, case, phase
     counts = exchanged(built)
     embedding_and_logits = Counter({("all_reduce", 32): 1, ("all_gather", 100): 1})
     assert counts - embedding_and_logits == {("all_reduce", length): count for length, count in all_reduces.items()}
+
+
+def test_a_norm_over_all_heads_counts_a_replicated_head_once(tmp_path):
+    assert_equal_to_unsharded(built_with_biases(tmp_path, "olmo2", seq=3), tp=5)
