@@ -6,6 +6,7 @@ from typing import Any
 
 import psutil
 
+from neuronscope.runtime.fences.transformers import uses_flex_attention
 from neuronscope.runtime.frontends.models.huggingface import HuggingFaceSource
 from neuronscope.runtime.frontends.models.loader import find_source
 from neuronscope.runtime.frontends.models.made_up_inputs import main_input_name, position_limit
@@ -115,6 +116,12 @@ def load(request: Request, draft: str | None, new_tokens: int) -> Loaded:
         raise InputError("--seq stands for a prompt of that many tokens. Give it or --prompt, not both.")
     prompt = make_prompt(target.model(shape_only=True), target.location, request)
     for source in sources:
+        # With a static cache, transformers' own flex_attention gives other logits than its eager attention does.
+        if uses_flex_attention(source.model(shape_only=True).config.get_text_config(decoder=True)):
+            raise InputError(
+                f"{source.name} asks for flex_attention, with which transformers misreads a static cache. Remove "
+                "attn_implementation from its config.json."
+            )
         _check_length(source, prompt.tokens.shape[1], new_tokens)
     if draft:
         _check_same_input(target, sources[1])

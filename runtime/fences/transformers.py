@@ -24,3 +24,7 @@ def checkpoint_namer(model: Any) -> Callable[[str], str]:
     renamings = [inverse for inverse in inverses if isinstance(inverse, WeightRenaming)]
     converters = [inverse for inverse in inverses if isinstance(inverse, WeightConverter)]
     return lambda name: rename_source_key(name, renamings, converters, reverse=True)[0]
+
+
+def uses_flex_attention(config: Any) -> bool:
+    return bool(config._attn_implementation == "flex_attention")

@@ -8,7 +8,9 @@ from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, fle
 
 import neuronscope
 from helpers import Calls, graph_of, meta, only_row, profiled, tables_of
-from neuronscope.traces.errors import CaptureError
+from neuronscope.profiler.generation.loading import load
+from neuronscope.runtime.frontends.models.request import Request
+from neuronscope.traces.errors import CaptureError, InputError
 from zoo import write_config
 
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without", "ignore:_compile flag")
@@ -102,3 +104,10 @@ def test_the_implementation_in_transformers_equals_its_eager_one(tmp_path):
     model.set_attn_implementation("flex_attention")
 
     torch.testing.assert_close(neuronscope.trace(model, inputs, tp=2)(**inputs)[0], expected, atol=1e-4, rtol=1e-4)
+
+
+def test_generate_refuses_it_in_place_of_giving_wrong_tokens(tmp_path):
+    folder = write_config(tmp_path, "llama", attn_implementation="flex_attention")
+
+    with pytest.raises(InputError, match="Remove attn_implementation"):
+        load(Request(model=str(folder)), None, 4)
