@@ -41,7 +41,13 @@ def models(tmp_path_factory):
     for name in "openai-community/gpt2", "distilbert/distilgpt2":
         write_model(folder / name, "gpt2", n_layer=3, n_positions=128)
         transformers.PreTrainedTokenizerFast(tokenizer_object=letters).save_pretrained(folder / name)
-    for name in "meta-llama/Llama-3.1-70B", "meta-llama/Llama-3.2-1B", "llama-3-70b", "llama-3-1b":
+    for name in (
+        "meta-llama/Llama-3.1-70B",
+        "meta-llama/Llama-3.1-8B",
+        "meta-llama/Llama-3.2-1B",
+        "llama-3-70b",
+        "llama-3-1b",
+    ):
         write_config(folder / name, "llama", num_hidden_layers=1, max_position_embeddings=2**14)
     return folder
 

@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from neuronscope.profiler.analysis.comparisons import Comparison, compare
+from neuronscope.profiler.analysis.contest import Contest, Offer, bands_overlap, contest_of
 from neuronscope.profiler.analysis.modules import fold_modules
 from neuronscope.profiler.analysis.operators import CAUSES, UNCLASSIFIED
 from neuronscope.profiler.analysis.program import ProgramTables
@@ -33,6 +35,14 @@ _COLUMNS = [
 ]
 
 
+class Tally(NamedTuple):
+    """How many operators are faster on the later side, slower there, and have another bound there."""
+
+    faster: int
+    slower: int
+    changed_bound: int
+
+
 @dataclass(frozen=True)
 class Diff:
     """Two programs side by side. Each may be emulated or measured."""
@@ -52,6 +62,37 @@ class Diff:
     @property
     def has_measurement(self) -> bool:
         return self.before.record.measured is not None or self.after.record.measured is not None
+
+    @property
+    def compares_devices(self) -> bool:
+        """Both sides are emulated, on different instances."""
+        return not self.has_measurement and self.before.record.hardware.instance != self.after.record.hardware.instance
+
+    @property
+    def contest(self) -> Contest | None:
+        """This sets the costs of two devices against each other. It is None unless both are known, in one unit."""
+        before, after = _offer_of(self.before), _offer_of(self.after)
+        if not self.compares_devices or not self.unit or before is None or after is None:
+            return None
+        return contest_of(before, after)
+
+    @property
+    def latencies_overlap(self) -> bool:
+        """Two devices' latencies lie so close that their error bands leave the order open."""
+        before_band, after_band = self.before.record.error_band, self.after.record.error_band
+        if not self.compares_devices or before_band is None or after_band is None:
+            return False
+        before_ns, after_ns = self.times_ns
+        return bands_overlap(before_ns, before_band, after_ns, after_band)
+
+    @property
+    def tally(self) -> Tally:
+        ops = self.ops[~self.ops["op"].isin((HOST_ROW, OVERLAP_ROW))]
+        return Tally(
+            faster=int(ops.loc[ops["change_s"] < 0, "count"].sum()),
+            slower=int(ops.loc[ops["change_s"] > 0, "count"].sum()),
+            changed_bound=int(ops.loc[ops["bound_changed"], "count"].sum()),
+        )
 
     @property
     def knows_host(self) -> bool:
@@ -168,6 +209,26 @@ class Diff:
             if time_ns:
                 totals.loc[(module, name), ["op", "model_flops", "time_s"]] = [name, 0, time_ns / NS_PER_S]
         return totals
+
+
+def is_roofline_bound(program: ProgramTables) -> bool:
+    """Say whether a program's time is a device file's bound. A measurement on such a device is not."""
+    return program.record.measured is None and program.record.hardware.core_kind == "roofline"
+
+
+def idle_cores(program: ProgramTables) -> int:
+    """Count the cores of the instance that an emulated program pays for, but does not use."""
+    record = program.record
+    return max((record.hardware.cores or 0) - record.ranks * record.stages * record.replicas, 0)
+
+
+def _offer_of(program: ProgramTables) -> Offer | None:
+    hardware, summary = program.record.hardware, program.summary
+    if summary.usd_per_million is None:
+        return None
+    return Offer(
+        hardware.instance, hardware.core_kind, summary.usd_per_million, summary.error_band, hardware.price_kind
+    )
 
 
 def _tool_of(program: ProgramTables) -> str | None:

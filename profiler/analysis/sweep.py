@@ -5,8 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+from neuronscope.profiler.analysis.contest import RIVAL_KINDS, Contest, Offer, contest_of_kinds
+
 if TYPE_CHECKING:
     from neuronscope.profiler.sweep.rows import Sweep, SweepRow
+    from neuronscope.traces.schema import CoreKind
 
 _ROUNDING_OPTIONS = ("quantize", "kv_dtype", "auto_cast")
 
@@ -17,9 +20,46 @@ def best_row(sweep: Sweep) -> SweepRow | None:
     return eligible[0] if eligible else None
 
 
-def quickest_row(sweep: Sweep) -> SweepRow | None:
-    """Return the set-up with the lowest latency among those that can be deployed."""
-    return min(sweep.deployable, key=lambda row: row.latency_s or 0, default=None)
+def quickest_row(sweep: Sweep, kind: CoreKind | None = None) -> SweepRow | None:
+    """Return the set-up with the lowest latency among those that can be deployed, or among those of one kind."""
+    rows = [row for row in sweep.deployable if kind in (None, row.core_kind)]
+    return min(rows, key=lambda row: row.latency_s or 0, default=None)
+
+
+def finalists(sweep: Sweep, *, with_band: bool = False) -> list[SweepRow]:
+    """Return the best set-up and, where both kinds compete, the best of the other kind that does the same work."""
+    rows = [row for row in sweep.eligible if row.error_band is not None or not with_band]
+    if not rows:
+        return []
+    best = rows[0]
+    rivals = [row for row in rows if row.core_kind != best.core_kind and row.throughput_unit == best.throughput_unit]
+    return [best, *rivals[:1]]
+
+
+def contest_among(rows: Sequence[SweepRow]) -> Contest | None:
+    """Set the cheapest Neuron row against the cheapest GPU one, by their cost per million."""
+    return contest_of_kinds(
+        Offer(row.options["instance"], row.core_kind, row.usd_per_million, row.error_band, row.price_kind)
+        for row in rows
+        if row.usd_per_million is not None
+    )
+
+
+def beaten_kind(sweep: Sweep) -> CoreKind | None:
+    """Where both kinds were swept, return the one that has no eligible set-up, if the other has one."""
+    swept = {row.core_kind for row in sweep.rows}
+    eligible = {row.core_kind for row in sweep.eligible}
+    lacking = [kind for kind in RIVAL_KINDS if kind not in eligible]
+    return lacking[0] if swept.issuperset(RIVAL_KINDS) and len(lacking) == 1 else None
+
+
+def leading_bound(sweep: Sweep) -> SweepRow | None:
+    """Return the roofline bound that would have been the answer, had it been ranked with the estimates."""
+    bound = next((row for row in sweep.bounds_apart if row.meets_target is not False), None)
+    best = best_row(sweep)
+    if bound is None or best is None:
+        return bound
+    return bound if bound.cost_order < best.cost_order else None
 
 
 def slower_rows(sweep: Sweep) -> list[SweepRow]:

@@ -8,18 +8,21 @@ from typing import Any
 from msgspec.structs import replace
 
 from neuronscope.runtime.frontends.models.request import Request
-from neuronscope.runtime.hardware.catalog import instance_names, neuron_instance_names
+from neuronscope.runtime.hardware.catalog import INSTANCE_GROUPS, gpu_instance_names, instance_names
 from neuronscope.runtime.hardware.device import Device
 from neuronscope.runtime.ir.graph import Graph
 from neuronscope.runtime.ir.storage import FORMATS
 from neuronscope.runtime.options import check_device, device_for, parse_options
 from neuronscope.traces.errors import InputError
+from neuronscope.traces.schema import CoreKind
 from neuronscope.traces.settings.declaration import declared_options
 from neuronscope.traces.settings.options import Options, parse_prices
+from neuronscope.traces.units import MIB
 
 MAX_POINTS = 10_000
 MAX_SEARCHED_DEGREE = 64
-ALL = "all"
+LEAST_GPU_SHARE_BYTES = 256 * MIB
+"""A split that leaves each GPU less of the weights than this is assumed to lose more in collectives than it saves."""
 _DECLARED = declared_options(Request) | declared_options(Options)
 _SHAPE_OPTIONS = (*declared_options(Request), "microbatches")
 """Each value of these options needs its own capture of the model."""
@@ -39,10 +42,12 @@ class Grid:
     def __init__(self, lists: Mapping[str, Sequence[Any]]) -> None:
         parsed = {name: _distinct_values(name, values) for name, values in lists.items() if name != "price"}
         instances = parsed.get("instance", [])
-        self._searches_degrees = ALL in instances and "tp" not in parsed and "pp" not in parsed
-        if ALL in instances:
-            named = [name for name in instances if name != ALL]
-            parsed["instance"] = list(dict.fromkeys([*neuron_instance_names(), *named]))
+        groups = [name for name in instances if name in INSTANCE_GROUPS]
+        self._searches_degrees = bool(groups) and "tp" not in parsed and "pp" not in parsed
+        if groups:
+            members = [name for group in groups for name in INSTANCE_GROUPS[group]()]
+            named = [name for name in instances if name not in groups]
+            parsed["instance"] = list(dict.fromkeys([*members, *named]))
         count = prod(len(values) for values in parsed.values())
         if count > MAX_POINTS:
             raise InputError(f"These lists make {count:,} set-ups, and the limit is {MAX_POINTS:,}. Shorten them.")
@@ -50,7 +55,8 @@ class Grid:
         self._prices = parse_prices(",".join(lists.get("price", ())))
         self._check_instances(parsed.get("instance", [None]))
         self.shapes = _combinations({name: values for name, values in parsed.items() if name in _SHAPE_OPTIONS})
-        self._others = _combinations({name: values for name, values in parsed.items() if name not in _SHAPE_OPTIONS})
+        others = _combinations({name: values for name, values in parsed.items() if name not in _SHAPE_OPTIONS})
+        self._others = _without_lnc_on_gpus(others)
 
     def _check_instances(self, instances: list[str | None]) -> None:
         """Raise on an unknown instance, and on a price for one that is neither in the list nor in the catalog."""
@@ -94,6 +100,23 @@ def _whole_device(options: Options) -> Device:
     return device
 
 
+def core_kind_of(setting: Setting) -> CoreKind:
+    return _whole_device(parse_options({"instance": setting["instance"]})).core_kind
+
+
+def _without_lnc_on_gpus(settings: list[Setting]) -> list[Setting]:
+    """Beside Neuron instances, `--lnc` is meant for those. A GPU has no logical cores, so it runs once, without it."""
+    gpus = gpu_instance_names()
+    if all(setting.get("instance") in gpus for setting in settings):
+        return settings
+    distinct = {}
+    for setting in settings:
+        is_gpu = setting.get("instance") in gpus
+        kept = {name: value for name, value in setting.items() if not (is_gpu and name == "lnc")}
+        distinct[tuple(kept.items())] = kept
+    return list(distinct.values())
+
+
 def _combinations(lists: Mapping[str, Sequence[Any]]) -> list[Setting]:
     return [dict(zip(lists, values, strict=True)) for values in product(*lists.values())]
 
@@ -102,7 +125,7 @@ def _distinct_values(name: str, values: Sequence[Any]) -> list[Any]:
     """Check the values of one option, and drop those that only respell an earlier one."""
     parsed = [_DECLARED[name].parse(name, value) for value in values]
     if name == "instance":
-        known = (ALL, *instance_names())  # Any other value may be a path, whose letter case matters.
+        known = (*INSTANCE_GROUPS, *instance_names())  # Any other value may be a path, whose letter case matters.
         parsed = [value.lower() if value.lower() in known else value for value in parsed]
     return list(dict.fromkeys(parsed))
 
@@ -120,10 +143,12 @@ def _stored_weight_bytes(graph: Graph, options: Options, device: Device) -> floa
 def _sensible_degrees(graph: Graph, options: Options, device: Device, *, is_one_replica: bool) -> list[Setting]:
     """Return the parallel degrees that are worth trying on an instance.
 
-    They run from the least at which the weights could fit, to the most at which a core's share still exceeds its SBUF.
+    They run from the least at which the weights could fit, to the most at which a core's share still exceeds its SBUF,
+    or a GPU's share is still large.
     """
     weight_bytes = _stored_weight_bytes(graph, options, device)
-    most = min(MAX_SEARCHED_DEGREE, weight_bytes / (device.sbuf_bytes or device.memory_bytes))
+    least_share_bytes = LEAST_GPU_SHARE_BYTES if device.core_kind == "gpu" else device.sbuf_bytes
+    most = min(MAX_SEARCHED_DEGREE, weight_bytes / (least_share_bytes or device.memory_bytes))
     name = "tp"
     possible = device.recommended_tp()
     if device.pins_pipeline_weights:  # Inf1 gains from a pipeline, which goes on until the weights fit on chip.

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from neuronscope.traces.schema import PriceKind
+from neuronscope.traces.schema import CoreKind, PriceKind
 
 
 class SweepRow(Struct, frozen=True, kw_only=True):
@@ -34,7 +34,18 @@ class SweepRow(Struct, frozen=True, kw_only=True):
     reason: str | None = None
     """The reason says why the set-up does not fit, or is invalid."""
     warnings: tuple[str, ...] = ()
+    core_kind: CoreKind | None = None
     options: dict[str, Any] = {}
+
+    @property
+    def is_roofline_bound(self) -> bool:
+        """A device file gives a bound on the time, and not an estimate of it."""
+        return self.core_kind == "roofline"
+
+    @property
+    def cost_order(self) -> tuple[float, float]:
+        """Rows are ordered by cost, with the unpriced ones last, and then by throughput."""
+        return inf if self.usd_per_million is None else self.usd_per_million, -(self.throughput_per_s or 0)
 
 
 class Sweep(Struct, frozen=True, kw_only=True):
@@ -48,8 +59,16 @@ class Sweep(Struct, frozen=True, kw_only=True):
 
     @property
     def deployable(self) -> list[SweepRow]:
-        """Return the rows that fit, at a degree that the runtime supports."""
-        return [row for row in self.rows if row.fits and row.is_tp_supported is not False]
+        """Return the rows that fit, at a degree that the runtime supports. Bounds count only if no estimate does."""
+        possible = [row for row in self.rows if row.fits and row.is_tp_supported is not False]
+        return [row for row in possible if not row.is_roofline_bound] or possible
+
+    @property
+    def bounds_apart(self) -> list[SweepRow]:
+        """Return the roofline bounds that fit, but are kept out of the ranking because it holds estimates."""
+        if all(row.is_roofline_bound for row in self.deployable):
+            return []
+        return [row for row in self.rows if row.fits and row.is_roofline_bound]
 
     @property
     def eligible(self) -> list[SweepRow]:
@@ -78,7 +97,7 @@ class Sweep(Struct, frozen=True, kw_only=True):
 
 
 def ranked(rows: Iterable[SweepRow]) -> list[SweepRow]:
-    """Put the eligible rows first, then the slower ones, and then those that fit at an unsupported degree.
+    """Put the eligible rows first, then the slower ones, the roofline bounds, and those at an unsupported degree.
 
     Cost orders each group, and then throughput.
     """
@@ -87,9 +106,9 @@ def ranked(rows: Iterable[SweepRow]) -> list[SweepRow]:
         key=lambda row: (
             not row.fits,
             row.is_tp_supported is False,
+            row.is_roofline_bound,
             row.meets_target is False,
-            inf if row.usd_per_million is None else row.usd_per_million,
-            -(row.throughput_per_s or 0),
+            row.cost_order,
             row.peak_memory_bytes is None,
             row.args,
         ),

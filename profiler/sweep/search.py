@@ -11,7 +11,7 @@ from contextlib import contextmanager
 import msgspec
 from msgspec.structs import replace
 
-from neuronscope.profiler.sweep.points import Grid, Setting, options_for
+from neuronscope.profiler.sweep.points import Grid, Setting, core_kind_of, options_for
 from neuronscope.profiler.sweep.rows import Sweep, SweepRow, ranked
 from neuronscope.profiler.sweep.worker import evaluate, evaluate_chain, start_worker
 from neuronscope.runtime.frontends.models.request import Request
@@ -156,7 +156,7 @@ class _Search:
 
 def _blank_row(setting: Setting) -> SweepRow:
     given = {name: value for name, value in setting.items() if value is not None}
-    return SweepRow(args=as_flags(given), options=given)
+    return SweepRow(args=as_flags(given), core_kind=core_kind_of(setting), options=given)
 
 
 def sweep(

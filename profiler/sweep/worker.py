@@ -26,6 +26,7 @@ from neuronscope.traces.errors import NeuronscopeError
 from neuronscope.traces.notes import Note, decode_note
 from neuronscope.traces.settings.options import Options
 from neuronscope.traces.units import format_bytes
+from neuronscope.traces.vocabulary import vocabulary_of_kind
 
 
 def _end_with_parent() -> None:
@@ -58,12 +59,15 @@ def _with_memory(row: SweepRow, program: Program) -> SweepRow:
     row = replace(row, peak_memory_bytes=needed_bytes, memory_capacity_bytes=program.memory_capacity_bytes)
     if program.fits:
         return row
-    sizes = f"its fullest core needs {format_bytes(needed_bytes)}, and has {describe_capacity(program)}"
+    core = vocabulary_of_kind(program.device.core_kind).core
+    sizes = f"its fullest {core} needs {format_bytes(needed_bytes)}, and has {describe_capacity(program)}"
     return replace(row, reason=f"It does not fit: {sizes}.")
 
 
-def _warnings(notes: Sequence[Note], unmodelled_ops: Sequence[str]) -> tuple[str, ...]:
+def _warnings(main: ProgramTables, notes: Sequence[Note], unmodelled_ops: Sequence[str]) -> tuple[str, ...]:
     warnings = [note.text for note in notes if note.is_warning]
+    if main.record.hardware.core_kind == "gpu" and main.matmul_dtypes[:1] == ["fp32"]:
+        warnings.append("FP32 matmuls leave a GPU's Tensor Cores idle. Compare in 16 bits, with --dtype fp16.")
     if unmodelled_ops:
         warnings.append(f"the time is too low, since {', '.join(unmodelled_ops)} had no cost rule.")
     return tuple(warnings)
@@ -96,7 +100,7 @@ def evaluate(graph: bytes, options: Options, row: SweepRow) -> SweepRow:
         error_band=summary.error_band,
         bound=_bound(tables.memory_bound_share),
         memory_bound_share=tables.memory_bound_share,
-        warnings=_warnings(tables.record.notes, summary.unmodelled_ops),
+        warnings=_warnings(tables, tables.record.notes, summary.unmodelled_ops),
     )
 
 
@@ -128,5 +132,5 @@ def evaluate_chain(encoded: bytes, options: Options, row: SweepRow) -> SweepRow:
         error_band=image.error_band,
         bound=_bound(image.memory_bound_share),
         memory_bound_share=image.memory_bound_share,
-        warnings=_warnings([*image.notes, *image.main.record.notes], analysis.unmodelled_ops),
+        warnings=_warnings(image.main, [*image.notes, *image.main.record.notes], analysis.unmodelled_ops),
     )

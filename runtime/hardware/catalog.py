@@ -32,6 +32,10 @@ def instance_names() -> list[str]:
     return neuron_instance_names() + gpu_instance_names()
 
 
+INSTANCE_GROUPS = {"all": neuron_instance_names, "gpu": gpu_instance_names}
+"""In a list of instances, each of these words stands for all those of one kind."""
+
+
 def gpu_file(name: str) -> str | None:
     """Return the text of a built-in device file, such as that of `a100`, or None if there is no such file."""
     for file in files(__package__).joinpath("gpus").iterdir():

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from neuronscope.runtime.hardware.catalog import instance_names
+from neuronscope.runtime.hardware.catalog import INSTANCE_GROUPS, instance_names
 from neuronscope.traces.settings.declaration import (
     Choice,
     Count,
@@ -33,7 +33,7 @@ class FlagsOf:
         """Return the annotation from which typer makes each flag, by name."""
         annotations = {}
         for name, option in listed_options(self.record).items():
-            flag = typer_option(self.record, name)
+            flag = typer_option(self.record, name, takes_list=self.takes_lists)
             given_as = option.given_as
             if self.takes_lists and isinstance(option, Count):
                 given_as = str
@@ -50,14 +50,15 @@ class FlagsOf:
         return {name: declared[name].split_list(name, value) for name, value in given.items()}
 
 
-def typer_option(record: type, name: str) -> Any:
+def typer_option(record: type, name: str, *, takes_list: bool = False) -> Any:
     """Make the flag for one option. Its value is checked later, by the declaration, which allows any spelling."""
     option = declared_options(record)[name]
     help_text = option.describe(default=getattr(record(), name))
     flag = flag_of(name)
     if isinstance(option, Switch):
         return typer.Option(f"{flag}/{flag_of(f'no_{name}')}" if option.has_negative else flag, help=help_text)
-    return typer.Option(flag, metavar=_metavar(option), help=help_text, autocompletion=_completion(name, option))
+    completion = _completion(name, option, takes_list=takes_list)
+    return typer.Option(flag, metavar=_metavar(option), help=help_text, autocompletion=completion)
 
 
 def _metavar(option: Option) -> str | None:
@@ -68,17 +69,18 @@ def _metavar(option: Option) -> str | None:
     return "N" if isinstance(option, Count) else None
 
 
-def _completion(name: str, option: Option) -> Callable[[str], list[str]] | None:
+def _completion(name: str, option: Option, *, takes_list: bool) -> Callable[[str], list[str]] | None:
     """Return the function with which the shell completes a value, if the option's values are known."""
     words: Sequence[str]
     if isinstance(option, Choice):
         words = option.choices
     elif name == "instance":  # The catalog of hardware is in a higher layer than the declarations.
-        words = list(instance_names())
+        words = [*INSTANCE_GROUPS, *instance_names()] if takes_list else instance_names()
     else:
         return None
 
     def complete(incomplete: str) -> list[str]:
-        return [word for word in words if word.startswith(incomplete.lower())]
+        earlier, comma, last = incomplete.rpartition(",") if takes_list else ("", "", incomplete)
+        return [earlier + comma + word for word in words if word.startswith(last.lower())]
 
     return complete

@@ -32,13 +32,16 @@ def parse_percentage(text: str) -> float:
 
 
 def _as_json(result: "Diff") -> str:
+    from neuronscope.profiler.analysis.diff import is_roofline_bound
     from neuronscope.profiler.analysis.document import JSON_FORMAT, price_keys
     from neuronscope.profiler.analysis.records import records_of
 
     document: dict[str, Any] = {"format": JSON_FORMAT, "latency_change": result.latency_change}
     for name, side in (("before", result.before), ("after", result.after)):
         document[name] = {"origin": side.origin, "summary": asdict(side.summary), "busy_shares": side.busy_shares}
-        document[name] |= price_keys(side.record.hardware)
+        hardware = side.record.hardware
+        document[name] |= {"instance": hardware.instance, "is_roofline_bound": is_roofline_bound(side)}
+        document[name] |= price_keys(hardware)
     document["ops"] = records_of(result.ops)
     return json.dumps(document)
 

@@ -43,7 +43,8 @@ def sweep(
 ) -> None:
     """Find the cheapest set-up.
 
-    Each option takes a list with commas between, and `--instance all` tries every instance at sensible degrees.
+    Each option takes a list with commas between. `--instance all` tries every Neuron instance at sensible degrees,
+    `gpu` every GPU instance, and `all,gpu` says which kind is cheaper.
     Replicas fill each instance, unless --dp is given.
     """
     from neuronscope.profiler.sweep.points import Grid

@@ -14,7 +14,8 @@ from neuronscope.viewer.wording import sweep as sweep_wording
 
 def as_json(sweep: Sweep) -> str:
     header = {"format": JSON_FORMAT, "origin": "emulated", "answer": sweep_wording.verdict(sweep)}
-    return json.dumps(header | msgspec.to_builtins(sweep))
+    rows = [msgspec.to_builtins(row) | {"is_roofline_bound": row.is_roofline_bound} for row in sweep.rows]
+    return json.dumps(header | msgspec.to_builtins(sweep) | {"rows": rows})
 
 
 def as_csv(sweep: Sweep) -> str:
@@ -25,7 +26,7 @@ def as_csv(sweep: Sweep) -> str:
     figure_names = [name for name in SweepRow.__struct_fields__ if name != "options"]
     option_names = dict.fromkeys(name for row in sweep.rows for name in row.options)
     table = pd.DataFrame([_cells(row) for row in sweep.rows], columns=[*figure_names, *option_names], dtype=object)
-    return to_csv(table.assign(origin="emulated"))
+    return to_csv(table.assign(origin="emulated", is_roofline_bound=[row.is_roofline_bound for row in sweep.rows]))
 
 
 def _cells(row: SweepRow) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from neuronscope.profiler.analysis.sweep import best_row, memory_share, refused_rows
+from neuronscope.profiler.analysis.sweep import finalists, memory_share, refused_rows
 from neuronscope.profiler.sweep.rows import Sweep, SweepRow
 from neuronscope.viewer.report.page import render_page
 from neuronscope.viewer.wording import sweep as sweep_wording
@@ -20,7 +20,7 @@ def render_sweep(sweep: Sweep, command: str) -> str:
         sweep=sweep,
         command=command,
         names=names,
-        best=best_row(sweep),
+        finalists=finalists(sweep),
         refused=refused_rows(sweep),
         curves=curves,
         charts=_chart_data(sweep, curves, names),
@@ -33,11 +33,10 @@ def _chart_data(sweep: Sweep, curves: list[list[SweepRow]], names: SetupNames) -
     def points(rows: list[SweepRow]) -> list[dict[str, Any]]:
         return [_point(row, names) for row in rows]
 
-    best = best_row(sweep)
-    priced_best = [best] if best is not None and best.usd_per_million is not None else []
+    priced_best = [row for row in finalists(sweep) if row.usd_per_million]
     units = {row.throughput_unit for row in sweep.rows if row.throughput_unit}
     return {
-        "points": points([row for row in sweep.deployable if row.usd_per_million]),
+        "points": points([row for row in sweep.deployable + sweep.bounds_apart if row.usd_per_million]),
         "frontier": points(sweep.frontier),
         "best": points(priced_best),
         "curves": [{"name": names.name(curve[0], "batch"), "points": points(curve)} for curve in curves],
@@ -55,5 +54,6 @@ def _point(row: SweepRow, names: SetupNames) -> dict[str, Any]:
         "throughput": row.throughput_per_s,
         "batch": row.options.get("batch"),
         "bound": row.bound or "unknown",
+        "core_kind": row.core_kind,
         "meets": row.meets_target is not False,
     }

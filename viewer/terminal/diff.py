@@ -13,6 +13,7 @@ from neuronscope.profiler.analysis.records import records_of
 from neuronscope.viewer.terminal.blocks import (
     DIRECTION_STYLES,
     INDENT,
+    bullets,
     fitted_table,
     indented,
     make_table,
@@ -34,8 +35,11 @@ def print_diff(console: Console, diff: Diff, names: tuple[str, str]) -> None:
     _print_side(console, "A", before_name, diff.before)
     _print_side(console, "B", after_name, diff.after)
     origins = f"  ({diff_wording.describe_origins(diff)})\n"
-    console.print(Text.assemble("\n", (diff_wording.verdict(diff), "bold"), (origins, "dim")))
+    console.print(Text.assemble("\n", plain(diff_wording.verdict(diff), "bold"), (origins, "dim")))
     console.print(indented(_figure_table(diff)))
+    remarks = diff_wording.compare_devices(diff)
+    if remarks:
+        console.print(section("The two devices", bullets([plain(remark) for remark in remarks])))
 
     ops = diff.ops
     ops_by_title = {
@@ -53,7 +57,7 @@ def print_diff(console: Console, diff: Diff, names: tuple[str, str]) -> None:
         diff_wording.explain_prices(diff),
     ):
         if remark:
-            console.print(Text(f"\n{remark}"))
+            console.print(Text("\n") + plain(remark))
     if diff.unmodelled_ops:
         warning = labels.describe_unmodelled(diff.unmodelled_ops, diff.unmodelled_origin)
         console.print(Text("\n") + plain(warning, "yellow"))

@@ -4,7 +4,7 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Column
 from rich.text import Text
 
-from neuronscope.profiler.analysis.sweep import best_row, refused_rows
+from neuronscope.profiler.analysis.sweep import finalists, refused_rows
 from neuronscope.profiler.sweep.rows import Sweep, SweepRow
 from neuronscope.traces.units import format_number, format_seconds, plural
 from neuronscope.viewer.terminal.blocks import bullets, make_table, number_column, plain, section
@@ -18,10 +18,9 @@ ROWS_IN_A_SECTION = 12
 def print_sweep(console: Console, sweep: Sweep) -> None:
     names = SetupNames(sweep.rows)
     console.print(plain(sweep.name, "bold") + plain(f", {plural(len(sweep.rows), 'set-up')}  {names.common}", "dim"))
-    console.print(Text("\n") + plain(sweep_wording.verdict(sweep), "bold") + Text("  (emulated estimate)", "dim"))
-    best = best_row(sweep)
-    if best is not None:
-        console.print(plain(f"  {best.args}", "cyan"), soft_wrap=True)
+    origin = Text(f"  ({sweep_wording.describe_origin(sweep)})", "dim")
+    console.print(Text("\n") + plain(sweep_wording.verdict(sweep), "bold") + origin)
+    _print_finalists(console, finalists(sweep))
     for title, rows in sweep_wording.rankings_by_title(sweep).items():
         if rows:
             console.print(_ranking_section(title, rows, names))
@@ -32,6 +31,13 @@ def print_sweep(console: Console, sweep: Sweep) -> None:
     console.print()
 
 
+def _print_finalists(console: Console, rows: list[SweepRow]) -> None:
+    for row in rows:
+        if len(rows) > 1:
+            console.print(Text("\n") + plain(f"  {sweep_wording.describe_finalist(row)}"))
+        console.print(plain(f"  {row.args}", "cyan"), soft_wrap=True)
+
+
 def _ranking_section(title: str, rows: list[SweepRow], names: SetupNames) -> Group:
     shown = rows[:ROWS_IN_A_SECTION]
     units = {row.throughput_unit or "" for row in shown}
@@ -40,6 +46,7 @@ def _ranking_section(title: str, rows: list[SweepRow], names: SetupNames) -> Gro
         Column("Set-up", overflow="fold"),
         number_column("Replicas"),
         number_column("Latency"),
+        number_column("Band"),
         number_column(f"{unit.capitalize()}/s"),
         number_column("$/million"),
         Column("Bound", no_wrap=True),
@@ -49,11 +56,19 @@ def _ranking_section(title: str, rows: list[SweepRow], names: SetupNames) -> Gro
             plain(row.options["instance"]) + plain(f" {names.options(row)}", "dim"),
             str(row.options["dp"]),
             format_seconds(row.latency_s),
+            _band_cell(row),
             format_number(row.throughput_per_s),
             Text(sweep_wording.describe_cost(row), "dim" if row.usd_per_million is None else "bold"),
             Text(row.bound, BOUND_COLOURS[row.bound]) if row.bound else Text("-", "dim"),
         )
     return _shortened_section(title, table, len(rows))
+
+
+def _band_cell(row: SweepRow) -> Text:
+    """Give the band in a word, to leave room for the set-up's name."""
+    if row.is_roofline_bound:
+        return Text("bound", "yellow")
+    return Text("none" if row.error_band is None else sweep_wording.describe_band(row), "dim")
 
 
 def _refused_section(rows: list[SweepRow], names: SetupNames) -> Group:

@@ -1,6 +1,7 @@
 """The comparison of two programs, in words."""
 
-from neuronscope.profiler.analysis.diff import HOST_ROW, OVERLAP_ROW, Diff
+from neuronscope.profiler.analysis.diff import HOST_ROW, OVERLAP_ROW, Diff, idle_cores, is_roofline_bound
+from neuronscope.profiler.analysis.program import ProgramTables
 from neuronscope.traces.units import (
     NS_PER_S,
     format_bytes,
@@ -11,20 +12,49 @@ from neuronscope.traces.units import (
     format_usd,
     plural,
 )
+from neuronscope.traces.vocabulary import NEURON, NEUTRAL, Vocabulary, vocabulary_of
 from neuronscope.viewer.wording.breakdowns import Breakdown, breakdowns
+from neuronscope.viewer.wording.contest import BOUND_MARK, ONLY_A_BOUND, describe_band, describe_contest
 from neuronscope.viewer.wording.figures import ComparedFigure, Formatter, compared_figure
-from neuronscope.viewer.wording.labels import LANE_NAMES
 from neuronscope.viewer.wording.prices import NOT_COMPARABLE, describe_price
 
-# An emulated cause is a kind of limiter, and must not be taken for the bound of the same name.
-_EMULATED_CAUSES = {"compute": "the engines' time", "memory": "waiting for DMA", "overhead": "host and idle time"}
 _ROW_MEANINGS = {
     HOST_ROW: "is the launch, and the copies of inputs and outputs",
     OVERLAP_ROW: "takes off the time in which a pipeline's stages work at once",
 }
 
 
+def _sides(diff: Diff) -> dict[str, ProgramTables]:
+    return {"A": diff.before, "B": diff.after}
+
+
+def _words(diff: Diff) -> Vocabulary:
+    before, after = vocabulary_of(diff.before.record), vocabulary_of(diff.after.record)
+    return before if before.core_title == after.core_title else NEUTRAL
+
+
+def _describe_emulated_cause(cause: str, words: Vocabulary) -> str:
+    """Name a cause as the kind of limiter that it is, so that it is not taken for the bound of the same name."""
+    names = {
+        "compute": f"{words.all_engines}' time",
+        "memory": f"waiting for {words.parts['dma']}",
+        "overhead": "host and idle time",
+    }
+    return names.get(cause, cause)
+
+
 def verdict(diff: Diff) -> str:
+    """Say how the time changed, and what keeps the two sides from being compared as they stand."""
+    sentence = _describe_time_change(diff)
+    bounds = [side for side in _sides(diff).values() if is_roofline_bound(side)]
+    if len(bounds) == 1:
+        return f"{sentence} The time on {bounds[0].record.hardware.instance} is only {ONLY_A_BOUND}."
+    if diff.latencies_overlap:
+        return f"{sentence} The error bands of the two latencies overlap too much to tell."
+    return sentence
+
+
+def _describe_time_change(diff: Diff) -> str:
     subject = "Latency" if diff.knows_host else "Device time"
     before_ns, after_ns = diff.times_ns
     before = format_seconds(before_ns / NS_PER_S)
@@ -35,7 +65,7 @@ def verdict(diff: Diff) -> str:
     direction = "higher" if diff.latency_change > 0 else "lower"
     cause = diff.main_cause
     if cause and not diff.has_measurement:
-        cause = _EMULATED_CAUSES.get(cause, cause)
+        cause = _describe_emulated_cause(cause, _words(diff))
     mostly = f", mostly in {cause}" if cause else ""
     sentence = f"{subject} is {format_share(abs(diff.latency_change))} {direction}, {before} to {after}{mostly}."
     before_steps, after_steps = diff.steps
@@ -45,8 +75,45 @@ def verdict(diff: Diff) -> str:
 
 
 def describe_origins(diff: Diff) -> str:
-    first, second = diff.before.origin, diff.after.origin
-    return f"both {first}" if first == second else f"{first} against {second}"
+    first, second = (BOUND_MARK if is_roofline_bound(side) else side.origin for side in _sides(diff).values())
+    if first != second:
+        return f"{first} against {second}"
+    return f"both {first}s" if first == BOUND_MARK else f"both {first}"
+
+
+def compare_devices(diff: Diff) -> list[str]:
+    """For two devices, say which is cheaper, how many operators gain and lose, and why bounds change."""
+    if not diff.compares_devices:
+        return []
+    lines = []
+    if diff.contest:
+        lines.append(describe_contest(diff.contest, f"million {diff.unit}"))
+        lines += [_describe_idle_cores(side) for side in _sides(diff).values() if idle_cores(side)]
+    if not diff.ops.empty:
+        lines.append(_describe_tally(diff))
+    return lines
+
+
+def _describe_idle_cores(side: ProgramTables) -> str:
+    hardware = side.record.hardware
+    cores = plural(hardware.cores or 0, vocabulary_of(side.record).core)
+    return (
+        f"{hardware.instance} is paid for whole, but leaves {idle_cores(side)} of its {cores} idle; --dp adds replicas."
+    )
+
+
+def _describe_tally(diff: Diff) -> str:
+    faster, slower, changed_bound = diff.tally
+    instance = diff.after.record.hardware.instance
+    sentence = (
+        f"Operators on {instance}: {faster:,} faster, {slower:,} slower, and {changed_bound:,} with another bound."
+    )
+    before, after = diff.before.weight_matmuls, diff.after.weight_matmuls
+    if changed_bound and before and after and before.ridge != after.ridge:
+        sentence += (
+            f" The matmuls' ridge moves from {format_number(before.ridge)} to {format_number(after.ridge)} FLOP/byte."
+        )
+    return sentence
 
 
 def describe_change(change_s: float) -> str:
@@ -108,11 +175,12 @@ def explain_prices(diff: Diff) -> str | None:
 def figure_rows(diff: Diff) -> list[ComparedFigure]:
     """Return the headline figures. Where a side is measured, the lanes' busy times follow them."""
     unit = diff.unit or "items"
+    words = _words(diff)
     names_and_formatters: dict[str, tuple[str, Formatter]] = {
         "latency_s": ("Latency", format_seconds),
         "device_time_s": ("Device time", format_seconds),
         "model_flops": ("Model FLOPs", format_flops),
-        "hbm_bytes": ("HBM traffic", format_bytes),
+        "hbm_bytes": (f"{words.memory[0].upper()}{words.memory[1:]} traffic", format_bytes),
         "throughput_per_s": (f"{unit.capitalize()} a second", format_number),
         "usd_per_million": ("Cost per million", format_usd),
         "mfu": ("MFU", format_share),
@@ -123,7 +191,14 @@ def figure_rows(diff: Diff) -> list[ComparedFigure]:
     for figure, comparison in diff.figures.items():
         name, formatter = names_and_formatters[figure]
         rows.append(compared_figure(name, comparison, formatter))
+    if diff.compares_devices:
+        before, after = (
+            describe_band(side.record.error_band, is_bound=is_roofline_bound(side)) for side in _sides(diff).values()
+        )
+        rows.insert(1, ComparedFigure("Error band", before, after, change="", direction="neither"))
     if diff.has_measurement:
         for lane, comparison in diff.busy_times_s.items():
-            rows.append(compared_figure(f"{LANE_NAMES[lane]} busy", comparison, format_seconds))
+            rows.append(
+                compared_figure(f"{words.lanes.get(lane, NEURON.lanes[lane])} busy", comparison, format_seconds)
+            )
     return rows

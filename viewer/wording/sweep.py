@@ -4,9 +4,13 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from neuronscope.profiler.analysis.sweep import (
+    beaten_kind,
     best_on_demand_row,
     best_row,
+    contest_among,
     crossing_of,
+    finalists,
+    leading_bound,
     may_cost_accuracy,
     may_miss_target,
     mixes_price_kinds,
@@ -20,7 +24,9 @@ from neuronscope.profiler.sweep.rows import Sweep, SweepRow
 from neuronscope.traces.notes import Note, Severity
 from neuronscope.traces.settings.declaration import as_flags
 from neuronscope.traces.units import format_number, format_seconds, format_usd, plural
+from neuronscope.viewer.wording import contest as contest_wording
 from neuronscope.viewer.wording import prices
+from neuronscope.viewer.wording.contest import BOUND_MARK, KIND_NAMES, ONLY_A_BOUND
 
 # The values of these options, such as "int8" or "decode", are clear without the option's name.
 _SELF_EXPLANATORY = ("quantize", "dtype", "phase", "attention")
@@ -44,7 +50,8 @@ class SetupNames:
 
     def name(self, row: SweepRow, *without: str) -> str:
         parts = (row.options["instance"], self.options(row, *without))
-        return ", ".join(part for part in parts if part)
+        name = ", ".join(part for part in parts if part)
+        return f"{name} ({BOUND_MARK})" if row.is_roofline_bound else name
 
 
 def _shared_options(rows: Sequence[SweepRow]) -> dict[str, Any]:
@@ -66,6 +73,48 @@ def _describe_option(name: str, value: Any) -> str:
 
 
 def verdict(sweep: Sweep) -> str:
+    """Give the answer: how Neuron and GPUs compare where both compete, and otherwise the best set-up."""
+    answer = _describe_contest(sweep, finalists(sweep)) or _describe_best(sweep)
+    remarks = (_describe_beaten_kind(sweep), _describe_leading_bound(sweep))
+    return " ".join([answer, *filter(None, remarks)])
+
+
+def _describe_contest(sweep: Sweep, rows: Sequence[SweepRow]) -> str | None:
+    contest = contest_among(rows)
+    if contest is None:
+        return None
+    condition = "with no limit on latency"
+    if sweep.max_latency_s is not None:
+        condition = f"at this latency, {format_seconds(sweep.max_latency_s)} or less"
+    return contest_wording.describe_contest(contest, f"million {rows[0].throughput_unit}", condition)
+
+
+def _describe_beaten_kind(sweep: Sweep) -> str | None:
+    kind = beaten_kind(sweep)
+    if kind is None:
+        return None
+    quickest = quickest_row(sweep, kind)
+    if quickest is None:
+        return f"No {KIND_NAMES[kind]} set-up could be run."
+    name, latency = SetupNames(sweep.rows).name(quickest), format_seconds(quickest.latency_s)
+    return f"No {KIND_NAMES[kind]} set-up meets the target: the quickest is {name}, at {latency}."
+
+
+def _describe_leading_bound(sweep: Sweep) -> str | None:
+    bound = leading_bound(sweep)
+    if bound is not None:
+        return f"{bound.options['instance']} would come first, but it is only {ONLY_A_BOUND}."
+    return None
+
+
+def describe_finalist(row: SweepRow) -> str:
+    """Give the figures of one side of a contest."""
+    cost = "no known price" if row.usd_per_million is None else _describe_unit_cost(row)
+    latency = f"{format_seconds(row.latency_s)} ({describe_band(row)})"
+    return f"{KIND_NAMES[row.core_kind]}: {cost}, {latency}, {_describe_throughput(row)}"
+
+
+def _describe_best(sweep: Sweep) -> str:
     """Name the best set-up, or say why there is none."""
     quickest = quickest_row(sweep)
     if quickest is None and unsupported_rows(sweep):
@@ -100,11 +149,15 @@ def describe_cost(row: SweepRow) -> str:
 
 
 def describe_speed(row: SweepRow) -> str:
-    return f"{format_seconds(row.latency_s)}, {format_number(row.throughput_per_s)} {row.throughput_unit}/s"
+    return f"{format_seconds(row.latency_s)}, {_describe_throughput(row)}"
+
+
+def _describe_throughput(row: SweepRow) -> str:
+    return f"{format_number(row.throughput_per_s)} {row.throughput_unit}/s"
 
 
 def describe_band(row: SweepRow) -> str:
-    return "not validated" if row.error_band is None else f"±{row.error_band:.0%}"
+    return contest_wording.describe_band(row.error_band, is_bound=row.is_roofline_bound)
 
 
 class Caveat(NamedTuple):
@@ -123,10 +176,9 @@ def caveats(sweep: Sweep) -> list[Caveat]:
         done = plural(len(sweep.rows), "set-up")
         found.append(Caveat(f"Interrupted: these are the {done} that were done.", "warning"))
     if sweep.rows and not sweep.deployable:
-        found.append(Caveat("Try --instance all, which finds the parallel degrees by itself."))
+        found.append(Caveat("Try --instance all or --instance gpu, which find the parallel degrees by themselves."))
+    found += _caveats_of_finalists(sweep)
     best = best_row(sweep)
-    if best is not None:
-        found += _caveats_of_best(sweep, best)
     if mixes_price_kinds(sweep):
         found.append(Caveat(prices.NOT_COMPARABLE, "warning"))
     on_demand = best_on_demand_row(sweep)
@@ -140,9 +192,27 @@ def caveats(sweep: Sweep) -> list[Caveat]:
     return found
 
 
+def _caveats_of_finalists(sweep: Sweep) -> list[Caveat]:
+    rows = finalists(sweep)
+    if len(rows) < 2:
+        return _caveats_of_best(sweep, rows[0]) if rows else []
+    found = [
+        caveat._replace(text=f"{row.options['instance']}: {caveat.text}")
+        for row in rows
+        for caveat in _caveats_of_best(sweep, row)
+    ]
+    validated = finalists(sweep, with_band=True)
+    comparison = _describe_contest(sweep, validated)
+    if comparison and validated != rows:
+        found.append(Caveat(f"Of the set-ups that have an error band, {comparison}"))
+    return found
+
+
 def _caveats_of_best(sweep: Sweep, best: SweepRow) -> list[Caveat]:
     found = []
-    if best.error_band is None:
+    if best.is_roofline_bound:
+        found.append(Caveat(f"Its time and cost are {ONLY_A_BOUND}.", "warning"))
+    elif best.error_band is None:
         found.append(Caveat("Its time is not validated against hardware; `run` with these options says why."))
     elif may_miss_target(sweep, best):
         found.append(Caveat(f"It meets the target by less than its error band of {describe_band(best)}."))
@@ -180,4 +250,12 @@ def rankings_by_title(sweep: Sweep) -> dict[str, list[SweepRow]]:
     if sweep.max_latency_s is not None:
         target = format_seconds(sweep.max_latency_s)
         tables = {f"Within {target}, cheapest first": sweep.eligible, f"Slower than {target}": slower_rows(sweep)}
-    return tables | {"At a --tp that AWS's runtime does not support": unsupported_rows(sweep)}
+    return tables | {
+        "Roofline bounds, which real hardware does not reach": sweep.bounds_apart,
+        "At a --tp that AWS's runtime does not support": unsupported_rows(sweep),
+    }
+
+
+def describe_origin(sweep: Sweep) -> str:
+    """Say what kind of figure the answer rests on."""
+    return BOUND_MARK if any(row.is_roofline_bound for row in sweep.deployable) else "emulated estimate"

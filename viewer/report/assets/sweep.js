@@ -1,5 +1,12 @@
 const sweep = JSON.parse($("#data").textContent);
 
+const hasNeuron = sweep.points.some((point) => point.core_kind === "neuron");
+
+function symbol(point) {
+  const shape = point.bound === "compute" ? "square" : "circle";
+  return point.core_kind === "roofline" ? `${shape}-open` : shape;
+}
+
 function markers(points, x, y, more = {}) {
   return {
     x: points.map((point) => point[x]),
@@ -10,8 +17,8 @@ function markers(points, x, y, more = {}) {
     marker: {
       size: 10,
       color: points.map((point) => colour(point.bound)),
-      symbol: points.map((point) => (point.bound === "compute" ? "square" : "circle")),
-      line: { width: 1, color: colour("card") },
+      symbol: points.map(symbol),
+      line: { width: 1.5, color: points.map((point) => colour(hasNeuron && point.core_kind === "gpu" ? "text" : "card")) },
     },
     ...more,
   };
@@ -21,8 +28,8 @@ function drawFrontier(chart) {
   const line = { color: colour("muted"), width: 1.5, shape: "hv" };
   const points = markers(sweep.points, "latency_ms", "usd");
   points.marker.opacity = sweep.points.map((point) => (point.meets ? 1 : 0.35));
-  const annotations = sweep.best.map((point) => ({
-    x: Math.log10(point.latency_ms), y: Math.log10(point.usd), text: asText(point.name), xanchor: "right", ax: -16, ay: 26,
+  const annotations = sweep.best.map((point, index) => ({
+    x: Math.log10(point.latency_ms), y: Math.log10(point.usd), text: asText(point.name), xanchor: "right", ax: -16, ay: index ? -26 : 26,
     arrowcolor: colour("text"), arrowwidth: 1, standoff: 7, font: { color: colour("text") },
   }));
   const shapes = [];
