@@ -250,10 +250,9 @@ def rankings_by_title(sweep: Sweep) -> dict[str, list[SweepRow]]:
     if sweep.max_latency_s is not None:
         target = format_seconds(sweep.max_latency_s)
         tables = {f"Within {target}, cheapest first": sweep.eligible, f"Slower than {target}": slower_rows(sweep)}
-    return tables | {
-        "Roofline bounds, which real hardware does not reach": sweep.bounds_apart,
-        "At a --tp that AWS's runtime does not support": unsupported_rows(sweep),
-    }
+    if sweep.bounds_apart:
+        tables["Roofline bounds, which real hardware does not reach"] = sweep.bounds_apart
+    return tables | {"At a --tp that AWS's runtime does not support": unsupported_rows(sweep)}
 
 
 def describe_origin(sweep: Sweep) -> str:

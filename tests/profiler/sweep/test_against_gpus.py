@@ -97,7 +97,7 @@ def test_a_bound_is_marked_everywhere_and_does_not_win():
 
 
 def test_gpus_are_swept_at_degrees_that_hold_the_weights_and_without_lnc():
-    grid = Grid({"instance": ["all", "GPU"], "lnc": ["1", "2"]})
+    grid = Grid({"instance": ["all", "GPU"], "lnc": [1, 2]})
     settings = list(grid.settings({}, linear(2**17, 2**17), Options()))  # The weights take 32 GiB.
 
     def degrees(instance):
