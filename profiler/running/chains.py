@@ -6,7 +6,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from neuronscope.profiler.running.estimate import compile_program
-from neuronscope.profiler.running.fit import describe_capacity, set_ups
+from neuronscope.profiler.running.fit import describe_capacity, describe_no_fit, set_ups
 from neuronscope.runtime.compiler.program import Program
 from neuronscope.runtime.ir.chain import Chain
 from neuronscope.runtime.ir.patterns import check_patterns
@@ -62,7 +62,7 @@ def check_chain_fits(chain: Chain, options: Options, programs: Sequence[Program]
     held = _weight_bytes_by_component(chain, programs)
     parts = ", ".join(f"{name} {format_bytes(int(sizes.max()))}" for name, sizes in held.items())
     smallest = _smallest_fitting(chain, options, programs)
-    remedy = "It fits on no instance at any tensor-parallel degree. Use a smaller batch or image, or a narrower type"
+    remedy = f"{describe_no_fit(fullest)}. Use a smaller batch or image, or a narrower type"
     if smallest:
         remedy = f"The smallest set-up that fits is {as_flags({'instance': smallest.instance, 'tp': smallest.tp})}"
     raise DoesNotFitError(

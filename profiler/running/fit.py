@@ -54,14 +54,18 @@ def _does_not_fit(graph: Graph, program: Program, trace: Trace) -> DoesNotFitErr
             set_up["ep"] = smallest.ep
         remedy = f"The smallest set-up that fits is {as_flags(set_up)}"
     else:
-        remedy = (
-            "It fits on no instance at any tensor-parallel degree. Use a smaller batch or sequence, or a narrower type"
-        )
+        remedy = f"{describe_no_fit(program)}. Use a smaller batch or sequence, or a narrower type"
     core = vocabulary_of_kind(program.device.core_kind).core
     return DoesNotFitError(
         f"{graph.name} does not fit on {program.device.name}. Its fullest {core} needs {format_bytes(peak.size_bytes)} "
         f"({parts}), and has {describe_capacity(program)}. {remedy}"
     )
+
+
+def describe_no_fit(program: Program) -> str:
+    """Say that none of the set-ups that `set_ups` yields is large enough."""
+    instances = "GPU instance" if program.device.core_kind == "gpu" else "instance"
+    return f"It fits on no {instances} at any tensor-parallel degree"
 
 
 def describe_capacity(program: Program) -> str:

@@ -62,6 +62,8 @@ def test_too_few_cores_does_not_send_an_unsupported_degree_to_a_larger_instance(
     [
         (40, {}, "--instance trn2.3xlarge --tp 2$"),  # Two logical cores have 24 GiB each.
         (80, {"lnc": 1}, "--instance trn2.3xlarge --tp 8$"),  # Eight physical ones have 12 GiB each.
+        (40, {"instance": "g5.xlarge"}, "--instance g6e.xlarge --tp 1$"),  # An L40S has 44.7 GiB.
+        (2000, {"instance": "g5.xlarge"}, "fits on no GPU instance"),  # Eight B200s have 1,432 GiB.
         (100, {}, "--instance inf2.24xlarge --tp 8$"),
         (20, {"instance": "trn2.3xlarge", "lnc": 1, "dp": 2}, "12.0 GiB of the 24.0 GiB that the two cores"),
         # Seven replicas of four cores would fit on Trn1, but its runtime lacks that degree.
