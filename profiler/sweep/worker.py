@@ -77,7 +77,7 @@ def evaluate(graph: bytes, options: Options, row: SweepRow) -> SweepRow:
     """Fill in a row with the figures of an encoded graph under these options, or with the reason it cannot run."""
     try:
         device = device_for(options)
-        row = replace(row, is_tp_supported=device.supports_tp(options.tp))
+        row = replace(row, is_tp_supported=device.supports_tp(options.ranks))
         check_keep(_decoded(graph), options)
         program = compile_program(_decoded(graph), options)
         row = _with_memory(row, program)
@@ -108,7 +108,7 @@ def evaluate_chain(encoded: bytes, options: Options, row: SweepRow) -> SweepRow:
     """Fill in a row with the figures of a whole image, from an encoded chain, or with the reason it cannot run."""
     chain = msgspec.msgpack.decode(encoded, type=Chain, dec_hook=decode_note)
     try:
-        row = replace(row, is_tp_supported=device_for(options).supports_tp(options.tp))
+        row = replace(row, is_tp_supported=device_for(options).supports_tp(options.ranks))
         programs = compile_chain(chain, options)
         row = _with_memory(row, fullest_of(programs))
         if row.reason:

@@ -87,8 +87,7 @@ def collectives(subject: Subject) -> Iterator[Diagnosis]:
         f"Split each layer over fewer {cores}, to spend less on collectives",
         f"{subject.describe_cost(Activity.COLLECTIVES)} {subject.describe_part(Activity.COLLECTIVES, rows)} is "
         f"{plural(len(rows), 'collective')} among {options.ranks} {cores}, "
-        f"of {format_seconds(rows['time_s'].mean())} "
-        "on average.",
+        f"of {format_seconds(rows['time_s'].mean())} on average.",
         activity=Activity.COLLECTIVES,
         change=_split_over(subject, smaller_tp) | {"dp": options.ranks * options.dp // smaller_tp},
         reported_without_gain=True,
