@@ -7,6 +7,7 @@ import io
 import json
 import os
 import random
+import re
 import zipfile
 from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
@@ -17,6 +18,7 @@ import pytest
 from helpers import ROOT
 from measurements import aws_parquet, aws_summary, gpu_trace
 from neuronscope.profiler.measured.open_file import open_trace
+from neuronscope.profiler.planning.request_files import read_requests
 from neuronscope.traces.errors import NeuronscopeError
 from neuronscope.traces.live.monitor_reader import read_stream
 from neuronscope.traces.live.monitor_writer import monitor_report
@@ -148,6 +150,34 @@ def test_a_bug_in_a_reader_is_not_blamed_on_the_file(monkeypatch, make, reader):
 
     with pytest.raises(ValueError, match="a bug"):
         open_trace(make())
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        b"TIMESTAMP,ContextTokens,GeneratedTokens\n2023-11-16 18:15:46.68,374,44\n2023-11-16 18:15:50.99,396,109\n",
+        b"time_ms;input;output\n0,5;1.200;44\n20,25;396;109\n",
+        b'{"timestamp": 0, "input_length": 600, "output_length": 50, "hash_ids": [0, 1]}\n',
+    ],
+    ids=["clock times", "numbers", "json"],
+)
+def test_a_damaged_file_of_requests_gives_a_sound_load_or_one_clear_error(data):
+    path = Path("requests")
+    refused = 0
+    for seed in range(10 * ROUNDS):
+        rng = random.Random(seed)
+        digits = rng.choice(list(re.finditer(rb"\d+", data)))
+        odd = data[: digits.start()] + json.dumps(rng.choice(ODD)).encode() + data[digits.end() :]
+        path.write_bytes(damaged_bytes(data, rng) if seed % 3 == 0 else odd)
+        try:
+            load = read_requests(path)
+        except NeuronscopeError:
+            refused += 1
+        else:
+            assert load.arrival_s[0] == 0 <= load.arrival_s[-1] < 366 * 86400, seed
+            assert load.prompt_tokens.min() >= 1, seed
+
+    assert refused
 
 
 def test_a_damaged_monitor_stream_still_gives_a_reading_for_each_line():

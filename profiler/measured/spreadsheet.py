@@ -7,6 +7,7 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 
@@ -47,6 +48,7 @@ def read_text(path: Path, max_bytes: int) -> str:
     return str(min(matches, key=lambda match: _ENCODINGS.index(match.encoding)))
 
 
+@lru_cache(maxsize=256)
 def column_name(cell: str) -> str:
     return re.sub(r"[\W_]+", "_", unicodedata.normalize("NFKC", cell).lower()).strip("_")
 

@@ -69,7 +69,7 @@ def _block_ids(path: Path, line: int, cell: str | None) -> tuple[int, ...]:
     if not cell:
         return ()
     try:
-        return msgspec.json.decode(cell, type=tuple[int, ...])
+        return msgspec.json.decode(cell.replace("'", '"'), type=tuple[int, ...], strict=False)
     except msgspec.DecodeError as error:
         raise InputError(f"{path}, line {line}: hash_ids must be a list of whole numbers, such as [0, 1].") from error
 
@@ -77,17 +77,17 @@ def _block_ids(path: Path, line: int, cell: str | None) -> tuple[int, ...]:
 def _json_rows(path: Path, text: str) -> Iterator[tuple[int, dict[str, str]]]:
     """Yield each line's values as text, like the cells of a CSV file."""
     for line, content in enumerate(io.StringIO(text, newline=None), start=1):
-        if not content.strip():
+        if not content.strip() or content.startswith(("#", "//")):
             continue
         try:
             row = msgspec.json.decode(content, type=dict[str, Any])
         except (msgspec.DecodeError, RecursionError) as error:
             raise InputError(f"{path}, line {line}: {error}. Write one JSON object on each line.") from error
-        yield line, {column_name(name): str(value) for name, value in row.items() if value is not None}
+        yield line, {column_name(name): "" if value is None else str(value) for name, value in row.items()}
 
 
 def _json_cells(path: Path, text: str) -> _Cells:
-    line, first = next(_json_rows(path, text))
+    line, first = next(_json_rows(path, text), (1, dict[str, str]()))
     if not names_requests(list(first)):
         raise InputError(f"{path}, line {line} is not a request. Give it {_USUAL_NAMES}.")
     columns = find_columns(path, list(first))
@@ -183,7 +183,8 @@ def read_requests(path: Path) -> Load:
     output is zero, the requests are for a model that does not generate.
     """
     text = read_text(path, MAX_FILE_BYTES)
-    cells = _json_cells(path, text) if text.lstrip().startswith("{") else _csv_cells(path, text)
+    is_json = re.search(r'^[ \[]*\{\s*"', text[:4096], flags=re.MULTILINE)
+    cells = _json_cells(path, text) if is_json else _csv_cells(path, text)
     if not cells.times:
         raise InputError(f"{path} has no rows under its header. Add one for each request.")
     prompts = np.maximum(_lengths(path, cells.columns.prompt, cells.prompts), 1)

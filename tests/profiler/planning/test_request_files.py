@@ -70,6 +70,8 @@ def test_times_are_read_in_their_own_unit(name, times, gap_s):
         ("time,input_tokens,prompt_tokens,output\n0,5,5,3", "either input_tokens or prompt_tokens"),
         ("a,b,c\n0,5,3", "no header row"),
         ('{"time":0,"input":5,"output":3}\n{"time":1,', "line 2: .* one JSON object"),
+        ('[{"time":0,"input":5,"output":3}]', "line 1: .* one JSON object"),
+        ('# A comment\n{"time":null,"input":5,"output":3}', "line 2 has no time"),
         ('{"time":0,"input":5,"output":3,"hash_ids":[0.5]}', "line 1: hash_ids"),
     ],
 )
