@@ -44,6 +44,13 @@ STEP_PART_COLOURS = {
     "collective": LIMITER_COLOURS["link"],
     "overhead": LIMITER_COLOURS["overhead"],
 }
+REQUEST_PART_COLOURS = {
+    "queue": "#E8C547",
+    "prefill": "#5D6B98",
+    "decode": "#5CC9B4",
+    "stalled": "#CF4A40",
+    "padding": "#A9ADB3",
+}
 # These are listed from the bottom of a stack up. None is a bound's colour, and neighbours differ in lightness too.
 MEMORY_COLOURS = {
     "weights": "#5d6b98",
