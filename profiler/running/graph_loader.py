@@ -1,12 +1,13 @@
 """Capture many shapes of a model for their timing alone."""
 
+import copy
 import dataclasses
 from functools import lru_cache
 
 from neuronscope.profiler.running.huge_batch import check_batch
 from neuronscope.runtime.frontends.models.loader import find_source, load_model
-from neuronscope.runtime.frontends.models.reference import StoredProgram
-from neuronscope.runtime.frontends.models.request import Request
+from neuronscope.runtime.frontends.models.reference import HubId, LocalFolder, StoredProgram
+from neuronscope.runtime.frontends.models.request import Request, Source
 from neuronscope.runtime.frontends.stored.program_file import read_program
 from neuronscope.runtime.ir.graph import Graph
 from neuronscope.traces.errors import InputError
@@ -20,12 +21,30 @@ def check_suits_stored_program(request: Request) -> None:
     request.check_not_given("phase", "batch", "seq", "dtype", "prompt", reason="that was fixed when it was compiled")
 
 
+def without_step(request: Request) -> Request:
+    """Return a request that is the same for all the prefills and decode steps of a model. Any other stays as it is."""
+    if not (request.uses_cache and isinstance(request.reference, LocalFolder | HubId)):
+        return request
+    return dataclasses.replace(request, phase="decode", seq=None, context=None)
+
+
 class GraphLoader:
-    """A loader that remembers the last shape, and the last model, which it builds once for all its batch sizes."""
+    """A loader that remembers the last shape, and the last model, which it builds once for many of its shapes."""
 
     def __init__(self) -> None:
         self.load = lru_cache(maxsize=1)(self._load)
-        self._source = lru_cache(maxsize=1)(find_source)
+        self._last: tuple[Request, Source] | None = None
+
+    def _source(self, request: Request) -> Source:
+        if self._last is None or without_step(self._last[0]) != without_step(request):
+            self._last = request, find_source(request)
+        first_request, source = self._last
+        if request != first_request:
+            source = copy.copy(source)  # The copy keeps the model that was built.
+            source.request = dataclasses.replace(
+                source.request, phase=request.phase, seq=request.seq, context=request.context
+            )
+        return source
 
     def _load(self, request: Request, microbatches: int) -> tuple[Graph, Options]:
         """Return the graph, with the options that a stored program brings, or else the default ones."""

@@ -10,7 +10,7 @@ from statistics import median
 from typing import Any
 
 from neuronscope.profiler.running.estimate import compile_program
-from neuronscope.profiler.running.graph_loader import GraphLoader
+from neuronscope.profiler.running.graph_loader import GraphLoader, without_step
 from neuronscope.profiler.validation.measurements import COUNTERS, Measurement
 from neuronscope.runtime.compiler.program import Program
 from neuronscope.runtime.emulator.execution import Execution, program_work, schedule_execution
@@ -72,9 +72,10 @@ def _set_up_of(row: Measurement, parse_arguments: ParseArguments) -> SetUp:
     return dataclasses.replace(request, model=request.reference.resolve_in(folder).text), changes
 
 
-def _loading_order(request: Request) -> tuple[str, int]:
-    """Return a key that puts requests for one model together, and within those, requests for one batch size."""
-    return repr(dataclasses.replace(request, batch=None)), request.batch or 0
+def _loading_order(request: Request) -> tuple[str, str, int]:
+    """Return a key that puts requests for one model together, and within those, requests for one shape."""
+    any_batch = dataclasses.replace(request, batch=None)
+    return repr(without_step(any_batch)), repr(any_batch), request.batch or 0
 
 
 def programs_for(

@@ -1,12 +1,16 @@
 """The two phases of a generating model, against a cache that stays on the device and is updated in place."""
 
+import copy
 import inspect
 from dataclasses import replace
 from functools import partial
 from types import MethodType
 from typing import Any
+from weakref import WeakKeyDictionary
 
+import torch
 import transformers
+from transformers.cache_utils import StaticLayer
 
 from neuronscope.runtime.frontends.models.caches import cache_argument, new_cache, set_phase, with_windows
 from neuronscope.runtime.frontends.models.images import has_vision_tower
@@ -14,8 +18,12 @@ from neuronscope.runtime.frontends.models.made_up_inputs import check_positions,
 from neuronscope.runtime.frontends.models.prompts import Prompt, make_prompt
 from neuronscope.runtime.frontends.models.request import DEFAULT_TOKENS, Built, Request
 from neuronscope.runtime.frontends.models.stepping import encoder_inputs, prepare_cache, step
+from neuronscope.runtime.frontends.pytorch.call import has_meta_weights
 from neuronscope.traces.errors import InputError
 from neuronscope.traces.settings.workload import Workload
+
+_PLAIN_LAYERS: WeakKeyDictionary[Any, list[StaticLayer]] = WeakKeyDictionary()
+"""These are the layers of an earlier cache, for each model without weights whose cache has only plain layers."""
 
 
 def generating_class(config: Any) -> Any:
@@ -53,8 +61,7 @@ def causal_call(model: Any, location: str, request: Request) -> Built:
         raise InputError(f"A cache of {context} positions cannot hold {tokens.shape[1]} tokens. Raise --context.")
     check_positions(config, context, "--context" if request.context or is_decode else "prompt")
 
-    cache = new_cache(model, context)
-    prepare_cache(model, cache, batch, prompt.source)
+    cache = _prepared_cache(model, prompt, batch, context)
     set_phase(cache, is_decode=is_decode)
     inputs: dict[str, Any] = {"input_ids": tokens}
     if prompt.mask is not None:
@@ -76,6 +83,29 @@ def causal_call(model: Any, location: str, request: Request) -> Built:
     workload = Workload(phase=request.phase or "", batch=batch, seq=None if is_decode else seq, context=context)
     annotate = None if is_decode else partial(with_windows, model=model)
     return Built(model=function, kwargs=inputs, workload=workload, notes=prompt.notes, annotate=annotate)
+
+
+def _prepared_cache(model: Any, prompt: Prompt, batch: int, context: int) -> Any:
+    """Return a cache that knows its shapes. Learning them takes a call of the model, so they are reused if possible."""
+    cache = new_cache(model, context)
+    if model in _PLAIN_LAYERS:
+        cache.layers = [_resized(layer, batch, context) for layer in _PLAIN_LAYERS[model]]
+        return cache
+    prepare_cache(model, cache, batch, prompt.source)
+    can_reuse = has_meta_weights(model) and not model.config.is_encoder_decoder
+    if can_reuse and all(type(layer) is StaticLayer and layer.is_initialized for layer in cache.layers):
+        _PLAIN_LAYERS[model] = cache.layers
+    return cache
+
+
+def _resized(layer: StaticLayer, batch: int, context: int) -> StaticLayer:
+    def resized(tensor: Any) -> torch.Tensor:
+        return torch.empty((batch, tensor.shape[1], context, tensor.shape[3]), dtype=tensor.dtype, device="meta")
+
+    layer = copy.copy(layer)
+    layer.keys, layer.values = resized(layer.keys), resized(layer.values)
+    layer.batch_size, layer.max_cache_len = batch, context
+    return layer
 
 
 def _default_context(model: Any, prompt: Prompt, request: Request) -> int:
