@@ -1,7 +1,7 @@
 """The names and colours that every view shares. This module imports nothing heavy."""
 
 from neuronscope.traces.units import UNKNOWN, format_number, is_unknown
-from neuronscope.traces.vocabulary import NEURON, Vocabulary
+from neuronscope.traces.vocabulary import Vocabulary
 
 # A bound is the roofline's verdict. The first three colours come from Okabe and Ito's palette for colour-blind readers.
 # Time on the host and overhead have no place on the roofline, and go by their limiter's word and colour.
@@ -64,7 +64,6 @@ MEMORY_COLOURS = {
     "tiles": "#b4bac4",
 }
 MAX_NAMES = 8
-LANE_NAMES = NEURON.lanes
 
 
 def short_op(op: str) -> str:
