@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from neuronscope.runtime.executor.tensors import tensors_in
+from neuronscope.runtime.fences.peft import adapters_cast_without_weights
 from neuronscope.runtime.fences.pytorch import DispatchMode, OpInfo, map_tensors, op_info
 from neuronscope.runtime.frontends.pytorch.shape_only import is_large
 
@@ -41,5 +42,5 @@ def _makes_weight(info: OpInfo, args: Any, kwargs: dict[str, Any]) -> bool:
 @contextmanager
 def without_weights() -> Iterator[None]:
     """A model built inside gets its weights on the meta device. Its index tables and example ids stay real."""
-    with _WeightlessMode():
+    with _WeightlessMode(), adapters_cast_without_weights():
         yield

@@ -50,6 +50,13 @@ def test_an_adapter_adds_its_own_work_from_configurations_alone(cli, phase, toke
     assert tuned["model_flops"] - base["model_flops"] == 2 * tokens * ADAPTER_PARAMETERS
 
 
+def test_an_adapter_without_weights_has_the_type_of_its_base(cli):
+    write_configs()
+    summary = cli("run", "tuned", "--dtype", "bf16", "--no-advice", "--json").json()["summary"]
+
+    assert summary["weight_bytes"] == 2 * summary["parameters"]
+
+
 def test_only_the_adapter_trains(cli):
     write_configs()
     memory = cli("run", "tuned", "--phase", "train", "--no-advice", "--json").json()["memory_by_kind_bytes"]
