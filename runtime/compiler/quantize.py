@@ -49,9 +49,20 @@ def quantize_weights(graph: Graph, weight_format: str, keep: str | None, device:
         return replace(node, arguments=node.arguments | {quantization.weight: stored[weight, axes]})
 
     nodes = tuple(map(with_stored_weight, graph.nodes))
+    for index in _idle_layer_weights(graph):
+        idle = buffers[index]
+        if not is_kept(idle.name.rpartition(".")[0]) and _replaces(weight_format, idle.stored_as):
+            buffers[index] = replace(idle, stored_bits=FORMATS[weight_format].bits(idle.fan_in or 1))
     if shipped_formats(graph):
         graph = graph.noting(_requantizing_note(graph, weight_format, {weight.buffer for weight, _ in stored}))
     return replace(graph, buffers=tuple(buffers), prelude=tuple(prelude), nodes=nodes)
+
+
+def _idle_layer_weights(graph: Graph) -> set[int]:
+    """Return the weights of the layers that only another phase runs, such as an encoder's in decode."""
+    read = {origin_of(graph.buffers, view.buffer) for node in graph.nodes for view in node.operands}
+    read |= {view.buffer for node in graph.prelude for view in node.operands}
+    return {index for index, buffer in enumerate(graph.buffers) if buffer.fan_in and buffer.dtype in FLOATS} - read
 
 
 def shipped_formats(graph: Graph) -> set[str]:

@@ -139,6 +139,8 @@ class Buffer(Struct, frozen=True, omit_defaults=True, gc=False):
     purpose: Literal["gradients", "optimizer state", "saved activations"] | None = None
     is_written_parameter: bool = False
     """The buffer is a parameter that the model updates in a call, which makes its kind `state`."""
+    fan_in: int | None = None
+    """If the buffer is the weight of a linear layer or a convolution, each output sums over this many inputs."""
 
     @property
     def is_parameter(self) -> bool:

@@ -115,6 +115,7 @@ class Stepper:
         self._prompt = prompt
         self._position_shift = 0
         """An image whose tokens are numbered by row and column moves the positions of all that follows by this."""
+        self._stream_lengths_by_context: dict[int, list[dict[str, int]]] = {}
 
         self.cache = new_cache(model, 1)
         layers = self_attention_part(self.cache).layers
@@ -138,24 +139,44 @@ class Stepper:
         own_cache = self_attention_part(cache)
         own_cache.layers = [copy.copy(layer) for layer in own_cache.layers]
         set_phase(cache, is_decode=position > 0)
-        for layer in own_cache.layers:
+        for index, layer in enumerate(own_cache.layers):
             slots = context
             if isinstance(layer, WindowLayer):
                 slots = min(context, layer.window + spare_slots)
                 layer.wraps = slots < context
                 layer.prompt_end = torch.tensor(last) if layer.wraps and last is not None else None
             if getattr(layer, "keys", None) is not None and layer.max_cache_len != slots:
-                layer.keys = self._resized(layer.keys, slots)
-                layer.values = self._resized(layer.values, slots)
+                layer.keys = self._resized(layer.keys, 2, slots)
+                layer.values = self._resized(layer.values, 2, slots)
+                if getattr(layer, "compressed_states", None):
+                    lengths = self._stream_lengths(context)[index]
+                    streams = layer.compressed_states.items()
+                    layer.compressed_states = {name: self._resized(held, 1, lengths[name]) for name, held in streams}
                 layer.max_cache_len = slots
             if hasattr(layer, "cumulative_length"):
                 layer.cumulative_length = torch.tensor(position)
         return cache
 
-    def _resized(self, tensor: torch.Tensor, slots: int) -> torch.Tensor:
+    def _stream_lengths(self, context: int) -> list[dict[str, int]]:
+        """Return the length of each further stream that a layer keeps, such as an indexer's keys.
+
+        A stream may pool several positions in one entry, and only a call of the model tells how many.
+        """
+        if context not in self._stream_lengths_by_context:
+            cache = new_cache(self.model, context)
+            prepare_cache(self.model, cache, self.batch, self._prompt.source)
+            self._stream_lengths_by_context[context] = [
+                {name: stream.shape[1] for name, stream in getattr(layer, "compressed_states", {}).items()}
+                for layer in self_attention_part(cache).layers
+            ]
+        return self._stream_lengths_by_context[context]
+
+    def _resized(self, tensor: torch.Tensor, axis: int, length: int) -> torch.Tensor:
         if self.is_shape_only:
-            return torch.empty((*tensor.shape[:2], slots, tensor.shape[3]), dtype=tensor.dtype, device="meta")
-        return torch.nn.functional.pad(tensor, (0, 0, 0, slots - tensor.shape[2]))
+            shape = (*tensor.shape[:axis], length, *tensor.shape[axis + 1 :])
+            return torch.empty(shape, dtype=tensor.dtype, device="meta")
+        later_axes = (0, 0) * (tensor.ndim - axis - 1)
+        return torch.nn.functional.pad(tensor, (*later_axes, 0, length - tensor.shape[axis]))
 
     def inputs(
         self,

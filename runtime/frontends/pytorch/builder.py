@@ -5,6 +5,7 @@ range becomes a view of that buffer, however it was sliced or reshaped. Any othe
 """
 
 from collections.abc import Iterable
+from math import prod
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +19,7 @@ from neuronscope.traces.errors import CaptureError
 
 CACHE_ARGUMENTS = ("past_key_values", "cache")
 """A tensor whose path contains one of these names stays on the device from one call to the next."""
+_LAYERS = (torch.nn.Linear, torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d)
 
 
 class _Region(NamedTuple):
@@ -119,6 +121,11 @@ class GraphBuilder:
         for name, tensor in module.named_buffers(prefix):
             if not torch.nn.parameter.is_lazy(tensor):
                 self.view(tensor, "constant", name)
+        for layer in module.modules():
+            weight = dict(layer.named_parameters(recurse=False)).get("weight") if isinstance(layer, _LAYERS) else None
+            if weight is not None and not torch.nn.parameter.is_lazy(weight):
+                buffer = self.view(weight).buffer
+                self.buffers[buffer] = replace(self.buffers[buffer], fan_in=prod(weight.shape[1:]))
 
     def declare_inputs(self, tensors: Iterable[torch.Tensor], tree: Tree) -> tuple[View, ...]:
         views = []

@@ -66,6 +66,36 @@ def test_decode_only_reads_the_cross_attention_cache(cli, tmp_path):
     assert summary["peak_memory_bytes"] - narrow["peak_memory_bytes"] == 2 * 32 * (32 + 10) * (4 - 2)
 
 
+def test_an_idle_encoder_is_quantized_as_in_prefill(cli, tmp_path):
+    flags = "--seq", 10, "--quantize", "int8"
+    whole, _ = decode_summary(cli, tmp_path, "bart", *flags)
+    kept, _ = decode_summary(cli, tmp_path, "bart", *flags, "--keep", "k_proj")
+    prefill = cli("run", tmp_path / "bart", "--phase", "prefill", *flags, "--no-advice", "--json").json()["summary"]
+
+    assert whole["weight_bytes"] == prefill["weight_bytes"]
+    # The encoder, self-attention and cross-attention each have one, with an FP32 scale for each row.
+    assert kept["weight_bytes"] - whole["weight_bytes"] == 3 * 32 * (32 * 4 - (32 + 4))
+
+
+def test_an_indexers_cache_grows_with_the_keys(cli, tmp_path):
+    widths = dict.fromkeys(("q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "v_head_dim", "index_head_dim"), 8)
+    heads = dict.fromkeys(("num_attention_heads", "num_key_value_heads"), 2)
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "vocab_size": 100, "qk_rope_head_dim": 4, "index_topk": 4}
+    config = transformers.GlmMoeDsaConfig(
+        **widths, **heads, **sizes, num_hidden_layers=1, initializer_range=1.0, eos_token_id=None
+    )
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    model.save_pretrained(tmp_path / "m")
+    tokens = make_prompt(model, str(tmp_path / "m"), Request(seq=5)).tokens
+    expected = model.generate(tokens, max_new_tokens=10, do_sample=False)[0, -10:].tolist()
+
+    result = cli("generate", tmp_path / "m", "--seq", 5, "--max-new-tokens", 10, "--no-advice", "--json").json()
+
+    assert len(set(expected)) > 3
+    assert result["token_ids"] == expected
+
+
 def test_a_sliding_layer_keeps_its_window_and_room_for_guesses(tmp_path):
     request = Request(model=str(write_config(tmp_path / "m", "mistral", num_hidden_layers=1)), phase="decode")
     model = find_source(request).model(shape_only=True)
