@@ -68,7 +68,9 @@ def _refusal(name: str, revision: str | None, error: errors.HfHubHTTPError) -> I
     if isinstance(error, errors.DisabledRepoError):
         return InputError(f"The model '{name}' has been disabled on the Hub. Name a folder with its config.json.")
     if isinstance(error, errors.RepositoryNotFoundError) or status == HTTPStatus.NOT_FOUND:
-        return _unknown_model(name, "the Hub has no such model that you may read")
+        # A mirror of the Hub may not say whether it lacks the model or only that revision.
+        at_revision = f" at revision '{revision}'" if revision else ""
+        return _unknown_model(name, f"the Hub has no such model that you may read{at_revision}")
     if status == HTTPStatus.UNAUTHORIZED:
         return InputError(f"The Hub did not accept your token for '{name}' (HTTP 401). Run `hf auth login`.")
     if status == HTTPStatus.FORBIDDEN:

@@ -15,6 +15,8 @@ from neuronscope.traces.settings.workload import Workload
 
 DEFAULT_IMAGE_SIDE = 224
 DEFAULT_AUDIO_SAMPLES = 16_000
+_BYTE_VALUES = 256
+"""A model with no vocabulary reads bytes or characters."""
 _AUDIO_INPUTS = ("input_features", "input_values")
 
 
@@ -35,8 +37,9 @@ def check_positions(config: Any, positions: int, flag: str) -> None:
 
 def random_tokens(config: Any, batch: int, length: int) -> torch.Tensor:
     """Draw ids from the middle of the vocabulary, since special tokens lie at its ends."""
-    low = config.vocab_size // 4
-    high = max(config.vocab_size // 2, low + 1)
+    vocab_size = getattr(config, "vocab_size", _BYTE_VALUES)
+    low = vocab_size // 4
+    high = max(vocab_size // 2, low + 1)
     return torch.randint(low, high, (batch, length), generator=torch.Generator().manual_seed(0))
 
 
@@ -84,6 +87,12 @@ def _image_shape(config: Any, location: str, revision: str | None) -> tuple[int,
     return (config.num_frames, *shape) if hasattr(config, "num_frames") else shape
 
 
+def _cannot_make_up(name: str) -> InputError:
+    return InputError(
+        f"Inputs named {name} cannot be made up. Pass the model as file.py:name, with its own example inputs."
+    )
+
+
 def _audio_shape(config: Any, name: str, length: int | None) -> tuple[int, ...]:
     """Return the shape of one sample of the audio input of this name."""
     bins = getattr(config, "num_mel_bins", None)
@@ -94,7 +103,10 @@ def _audio_shape(config: Any, name: str, length: int | None) -> tuple[int, ...]:
         return (config.audio_channels, samples) if hasattr(config, "audio_channels") else (samples,)
     if bins and hasattr(config, "max_source_positions"):  # The encoder's stem halves the frames.
         return bins, 2 * config.max_source_positions
-    width = bins or getattr(config, "feature_projection_input_dim", None) or config.input_feat_per_channel
+    width = bins or getattr(config, "feature_projection_input_dim", None)
+    width = width or getattr(config, "input_feat_per_channel", None)
+    if not width:
+        raise _cannot_make_up(name)
     return length or DEFAULT_TOKENS, width
 
 
@@ -117,7 +129,7 @@ def main_inputs(model: Any, main: str, location: str, request: Request) -> dict[
     config = model.config
     batch = request.batch or 1
     accepted = inspect.signature(model.forward).parameters
-    encoder_config = getattr(config, "encoder", config)
+    encoder_config = getattr(config, "encoder", None) or getattr(config, "encoder_config", None) or config
     # A model that compares text with images needs both. A chat model is profiled on text alone.
     takes_both = "input_ids" in accepted and "pixel_values" in accepted
     needs_both = takes_both and (main != "input_ids" or not model.can_generate())
@@ -131,9 +143,7 @@ def main_inputs(model: Any, main: str, location: str, request: Request) -> dict[
         length = None if config.is_encoder_decoder else request.seq  # With a decoder, --seq counts its tokens.
         inputs[main] = random_values(model, batch, _audio_shape(encoder_config, main, length))
     elif main != "input_ids":
-        raise InputError(
-            f"Inputs named {main} cannot be made up. Pass the model as file.py:name, with its own example inputs."
-        )
+        raise _cannot_make_up(main)
     return inputs
 
 

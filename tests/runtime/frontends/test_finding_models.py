@@ -134,3 +134,18 @@ def test_a_huge_batch_is_refused_before_its_ids_are_made(cli, command):
     message = cli(command, folder, "--batch", 10**8, "--seq", 2048, "--shape-only", status=3).err
 
     assert "at batch 100,000,000" in message  # Its ids alone would take 1.6 TB.
+
+
+@pytest.mark.parametrize(
+    ("entries", "shape"),
+    [
+        ({"model_type": "canine"}, (1, 12)),  # It has no vocabulary.
+        ({"model_type": "parakeet_ctc", "architectures": ["ParakeetForCTC"]}, (1, 12, 80)),
+    ],
+)
+def test_inputs_are_made_up_from_unusual_configurations(tmp_path, entries, shape):
+    one_layer = {"num_hidden_layers": 1}
+    (tmp_path / "config.json").write_text(json.dumps(entries | one_layer | {"encoder_config": one_layer}))
+    inputs = source_of(str(tmp_path), seq=12).build(shape_only=True).kwargs
+
+    assert next(iter(inputs.values())).shape == shape
