@@ -8,7 +8,7 @@ import psutil
 
 from neuronscope.runtime.fences.transformers import uses_flex_attention
 from neuronscope.runtime.frontends.models.huggingface import HuggingFaceSource
-from neuronscope.runtime.frontends.models.loader import find_source
+from neuronscope.runtime.frontends.models.loader import find_source, why_no_weights
 from neuronscope.runtime.frontends.models.made_up_inputs import main_input_name, position_limit
 from neuronscope.runtime.frontends.models.prompts import Prompt, make_prompt
 from neuronscope.runtime.frontends.models.reference import ExportedProgram, PythonFunction, StoredProgram
@@ -89,11 +89,12 @@ def _why_shape_only(sources: list[HuggingFaceSource], request: Request) -> str |
     """Return the reason to leave the weights out, or None if they should be loaded."""
     if request.shape_only is not None:
         return "that was asked for" if request.shape_only else None
+    for source in sources:
+        if reason := why_no_weights(source):
+            return reason
     size_bytes = sum(item.nbytes for source in sources for item in source.model(shape_only=True).parameters())
     if size_bytes > min(MAX_QUICK_WEIGHT_BYTES, psutil.virtual_memory().available / 3):
-        return (
-            f"{format_bytes(size_bytes)} of weights are much for this machine (--no-shape-only runs them all the same)"
-        )
+        return f"{format_bytes(size_bytes)} of weights are too much for this machine (--no-shape-only runs them all the same)"
     return None
 
 

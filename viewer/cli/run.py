@@ -34,11 +34,14 @@ def run(
         progress("Loading PyTorch")
         from neuronscope.profiler.recording.chain_run import run_chain
         from neuronscope.profiler.recording.single_call import run_single_call
+        from neuronscope.profiler.running.huge_batch import check_pipeline_batch
         from neuronscope.profiler.running.loading import prepare
         from neuronscope.runtime.frontends.models.loader import load_chain
         from neuronscope.traces.combine import combine
 
         command = command_line(invocation.obj)
+        if request.batch:
+            check_pipeline_batch(request, parse_options(compile_flags), progress)
         chain = load_chain(request, progress)
         if chain:
             options = parse_options(compile_flags)

@@ -89,9 +89,16 @@ class AdapterSource(HuggingFaceSource):
                 f"The adapter {self.name} does not suit its base model ({describe(error)}). Mend its {ADAPTER_CONFIG}."
             ) from error
 
-    def _pretrained(self, dtype: torch.dtype) -> Any:
+    def check_has_weights(self) -> None:
         if self._weight_file() is None:
             raise NoWeightsError("the adapter has no weights")
+        try:
+            super().check_has_weights()
+        except NoWeightsError as absent:
+            raise NoWeightsError(f"its base model cannot be run: {absent}") from absent
+
+    def _pretrained(self, dtype: torch.dtype) -> Any:
+        self.check_has_weights()
         try:
             base = super()._pretrained(dtype)
         except NoWeightsError as absent:

@@ -58,6 +58,9 @@ class ExportedSource:
         if self._exported.example_inputs is None:
             raise FileError(f"{path} holds no example inputs. Export it again, and leave its example_inputs in place.")
 
+    def check_has_weights(self) -> None:
+        """Only reading the file tells."""
+
     def build(self, *, shape_only: bool, batch: int | None = None) -> Built:
         module = self._exported.module(check_guards=False)
         module, (args, kwargs), unrounded = in_dtype(module, self._exported.example_inputs, self.request.dtype)

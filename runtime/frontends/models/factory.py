@@ -123,6 +123,9 @@ class FactorySource:
                 own_default = parameters[size].default
                 self._sizes[size] = usual_default if own_default is inspect.Parameter.empty else own_default
 
+    def check_has_weights(self) -> None:
+        """The function makes its own weights."""
+
     def build(self, *, shape_only: bool, batch: int | None = None) -> Built:
         sizes = dict(self._sizes)
         if batch:

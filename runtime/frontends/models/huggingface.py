@@ -137,10 +137,13 @@ class HuggingFaceSource:
             raise InputError(f"Cannot build {self.name} from its config.json: {describe(error)}.") from error
         return self._checkpoint.marked(model)
 
-    def _pretrained(self, dtype: torch.dtype) -> Any:
+    def check_has_weights(self) -> None:
         self._checkpoint.check_loadable()
         if self._folder and not _holds_weights(self._folder):
             raise NoWeightsError("its folder holds no weights")
+
+    def _pretrained(self, dtype: torch.dtype) -> Any:
+        self.check_has_weights()
         try:
             model = self._class.from_pretrained(
                 self.location,

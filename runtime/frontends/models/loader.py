@@ -177,7 +177,7 @@ def load_model(
         if request.shape_only is None:
             reason = _why_too_big(shapes.graph, must_be_quick=must_be_quick)
             if reason:
-                return shapes, reason
+                return shapes, why_no_weights(source) or reason
         check(shapes.graph)
     try:
         progress("Loading its weights and running it")
@@ -189,6 +189,15 @@ def load_model(
             raise InputError(f"{source.name} cannot really run: {absent}. Leave out --no-shape-only.") from absent
         return shapes, str(absent)
     return captured, None
+
+
+def why_no_weights(source: Source) -> str | None:
+    """Return the reason that not even `--no-shape-only` could run a model, if one is known without loading it."""
+    try:
+        source.check_has_weights()
+    except NoWeightsError as absent:
+        return str(absent)
+    return None
 
 
 def _host_bytes_needed(graph: Graph) -> int:

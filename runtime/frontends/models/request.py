@@ -27,6 +27,8 @@ MODEL_DTYPES = ("fp32", "bf16", "fp16")
 DEFAULT_TOKENS = 128
 DIFFUSION_OPTIONS = ("steps", "guidance")
 MAX_STEPS = 1000
+MAX_PIXELS = 2**27
+"""A diffusers pipeline's own code holds its images as real tensors, which take 1.5 GiB at this size."""
 
 
 class _ImageSize(Name):
@@ -117,6 +119,12 @@ class Request:
         return int(width), int(height)
 
     @property
+    def largest_image_batch(self) -> int:
+        """Return the most images that a diffusers pipeline is given. Their usual size stands in for an unknown one."""
+        width, height = self.image_sides if self.image_size else (1024, 1024)
+        return MAX_PIXELS // (width * height)
+
+    @property
     def narrow_dtype(self) -> str | None:
         """Return the type that was asked for, if it is narrower than FP32."""
         return self.dtype if self.dtype in NARROW_FLOATS else None
@@ -156,6 +164,9 @@ class Source(Protocol):
     name: str
     request: Request
     takes_batch: bool
+
+    def check_has_weights(self) -> None:
+        """Raise `NoWeightsError` if that much is known without loading them."""
 
     def build(self, *, shape_only: bool, batch: int | None = None) -> Built:
         """Build the model and its example inputs. A `batch` replaces that of the request."""

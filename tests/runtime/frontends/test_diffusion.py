@@ -165,7 +165,7 @@ def test_a_lone_denoiser_with_weights_gives_eager_outputs_when_sharded(pipeline,
         ("run pipe --phase train", "name that component's folder"),
         ("run pipe --image-size 9", "divisible by 8"),
         ("run pipe --image-size 0x4", "takes pixels"),
-        ("run pipe --batch 100000000", "Lower --batch"),
+        ("run pipe --image-size 20000", "Lower --batch or --image-size"),
         ("run pipe/unet --steps 4", "Name the whole pipeline"),
         ("run --steps 4", "not a diffusion model"),
     ],
@@ -174,6 +174,10 @@ def test_what_cannot_be_done_is_refused(cli, arguments, message):
     write_pipeline()
 
     assert message in cli(*arguments.split(), status=2).err
+
+
+def test_a_huge_batch_does_not_fit(cli):
+    assert "at batch 100,000,000" in cli("run", write_pipeline(), "--batch", 10**8, "--steps", 1, status=3).err
 
 
 def test_without_diffusers_the_extra_is_named(cli, monkeypatch):

@@ -125,6 +125,13 @@ def test_dtype_casts_the_model_and_its_inputs(cli, spelling):
     )
 
 
+def test_a_large_model_without_weights_is_not_offered_a_real_run(cli, tmp_path):
+    folder = write_config(tmp_path / "config", "gpt2", n_layer=1, n_embd=8192)
+    said = cli("run", folder, "--seq", 64, "--batch", 16, "--no-advice", "--json").err  # This is 1.6 TFLOP.
+
+    assert "Shape-only, because its folder holds no weights" in said
+
+
 def test_a_folder_without_weights_is_shape_only_and_says_so(cli, tmp_path):
     without = cli("run", write_config(tmp_path / "config", "gpt2"), "--seq", 8, "--json")
     with_weights = cli("run", write_model(tmp_path / "weights", "gpt2"), "--seq", 8, "--json")

@@ -54,16 +54,19 @@ class ComponentSource:
         self._class = diffusers_class(self._entries["_class_name"], self.name)
         self._dtype = TORCH_DTYPES[request.dtype or "fp32"]
 
-    def _model(self, *, shape_only: bool) -> Any:
-        if shape_only:
-            return build_component(self._class, self._entries, self._dtype, self.name)
+    def check_has_weights(self) -> None:
         folder = Path(self._location)
         if folder.is_dir() and not any(folder.glob("diffusion_pytorch_model[.-][sb0]*")):
             raise NoWeightsError("its folder holds no weights, or only variants of them")
+
+    def _model(self, *, shape_only: bool) -> Any:
+        if shape_only:
+            return build_component(self._class, self._entries, self._dtype, self.name)
+        self.check_has_weights()
         try:
             return self._class.from_pretrained(self._location, revision=self.request.revision).to(self._dtype).eval()
         except Exception as error:
-            if isinstance(error, OSError) and not folder.is_dir():
+            if isinstance(error, OSError) and not Path(self._location).is_dir():
                 raise NoWeightsError("its weights could not be downloaded") from error
             raise InputError(
                 f"Cannot load the weights of {self.name} ({describe(error)}). Replace them, or pass --shape-only."

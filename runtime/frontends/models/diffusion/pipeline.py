@@ -22,15 +22,13 @@ from neuronscope.runtime.frontends.models.layout import PIPELINE_INDEX, location
 from neuronscope.runtime.frontends.models.made_up_inputs import position_limit
 from neuronscope.runtime.frontends.models.model_files import find_model_file, read_model_json
 from neuronscope.runtime.frontends.models.reference import HubId, LocalFolder
-from neuronscope.runtime.frontends.models.request import DEFAULT_TOKENS, MODEL_DTYPES, Request
+from neuronscope.runtime.frontends.models.request import DEFAULT_TOKENS, MAX_PIXELS, MODEL_DTYPES, Request
 from neuronscope.runtime.ir.chain import Chain
 from neuronscope.traces.errors import InputError, NeuronscopeError, describe
 from neuronscope.traces.notes import Note
 from neuronscope.traces.schema import Diffusion
 from neuronscope.traces.units import format_count
 
-MAX_PIXELS = 2**27
-"""The pipeline's own code holds its images as real tensors, which take 1.5 GiB at this size."""
 _LONGEST_PROMPT_TOKENS = 512
 """A tokenizer is given this limit where no configuration names one, as for T5. Pipelines then pass their own."""
 
@@ -238,8 +236,7 @@ def _check_request(request: Request) -> None:
             f"{request.model} is a pipeline, which is timed from its configurations alone. Leave out --no-shape-only, "
             "or name the folder of one of its components."
         )
-    width, height = request.image_sides if request.image_size else (1024, 1024)
-    if (request.batch or 1) * width * height > MAX_PIXELS:
+    if (request.batch or 1) > request.largest_image_batch:
         raise InputError(
             f"A batch of more than {format_count(MAX_PIXELS)} pixels is not modelled. Lower --batch or --image-size."
         )
