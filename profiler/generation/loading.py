@@ -94,7 +94,8 @@ def _why_shape_only(sources: list[HuggingFaceSource], request: Request) -> str |
             return reason
     size_bytes = sum(item.nbytes for source in sources for item in source.model(shape_only=True).parameters())
     if size_bytes > min(MAX_QUICK_WEIGHT_BYTES, psutil.virtual_memory().available / 3):
-        return f"{format_bytes(size_bytes)} of weights are too much for this machine (--no-shape-only runs them all the same)"
+        size = format_bytes(size_bytes)
+        return f"{size} of weights are too much for this machine (--no-shape-only runs them all the same)"
     return None
 
 

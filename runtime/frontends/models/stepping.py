@@ -19,6 +19,7 @@ from neuronscope.runtime.frontends.models.caches import (
 from neuronscope.runtime.frontends.models.made_up_inputs import position_limit, random_tokens
 from neuronscope.runtime.frontends.models.prompts import Prompt
 from neuronscope.runtime.frontends.pytorch.call import has_meta_weights, warm_up
+from neuronscope.traces.errors import InputError
 
 
 def step(
@@ -124,6 +125,11 @@ class Stepper:
         for index, window in windows.items():
             if type(layers[index]) is StaticSlidingWindowLayer:
                 layers[index] = WindowLayer(window)
+            elif hasattr(layers[index], "compressed_states"):
+                raise InputError(
+                    f"{type(model).__name__} pools its past beside a sliding window, and counts its position in "
+                    "Python, which a program cannot follow. Time one step with `run --phase prefill` or `decode`."
+                )
         self.can_go_back = all(type(layer) in (StaticLayer, WindowLayer) for layer in layers)
         """A recurrent state cannot forget a token, so it can take neither padding nor guesses."""
         prepare_cache(model, self.cache, self.batch, prompt.source)
