@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from msgspec import Struct
 
+from neuronscope.profiler.analysis.contest import Contest, Offer, contest_of_kinds
 from neuronscope.traces.notes import Note
 from neuronscope.traces.schema import CoreKind, Finding, PriceKind, Trace
 
@@ -189,3 +190,24 @@ class ServicePlan:
     @property
     def best(self) -> PlanRow | None:
         return next(iter(self.eligible), None)
+
+    @property
+    def finalists(self) -> list[PlanRow]:
+        """Return the best set-up and, where Neuron and GPUs compete, the best of the other kind."""
+        rows = self.eligible
+        rivals = [row for row in rows if row.core_kind != rows[0].core_kind]
+        return rows[:1] + rivals[:1]
+
+    @property
+    def contest(self) -> Contest | None:
+        """Set the cheapest Neuron set-up against the cheapest GPU one, by their cost per million."""
+        return contest_of_kinds(
+            Offer(row.options["instance"], row.core_kind, row.usd_per_million, row.error_band, row.price_kind)
+            for row in self.finalists
+            if row.usd_per_million is not None
+        )
+
+    @property
+    def safest(self) -> PlanRow | None:
+        """Return the cheapest set-up that holds at the slow end of its error band."""
+        return next((row for row in self.eligible if row.holds_at_slow_end), None)

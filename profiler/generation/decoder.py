@@ -1,56 +1,19 @@
 """A generating model as a set of compiled programs, one for each number of tokens and length of cache."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from msgspec.structs import replace
 
 from neuronscope.profiler.live.publisher import publisher
 from neuronscope.profiler.recording.compiled_model import CompiledPath
 from neuronscope.profiler.recording.session import Session
-from neuronscope.runtime.frontends.models.caches import with_windows
+from neuronscope.profiler.running.step_graphs import capture_step
+from neuronscope.profiler.running.step_shapes import LEAST_BUCKET, StepShape, bucket_for
 from neuronscope.runtime.frontends.models.made_up_inputs import position_limit
 from neuronscope.runtime.frontends.models.stepping import Stepper
 from neuronscope.runtime.frontends.pytorch import trees
-from neuronscope.runtime.frontends.pytorch.call import capture
-from neuronscope.runtime.ops.work import ceil_div
 from neuronscope.traces.errors import GuardError, InputError
 from neuronscope.traces.settings.options import Options
-from neuronscope.traces.settings.workload import Workload
-
-LEAST_BUCKET = 128
-
-
-def bucket_for(length: int, longest: int) -> int:
-    """Return the padded length that holds `length` tokens.
-
-    Buckets are powers of two from 128, as in AWS's libraries. The last is cut down to the whole tiles that hold the
-    longest sequence of this request.
-    """
-    power_of_two = max(LEAST_BUCKET, 1 << (length - 1).bit_length())
-    whole_tiles = ceil_div(max(length, longest), LEAST_BUCKET) * LEAST_BUCKET
-    return min(power_of_two, whole_tiles)
-
-
-class StepShape(NamedTuple):
-    """The shape of one pass through the model. Each shape has its own program."""
-
-    width: int
-    """The pass reads this many tokens of each sample. In an encoder-decoder's prefill, they are the encoder's."""
-    context: int
-    """The cache has room for this many positions."""
-    is_prefill: bool = False
-
-    def describe(self) -> str:
-        if self.is_prefill:
-            return f"prefill of {self.width}"
-        if self.width > 1:
-            return f"check of {self.width}, cache of {self.context}"
-        return f"decode, cache of {self.context}"
-
-    def workload(self, batch: int) -> Workload:
-        if self.is_prefill:
-            return Workload("prefill", batch, self.width, self.context)
-        return Workload("decode", batch, self.width if self.width > 1 else None, self.context)
 
 
 class Decoder:
@@ -90,9 +53,9 @@ class Decoder:
         padding = prompt[-1:] * (width - len(prompt))
         if self.stepper.has_encoder:
             encoded_length = self.stepper.cache.encoded_shape[0]
-            shape = StepShape(encoded_length, context=bucket_for(width, self._longest), is_prefill=True)
+            shape = StepShape("prefill", self.stepper.batch, encoded_length, bucket_for(width, self._longest))
         else:
-            shape = StepShape(width, context=width, is_prefill=True)
+            shape = StepShape("prefill", self.stepper.batch, width, context=width)
         (token,) = self._run_pass(shape, prompt + padding, last=len(prompt) - 1)
         self.prefill_ns = self.paths[shape].record.latency_ns
         self.settled_length = len(prompt)
@@ -104,14 +67,14 @@ class Decoder:
         With `parents`, the tokens form a tree. The caller moves `settled_length` past the tokens that it keeps.
         """
         context = max(self._context, bucket_for(self.settled_length + len(tokens), self._longest))
-        shape = StepShape(len(tokens), context)
+        shape = StepShape("decode", self.stepper.batch, len(tokens), context)
         chosen = self._run_pass(shape, tokens, parents=parents)
         self.decode_ns += self.paths[shape].record.latency_ns
         return chosen
 
     def path_for_timing(self, width: int, position: int) -> CompiledPath:
         """Return the program that would take `width` tokens at this position, without running it."""
-        shape = StepShape(width, bucket_for(position + width, self._longest))
+        shape = StepShape("decode", self.stepper.batch, width, bucket_for(position + width, self._longest))
         if shape not in self.paths:
             inputs = self.stepper.inputs([0] * width, shape.context, position, spare_slots=width - 1)
             self.paths[shape] = self._compile(shape, inputs, shape_only=True)
@@ -123,7 +86,7 @@ class Decoder:
         """Publish and record one pass, and return the tokens that it chose. A shape-only model chooses token 0."""
         stepper = self.stepper
         live = publisher()
-        chosen = [0] if shape.is_prefill else [0] * shape.width
+        chosen = [0] if shape.phase == "prefill" else [0] * shape.width
         with live.ledger:
             needs_compiling = shape not in self.paths
             if needs_compiling or not stepper.is_shape_only:
@@ -158,9 +121,5 @@ class Decoder:
         return tokens_by_sample[0].tolist()
 
     def _compile(self, shape: StepShape, inputs: dict[str, Any], *, shape_only: bool) -> CompiledPath:
-        captured = capture(self.stepper.step, (), inputs, shape_only=shape_only)
-        name = f"{self.name}: {shape.describe()}"
-        graph = replace(captured.graph, name=name, workload=shape.workload(self.stepper.batch))
-        if shape.is_prefill:
-            graph = with_windows(graph, self.stepper.model)
-        return CompiledPath(replace(captured, graph=graph, example=[]), self._options, by_rows=not shape.is_prefill)
+        captured = capture_step(self.name, self.stepper, shape, inputs, shape_only=shape_only)
+        return CompiledPath(captured, self._options, by_rows=shape.phase == "decode")

@@ -10,12 +10,13 @@ from torch.nn.functional import pad
 
 from neuronscope.profiler.generation import strategies
 from neuronscope.profiler.generation.acceptance import AcceptanceCounter
-from neuronscope.profiler.generation.decoder import LEAST_BUCKET, Decoder, bucket_for
+from neuronscope.profiler.generation.decoder import Decoder
 from neuronscope.profiler.generation.loading import Loaded, load
 from neuronscope.profiler.generation.plan import Plan
 from neuronscope.profiler.generation.summary import summarize
 from neuronscope.profiler.recording.session import Session
 from neuronscope.profiler.running.huge_batch import check_batch, is_huge
+from neuronscope.profiler.running.step_shapes import LEAST_BUCKET, bucket_for
 from neuronscope.runtime.frontends.models.loader import find_source
 from neuronscope.runtime.frontends.models.made_up_inputs import position_limit
 from neuronscope.runtime.frontends.models.prompts import Prompt

@@ -1,7 +1,7 @@
 """Plan a service: simulate requests through a server whose every step is timed by the emulator.
 
-- `load` makes the requests, and `server` holds the server's settings.
-- `step_times` finds the emulated programs that a step runs.
+- `service` holds the question, and `traffic` turns its load into requests (`load`) for any number of replicas.
+- `step_costs` maps a step's shape to its emulated program, and `step_times` finds the shapes that a step runs.
 - `replica` simulates one replica of a generating model, and `batcher` one of a model that answers in one call.
-- `simulation` shares the requests among the replicas.
+- `deployment` is one set-up under load, `sizing` finds how many instances it needs, and `search` compares them all.
 """

@@ -12,6 +12,9 @@ class Lengths(NamedTuple):
     least: int
     most: int
 
+    def __str__(self) -> str:
+        return f"{self.most:,}" if self.least == self.most else f"{self.least:,} to {self.most:,}"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Load:
@@ -53,13 +56,21 @@ def _draw(lengths: Lengths, count: int, seed: int) -> np.ndarray:
 
 
 def load_at_rate(
-    rate_per_s: float, arrivals: Literal["poisson", "even"], prompt: Lengths, output: Lengths, count: int
+    rate_per_s: float,
+    arrivals: Literal["poisson", "even"],
+    prompt: Lengths,
+    output: Lengths,
+    count: int,
+    every: int = 1,
 ) -> Load:
-    """Make requests that arrive whatever the server does. The seeds are fixed, so every set-up meets the same ones."""
-    gaps = np.random.default_rng(0).exponential(size=count) if arrivals == "poisson" else np.ones(count)
+    """Make requests that arrive whatever the server does. The seeds are fixed, so every set-up meets the same ones.
+
+    With `every`, they are the share of one of that many replicas, which take the requests in turn.
+    """
+    gaps = np.random.default_rng(0).gamma(every, size=count) if arrivals == "poisson" else np.ones(count)
     gaps[0] = 0
     # The gaps are scaled to the exact mean, so that chance does not change the load.
-    arrival_s = gaps.cumsum() * (count - 1) / max(gaps.sum(), 1e-12) / rate_per_s
+    arrival_s = gaps.cumsum() * (count - 1) / max(gaps.sum(), 1e-12) * every / rate_per_s
     return Load(prompt_tokens=_draw(prompt, count, 1), output_tokens=_draw(output, count, 2), arrival_s=arrival_s)
 
 

@@ -4,11 +4,11 @@ Prefills come first. Between events, such as an arrival or a request's end, deco
 them is taken at once. The work therefore grows with the number of requests, and not of tokens.
 """
 
-from dataclasses import dataclass
 from math import ceil, floor, inf
 from typing import Literal
 
 from neuronscope.profiler.planning.arrivals import Arrivals
+from neuronscope.profiler.planning.decode_batch import DecodeBatch, Slot
 from neuronscope.profiler.planning.history import History, Steps
 from neuronscope.profiler.planning.load import Load
 from neuronscope.profiler.planning.prefix_cache import PrefixCache
@@ -17,26 +17,6 @@ from neuronscope.profiler.planning.step_times import StepTimes
 
 PACKED_TOKENS = 2048
 """Without `chunk_tokens`, a GPU's server packs whole prompts into one step up to about this many tokens."""
-
-
-@dataclass(slots=True)
-class _Sequence:
-    """A request that holds a slot."""
-
-    position: int
-    prompt_tokens: int
-    output_tokens: int
-    length: float
-    """The cache holds this many of its tokens."""
-    steps_left: int
-    prefill_padding_s: float = 0.0
-    decode_s: float = 0.0
-    decode_padding_s: float = 0.0
-
-    @property
-    def reserved_tokens(self) -> int:
-        """Room for the whole request is set aside when it starts, so none is ever preempted."""
-        return self.prompt_tokens + self.output_tokens
 
 
 class Replica:
@@ -57,9 +37,9 @@ class Replica:
         self._arrivals = Arrivals(load, number)
         self._prefixes = PrefixCache(load.block_tokens)
         self._now_s = 0.0
-        self._reading: list[_Sequence] = []
+        self._reading: list[Slot] = []
         """The prompts of these sequences are being read."""
-        self._decoding: list[_Sequence] = []
+        self._decoding = DecodeBatch(server.tokens_per_step)
         self._free_tokens = server.cache_tokens or inf
         self._steps: list[Steps] = []
 
@@ -67,7 +47,7 @@ class Replica:
         while True:
             if self._reading or self._can_start_next():
                 self._prefill()
-            elif self._decoding:
+            elif self._decoding.size:
                 self._decode()
             elif self._arrivals.next_s < inf:
                 self._now_s = self._arrivals.next_s
@@ -75,7 +55,7 @@ class Replica:
                 return History(self._arrivals.records, steps=self._steps)
 
     def _has_room_for_next(self) -> bool:
-        if self._arrivals.next_s == inf or len(self._reading) + len(self._decoding) >= self._server.max_batch:
+        if self._arrivals.next_s == inf or len(self._reading) + self._decoding.size >= self._server.max_batch:
             return False
         position = self._arrivals.next
         return bool(self._load.prompt_tokens[position] + self._load.output_tokens[position] <= self._free_tokens)
@@ -83,7 +63,7 @@ class Replica:
     def _can_start_next(self) -> bool:
         return self._arrivals.next_s <= self._now_s and self._has_room_for_next()
 
-    def _start_next(self) -> _Sequence:
+    def _start_next(self) -> Slot:
         position = self._arrivals.take(self._now_s)
         prompt_tokens = int(self._load.prompt_tokens[position])
         output_tokens = int(self._load.output_tokens[position])
@@ -91,7 +71,7 @@ class Replica:
         self._arrivals.records["cached_tokens"][position] = cached_tokens
         # The prefill gives the first token.
         steps = ceil((output_tokens - 1) / self._server.tokens_per_step)
-        sequence = _Sequence(position, prompt_tokens, output_tokens, length=cached_tokens, steps_left=steps)
+        sequence = Slot(position, prompt_tokens, output_tokens, length=cached_tokens, decode_steps=steps)
         self._free_tokens -= sequence.reserved_tokens
         self._reading.append(sequence)
         return sequence
@@ -118,15 +98,15 @@ class Replica:
                     break
             tokens += self._read(self._start_next(), room_tokens)
 
-        riders = [] if server.has_static_shapes else self._decoding
-        context = _mean_length(riders)
-        step_s = self._times.prefill_s(tokens, cached, len(riders), context)
+        riders = 0 if server.has_static_shapes else self._decoding.size
+        context = self._decoding.mean_length
+        step_s = self._times.prefill_s(tokens, cached, riders, context)
         if self._unpadded:
             first.prefill_padding_s += max(step_s - self._unpadded.prefill_s(tokens, cached), 0)
         self._pass_time("mixed" if riders else "prefill", step_s, count=1)
         if riders:
             # They decode in this step too, and what it takes beyond a decode step is their stall.
-            self._advance(1, min(self._times.decode_s(len(riders), context, 0), step_s), padding_s=0)
+            self._decoding.advance(1, min(self._times.decode_s(riders, context, 0), step_s), padding_s=0)
 
         for sequence in self._reading:
             if sequence.length == sequence.prompt_tokens:
@@ -136,24 +116,24 @@ class Replica:
         self._prefixes.shrink_to(self._free_tokens)
 
     @staticmethod
-    def _read(sequence: _Sequence, most_tokens: float) -> int:
+    def _read(sequence: Slot, most_tokens: float) -> int:
         tokens = int(min(sequence.prompt_tokens - sequence.length, most_tokens))
         sequence.length += tokens
         return tokens
 
-    def _give_first_token(self, sequence: _Sequence) -> None:
+    def _give_first_token(self, sequence: Slot) -> None:
         self._arrivals.records["first_token_s"][sequence.position] = self._now_s
         self._prefixes.add(self._blocks_of(sequence.position), sequence.prompt_tokens)
-        self._decoding.append(sequence)
+        self._decoding.join(sequence)
 
     def _decode(self) -> None:
         """Run decode steps until a sequence ends, a bucket is full, or a request arrives that could start."""
-        sequences = len(self._decoding)
+        sequences = self._decoding.size
         per_step = self._server.tokens_per_step
-        mean_length = _mean_length(self._decoding)
-        longest = floor(max(sequence.length for sequence in self._decoding)) + 1  # With the token that the step adds.
+        mean_length = self._decoding.mean_length
+        longest = floor(self._decoding.longest) + 1  # With the token that the step adds.
 
-        count = min(sequence.steps_left for sequence in self._decoding)
+        count = self._decoding.steps_to_next_end
         room_tokens = self._times.steady_until(longest) - longest
         if room_tokens < inf:
             count = min(count, max(floor(room_tokens / per_step), 0) + 1)
@@ -166,27 +146,15 @@ class Replica:
         step_s = self._times.decode_s(sequences, middle_length, longest)
         padding_s = max(step_s - self._unpadded.decode_s(sequences, middle_length, longest), 0) if self._unpadded else 0
         self._pass_time("decode", count * step_s, count)
-        self._advance(count, step_s, padding_s)
+        self._decoding.advance(count, step_s, padding_s)
         self._finish_sequences()
 
-    def _advance(self, count: int, step_s: float, padding_s: float) -> None:
-        tokens = count * self._server.tokens_per_step
-        for sequence in self._decoding:
-            sequence.length += tokens
-            sequence.steps_left -= count
-            sequence.decode_s += count * step_s
-            sequence.decode_padding_s += count * padding_s
-
     def _finish_sequences(self) -> None:
-        finished = [sequence for sequence in self._decoding if not sequence.steps_left]
-        if not finished:
-            return
-        self._decoding = [sequence for sequence in self._decoding if sequence.steps_left]
         records = self._arrivals.records
-        for sequence in finished:
-            records["decode_s"][sequence.position] = sequence.decode_s
+        for sequence, decode_s, padding_s in self._decoding.take_finished():
+            records["decode_s"][sequence.position] = decode_s
             records["prefill_padding_s"][sequence.position] = sequence.prefill_padding_s
-            records["decode_padding_s"][sequence.position] = sequence.decode_padding_s
+            records["decode_padding_s"][sequence.position] = padding_s
             self._free_tokens += sequence.reserved_tokens
             self._arrivals.finish(sequence.position, self._now_s)
 
@@ -194,10 +162,7 @@ class Replica:
         start_s = self._now_s
         self._now_s += time_s
         if len(self._steps) < self._kept_steps:
-            present = self._reading + self._decoding
-            cache_tokens = round(sum(sequence.length for sequence in present))
-            self._steps.append(Steps(self._number, kind, start_s, self._now_s, count, len(present), cache_tokens))
-
-
-def _mean_length(sequences: list[_Sequence]) -> float:
-    return sum(sequence.length for sequence in sequences) / len(sequences) if sequences else 0
+            batch = self._decoding
+            cache_tokens = round(sum(sequence.length for sequence in self._reading) + batch.size * batch.mean_length)
+            present = len(self._reading) + batch.size
+            self._steps.append(Steps(self._number, kind, start_s, self._now_s, count, present, cache_tokens))

@@ -43,7 +43,7 @@ class CompiledSteps:
         width = server.padded(tokens)
         if server.chunk_tokens:
             width = min(width, server.chunk_tokens)
-        context = server.padded(cached + width) if cached or server.chunk_tokens else width
+        context = server.padded(cached + width)
         return self._time_s(StepShape("prefill", 1, width, context))
 
     def decode_s(self, sequences: int, mean_context: float, longest: int) -> float:
@@ -59,31 +59,32 @@ class CompiledSteps:
 
 
 class DynamicSteps:
-    """Steps of any size, without padding. A size between two emulated ones is interpolated."""
+    """Steps of any size, without padding. A size between two emulated ones is interpolated.
 
-    def __init__(self, time_s: ShapeTime, server: Server) -> None:
+    Each emulated size is `growth` times the one before.
+    """
+
+    def __init__(self, time_s: ShapeTime, server: Server, growth: int = 2) -> None:
         self._time_s = cache(time_s)
         self._server = server
+        self._growth = growth
+        self._decode_ends_s = cache(self._find_decode_ends_s)
+        self._prompt_s = cache(self._find_prompt_s)
 
     def prefill_s(self, tokens: int, cached: int, decoding: int = 0, context: float = 0) -> float:
         # The decoding sequences' tokens go through the same matmuls as the prompt's, and add only their attention.
-        width = min(tokens + decoding, self._server.max_len)
-        time_s = self._between_lengths(width, lambda size: self._prefill_after_s(size, cached))
+        time_s = self._prompt_s(tokens + decoding, cached)
         if decoding:
             time_s += max(self.decode_s(decoding, context, 0) - self.decode_s(decoding, 0, 0), 0)
         return time_s
 
     def decode_s(self, sequences: int, mean_context: float, longest: int) -> float:
         # Attention reads each position once, so the shortest and the longest cache give the time for any other.
-        most = self._server.max_len
-        least = min(LEAST_BUCKET, most)
-
-        def for_batch_s(batch: int) -> float:
-            return _interpolate(
-                mean_context, least, most, lambda size: self._time_s(StepShape("decode", batch, 1, size))
-            )
-
-        return self._between_batches(sequences, for_batch_s)
+        shortest_s, longest_s = self._decode_ends_s(sequences)
+        span = self._server.max_len - LEAST_BUCKET
+        if span <= 0:
+            return longest_s
+        return shortest_s + (longest_s - shortest_s) * min(max(mean_context - LEAST_BUCKET, 0) / span, 1)
 
     def forward_s(self, samples: int, tokens: int) -> float:
         def for_batch_s(batch: int) -> float:
@@ -94,6 +95,17 @@ class DynamicSteps:
     def steady_until(self, longest: int) -> float:
         return inf
 
+    def _find_decode_ends_s(self, sequences: int) -> tuple[float, float]:
+        def time_s(context: int) -> float:
+            return self._between_batches(sequences, lambda batch: self._time_s(StepShape("decode", batch, 1, context)))
+
+        return time_s(min(LEAST_BUCKET, self._server.max_len)), time_s(self._server.max_len)
+
+    def _find_prompt_s(self, tokens: int, cached: int) -> float:
+        """Several prompts together may be longer than any one. Time then grows in proportion."""
+        width = min(tokens, self._server.max_len)
+        return self._between_lengths(width, lambda size: self._prefill_after_s(size, cached)) * tokens / width
+
     def _prefill_after_s(self, width: int, cached: int) -> float:
         """Time a prefill of an emulated width, between an empty cache and a full one."""
         return _interpolate(
@@ -101,16 +113,16 @@ class DynamicSteps:
         )
 
     def _between_lengths(self, length: int, time_s: Callable[[int], float]) -> float:
-        return _between_powers_of_two(length, 16, self._server.max_len, time_s)
+        return self._between_sizes(length, 16, self._server.max_len, time_s)
 
     def _between_batches(self, batch: int, time_s: Callable[[int], float]) -> float:
-        return _between_powers_of_two(batch, 1, self._server.max_batch, time_s)
+        return self._between_sizes(batch, 1, self._server.max_batch, time_s)
 
-
-def _between_powers_of_two(size: int, least: int, most: int, time_s: Callable[[int], float]) -> float:
-    upper = min(max(1 << (size - 1).bit_length(), least), most)
-    lower = upper if upper <= least else 1 << ((upper - 1).bit_length() - 1)
-    return _interpolate(size, lower, upper, time_s)
+    def _between_sizes(self, size: int, least: int, most: int, time_s: Callable[[int], float]) -> float:
+        lower = min(least, most)
+        while lower * self._growth < min(size, most):
+            lower *= self._growth
+        return _interpolate(size, lower, min(lower * self._growth, most), time_s)
 
 
 def _interpolate(size: float, lower: int, upper: int, time_s: Callable[[int], float]) -> float:

@@ -16,7 +16,7 @@ from neuronscope.traces.settings.options import Options
 
 
 @contextmanager
-def _without_collection() -> Iterator[None]:
+def without_collection() -> Iterator[None]:
     """Pause Python's collector, which would scan the growing graph again and again, in more than linear time."""
     was_on = gc.isenabled()
     gc.disable()
@@ -39,7 +39,7 @@ def check_compiles(graph: Graph, options: Options) -> None:
 
 def estimate(graph: Graph, options: Options) -> tuple[Program, Trace]:
     """Compile a graph, and emulate one execution of it."""
-    with _without_collection():
+    with without_collection():
         program = compile_program(graph, options)
         return program, emulate(program)
 

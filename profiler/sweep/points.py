@@ -39,11 +39,12 @@ def options_for(record: type, setting: Setting) -> Setting:
 class Grid:
     """Every combination of the lists. A misspelt value fails here, before any work."""
 
-    def __init__(self, lists: Mapping[str, Sequence[Any]]) -> None:
+    def __init__(self, lists: Mapping[str, Sequence[Any]], *, searches_degrees: bool = False) -> None:
+        """Degrees that are not given are searched for a group of instances, and with `searches_degrees` for any."""
         parsed = {name: _distinct_values(name, values) for name, values in lists.items() if name != "price"}
         instances = parsed.get("instance", [])
         groups = [name for name in instances if name in INSTANCE_GROUPS]
-        self._searches_degrees = bool(groups) and "tp" not in parsed and "pp" not in parsed
+        self._searches_degrees = (searches_degrees or bool(groups)) and "tp" not in parsed and "pp" not in parsed
         if groups:
             members = [name for group in groups for name in INSTANCE_GROUPS[group]()]
             named = [name for name in instances if name not in groups]

@@ -1,92 +1,22 @@
 """Capture each distinct shape once, and hand its set-ups to a pool of workers."""
 
-import gc
-import multiprocessing
-import os
-import signal
-from collections.abc import Callable, Iterator
-from concurrent.futures import Executor, Future, ProcessPoolExecutor, wait
-from contextlib import contextmanager
+from concurrent.futures import Executor, Future, wait
 
 import msgspec
 from msgspec.structs import replace
 
 from neuronscope.profiler.sweep.points import Grid, Setting, core_kind_of, options_for
+from neuronscope.profiler.sweep.pool import Progress, result_of, stop_signals_blocked, workers
 from neuronscope.profiler.sweep.rows import Sweep, SweepRow, ranked
-from neuronscope.profiler.sweep.worker import evaluate, evaluate_chain, start_worker
+from neuronscope.profiler.sweep.worker import evaluate, evaluate_chain
 from neuronscope.runtime.frontends.models.request import Request
 from neuronscope.runtime.ir.chain import Chain
 from neuronscope.runtime.ir.graph import Graph
 from neuronscope.runtime.options import parse_options
-from neuronscope.traces.errors import InputError, NeuronscopeError, describe
+from neuronscope.traces.errors import NeuronscopeError
 from neuronscope.traces.notes import encode_note
 from neuronscope.traces.settings.declaration import as_flags
 from neuronscope.traces.settings.options import Options
-
-MAX_WORKERS = 16
-CONNECT_TIMEOUT_S = 5
-
-Progress = Callable[[str, int, int], None]
-"""Such a function is told the current step, how many set-ups are done, and how many there are in all."""
-
-
-@contextmanager
-def _stop_signals_blocked() -> Iterator[None]:
-    """Processes that start meanwhile never see a signal to the whole group. It is for the parent, which ends them."""
-    earlier = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM, signal.SIGHUP))
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, earlier)
-
-
-@contextmanager
-def _local_workers() -> Iterator[Executor]:
-    other_children = set(multiprocessing.active_children())
-    with _stop_signals_blocked():  # Making a pool starts Python's resource tracker.
-        pool = ProcessPoolExecutor(
-            max_workers=min(os.cpu_count() or 1, MAX_WORKERS),
-            mp_context=multiprocessing.get_context("spawn"),
-            initializer=start_worker,
-            initargs=(gc.get_threshold()[0],),
-        )
-    try:
-        yield pool
-    finally:
-        # Shutting down alone would wait for the set-ups in progress, whose rows nobody will read.
-        for worker in set(multiprocessing.active_children()) - other_children:
-            worker.kill()
-        pool.shutdown(cancel_futures=True)
-
-
-@contextmanager
-def _dask_workers(scheduler: str) -> Iterator[Executor]:
-    try:
-        from distributed import Client
-    except ImportError as error:
-        raise InputError("--scheduler needs Dask. Install it with `pip install 'neuronscope[dask]'`.") from error
-    try:
-        client = Client(scheduler, timeout=CONNECT_TIMEOUT_S, set_as_default=False)
-    except (OSError, ValueError) as error:
-        raise InputError(
-            f"No Dask scheduler answers at {scheduler} ({describe(error)}). Start one with `dask scheduler`, and give "
-            "its address, such as tcp://127.0.0.1:8786."
-        ) from error
-    with client:
-        pool = client.get_executor(pure=False)
-        try:
-            yield pool
-        finally:
-            pool.shutdown(wait=False)  # This cancels the set-ups that are not done.
-
-
-def _result(future: Future[SweepRow]) -> SweepRow:
-    try:
-        return future.result()
-    except Exception as error:
-        raise InputError(
-            f"A worker failed ({describe(error)}). Each needs this version of neuronscope, and about 1 GiB of memory."
-        ) from error
 
 
 class _Search:
@@ -136,7 +66,7 @@ class _Search:
         encoded_graph = msgspec.msgpack.encode(graph, enc_hook=encode_note)
         for setting in self._grid.settings(shape, graph, stored):
             options = parse_options(options_for(Options, setting), stored)
-            with _stop_signals_blocked():  # A local pool starts its workers on demand.
+            with stop_signals_blocked():  # A local pool starts its workers on demand.
                 self.futures.append(pool.submit(evaluate, encoded_graph, options, _blank_row(setting)))
 
     def _submit_chain(self, pool: Executor, shape: Setting, chain: Chain) -> None:
@@ -144,7 +74,7 @@ class _Search:
         encoded_chain = msgspec.msgpack.encode(chain, enc_hook=encode_note)
         for setting in self._grid.settings(shape, chain.weights, Options()):
             options = parse_options(options_for(Options, setting))
-            with _stop_signals_blocked():
+            with stop_signals_blocked():
                 self.futures.append(pool.submit(evaluate_chain, encoded_chain, options, _blank_row(setting)))
 
     def _started(self) -> int:
@@ -165,13 +95,12 @@ def sweep(
     """Emulate every set-up of the grid, and rank them. On Ctrl-C, return those that are done."""
     search = _Search(model, grid, progress)
     is_complete = True
-    workers = _local_workers() if scheduler is None else _dask_workers(scheduler)
-    with workers as pool:
+    with workers(scheduler) as pool:
         try:
             search.run(pool)
         except KeyboardInterrupt:
             is_complete = False
-        rows = search.refused + [_result(future) for future in search.futures if future.done()]
+        rows = search.refused + [result_of(future) for future in search.futures if future.done()]
     if max_latency_s is not None:
         rows = [replace(row, meets_target=row.fits and (row.latency_s or 0) <= max_latency_s) for row in rows]
     return Sweep(name=search.name, rows=ranked(rows), max_latency_s=max_latency_s, is_complete=is_complete)

@@ -4,7 +4,20 @@ from typing import Annotated
 
 import typer
 
-from neuronscope.viewer.cli import capture, compile, debug, diff, generate, inspect, ls, run, sweep, validate, view
+from neuronscope.viewer.cli import (
+    capture,
+    compile,
+    debug,
+    diff,
+    generate,
+    inspect,
+    ls,
+    plan,
+    run,
+    sweep,
+    validate,
+    view,
+)
 from neuronscope.viewer.cli.flags import Verbose, with_flag_groups
 from neuronscope.viewer.cli.runner import make_app, run_command
 
@@ -16,6 +29,7 @@ app.command("inspect", context_settings={"allow_interspersed_args": False})(with
 app.command("view")(with_flag_groups(view.view))
 app.command("diff")(with_flag_groups(diff.diff))
 app.command("sweep")(with_flag_groups(sweep.sweep))
+app.command("plan")(with_flag_groups(plan.plan))
 app.command("generate")(with_flag_groups(generate.generate))
 app.command("debug")(with_flag_groups(debug.debug))
 app.command("validate")(with_flag_groups(validate.validate))

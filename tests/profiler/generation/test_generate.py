@@ -5,7 +5,7 @@ import torch
 import transformers
 
 import neuronscope
-from neuronscope.profiler.generation.decoder import bucket_for
+from neuronscope.profiler.running.step_shapes import bucket_for
 from neuronscope.runtime.frontends.models.made_up_inputs import random_tokens
 from zoo import write_config, write_model
 

@@ -112,7 +112,7 @@ def test_inspect_says_when_nothing_ran(cli):
 def test_a_sweeps_workers_end_with_a_parent_that_is_killed():
     parent = """
 import os, signal, time
-from neuronscope.profiler.sweep.search import _local_workers
+from neuronscope.profiler.sweep.pool import _local_workers
 with _local_workers() as pool:
     print(pool.submit(os.getpid).result(), flush=True)
     os.kill(os.getpid(), signal.SIGKILL)

@@ -1,0 +1,103 @@
+"""A closer look at one set-up: where its time goes, how it answers other loads, and its main programs."""
+
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+
+from neuronscope.profiler.analysis.plan import LoadPoint, PlanDetail, StepProgram
+from neuronscope.profiler.planning.deployment import SAMPLE_REQUESTS, Deployment
+from neuronscope.profiler.planning.history import History
+from neuronscope.profiler.planning.load import Load
+from neuronscope.profiler.planning.simulation import simulate
+from neuronscope.profiler.planning.sizing import Sizing
+from neuronscope.profiler.planning.step_times import DynamicSteps
+from neuronscope.profiler.running.estimate import estimate
+from neuronscope.profiler.running.step_shapes import StepShape
+
+KEPT_STEPS = 20_000
+_MOST_MADE_UP_REQUESTS = 20_000
+_UNPADDED_GROWTH = 16
+"""Steps without padding are only a yardstick, so few of them are emulated."""
+_CURVE_SHARES = (0.05, 0.2, 0.35, 0.5, 0.6, 0.7, 0.8, 0.87, 0.93, 0.97)
+"""The curve has a point at each of these shares of the saturated rate, or of the slots for users."""
+
+
+def detail_of(sizing: Sizing) -> PlanDetail:
+    history = _history(sizing)
+    deployment = sizing.deployment
+    return PlanDetail(
+        server=deployment.server, history=history, curve=_curve(sizing), programs=_programs(deployment, history)
+    )
+
+
+def _whole_load(sizing: Sizing) -> Load:
+    deployment = sizing.deployment
+    traffic = deployment.service.traffic
+    slots = sizing.replicas(sizing.instances) * deployment.max_batch
+    if traffic.users:
+        return traffic.closed_share(traffic.users, slots, 2 * SAMPLE_REQUESTS).load
+    return traffic.whole(min(max(2 * SAMPLE_REQUESTS, 8 * slots), _MOST_MADE_UP_REQUESTS))
+
+
+def _history(sizing: Sizing) -> History:
+    deployment = sizing.deployment
+    server = deployment.server
+    unpadded = DynamicSteps(deployment.step_s, server, _UNPADDED_GROWTH) if server.has_static_shapes else None
+    times = deployment.times(deployment.step_s)
+    replicas = sizing.replicas(sizing.instances)
+    return simulate(_whole_load(sizing), server, times, replicas, unpadded=unpadded, kept_steps=KEPT_STEPS)
+
+
+def _curve(sizing: Sizing) -> list[LoadPoint]:
+    deployment = sizing.deployment
+    traffic = deployment.service.traffic
+    replicas = sizing.replicas(sizing.instances)
+    if traffic.users:
+        counts = {max(round(share * deployment.max_batch), 1) * replicas for share in (*_CURVE_SHARES, 1)}
+        loads = [(replace(traffic, users=users), None) for users in sorted(counts)]
+    elif traffic.accepted_rate_per_s:
+        rates = [share * sizing.saturated_per_s(sizing.instances) for share in _CURVE_SHARES]
+        loads = [(traffic.scaled(rate / traffic.accepted_rate_per_s), rate) for rate in rates]
+    else:
+        return []
+    points = []
+    for load, rate_per_s in loads:
+        outcome = deployment.serve(load, replicas, 2 * SAMPLE_REQUESTS)
+        points.append(LoadPoint(rate_per_s or outcome.requests_per_s, *outcome.latencies))
+    return points
+
+
+def _typical_shapes(deployment: Deployment, history: History) -> list[StepShape]:
+    """Return, for each phase, the largest shape that a step of the median size runs."""
+    prompt_tokens = int(np.median(history.requests["prompt_tokens"]))
+    length = prompt_tokens + int(np.median(history.requests["output_tokens"])) // 2
+    sizes: Counter[int] = Counter()
+    for steps in history.steps:
+        sizes[steps.sequences] += steps.repeats
+    sequences = max(sizes, key=sizes.__getitem__, default=1)
+    by_phase: dict[str, StepShape] = {}
+
+    def note(shape: StepShape) -> float:
+        by_phase[shape.phase] = max(shape, by_phase.get(shape.phase, shape))
+        return 1.0
+
+    times = deployment.times(note)
+    if not deployment.model.generates:
+        times.forward_s(sequences, prompt_tokens)
+    else:
+        times.prefill_s(min(prompt_tokens, deployment.server.chunk_tokens or prompt_tokens), 0)
+        if history.requests["output_tokens"].max() > 1:
+            times.decode_s(sequences, length, length)
+    return list(by_phase.values())
+
+
+def _programs(deployment: Deployment, history: History) -> list[StepProgram]:
+    programs = []
+    for shape in _typical_shapes(deployment, history):
+        for one in deployment.passes(shape):
+            name = f"{one.shape.describe()}, batch {one.shape.batch}"
+            if one.costs is deployment.model.draft_costs:
+                name = f"draft's {name}"
+            programs.append(StepProgram(name, estimate(one.costs.graphs.graph(one.shape), one.options)[1]))
+    return programs

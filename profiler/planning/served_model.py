@@ -1,0 +1,161 @@
+"""Load the model that a service runs, and settle what the user left to it: the lengths and their limit."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from neuronscope.profiler.generation.loading import _check_vocabulary
+from neuronscope.profiler.planning.load import Lengths
+from neuronscope.profiler.planning.service import Service
+from neuronscope.profiler.planning.step_costs import StepCosts
+from neuronscope.profiler.planning.traffic import Traffic
+from neuronscope.profiler.running.step_graphs import ForwardGraphs, GeneratingGraphs, is_made_to_generate
+from neuronscope.profiler.running.step_shapes import whole_tiles
+from neuronscope.runtime.frontends.models.request import DEFAULT_TOKENS, Request
+from neuronscope.traces.errors import InputError
+from neuronscope.traces.notes import Note
+from neuronscope.traces.units import format_share
+
+_DEFAULT_LENGTHS = Lengths(DEFAULT_TOKENS, DEFAULT_TOKENS)
+_NO_TOKENS = Lengths(0, 0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServedModel:
+    """A model with its service, in which the lengths and `max_len` are now known."""
+
+    service: Service
+    costs: StepCosts
+    draft_costs: StepCosts | None = None
+    generates: bool
+    fixed_batch: int | None = None
+    """The model takes no other batch size than this."""
+    notes: tuple[Note, ...] = ()
+
+    @property
+    def max_len(self) -> int:
+        assert self.service.max_len is not None
+        return self.service.max_len
+
+
+def load_served_model(request: Request, service: Service) -> ServedModel:
+    served = _generating(request, service) if _generates(request, service) else _forward(request, service)
+    return replace(served, notes=served.notes + _notes_on_load(served.service))
+
+
+def _generates(request: Request, service: Service) -> bool:
+    if service.traffic.output is not None:
+        return service.traffic.output.most > 0
+    recording = service.traffic.recording
+    if request.phase == "forward" or (recording is not None and not recording.output_tokens.any()):
+        return False
+    return is_made_to_generate(request)
+
+
+def _generating(request: Request, service: Service) -> ServedModel:
+    traffic = service.traffic
+    notes = []
+    if traffic.recording is None:
+        if traffic.prompt is None or traffic.output is None:
+            notes.append(Note(f"--prompt-tokens and --output-tokens are {DEFAULT_TOKENS} where they are not given."))
+        traffic = replace(traffic, prompt=traffic.prompt or _DEFAULT_LENGTHS, output=traffic.output or _DEFAULT_LENGTHS)
+    else:
+        # Even a request that was cut short has run its prefill, which gives one token.
+        output_tokens = np.maximum(traffic.recording.output_tokens, 1)
+        traffic = replace(traffic, recording=replace(traffic.recording, output_tokens=output_tokens))
+
+    models = [GeneratingGraphs(request)]
+    if service.speculation:
+        models.append(GeneratingGraphs(replace(request, model=service.speculation.draft, revision=None)))
+        _check_vocabulary(models[0].source, models[1].source)
+        if not all(model.can_go_back for model in models):
+            raise InputError("A recurrent state cannot forget a wrong guess. Leave out --draft.")
+        acceptance = format_share(service.speculation.acceptance)
+        notes.append(Note(f"{acceptance} of the draft's guesses are assumed to hold; `generate` measures that share."))
+    limit = min((model.position_limit for model in models if model.position_limit), default=None)
+    service = _with_max_len(service, traffic, limit)
+    for model in models:
+        model.encoded_tokens = service.max_len or 1
+    if models[0].has_encoder:
+        if service.chunk_tokens or service.has_prefix_cache:
+            raise InputError(
+                "An encoder reads its whole prompt at once. Leave out --chunked-prefill and --prefix-cache."
+            )
+        notes.append(Note.warning("the decoder's caches are timed as if each held both the prompt and the output."))
+    costs, *draft_costs = (StepCosts(model) for model in models)
+    return ServedModel(
+        service=service, costs=costs, draft_costs=next(iter(draft_costs), None), generates=True, notes=tuple(notes)
+    )
+
+
+def _forward(request: Request, service: Service) -> ServedModel:
+    only_for_tokens = {
+        "--max-ttft": service.targets.ttft_s,
+        "--max-tpot": service.targets.tpot_s,
+        "--chunked-prefill": service.chunk_tokens,
+        "--prefix-cache": service.has_prefix_cache,
+        "--draft": service.speculation,
+    }
+    for flag, value in only_for_tokens.items():
+        if value:
+            raise InputError(
+                f"{flag} is for a model that generates, and this one answers in one call. Leave it out; such a "
+                "model's target is --max-latency."
+            )
+    traffic = service.traffic
+    has_lengths = traffic.prompt is not None or traffic.recording is not None
+    graphs = ForwardGraphs(request, has_lengths=has_lengths)
+    notes = []
+    if traffic.recording is None:
+        own_tokens = graphs.example.workload.seq or 1
+        traffic = replace(traffic, prompt=traffic.prompt or Lengths(own_tokens, own_tokens), output=_NO_TOKENS)
+    else:
+        if traffic.recording.output_tokens.any():
+            notes.append(Note("The model does not generate, so the recorded output lengths are ignored."))
+        no_outputs = np.zeros_like(traffic.recording.output_tokens)
+        traffic = replace(traffic, recording=replace(traffic.recording, output_tokens=no_outputs))
+    if not has_lengths:
+        if service.max_len or service.buckets:
+            raise InputError("--max-len and --buckets need the requests' lengths. Add --prompt-tokens.")
+        service = replace(service, max_len=traffic.longest, buckets=())
+    fixed_batch = None if graphs.takes_batch else graphs.example.workload.batch
+    if fixed_batch and set(service.max_batches) - {fixed_batch}:
+        raise InputError(f"The batch of {graphs.name} is fixed at {fixed_batch}. Leave out --max-batch.")
+    service = _with_max_len(service, traffic, graphs.position_limit)
+    return ServedModel(
+        service=service, costs=StepCosts(graphs), generates=False, fixed_batch=fixed_batch, notes=tuple(notes)
+    )
+
+
+def _with_max_len(service: Service, traffic: Traffic, position_limit: int | None) -> Service:
+    """Without `--max-len`, the server takes the longest request, as far as the model's positions go."""
+    needed = max(service.buckets) if service.buckets else 0
+    max_len = service.max_len or max(needed, whole_tiles(traffic.longest) if traffic.longest > needed else 0)
+    if position_limit and max_len > position_limit:
+        if service.max_len or needed > position_limit:
+            raise InputError(f"The model has only {position_limit:,} positions. Lower --max-len or --buckets.")
+        max_len = position_limit
+    if needed > max_len:
+        raise InputError(f"A bucket of {needed:,} is longer than --max-len {max_len}. Leave it out.")
+    traffic = replace(traffic, max_len=max_len)
+    if not traffic.accepted_share:
+        remedy = "Raise --max-len" if service.max_len else "The model has no more positions, so shorten them"
+        raise InputError(f"Every request would be refused: with its output, each is past {max_len:,} tokens. {remedy}.")
+    return replace(service, traffic=traffic, max_len=max_len)
+
+
+def _notes_on_load(service: Service) -> tuple[Note, ...]:
+    traffic = service.traffic
+    notes = []
+    whole = traffic.whole()
+    refused = len(whole) - len(traffic.accepted(whole))
+    if refused:
+        notes.append(
+            Note.warning(
+                f"{refused:,} of {len(whole):,} requests are refused, since with their output they are longer than "
+                f"--max-len {service.max_len}. All figures are those of the others."
+            )
+        )
+    if service.has_prefix_cache and whole.prefix_blocks is None:
+        notes.append(Note.warning("--prefix-cache saves nothing here: only --requests with hash_ids share prefixes."))
+    return tuple(notes)

@@ -1,0 +1,108 @@
+"""`neuron-profile plan`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from neuronscope.runtime.frontends.models.reference import parse_model
+from neuronscope.runtime.frontends.models.request import Request
+from neuronscope.traces.errors import InputError
+from neuronscope.traces.files import write_text
+from neuronscope.traces.settings.declaration import flag_of
+from neuronscope.traces.settings.options import Options
+from neuronscope.viewer.cli.declared_flags import FlagsOf
+from neuronscope.viewer.cli.flags import Model
+from neuronscope.viewer.cli.inputs import device_files, model_files
+from neuronscope.viewer.cli.messages import counting, say
+from neuronscope.viewer.cli.outputs import (
+    check_outputs,
+    command_line,
+    optional_output_path,
+    say_saved,
+)
+from neuronscope.viewer.cli.service_flags import ServiceFlags, service_of
+from neuronscope.viewer.cli.signals import INTERRUPTED_STATUS
+
+if TYPE_CHECKING:
+    from neuronscope.profiler.planning.service import Service
+    from neuronscope.profiler.sweep.points import Grid
+
+_REMEDIES = {
+    "batch": "The server makes its own batches, up to --max-batch.",
+    "seq": "Give the requests' length with --prompt-tokens.",
+    "prompt": "Give the requests' length with --prompt-tokens.",
+    "context": "Size the cache with --max-len.",
+    "microbatches": "The server runs whole batches.",
+    "image_size": "Prompts with images are not planned.",
+}
+
+
+def grid_of(lists: dict[str, list[Any]], service: "Service") -> "Grid":
+    """Return the set-ups to try. With targets, the instances and degrees that are not given are searched."""
+    from neuronscope.profiler.sweep.points import Grid
+
+    for name, remedy in _REMEDIES.items():
+        if name in lists:
+            raise InputError(f"plan does not take {flag_of(name)}. {remedy}")
+    if {phase.lower() for phase in lists.get("phase", ())} - {"forward"}:
+        raise InputError("plan runs prefill and decode itself. Leave out --phase, or give forward for an embedder.")
+    if not service.targets.given:
+        return Grid(lists)
+    return Grid({"instance": ["all"]} | lists, searches_degrees=True)
+
+
+def plan(
+    *,
+    invocation: typer.Context,
+    model: Model = None,
+    service_flags: ServiceFlags,
+    model_lists: Annotated[dict[str, list[Any]], FlagsOf(Request, takes_lists=True)],
+    compile_lists: Annotated[dict[str, list[Any]], FlagsOf(Options, takes_lists=True)],
+    scheduler: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run on this Dask cluster.")] = None,
+    output: Annotated[
+        str | None, typer.Option("-o", "--output", "--csv", metavar="PATH", help="The rows as CSV, or as .json.")
+    ] = None,
+    chrome: Annotated[str | None, typer.Option(metavar="PATH", help="A Chrome trace of the best set-up.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, and write only the files named.")] = False,
+) -> None:
+    """Find what to rent for a load, and how many.
+
+    With a target, it searches the instances, parallel degrees, batch limits and the number of instances. Without one,
+    the load goes to one instance. The options of `run` take lists, as in `sweep`.
+    """
+    service = service_of(service_flags)
+    grid = grid_of(model_lists | compile_lists, service)
+    stem = f"{parse_model(model).output_stem}-plan"
+    table = optional_output_path(output, f"{stem}.csv")
+    timeline = optional_output_path(chrome, f"{stem}.trace.json")
+    reading = model_files(model) + model_files(service_flags.draft) + device_files(*compile_lists.get("instance", ()))
+    if service_flags.requests:
+        reading.append(Path(service_flags.requests))
+    check_outputs(table, timeline, reading=reading, prints_json=as_json)
+
+    from neuronscope.viewer.export import plan_json
+    from neuronscope.viewer.export.plan_chrome import export_service_trace
+    from neuronscope.viewer.terminal.blocks import make_console
+    from neuronscope.viewer.terminal.plan import print_plan
+
+    with counting() as progress:
+        progress("Loading PyTorch", 0, 0)
+        from neuronscope.profiler.planning import search
+
+        result = search.plan(model, grid, service, progress, scheduler=scheduler, wants_detail=bool(timeline))
+    if table:
+        write_text(table, plan_json.as_json(result))
+    if timeline and result.detail:
+        export_service_trace(result.detail.history, timeline, {"command": command_line(invocation.obj)})
+    if as_json:
+        print(plan_json.as_json(result))
+        for note in result.notes:
+            say(str(note))
+    else:
+        print_plan(make_console(), result)
+    say_saved(table, timeline if result.detail else None)
+    if not result.is_complete:
+        raise typer.Exit(INTERRUPTED_STATUS)
+    if not result.deployable or (service.targets.given and result.best is None):
+        raise typer.Exit(1)
