@@ -15,6 +15,8 @@ PROFILE = Path(sys.executable).with_name("neuron-profile")
 class Cost(NamedTuple):
     wall_s: float
     peak_mb: float
+    cpu_s: float
+    """This includes the workers that the process started."""
 
 
 def cost_of(*command: object) -> Cost:
@@ -26,7 +28,8 @@ def cost_of(*command: object) -> Cost:
         if status:
             printed.seek(0)
             sys.exit(f"{command} failed:\n{printed.read().decode()}")
-    return Cost(wall_s, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6)
+    peak_mb = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
+    return Cost(wall_s, peak_mb, usage.ru_utime + usage.ru_stime)
 
 
 def in_turn(*commands: list[object], rounds: int = 3) -> list[Cost]:

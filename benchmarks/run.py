@@ -4,7 +4,19 @@ import subprocess
 import sys
 from pathlib import Path
 
-NAMES = ("startup", "large_model", "calls", "scaling", "long_trace", "advice", "sweep", "debug", "reader", "top")
+NAMES = (
+    "startup",
+    "large_model",
+    "calls",
+    "scaling",
+    "long_trace",
+    "advice",
+    "sweep",
+    "plan",
+    "debug",
+    "reader",
+    "top",
+)
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or NAMES:

@@ -60,7 +60,7 @@ def _have_same_tokens(first: Any, second: Any) -> bool:
     return all(first_ids.get(token) == second_ids.get(token) for token in ordinary)
 
 
-def _check_vocabulary(target: HuggingFaceSource, draft: HuggingFaceSource) -> None:
+def check_vocabulary(target: HuggingFaceSource, draft: HuggingFaceSource) -> None:
     """Raise if the vocabularies differ. Tables are often padded, so the tokenizers decide where both have one."""
     target_tokenizer = find_tokenizer(target.location, target.request)
     draft_tokenizer = find_tokenizer(draft.location, draft.request)
@@ -127,7 +127,7 @@ def load(request: Request, draft: str | None, new_tokens: int) -> Loaded:
         _check_length(source, prompt.tokens.shape[1], new_tokens)
     if draft:
         _check_same_input(target, sources[1])
-        _check_vocabulary(target, sources[1])
+        check_vocabulary(target, sources[1])
     reason = _why_shape_only(sources, request)
     try:
         models = [source.model(shape_only=bool(reason)) for source in sources]

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from neuronscope.profiler.generation.loading import _check_vocabulary
+from neuronscope.profiler.generation.loading import check_vocabulary
 from neuronscope.profiler.planning.load import Lengths
 from neuronscope.profiler.planning.service import Service
 from neuronscope.profiler.planning.step_costs import StepCosts
@@ -67,7 +67,7 @@ def _generating(request: Request, service: Service) -> ServedModel:
     models = [GeneratingGraphs(request)]
     if service.speculation:
         models.append(GeneratingGraphs(replace(request, model=service.speculation.draft, revision=None)))
-        _check_vocabulary(models[0].source, models[1].source)
+        check_vocabulary(models[0].source, models[1].source)
         if not all(model.can_go_back for model in models):
             raise InputError("A recurrent state cannot forget a wrong guess. Leave out --draft.")
         acceptance = format_share(service.speculation.acceptance)

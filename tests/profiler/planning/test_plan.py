@@ -1,0 +1,163 @@
+"""`plan`, from the emulated steps of a tiny model to the answer."""
+
+import shlex
+from dataclasses import replace
+
+import pytest
+
+from neuronscope.profiler.planning.deployment import Deployment
+from neuronscope.profiler.planning.load import Lengths
+from neuronscope.profiler.planning.search import evaluate
+from neuronscope.profiler.planning.served_model import load_served_model
+from neuronscope.profiler.running.step_shapes import StepShape
+from neuronscope.runtime.frontends.models.request import Request
+from neuronscope.traces.settings.options import Options
+from neuronscope.viewer.cli.service_flags import ServiceFlags, service_of
+from zoo import write_config
+
+ONE_CORE = {"instance": "inf2.xlarge", "dp": 1}
+LENGTHS = {"prompt_tokens": "100", "output_tokens": "11", "max_len": "128"}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_config(
+        tmp_path_factory.mktemp("plan") / "llama", "llama", num_hidden_layers=1, max_position_embeddings=512
+    )
+
+
+@pytest.fixture(scope="module")
+def served(folder):
+    """Return a function that puts the model under a service. All the services share their emulated steps."""
+    model = load_served_model(Request(model=str(folder)), service_of(ServiceFlags(rate="1", **LENGTHS)))
+
+    def under(**flags):
+        service = service_of(ServiceFlags(**LENGTHS | flags))
+        return replace(model, service=replace(service, traffic=replace(service.traffic, max_len=service.max_len)))
+
+    return under
+
+
+def step_times_s(model, batch):
+    deployment = Deployment(model, Options(), batch)
+    return deployment.step_s(StepShape("prefill", 1, 128, 128)), deployment.step_s(StepShape("decode", batch, 1, 128))
+
+
+def test_one_user_waits_for_one_prefill_and_ten_decode_steps_of_the_whole_batch(served):
+    model = served(concurrency="1")
+    prefill_s, decode_s = step_times_s(model, 4)
+    row = evaluate(model, ONE_CORE | {"price": "3.6"}, 4)
+
+    assert (row.ttft_s.p99, row.tpot_s.mean) == pytest.approx((prefill_s, decode_s))
+    assert row.requests_per_s == pytest.approx(1 / (prefill_s + 10 * decode_s))
+    assert row.usd_per_million == pytest.approx(0.001 / (11 * row.requests_per_s) * 1e6)  # A tenth of a cent a second.
+
+
+def test_busy_users_are_stalled_by_each_others_prefills(served):
+    model = served(concurrency="4")
+    prefill_s, decode_s = step_times_s(model, 4)
+    row = evaluate(model, ONE_CORE, 4)
+
+    # In the time of one request, its ten steps pass, and each of the four users has a prefill.
+    assert row.requests_per_s == pytest.approx(4 / (4 * prefill_s + 10 * decode_s))
+    assert row.tpot_s.mean == pytest.approx(decode_s + 3 * prefill_s / 10)
+
+
+def test_a_load_at_the_saturated_rate_is_overloaded_and_has_no_latency(served):
+    prefill_s, decode_s = step_times_s(served(rate="1"), 1)
+    rate_per_s = 1 / (prefill_s + 10 * decode_s)
+    row = evaluate(served(rate=str(rate_per_s)), ONE_CORE, 1)
+
+    assert row.is_overloaded
+    assert (row.latency_s.p99, row.ttft_s.mean) == (None, None)
+    assert row.requests_per_s == pytest.approx(rate_per_s)
+
+
+def test_even_arrivals_need_as_many_instances_as_requests_overlap(served):
+    prefill_s, decode_s = step_times_s(served(rate="1"), 1)
+    request_s = prefill_s + 10 * decode_s
+    row = evaluate(served(rate=str(2.7 / request_s), arrivals="even", max_latency="1s"), ONE_CORE, 1)
+
+    assert (row.instances, row.meets_target) == (3, True)
+    assert row.latency_s.p99 == pytest.approx(request_s)
+    assert row.headroom == pytest.approx(3 / 2.7 - 1, abs=0.025)
+    assert row.holds_at_slow_end is (None if row.error_band is None else 2.7 * (1 + row.error_band) < 3)
+
+
+def test_neuron_needs_a_whole_slot_for_each_of_the_batch_and_a_gpu_takes_what_is_left(served):
+    model = served(rate="1")
+    config = model.costs.graphs.source.text_config
+    slot_bytes = 2 * 128 * config.num_key_value_heads * config.head_dim * 4 + 8  # FP32 keys and values, and a position.
+    one, many = (Deployment(model, Options(), batch) for batch in (1, 9))
+    gpu = Deployment(model, Options(instance="g5.xlarge"), 9)
+
+    assert many.needed_bytes - one.needed_bytes == 8 * slot_bytes
+    assert gpu.server.cache_tokens == (gpu.memory.capacity_bytes - gpu.memory.fixed_bytes) * 128 // slot_bytes
+
+
+def test_a_prefill_after_cached_tokens_attends_to_them(served):
+    graph = served(rate="1").costs.graphs.graph(StepShape("prefill", 1, 128, 384))
+    (attention,) = (node for node in graph.nodes if "attention" in node.op)
+
+    assert (attention["query"].shape[-2], attention["key"].shape[-2]) == (128, 384)
+
+
+def test_sizes_of_one_family_share_their_costs(served):
+    costs, shape = served(rate="1").costs, StepShape("prefill", 1, 128, 128)
+    small, large, other = (
+        costs.cost(Options(instance=name), shape) for name in ("inf2.xlarge", "inf2.8xlarge", "trn2.3xlarge")
+    )
+
+    assert small is large
+    assert other.time_s != small.time_s
+
+
+def test_a_draft_runs_for_each_guess_and_the_target_checks_them_all(served):
+    model = served(rate="1", draft="small", acceptance="0.5", speculation_length="2")
+    deployment = Deployment(replace(model, draft_costs=model.costs), Options(), 1)
+    passes = deployment.passes(StepShape("decode", 1, 1, 128))
+
+    assert [(one.shape.width, one.calls) for one in passes] == [(3, 1), (1, 2)]
+    assert deployment.server.tokens_per_step == 1 + 0.5 + 0.25
+
+
+def test_requests_past_the_limit_are_refused_and_the_rest_served(folder):
+    service = service_of(ServiceFlags(rate="1", prompt_tokens="100-119", output_tokens="19", max_len="128"))
+    model = load_served_model(Request(model=str(folder)), service)
+
+    assert model.service.traffic.prompt == Lengths(100, 119)
+    assert model.service.traffic.accepted_rate_per_s == pytest.approx(0.5, abs=0.02)
+    assert "requests are refused" in model.notes[0].text
+
+
+def test_a_target_that_nothing_meets_exits_with_1_and_names_the_nearest(cli, folder):
+    flags = "--instance inf2.xlarge --rate 1 --prompt-tokens 9 --output-tokens 1 --max-batch 1 --max-ttft 1us"
+    shown = cli("plan", folder, *flags.split(), status=1).out
+
+    assert "The nearest is 1 × inf2.xlarge" in shown
+    assert "even with a replica for each request" in " ".join(shown.split())
+
+
+def test_an_embedder_is_planned_and_its_arguments_reproduce_the_row(cli, tmp_path):
+    model = write_config(tmp_path / "bert", "bert", num_hidden_layers=1)
+    (tmp_path / "load.csv").write_text("time,prompt_tokens,output_tokens\n0,9,0\n1,20,0\n2,30,0\n")
+    flags = "--instance trn1.2xlarge,inf2.xlarge --requests load.csv --max-batch 1 --max-latency 1s --json"
+    best, dearer = cli("plan", model, *flags.split()).json()["rows"]
+
+    assert best["usd_per_hour"] < dearer["usd_per_hour"]
+    assert (best["requests"], best["instances"], best["tpot_s"]["p99"]) == (3, 1, None)
+    assert cli("plan", model, *shlex.split(best["args"]), "--json").json()["rows"] == [best]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("", "exactly one of --rate"),
+        ("--rate nan", "--rate takes requests a second"),
+        ("--rate 1 --prompt-tokens 9-3", "as in 3-9"),
+        ("--rate 1 --batch 4", "--max-batch"),
+        ("--rate 1 --draft small", "needs --acceptance"),
+    ],
+)
+def test_bad_input_is_named(cli, flags, message):
+    assert message in cli("plan", *flags.split(), status=2).err
