@@ -16,16 +16,18 @@ def take(
     counts: list[int],
     rank: int,
     zero_padding: bool = False,
+    zero: float = 0.0,
 ) -> torch.Tensor:
     """Return a rank's shard of a tensor, padded to `size` along `axis`.
 
-    Padding repeats real values, so that it stays finite. It is zero only in the weight that discards it.
+    Padding repeats real values, so that it stays finite. It is zero only in the weight that discards it, and
+    before a reduction, for which `zero` is the value that changes nothing.
     """
     first = starts[rank]
     last = first + max(counts[rank], 1) - 1
     piece = self.index_select(axis, (first + torch.arange(size)).clamp_max(last))
     if zero_padding:
-        piece.narrow(axis, counts[rank], size - counts[rank]).zero_()
+        piece.narrow(axis, counts[rank], size - counts[rank]).fill_(zero)
     return piece
 
 

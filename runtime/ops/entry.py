@@ -107,7 +107,7 @@ class Operator(Struct, frozen=True, kw_only=True):
     """The result is its `tensors`, one after the other along `dim`."""
     stacks: bool = False
     """The result is its `tensors`, side by side along a new axis `dim`."""
-    reduces_by: Literal["sum", "mean"] | None = None
+    reduces_by: Literal["sum", "mean", "max", "norm", "logsumexp"] | None = None
     """Ranks can each reduce their own slice of `self` along `dim`, and combine the results in this way."""
     is_linear_in_self: bool = False
     """Ranks can apply the operator to their partial sums of `self`, and add those up afterwards."""

@@ -67,7 +67,8 @@ declare(
     saves="indices",
     signature=_WITH_DIM,
 )
-declare("amax amin", _REDUCTION, work=reduction_work, axes=axes_except_dim, signature=_WITH_DIM)
+declare("amax", _REDUCTION, work=reduction_work, axes=axes_except_dim, reduces_by="max", signature=_WITH_DIM)
+declare("amin", _REDUCTION, work=reduction_work, axes=axes_except_dim, signature=_WITH_DIM)
 declare("max min", _REDUCTION, work=reduction_work, axes=axes_except_dim, signature=_WITHOUT_DIM)
 declare("any all", _REDUCTION, work=reduction_work, signature=_WITHOUT_DIM)
 declare("argmax argmin", _REDUCTION, work=reduction_work, signature=_WITH_DIM)
@@ -77,12 +78,19 @@ declare("aminmax", _REDUCTION, work=partial(reduction_work, flops_each=2))
 declare(
     "mean", _REDUCTION, work=mean_work, axes=axes_except_dim, reduces_by="mean", saves="indices", signature=_WITH_DIM
 )
-declare("linalg_vector_norm", _REDUCTION, work=norm_work, axes=axes_except_dim, signature=_WITH_ORDER_AND_DIM)
+declare(
+    "linalg_vector_norm",
+    _REDUCTION,
+    work=norm_work,
+    axes=axes_except_dim,
+    reduces_by="norm",
+    signature=_WITH_ORDER_AND_DIM,
+)
 declare("norm", _REDUCTION, work=norm_work, signature=_WITH_ORDER_AND_DIM)
 declare("var", _REDUCTION, work=variance_work, axes=axes_except_dim, signature=_WITH_DIM)
 declare("std", _REDUCTION, work=variance_work, axes=axes_except_dim, signature=_WITH_DIM)
 declare("var_mean std_mean", _REDUCTION, work=variance_work)
-declare("logsumexp", _REDUCTION, work=logsumexp_work, axes=axes_except_dim)
+declare("logsumexp", _REDUCTION, work=logsumexp_work, axes=axes_except_dim, reduces_by="logsumexp")
 
 
 def distances_work(node: Node) -> Work:

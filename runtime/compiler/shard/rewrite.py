@@ -24,6 +24,7 @@ from neuronscope.runtime.compiler.shard.flow import Flow
 from neuronscope.runtime.compiler.shard.joined_inputs import separate_joined_inputs
 from neuronscope.runtime.compiler.shard.readers import Attempt
 from neuronscope.runtime.compiler.shard.repeated_heads import share_repeated_heads
+from neuronscope.runtime.compiler.shard.row_statistics import statistics_after, write_out
 from neuronscope.runtime.compiler.shard.slicer import RecutError, Slicer
 from neuronscope.runtime.compiler.shard.sums import (
     SumOfProducts,
@@ -34,7 +35,7 @@ from neuronscope.runtime.compiler.shard.sums import (
     sum_of_products,
 )
 from neuronscope.runtime.compiler.shard.waste import waste_notes
-from neuronscope.runtime.ir.graph import FIXED_KINDS, Argument, Graph, Node, View, new_view
+from neuronscope.runtime.ir.graph import FIXED_KINDS, Argument, Graph, Node, Symbol, View, new_view
 from neuronscope.runtime.ops import operator_of
 from neuronscope.runtime.ops.matmul import addend_name, routes_rows
 
@@ -56,7 +57,20 @@ def shard(graph: Graph, ranks: int, ep: int = 1) -> Graph:
     if ranks == 1:
         return graph
     graph = drop_dead_code(separate_joined_inputs(share_repeated_heads(graph)))
-    return _Sharder(add_biases_out_of_place(graph), ranks, ep).run()
+    graph = add_biases_out_of_place(graph)
+    sharder = _Sharder(graph, ranks, ep)
+    sharded = sharder.run()
+    # A built-in norm or softmax that has its rows gathered is written out, if the ranks then share its reductions.
+    positions = statistics_after(sharder.flow, sharder.gathered)
+    while positions:
+        written = write_out(graph, positions)
+        sharder = _Sharder(written.graph, ranks, ep)
+        candidate = sharder.run()
+        shared = {position for position in positions if sharder.sums.issuperset(written.reductions[position])}
+        if shared == positions:
+            return candidate
+        positions = shared
+    return sharded
 
 
 class _Sharder:
@@ -64,16 +78,20 @@ class _Sharder:
         self._graph = graph
         self._ranks = ranks
         self._ep = ep
-        self._flow = Flow(graph)
+        self.flow = Flow(graph)
         self._replaced: dict[int, list[Node]] = {}
         """This maps a position in the graph to the nodes that replace the one there."""
         self._before: list[Node] = []
         self._after: list[Node] = []
         self._split_weight_elements: list[int] = []
         self._head_cuts: set[Cut] = set()
+        self.gathered: set[int] = set()
+        """These buffers are the results of layers that are split by columns and gathered."""
+        self.sums: set[int] = set()
+        """At these positions, each rank reduces only its own slice."""
 
     def run(self) -> Graph:
-        flow = self._flow
+        flow = self.flow
         weights = {}
         for position, node in enumerate(flow.nodes):
             if weight := flow.weight_of(node):
@@ -106,13 +124,13 @@ class _Sharder:
 
     def _split_rows(self, position: int) -> None:
         """Split a layer along its inner axis, if that lets the layers before it be split by columns."""
-        flow = self._flow
+        flow = self.flow
         total = sum_of_products(flow, position)
         if total is None:
             return
         whole_before = set(flow.whole)
         attempt = self._slice_inner_axis(total.products)
-        if attempt is None or not self._is_acceptable(attempt):
+        if attempt is None or not self._is_acceptable(attempt, position):
             flow.whole = whole_before  # What this cut could not slice, another layer's cut may.
             return
         self._accept(attempt, total)
@@ -126,7 +144,7 @@ class _Sharder:
 
     def _split_adapter(self, position: int) -> None:
         """Split the narrow layer of an adapter by rows, although every rank has all of its input."""
-        flow = self._flow
+        flow = self.flow
         if not is_adapter(flow, position):
             return
         cut = even_cut(first_factor(flow.nodes[position]).shape[-1], self._ranks)
@@ -151,17 +169,25 @@ class _Sharder:
         if total.links:
             self._add_up_products(total, [partial_sums.pop(product) for product in total.products])
         for position, view in partial_sums.items():
-            self._add_up(position, view)
+            if operator_of(self.flow.nodes[position]).reduces_by in (None, "sum", "mean"):
+                self._add_up(position, view)
+            else:
+                self._reduce_again(position, view)
+        self.sums.update(attempt.sums)
         self._keep_caches_split(attempt.slicer)
 
-    def _is_acceptable(self, attempt: Attempt) -> bool:
+    def _is_acceptable(self, attempt: Attempt, position: int) -> bool:
+        nodes = self.flow.nodes
         if not attempt.slicer.split_weights:
             return False
-        return self._ep == 1 or stays_with_its_experts(attempt, self._flow)
+        # Gathering the narrow rows of a norm moves less than adding up the wide results of the layer after it.
+        if _widens(nodes[position]) and any(operator_of(nodes[at]).reduces_by for at in attempt.sums):
+            return False
+        return self._ep == 1 or stays_with_its_experts(attempt, self.flow)
 
     def _divide_experts(self, positions: list[int]) -> None:
         """Leave each rank only its own experts in these matmuls, of which any that is still whole is split by rows."""
-        flow = self._flow
+        flow = self.flow
         for position in positions:
             if position not in self._replaced:
                 node = flow.nodes[position]
@@ -173,13 +199,13 @@ class _Sharder:
 
     def _even_cut(self, units: int, position: int) -> Cut:
         """Cut the inner axis of the matmul at `position` among the ranks that share its weight."""
-        if routes_rows(self._flow.nodes[position]):
+        if routes_rows(self.flow.nodes[position]):
             return inner_cut(units, self._ranks, self._ep)
         return even_cut(units, self._ranks)
 
     def _slice_inner_axis(self, products: list[int]) -> Attempt | None:
         """Find the finest cut of the products' inner axis for which each rank computes only its own slice."""
-        flow = self._flow
+        flow = self.flow
         left = first_factor(flow.nodes[products[0]])
         length = left.shape[-1]
         cut = self._even_cut(length, products[0])
@@ -212,7 +238,7 @@ class _Sharder:
 
     def _sum_own_slice(self, position: int, view: View, cut: Cut) -> View:
         """Have a layer or a reduction sum only a rank's slice of its operand, and return the partial sums."""
-        flow = self._flow
+        flow = self.flow
         node = flow.nodes[position]
         entry = operator_of(node)
         weight = flow.weight_of(node)
@@ -230,20 +256,38 @@ class _Sharder:
         return share
 
     def _own_elements(self, position: int, view: View, cut: Cut) -> View:
-        """Return a rank's slice with zeros in place of its padding, and of heads that an earlier rank holds too."""
+        """Return a rank's slice with neutral values in place of padding, and of heads that an earlier rank holds."""
         if cut.unique_share == 1:
             return view
         counts = tuple(0 if cut.starts[rank] in cut.starts[:rank] else count for rank, count in enumerate(cut.counts))
         own = Cut(units=cut.size, size=cut.size, starts=(0,) * self._ranks, counts=counts)
-        masked, nodes = self._flow.take(view, len(view.shape) - 1, own, self._flow.nodes[position], zero_padding=True)
+        node = self.flow.nodes[position]
+        masked, nodes = self.flow.take(view, len(view.shape) - 1, own, node, zero_padding=True)
+        if operator_of(node).reduces_by in ("max", "logsumexp"):
+            nodes = [replace(take, arguments=take.arguments | {"zero": Symbol("float", "-inf")}) for take in nodes]
         self._replace(position, *nodes)
         return masked
+
+    def _reduce_again(self, position: int, partial: View) -> None:
+        """Gather the ranks' results and reduce those alike, as a row's maximum is the maximum of its parts' maxima."""
+        flow = self.flow
+        node = flow.nodes[position]
+        rows = node["self"].shape[:-1]
+        column = replace(partial, shape=(*rows, 1), strides=(*partial.strides[: len(rows)], 0))
+        results = new_view(flow.buffers, (*rows, self._ranks), partial.dtype)
+        where = even_cut(self._ranks, self._ranks).arguments(len(rows), self._ranks)
+        self._replace(
+            position,
+            _node_for(node, "neuronscope.all_gather", {"self": column, **where}, results),
+            self._on_every_rank(replace(node, arguments=node.arguments | {"self": results})),
+        )
+        flow.whole.add(node.output.buffer)
 
     def _add_up(self, position: int, partial_sums: View) -> None:
         if addends := self._addends([position]):
             self._all_reduce_and_add(position, partial_sums, addends)
-        elif (bias_at := bias_position(self._flow, self._flow.nodes[position])) is not None:
-            add = self._flow.nodes[bias_at]
+        elif (bias_at := bias_position(self.flow, self.flow.nodes[position])) is not None:
+            add = self.flow.nodes[bias_at]
             with_bias = self._new_view_like(add.output)
             self._replace(bias_at, with_share_of_bias(add, partial_sums, with_bias, self._ranks))
             self._all_reduce_where_smallest(bias_at, with_bias)
@@ -252,7 +296,7 @@ class _Sharder:
 
     def _add_up_products(self, total: SumOfProducts, partial_sums: list[View]) -> None:
         """Have each rank add its own parts of several products, so that they share one all-reduce."""
-        flow = self._flow
+        flow = self.flow
         pairs = zip(total.products, partial_sums, strict=True)
         partial_buffers = {flow.nodes[product].output.buffer: view.buffer for product, view in pairs}
 
@@ -267,21 +311,21 @@ class _Sharder:
         self._all_reduce_and_add(last, on_partial_sums(flow.nodes[last].output), self._addends(total.products))
 
     def _addends(self, positions: list[int]) -> list[View]:
-        nodes = [self._flow.nodes[position] for position in positions]
+        nodes = [self.flow.nodes[position] for position in positions]
         return [node[name] for node in nodes if (name := addend_name(node))]
 
     def _all_reduce_and_add(self, position: int, partial_sums: View, addends: list[View]) -> None:
         """Add up the ranks' partial sums, and only then add any bias, so that it counts once."""
-        node = self._flow.nodes[position]
+        node = self.flow.nodes[position]
         totals = [*(self._new_view_like(node.output) for _ in addends), node.output]
         self._replace(position, _node_for(node, "neuronscope.all_reduce", {"self": partial_sums}, totals[0]))
         for addend, before, after in zip(addends, totals, totals[1:], strict=False):
             self._replace(position, self._arithmetic(node, "aten.add", before, addend, after))
-        self._flow.whole.add(node.output.buffer)
+        self.flow.whole.add(node.output.buffer)
 
     def _all_reduce_where_smallest(self, position: int, partial_sums: View) -> None:
         """Add up the partial sums after whatever linear operators make them smallest, as routing weights do."""
-        flow = self._flow
+        flow = self.flow
         chain = self._linear_chain(position)
         sizes = [flow.buffers[flow.nodes[link].output.buffer].size_bytes for link in chain]
         chain = chain[: sizes.index(min(sizes)) + 1]
@@ -299,12 +343,12 @@ class _Sharder:
         link: int | None = position
         while link is not None:
             chain.append(link)
-            link = linear_reader(self._flow, self._flow.nodes[link].output)
+            link = linear_reader(self.flow, self.flow.nodes[link].output)
         return chain
 
     def _split_columns(self, position: int) -> None:
         """Have each rank compute some of a layer's columns, and gather them afterwards."""
-        flow = self._flow
+        flow = self.flow
         node = flow.nodes[position]
         output = node.output
         columns = output.shape[-1]
@@ -324,6 +368,7 @@ class _Sharder:
 
         axis = len(output.shape) - 1
         piece = new_view(flow.buffers, resized(output, axis, cut.size).shape, output.dtype)
+        self.gathered.add(output.buffer)
         self._replaced[position] = [
             *addend_nodes,
             replace(node, arguments=arguments, outputs=(piece,), unique_share=cut.unique_share),
@@ -331,7 +376,7 @@ class _Sharder:
         ]
 
     def _is_table_worth_splitting(self, table: View, min_elements: float) -> bool:
-        if self._flow.buffers[table.buffer].kind not in FIXED_KINDS or table.elements < min_elements:
+        if self.flow.buffers[table.buffer].kind not in FIXED_KINDS or table.elements < min_elements:
             return False
         # A table of positions, which has far fewer rows than a vocabulary, is as cheap to copy as a small layer.
         rows, width = table.shape
@@ -339,11 +384,11 @@ class _Sharder:
 
     def _split_table(self, position: int) -> None:
         """Have each rank look up the ids that fall in its own rows, and give zeros for the others."""
-        node = self._flow.nodes[position]
+        node = self.flow.nodes[position]
         table = node["weight"]
         partial_sums = self._new_view_like(node.output)
         cut = even_cut(table.shape[0], self._ranks)
-        rows, _ = self._flow.take(table, 0, cut, node)
+        rows, _ = self.flow.take(table, 0, cut, node)
         arguments: dict[str, Argument] = {
             "weight": rows,
             "indices": node["indices"],
@@ -357,7 +402,7 @@ class _Sharder:
 
     def _keep_caches_split(self, slicer: Slicer) -> None:
         """On the device each rank keeps its own heads. The executor's caller has the whole cache, so it converts."""
-        flow = self._flow
+        flow = self.flow
         for buffer, regions in slicer.regions.items():
             if flow.buffers[buffer].kind != "cache":
                 continue
@@ -388,7 +433,7 @@ class _Sharder:
     def _replace(self, position: int, *nodes: Node) -> None:
         """Add to the nodes that take the place of the one at `position`."""
         self._replaced.setdefault(position, []).extend(nodes)
-        self._flow.rewritten.add(position)
+        self.flow.rewritten.add(position)
 
     def _arithmetic(self, owner: Node, op: str, left: View, right: View | float, output: View) -> Node:
         node = _node_for(owner, op, {"self": left, "other": right}, output)
@@ -399,7 +444,7 @@ class _Sharder:
         return replace(node, unique_share=1 / self._ranks)
 
     def _new_view_like(self, view: View) -> View:
-        return new_view(self._flow.buffers, view.shape, view.dtype, like=view.strides)
+        return new_view(self.flow.buffers, view.shape, view.dtype, like=view.strides)
 
 
 def _widens(node: Node) -> bool:

@@ -60,7 +60,7 @@ def is_some_rows(flow: Flow, view: View) -> bool:
 
 
 def _reduces_last_axis(node: Node) -> bool:
-    if operator_of(node).reduces_by is None:
+    if operator_of(node).reduces_by is None or node.get("ord", 2) <= 0:  # Such a norm is no norm of the parts' norms.
         return False
     return node.get("dim") in ((-1,), (len(node["self"].shape) - 1,)) and node.output.dtype in FLOATS
 
