@@ -1,6 +1,6 @@
 """Fit the constants that the makers do not publish to the reference measurements, and work out the error bands.
 
-    .venv/bin/python scripts/calibrate.py [neuron] [gpu]
+    .venv/bin/python scripts/calibrate.py [neuron] [gpu] [serving]
 
 It rewrites runtime/hardware/calibrated.toml, the tables of docs/accuracy.md and its plot, in a few minutes.
 """
@@ -18,10 +18,12 @@ from calibration.gpu import calibrate_gpu
 from calibration.neuron import calibrate_neuron
 from calibration.outcome import Outcome
 from calibration.plot import plot
+from calibration.serving import calibrate_serving
+from neuronscope.runtime.hardware.catalog import read_data
 
 ROOT = Path(__file__).parents[1]
 HEADER = "# Calibrated: written by scripts/calibrate.py. device.py and error_band.py say what each figure means."
-KINDS = {"neuron": calibrate_neuron, "gpu": calibrate_gpu}
+KINDS = {"neuron": calibrate_neuron, "gpu": calibrate_gpu, "serving": calibrate_serving}
 
 
 def write_constants(outcome: Outcome) -> None:
@@ -31,6 +33,7 @@ def write_constants(outcome: Outcome) -> None:
     tables["constants"] |= outcome.constants
     tables["bands"] |= msgspec.to_builtins(outcome.bands)
     path.write_text(f"{HEADER}\n\n{tomlkit.dumps(tables)}")
+    read_data.cache_clear()  # The servers' fit builds on the constants that were just written.
 
 
 def write_page(outcome: Outcome) -> None:
@@ -52,7 +55,7 @@ def main() -> None:
     gc.disable()  # Millions of graph objects stay alive throughout.
     kinds = sys.argv[1:] or list(KINDS)
     if not set(kinds) <= set(KINDS):
-        sys.exit(f"Name the kinds of core to calibrate, from: {', '.join(KINDS)}.")
+        sys.exit(f"Name what to calibrate, from: {', '.join(KINDS)}.")
     for kind in kinds:
         outcome = KINDS[kind]()
         print(outcome.constants, flush=True)

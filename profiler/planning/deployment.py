@@ -82,7 +82,8 @@ class Deployment:
 
     def step_s(self, shape: StepShape) -> float:
         overhead = self.service.overhead
-        time_s = overhead.step_us / 1e6 if self._is_static and self.model.generates else 0.0
+        waits_for_server = shape.phase == "prefill" or (shape.phase == "decode" and self._is_static)
+        time_s = overhead.step_us / 1e6 if waits_for_server else 0.0
         for one in self.passes(shape):
             pass_s = one.cost.time_s
             if self.options.sampling == "host":

@@ -97,7 +97,10 @@ class DynamicSteps:
 
     def _find_decode_ends_s(self, sequences: int) -> tuple[float, float]:
         def time_s(context: int) -> float:
-            return self._between_batches(sequences, lambda batch: self._time_s(StepShape("decode", batch, 1, context)))
+            lower, upper = _decode_batches_around(sequences, self._server.max_batch)
+            return _interpolate(
+                sequences, lower, upper, lambda batch: self._time_s(StepShape("decode", batch, 1, context))
+            )
 
         return time_s(min(LEAST_BUCKET, self._server.max_len)), time_s(self._server.max_len)
 
@@ -123,6 +126,14 @@ class DynamicSteps:
         while lower * self._growth < min(size, most):
             lower *= self._growth
         return _interpolate(size, lower, min(lower * self._growth, most), time_s)
+
+
+def _decode_batches_around(sequences: int, most: int) -> tuple[int, int]:
+    """A small batch waits for its weights, so its time is nearly linear, and few sizes need to be emulated."""
+    lower, upper = 1, 8
+    while upper < sequences:
+        lower, upper = upper, 32 if upper == 8 else 2 * upper
+    return lower, min(upper, most)
 
 
 def _interpolate(size: float, lower: int, upper: int, time_s: Callable[[int], float]) -> float:

@@ -48,7 +48,7 @@ def median_errors(predictions: Sequence[Prediction]) -> dict[str, float]:
 
 
 @contextmanager
-def _blaming(row: Measurement) -> Iterator[None]:
+def blaming(row: Measurement) -> Iterator[None]:
     """Put the row's file and line before the message of any expected error."""
     try:
         yield
@@ -56,7 +56,7 @@ def _blaming(row: Measurement) -> Iterator[None]:
         raise InputError(f"{row.place}: {error}") from error
 
 
-def _instance_in(folder: Path, instance: str) -> str:
+def instance_in(folder: Path, instance: str) -> str:
     """Take the path of a device file as starting from `folder`. The name of an instance stays as it is."""
     path = folder / instance.replace("\\", "/")
     return str(path) if path.exists() or path.suffix.lower() == ".toml" else instance
@@ -67,7 +67,7 @@ def _set_up_of(row: Measurement, parse_arguments: ParseArguments) -> SetUp:
     request, changes = parse_arguments(row.args)
     folder = row.file.parent
     if "instance" in changes:
-        changes["instance"] = _instance_in(folder, changes["instance"])
+        changes["instance"] = instance_in(folder, changes["instance"])
     parse_options(changes)  # A bad value fails here, before any row's model is loaded.
     return dataclasses.replace(request, model=request.reference.resolve_in(folder).text), changes
 
@@ -84,7 +84,7 @@ def programs_for(
     """Yield each row's position and its program. Rows of one shape are taken together, so that it is captured once."""
     set_ups = []
     for row in rows:
-        with _blaming(row):
+        with blaming(row):
             set_ups.append(_set_up_of(row, parse_arguments))
     keys = [_loading_order(request) for request, _ in set_ups]
     order = sorted(range(len(rows)), key=lambda index: keys[index])
@@ -92,7 +92,7 @@ def programs_for(
     for done, index in enumerate(order):
         progress(f"Row {done + 1} of {len(rows)}")
         request, changes = set_ups[index]
-        with _blaming(rows[index]):
+        with blaming(rows[index]):
             graph, stored = loader.load(request, changes.get("microbatches", 1))
             options = parse_options(changes, stored)
             program = compile_program(graph, options)
@@ -133,7 +133,7 @@ def predict(
     """Emulate the set-up of each row, and return the predictions in the order of the rows."""
     predictions = {}
     for index, program in programs_for(rows, parse_arguments, progress):
-        with _blaming(rows[index]):
+        with blaming(rows[index]):
             works = program_work(program)
             execution = schedule_execution(program, works, program.device)
         predictions[index] = prediction_of(rows[index], program, works, execution)

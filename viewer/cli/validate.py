@@ -13,7 +13,7 @@ from rich.text import Text
 
 from neuronscope.traces.units import format_number
 from neuronscope.viewer.cli.messages import working
-from neuronscope.viewer.cli.row_arguments import parse_row_arguments
+from neuronscope.viewer.cli.row_arguments import parse_row_arguments, parse_service_arguments
 from neuronscope.viewer.terminal.blocks import make_console, make_table, number_column, plain, section
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ def _as_table(items: Sequence["Prediction"]) -> list[RenderableType]:
     )
     for item, own in zip(items, arguments, strict=True):
         label = plain(" ".join(part for part in own if part not in shared).removeprefix("models/"))
-        if item.row.metric != "latency":
+        if item.row.metric != "latency" and not item.row.is_serving:
             label.append(f" ({item.row.metric})", "dim")
         error = Text(f"{item.error:+.1%}", "yellow" if abs(item.error) > LARGE_ERROR else "")
         band = Text("none" if item.error_band is None else f"±{item.error_band:.0%}", "dim")
@@ -77,7 +77,9 @@ def validate(
     *,
     file: Annotated[
         Path | None,
-        typer.Argument(metavar="[CSV]", help="Your own measurements, with the columns args and measured_ms."),
+        typer.Argument(
+            metavar="[CSV]", help="Your own measurements, with the columns args and measured_ms or tpot_ms."
+        ),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document.")] = False,
 ) -> None:
@@ -86,18 +88,22 @@ def validate(
         CREDIT,
         FITTED_ROWS,
         GPU_ROWS,
+        SERVING_ROWS,
         SINGLE_POINTS,
         TRAINING_ROWS,
         read_measurements,
     )
 
-    paths = [file] if file else [*FITTED_ROWS, GPU_ROWS, TRAINING_ROWS]
+    paths = [file] if file else [*FITTED_ROWS, GPU_ROWS, TRAINING_ROWS, SERVING_ROWS]
     rows = [row for path in paths for row in read_measurements(path)]
     with working() as progress:
         progress("Loading PyTorch")
         from neuronscope.profiler.validation.predict import median_errors, predict
+        from neuronscope.profiler.validation.serving import predict_services
 
-        predictions = predict(rows, parse_row_arguments, progress)
+        predictions = predict([row for row in rows if not row.is_serving], parse_row_arguments, progress)
+        predictions += predict_services([row for row in rows if row.is_serving], parse_service_arguments, progress)
+        predictions.sort(key=lambda item: (paths.index(item.row.file), item.row.line))
         single_points = [] if file else predict(read_measurements(SINGLE_POINTS), parse_row_arguments, progress)
     medians = median_errors(predictions + single_points)
     if as_json:

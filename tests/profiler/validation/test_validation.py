@@ -1,11 +1,13 @@
+import os
 from pathlib import Path
 from statistics import mean, median
 
 import pytest
 
 from helpers import REFERENCE_MODELS
-from neuronscope.profiler.validation.measurements import read_measurements
+from neuronscope.profiler.validation.measurements import SERVING_ROWS, read_measurements
 from neuronscope.traces.errors import NeuronscopeError
+from zoo import write_config
 
 LIMITS = {
     "encoder": 0.034,
@@ -18,16 +20,36 @@ LIMITS = {
     "kernel": 0.12,
     "gpu operator": 0.08,
     "gpu model": 0.20,
+    "neuron tpot": 0.15,
+    "neuron ttft": 0.20,
+    "gpu tpot": 0.15,
 }
 
 
-def test_emulated_time_is_within_its_limits_of_real_silicon(cli):
+@pytest.fixture
+def serving_figures(monkeypatch):
+    """Count the serving figures to check. Each GPU degree and each model with experts takes about 10 s to compile.
+
+    So unless ALL_SERVING_ROWS is set, only the `neuron` rows and those on two GPUs are kept.
+    """
+    if os.environ.get("ALL_SERVING_ROWS"):
+        return 28 + 12 + 8
+    header, *lines = SERVING_ROWS.read_text().splitlines()
+    kept = [line for line in lines if line.startswith("neuron") or (line.startswith("gpu") and "--tp 2 " in line)]
+    Path("models").symlink_to(REFERENCE_MODELS)
+    Path("serving.csv").write_text("\n".join([header, *kept]))
+    monkeypatch.setattr("neuronscope.profiler.validation.measurements.SERVING_ROWS", Path("serving.csv").resolve())
+    return 28 + 3
+
+
+def test_emulated_time_is_within_its_limits_of_real_silicon(cli, serving_figures):
     document = cli("validate", "--json").json()
     rows = document["rows"]
     traffic = [row["counters"]["hbm_mb"] for row in rows if row["counters"]]
-    banded = [row for row in rows if row["family"] not in ("inf1", "training") and "trn2" not in row["args"]]
+    single_calls = [row for row in rows if "--output-tokens" not in row["args"]]
+    banded = [row for row in single_calls if row["family"] not in ("inf1", "training") and "trn2" not in row["args"]]
 
-    assert len(rows) == 82 + 30 + 6 + 120 + 2
+    assert len(rows) == 82 + 30 + 6 + 120 + 2 + serving_figures
     for family, limit in LIMITS.items():
         assert document["median_abs_error"][family] <= limit, family
     assert max(abs(row["error"]) for row in rows if row["family"] == "kernel") <= 0.5
@@ -90,6 +112,8 @@ def test_rows_however_a_spreadsheet_saved_them(content):
         (b"measured_ms,args\n# a note\n1,a\n#DIV/0!,b\n", "line 4: measured_ms is '#DIV/0!'"),
         (b"args,measured_ms\na,0\n", "line 2: measured_ms is '0'"),
         (b"args,measured_ms,metric\na,1,p99\n", "the metric is 'p99'"),
+        (b"args,tpot_ms,ttft_ms\na,,\n", "line 2 has no measured figure"),
+        (b"args,tpot_ms,measured_ms\na,1,2\n", "line 2 has both"),
         (b"model,ms\na,1\n", "no header row"),
         (b"args,measured_ms\n", "no rows"),
         (b"PK\x03\x04 a workbook", "Save the sheet as CSV"),
@@ -128,3 +152,34 @@ def test_ls_says_which_instances_were_validated(cli):
     assert rows["trn2u.48xlarge"]["usd_per_hour"] is None
     assert [rows[name]["price_kind"] for name in ("trn1n.32xlarge", "trn2.3xlarge")] == ["on-demand", "Capacity Block"]
     assert all(name in cli("ls").out for name in rows)
+
+
+SERVICE = "--instance inf2.xlarge --max-batch 2 --max-len 128 --prompt-tokens 20 --output-tokens 5 --concurrency 4"
+
+
+def test_a_services_figures_are_those_of_plan_each_in_its_own_family(cli):
+    write_config(Path("rows/tiny"), "llama")
+    Path("rows/rows.csv").write_text(f"family;args;TTFT (ms);tpot_ms;requests_per_s\nmine;tiny {SERVICE};1,5;;250\n")
+
+    first, interval = cli("validate", "rows/rows.csv", "--json").json()["rows"]
+    (planned,) = cli("plan", "rows/tiny", *SERVICE.split(), "--json").json()["rows"]
+
+    assert (first["family"], first["metric"], first["measured_ms"]) == ("mine ttft", "ttft", 1.5)
+    assert (interval["family"], interval["measured_ms"]) == ("mine interval", 1000 / 250)
+    assert first["predicted_ms"] == pytest.approx(planned["ttft_s"]["mean"] * 1e3, rel=0.01)
+    assert interval["predicted_ms"] == pytest.approx(1e3 / planned["requests_per_s"], rel=0.01)
+    assert first["error_band"] == planned["error_band"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [("--tp 1,2", "make 2 set-ups"), ("--max-ttft 1s", "Leave out the targets"), ("--rat 1", "neuron-profile plan")],
+)
+def test_a_row_that_is_not_one_service_is_named_by_its_line(cli, flags, message):
+    write_config(Path("tiny"), "llama")
+    Path("rows.csv").write_text(f'args,tpot_ms\n"tiny {SERVICE} {flags}",2\n')
+
+    error = " ".join(cli("validate", "rows.csv", status=2).err.split())
+
+    assert "rows.csv, line 2" in error
+    assert message in error
