@@ -25,6 +25,7 @@ class Candidate:
     def __init__(self, model: ServedModel, setting: Setting, max_batch: int | None) -> None:
         self.model = model
         self.setting = {name: value for name, value in setting.items() if value is not None}
+        self.instance: str = setting["instance"]
         self.core_kind = core_kind_of(setting)
         self.usd_per_hour = inf
         """This is the price of one instance, which is infinite if it is unknown."""

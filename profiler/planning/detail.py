@@ -12,6 +12,7 @@ from neuronscope.profiler.planning.load import Load
 from neuronscope.profiler.planning.simulation import simulate
 from neuronscope.profiler.planning.sizing import Sizing
 from neuronscope.profiler.planning.step_times import DynamicSteps
+from neuronscope.profiler.planning.traffic import Traffic
 from neuronscope.profiler.running.estimate import estimate
 from neuronscope.profiler.running.step_shapes import StepShape
 
@@ -53,6 +54,7 @@ def _curve(sizing: Sizing) -> list[LoadPoint]:
     deployment = sizing.deployment
     traffic = deployment.service.traffic
     replicas = sizing.replicas(sizing.instances)
+    loads: list[tuple[Traffic, float | None]]
     if traffic.users:
         counts = {max(round(share * deployment.max_batch), 1) * replicas for share in (*_CURVE_SHARES, 1)}
         loads = [(replace(traffic, users=users), None) for users in sorted(counts)]

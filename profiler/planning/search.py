@@ -72,13 +72,23 @@ def candidates_of(model: ServedModel, grid: Grid, shape: Setting) -> list[Candid
     ]
 
 
-def _rows(candidates: list[Candidate], progress: Progress) -> Iterator[tuple[PlanRow, Candidate]]:
-    """Yield the rows from the cheapest instance on, since a cheap answer saves work on the dearer ones."""
+def _rows(candidates: list[Candidate], optional: set[str], progress: Progress) -> Iterator[tuple[PlanRow, Candidate]]:
+    """Yield the rows from the cheapest instance on, since a cheap answer saves work on the dearer ones.
+
+    An `optional` instance is left out if a single one costs more than a whole plan of its kind, or has no price.
+    """
     candidates = sorted(candidates, key=lambda candidate: candidate.usd_per_hour)
     usd_to_beat: dict[str, float] = {}
+    started: set[str] = set()
     for first in range(0, len(candidates), TOGETHER):
         progress("Emulating steps and simulating requests", first, len(candidates))
-        group = candidates[first : first + TOGETHER]
+        group = [
+            candidate
+            for candidate in candidates[first : first + TOGETHER]
+            if candidate.instance not in optional - started
+            or candidate.usd_per_hour <= usd_to_beat.get(candidate.core_kind, inf)
+        ]
+        started |= {candidate.instance for candidate in group}
         _choose_batches(group, usd_to_beat)
         for done, candidate in enumerate(group, first):
             progress("Emulating steps and simulating requests", done, len(candidates))
@@ -118,7 +128,7 @@ def plan(
         if scheduler or len(candidates) > TOGETHER:
             _use_pool(models, stack.enter_context(workers(scheduler)))
         try:
-            for entry in _rows(candidates, progress):
+            for entry in _rows(candidates, grid.group_members, progress):
                 found.append(entry)
             best_row, best = min(found, key=lambda entry: rank_of(entry[0]))
             if wants_detail and best_row.fits:
@@ -126,6 +136,9 @@ def plan(
                 detail = detail_of(best.sizing)
         except KeyboardInterrupt:
             is_complete = False
+    rows = sorted((row for row, _ in found), key=rank_of)
+    tried = {row.options["instance"] for row in rows}
+    untried = [candidate for candidate in candidates if candidate.instance not in tried]
     served = models[0]
     traffic = served.service.traffic
     return ServicePlan(
@@ -134,17 +147,23 @@ def plan(
         offered_rate_per_s=traffic.accepted_rate_per_s,
         generates=served.generates,
         targets=service.targets,
-        rows=sorted((row for row, _ in found), key=rank_of),
+        rows=rows,
         detail=detail,
-        notes=served.notes + _notes_on_set_ups(service, candidates),
+        notes=served.notes + _notes_on_set_ups(service, rows, untried if is_complete else []),
         is_complete=is_complete,
     )
 
 
-def _notes_on_set_ups(service: Service, candidates: list[Candidate]) -> tuple[Note, ...]:
+def _notes_on_set_ups(service: Service, rows: list[PlanRow], untried: list[Candidate]) -> tuple[Note, ...]:
     notes = []
-    if service.buckets is not None and any(candidate.core_kind != "neuron" for candidate in candidates):
+    dearer = dict.fromkeys(candidate.instance for candidate in untried if candidate.usd_per_hour < inf)
+    if dearer:
+        notes.append(Note(f"Not tried, since one instance costs more than a whole plan above: {', '.join(dearer)}."))
+    unpriced = list(dict.fromkeys(candidate.instance for candidate in untried if candidate.usd_per_hour == inf))
+    if unpriced:
+        notes.append(Note(f"Not tried, for lack of a price: {', '.join(unpriced)}. Add --price {unpriced[0]}=USD."))
+    if service.buckets is not None and any(row.core_kind != "neuron" for row in rows):
         notes.append(Note("--buckets applies only to Neuron. Other devices run each length as it is."))
-    if any(candidate.setting.get("pp", 1) > 1 for candidate in candidates):
+    if any(row.fits and row.options.get("pp", 1) > 1 for row in rows):
         notes.append(Note("A pipeline is simulated with one step in it at a time, so its stages never overlap."))
     return tuple(notes)

@@ -44,6 +44,8 @@ class Grid:
         parsed = {name: _distinct_values(name, values) for name, values in lists.items() if name != "price"}
         instances = parsed.get("instance", [])
         groups = [name for name in instances if name in INSTANCE_GROUPS]
+        self.group_members = {name for group in groups for name in INSTANCE_GROUPS[group]()} - set(instances)
+        """These instances are listed only as part of a group, such as `all`."""
         self._searches_degrees = (searches_degrees or bool(groups)) and "tp" not in parsed and "pp" not in parsed
         if groups:
             members = [name for group in groups for name in INSTANCE_GROUPS[group]()]

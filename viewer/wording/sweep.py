@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from neuronscope.profiler.analysis.plan import PlanRow
 from neuronscope.profiler.analysis.sweep import (
     beaten_kind,
     best_on_demand_row,
@@ -36,25 +37,25 @@ _ABBREVIATIONS = ("tp", "ep", "pp", "lnc")
 class SetupNames:
     """The names of a sweep's set-ups. Each is named by its instance, and by the options that differ among the rows."""
 
-    def __init__(self, rows: Sequence[SweepRow]) -> None:
+    def __init__(self, rows: Sequence[SweepRow | PlanRow]) -> None:
         self._shared = _shared_options(rows)
         flags = {name: value for name, value in self._shared.items() if name not in ("instance", "dp")}
         self.common = as_flags(flags)
         """All the set-ups have these flags in common."""
 
-    def options(self, row: SweepRow, *without: str) -> str:
+    def options(self, row: SweepRow | PlanRow, *without: str) -> str:
         """List the options that set a row apart, other than those named in `without`."""
         hidden = {*self._shared, "instance", "price", "dp", *without}
         shown = {name: value for name, value in row.options.items() if name not in hidden and value != "none"}
         return ", ".join(_describe_option(name, value) for name, value in shown.items())
 
-    def name(self, row: SweepRow, *without: str) -> str:
+    def name(self, row: SweepRow | PlanRow, *without: str) -> str:
         parts = (row.options["instance"], self.options(row, *without))
         name = ", ".join(part for part in parts if part)
         return f"{name} ({BOUND_MARK})" if row.is_roofline_bound else name
 
 
-def _shared_options(rows: Sequence[SweepRow]) -> dict[str, Any]:
+def _shared_options(rows: Sequence[SweepRow | PlanRow]) -> dict[str, Any]:
     if not rows:
         return {}
     shared = {}

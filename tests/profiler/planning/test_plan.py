@@ -1,16 +1,19 @@
 """`plan`, from the emulated steps of a tiny model to the answer."""
 
 import shlex
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
 
+from neuronscope.profiler.planning import search
 from neuronscope.profiler.planning.deployment import Deployment
 from neuronscope.profiler.planning.load import Lengths
 from neuronscope.profiler.planning.search import evaluate
 from neuronscope.profiler.planning.served_model import load_served_model
 from neuronscope.profiler.running.step_shapes import StepShape
 from neuronscope.runtime.frontends.models.request import Request
+from neuronscope.runtime.hardware.catalog import INSTANCE_GROUPS
 from neuronscope.traces.settings.options import Options
 from neuronscope.viewer.cli.service_flags import ServiceFlags, service_of
 from zoo import write_config
@@ -161,3 +164,16 @@ def test_an_embedder_is_planned_and_its_arguments_reproduce_the_row(cli, tmp_pat
 )
 def test_bad_input_is_named(cli, flags, message):
     assert message in cli("plan", *flags.split(), status=2).err
+
+
+def test_a_search_leaves_out_only_the_unnamed_instances_that_cannot_be_cheapest(cli, monkeypatch, tmp_path):
+    monkeypatch.setitem(INSTANCE_GROUPS, "all", lambda: ["inf2.xlarge", "inf2.8xlarge", "trn1.2xlarge"])
+    monkeypatch.setattr(search, "TOGETHER", 1)
+    monkeypatch.setattr(search, "workers", lambda _: ThreadPoolExecutor(1))
+    (tmp_path / "load.csv").write_text("time,prompt_tokens,output_tokens\n0,9,0\n1,20,0\n")
+    model = write_config(tmp_path / "bert", "bert", num_hidden_layers=1)
+    flags = "--instance all,inf2.8xlarge --requests load.csv --max-batch 1 --max-latency 1s --json"
+    document = cli("plan", model, *flags.split()).json()
+
+    assert [row["options"]["instance"] for row in document["rows"]] == ["inf2.xlarge", "inf2.8xlarge"]
+    assert any("Not tried" in note and "trn1.2xlarge" in note for note in document["notes"])
