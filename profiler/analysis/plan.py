@@ -124,6 +124,13 @@ def rank_of(row: PlanRow) -> tuple[Any, ...]:
     )
 
 
+class PlanFinding(Finding, frozen=True, kw_only=True):
+    """A piece of advice on a service. Its latency is the 99th percentile, and its throughput the highest rate."""
+
+    row: PlanRow | None = None
+    """The service gives this row with the change."""
+
+
 class LoadPoint(NamedTuple):
     """The times of a set-up under another amount of the same load."""
 
@@ -150,7 +157,7 @@ class PlanDetail:
     curve: list[LoadPoint]
     """The points go by growing load, and stop short of the saturated rate."""
     programs: list[StepProgram]
-    findings: tuple[Finding, ...] | None = None
+    findings: tuple[PlanFinding, ...] | None = None
     """The findings are None where none were looked for."""
 
 

@@ -24,12 +24,12 @@ _CURVE_SHARES = (0.05, 0.2, 0.35, 0.5, 0.6, 0.7, 0.8, 0.87, 0.93, 0.97)
 """The curve has a point at each of these shares of the saturated rate, or of the slots for users."""
 
 
-def detail_of(sizing: Sizing) -> PlanDetail:
-    history = _history(sizing)
+def detail_of(sizing: Sizing, *, is_shown: bool) -> PlanDetail:
+    """Advice needs neither the padding nor the curve, so only a detail that is shown has them."""
+    history = _history(sizing, finds_padding=is_shown)
     deployment = sizing.deployment
-    return PlanDetail(
-        server=deployment.server, history=history, curve=_curve(sizing), programs=_programs(deployment, history)
-    )
+    curve = _curve(sizing) if is_shown else []
+    return PlanDetail(server=deployment.server, history=history, curve=curve, programs=_programs(deployment, history))
 
 
 def _whole_load(sizing: Sizing) -> Load:
@@ -41,10 +41,12 @@ def _whole_load(sizing: Sizing) -> Load:
     return traffic.whole(min(max(2 * SAMPLE_REQUESTS, 8 * slots), _MOST_MADE_UP_REQUESTS))
 
 
-def _history(sizing: Sizing) -> History:
+def _history(sizing: Sizing, *, finds_padding: bool) -> History:
     deployment = sizing.deployment
     server = deployment.server
-    unpadded = DynamicSteps(deployment.step_s, server, _UNPADDED_GROWTH) if server.has_static_shapes else None
+    unpadded = None
+    if finds_padding and server.has_static_shapes:
+        unpadded = DynamicSteps(deployment.step_s, server, _UNPADDED_GROWTH)
     times = deployment.times(deployment.step_s)
     replicas = sizing.replicas(sizing.instances)
     return simulate(_whole_load(sizing), server, times, replicas, unpadded=unpadded, kept_steps=KEPT_STEPS)

@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from concurrent.futures import Executor
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from math import inf
 
 from neuronscope.profiler.analysis.plan import PlanRow, ServicePlan, rank_of
+from neuronscope.profiler.planning.advice import Adviser
 from neuronscope.profiler.planning.candidate import Candidate
 from neuronscope.profiler.planning.deployment import Deployment
 from neuronscope.profiler.planning.detail import detail_of
@@ -112,6 +114,7 @@ def plan(
     *,
     scheduler: str | None = None,
     wants_detail: bool = False,
+    advice: bool = False,
 ) -> ServicePlan:
     """Size every set-up of the grid for a service, and rank them. On Ctrl-C, return those that are done."""
     progress(f"Reading {model or 'the demo model'}", 0, 0)
@@ -131,9 +134,13 @@ def plan(
             for entry in _rows(candidates, grid.group_members, progress):
                 found.append(entry)
             best_row, best = min(found, key=lambda entry: rank_of(entry[0]))
-            if wants_detail and best_row.fits:
+            if best_row.fits and (wants_detail or advice):
                 progress("Looking closer at the best", len(found), len(found))
-                detail = detail_of(best.sizing)
+                adviser = Adviser(best, sorted((row for row, _ in found), key=rank_of))
+                detail = detail_of(best.sizing, is_shown=wants_detail)
+                if advice:
+                    progress("Trying changes", len(found), len(found))
+                    detail = replace(detail, findings=adviser.findings(detail))
         except KeyboardInterrupt:
             is_complete = False
     rows = sorted((row for row, _ in found), key=rank_of)

@@ -94,6 +94,14 @@ class StepCosts:
         self._encoded = cache(lambda shape: msgspec.msgpack.encode(graphs.graph(shape), enc_hook=encode_note))
         self._weight_bytes: int | None = None
 
+    @property
+    def emulated(self) -> int:
+        """This many programs have been asked for."""
+        return len(self._costs)
+
+    def has(self, options: Options, shape: StepShape) -> bool:
+        return self._key_of(options, shape) in self._costs
+
     def foresee(self, options: Options, shapes: Iterable[StepShape]) -> None:
         if self.pool is None:
             return

@@ -12,13 +12,15 @@ from neuronscope.traces.files import write_text
 from neuronscope.traces.settings.declaration import flag_of
 from neuronscope.traces.settings.options import Options
 from neuronscope.viewer.cli.declared_flags import FlagsOf
-from neuronscope.viewer.cli.flags import Model
+from neuronscope.viewer.cli.flags import Model, Open
 from neuronscope.viewer.cli.inputs import device_files, model_files
 from neuronscope.viewer.cli.messages import counting, say
 from neuronscope.viewer.cli.outputs import (
     check_outputs,
     command_line,
+    open_in_browser,
     optional_output_path,
+    output_path,
     say_saved,
 )
 from neuronscope.viewer.cli.service_flags import ServiceFlags, service_of
@@ -64,6 +66,13 @@ def plan(
         str | None, typer.Option("-o", "--output", "--csv", metavar="PATH", help="The rows as CSV, or as .json.")
     ] = None,
     chrome: Annotated[str | None, typer.Option(metavar="PATH", help="A Chrome trace of the best set-up.")] = None,
+    html: Annotated[
+        str | None, typer.Option(metavar="PATH", help="The report. Default: named after the model.")
+    ] = None,
+    open_report: Open = False,
+    advice: Annotated[
+        bool, typer.Option("--advice/--no-advice", help="Try changes that might help, and report what they give.")
+    ] = True,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, and write only the files named.")] = False,
 ) -> None:
     """Find what to rent for a load, and how many.
@@ -76,13 +85,17 @@ def plan(
     stem = f"{parse_model(model).output_stem}-plan"
     table = optional_output_path(output, f"{stem}.csv")
     timeline = optional_output_path(chrome, f"{stem}.trace.json")
+    page = None
+    if html is not None or open_report or not as_json:
+        page = output_path(html, f"{stem}.html")
     reading = model_files(model) + model_files(service_flags.draft) + device_files(*compile_lists.get("instance", ()))
     if service_flags.requests:
         reading.append(Path(service_flags.requests))
-    check_outputs(table, timeline, reading=reading, prints_json=as_json)
+    check_outputs(table, page, timeline, reading=reading, prints_json=as_json)
 
     from neuronscope.viewer.export import plan_json
     from neuronscope.viewer.export.plan_chrome import export_service_trace
+    from neuronscope.viewer.report.plan import render_plan
     from neuronscope.viewer.terminal.blocks import make_console
     from neuronscope.viewer.terminal.plan import print_plan
 
@@ -90,9 +103,13 @@ def plan(
         progress("Loading PyTorch", 0, 0)
         from neuronscope.profiler.planning import search
 
-        result = search.plan(model, grid, service, progress, scheduler=scheduler, wants_detail=bool(timeline))
+        result = search.plan(
+            model, grid, service, progress, scheduler=scheduler, wants_detail=bool(page or timeline), advice=advice
+        )
     if table:
         write_text(table, plan_json.as_json(result))
+    if page:
+        write_text(page, render_plan(result, command_line(invocation.obj)))
     if timeline and result.detail:
         export_service_trace(result.detail.history, timeline, {"command": command_line(invocation.obj)})
     if as_json:
@@ -101,7 +118,9 @@ def plan(
             say(str(note))
     else:
         print_plan(make_console(), result)
-    say_saved(table, timeline if result.detail else None)
+    say_saved(table, page, timeline if result.detail else None)
+    if page and open_report:
+        open_in_browser(page)
     if not result.is_complete:
         raise typer.Exit(INTERRUPTED_STATUS)
     if not result.deployable or (service.targets.given and result.best is None):

@@ -18,6 +18,7 @@ def as_json(plan: ServicePlan) -> str:
         "load": plan.load,
         "targets": plan.targets,
         "rows": [msgspec.to_builtins(row) | {"is_roofline_bound": row.is_roofline_bound} for row in plan.rows],
+        "findings": (plan.detail and plan.detail.findings) or (),
         "notes": [str(note) for note in plan.notes],
         "is_complete": plan.is_complete,
     }

@@ -35,6 +35,7 @@ _FILTERS: dict[str, Callable[..., str]] = {
     "plural": units.plural,
     "seconds": units.format_seconds,
     "share": units.format_share,
+    "usd": units.format_usd,
     "value": units.format_value,
 }
 

@@ -5,10 +5,11 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from neuronscope.profiler.analysis.plan import Measure, PlanRow, ServicePlan
-from neuronscope.traces.units import format_number, format_seconds, format_usd, plural
+from neuronscope.traces.units import format_number, format_seconds, format_share, format_usd, plural
 from neuronscope.viewer.terminal.blocks import bullets, figure_grid, make_table, number_column, plain, section
+from neuronscope.viewer.terminal.summary import findings_section
 from neuronscope.viewer.wording import plan as wording
-from neuronscope.viewer.wording import prices
+from neuronscope.viewer.wording import plan_advice, plan_reasons, prices
 from neuronscope.viewer.wording.contest import BOUND_MARK
 from neuronscope.viewer.wording.sweep import SetupNames
 
@@ -30,6 +31,13 @@ def print_plan(console: Console, plan: ServicePlan) -> None:
             console.print(section("A request's times", _times_table(plan, shown)))
     if len(plan.rows) > 1:
         _print_rankings(console, plan)
+    if plan.detail:
+        mean, *_ = plan_reasons.request_breakdowns(plan, plan.detail.history.requests)
+        shares = ", ".join(f"{segment.label} {format_share(segment.share)}" for segment in mean.segments)
+        console.print(section("Where a request's time goes", Text(shares)))
+    if plan.detail and plan.detail.findings:
+        outcomes = [(finding, plan_advice.describe_outcome(finding, plan)) for finding in plan.detail.findings]
+        console.print(findings_section(outcomes))
     lines = [
         plain(caveat.text, "yellow" if caveat.severity == "warning" else "dim") for caveat in wording.caveats(plan)
     ]

@@ -1,5 +1,6 @@
 """A run's summary in the terminal."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from rich.console import Console, Group, RenderableType
@@ -10,7 +11,7 @@ from neuronscope.profiler.analysis.comparisons import findings_in_reading_order
 from neuronscope.profiler.analysis.program import ProgramTables
 from neuronscope.profiler.analysis.records import records_of
 from neuronscope.profiler.analysis.tables import Analysis, totals_of
-from neuronscope.traces.schema import OVERHEAD_ROW, Precision
+from neuronscope.traces.schema import OVERHEAD_ROW, Finding, Precision
 from neuronscope.traces.units import format_bytes, format_flops, format_seconds, format_share
 from neuronscope.traces.vocabulary import vocabulary_of
 from neuronscope.viewer.terminal.blocks import (
@@ -148,12 +149,19 @@ def _operator_remark(group: dict[str, Any]) -> Text | None:
 
 
 def _findings_section(program: ProgramTables) -> Group:
+    def outcome(finding: Finding) -> str:
+        return " and ".join(f"{row.after} ({row.change})" for row in advice_wording.figure_rows(finding, program))
+
+    return findings_section([(finding, outcome(finding)) for finding in findings_in_reading_order(program)])
+
+
+def findings_section(findings: Sequence[tuple[Finding, str]]) -> Group:
+    """List some findings, each with the words for what its change gives."""
     grid = Table.grid(Column(no_wrap=True), Column(overflow="fold"), padding=(0, 1))
-    for rank, finding in enumerate(findings_in_reading_order(program), 1):
+    for rank, (finding, outcome) in enumerate(findings, 1):
         lines = [plain(finding.title, "bold"), plain(finding.evidence, "dim")]
         if finding.change:
-            outcomes = [f"{row.after} ({row.change})" for row in advice_wording.figure_rows(finding, program)]
-            lines.append(plain(finding.change, "cyan") + Text(f" gives {' and '.join(outcomes)}."))
+            lines.append(plain(finding.change, "cyan") + Text(f" gives {outcome}."))
         if finding.caveat:
             lines[-1] += plain(f" {finding.caveat}", "italic")
         grid.add_row(f"{rank}.", Text("\n").join(lines))
