@@ -74,8 +74,8 @@ class Adviser:
         change = self._with_replicas(diagnosis.change or {})
         flags = {name: ",".join(map(str, value)) if name == "buckets" else value for name, value in change.items()}
         before = self._rows[0]
-        if any(row.options == before.options | flags for row in self._rows):
-            return None  # The search has tried it.
+        if any(before.options | {"max_batch": row.options["max_batch"]} | flags == row.options for row in self._rows):
+            return None  # The search has tried it, at the batch limit that suits it.
         if "max_batch" in change and self._candidate.model.fixed_batch:
             return None
         untried = PlanFinding(title=diagnosis.title, evidence=diagnosis.evidence)
@@ -102,6 +102,8 @@ class Adviser:
             "It meets the targets.": after.meets_target and not before.meets_target,
             "It still misses a target.": after.miss is not None,
             "It is still overloaded.": after.is_overloaded,
+            "It does not hold at the slow end of its error band.": after.meets_target
+            and after.holds_at_slow_end is False,
             "It may cost accuracy.": diagnosis.costs_accuracy,
         }
         return replace(
