@@ -173,7 +173,8 @@ def _times_s(path: Path, cells: _Cells) -> np.ndarray:
             )
         times.append(time)
     values = np.array(times)
-    return (values - values.min()) * _unit_s(path, cells, values)
+    times_s: np.ndarray = (values - values.min()) * _unit_s(path, cells, values)
+    return times_s
 
 
 def read_requests(path: Path) -> Load:

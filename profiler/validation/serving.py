@@ -100,7 +100,7 @@ def predict_services(
     rows: Sequence[Measurement], parse_service: ParseService, progress: Callable[[str], None]
 ) -> list[Prediction]:
     """Simulate the service of each row, and return the predictions in the order of the rows."""
-    found = {}
+    found: dict[tuple[str, str], Prediction] = {}
     for line, deployment in deployments_for(rows, parse_service, progress):
         with blaming(line[0]):
             found |= {(item.row.place, item.row.metric): item for item in predictions_of(line, deployment)}
