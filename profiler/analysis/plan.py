@@ -117,7 +117,7 @@ def rank_of(row: PlanRow) -> tuple[Any, ...]:
         row.is_tp_supported is False,
         row.is_roofline_bound,
         row.is_overloaded,
-        row.miss.ratio if row.miss else 0,
+        round(row.miss.ratio, 2) if row.miss else 0,
         inf if row.usd_per_hour is None else row.usd_per_hour,
         -(row.highest_rate_per_s or 0),
         row.args,

@@ -18,6 +18,9 @@ USUAL_BATCH = 32
 MOST_BATCH = 256
 """This is vLLM's default limit. A GPU pays only for the sequences that are present, so it is always given this."""
 
+Market = tuple[str, bool]
+"""Costs rule each other out only within a kind of core, and either at Capacity Block prices or not."""
+
 
 class Candidate:
     """A set-up with the batch limits that were tried on it. `max_batch` is None where one is to be chosen."""
@@ -29,13 +32,15 @@ class Candidate:
         self.core_kind = core_kind_of(setting)
         self.usd_per_hour = inf
         """This is the price of one instance, which is infinite if it is unknown."""
+        self.market: Market = (self.core_kind, False)
         self._given_batch = max_batch or model.fixed_batch
         self._tried: dict[int, Sizing] = {}
         self._refusal: str | None = None
         try:
             self._options = parse_options(options_for(Options, setting), model.costs.graphs.stored_options)
-            price = device_for(self._options).usd_per_hour
-            self.usd_per_hour = inf if price is None else price
+            device = device_for(self._options)
+            self.usd_per_hour = inf if device.usd_per_hour is None else device.usd_per_hour
+            self.market = (self.core_kind, device.price_kind == "Capacity Block")
         except NeuronscopeError as error:
             self._refusal = str(error)
 

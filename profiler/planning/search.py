@@ -10,7 +10,7 @@ from math import inf
 
 from neuronscope.profiler.analysis.plan import PlanRow, ServicePlan, rank_of
 from neuronscope.profiler.planning.advice import Adviser
-from neuronscope.profiler.planning.candidate import Candidate
+from neuronscope.profiler.planning.candidate import Candidate, Market
 from neuronscope.profiler.planning.deployment import Deployment
 from neuronscope.profiler.planning.detail import detail_of
 from neuronscope.profiler.planning.served_model import ServedModel, load_served_model
@@ -33,13 +33,13 @@ def _refusing(candidate: Candidate) -> Iterator[None]:
         candidate.refuse(str(error))
 
 
-def _choose_batches(candidates: list[Candidate], usd_to_beat: dict[str, float]) -> None:
+def _choose_batches(candidates: list[Candidate], usd_to_beat: dict[Market, float]) -> None:
     """Try batch limits in rounds. Each round first hands the workers all the steps that it can foresee."""
     while True:
         started: list[tuple[Candidate, Deployment]] = []
         for candidate in candidates:
             with _refusing(candidate):
-                deployment = candidate.next_deployment(usd_to_beat.get(candidate.core_kind, inf))
+                deployment = candidate.next_deployment(usd_to_beat.get(candidate.market, inf))
                 if deployment:
                     deployment.foresee({deployment.largest_shape})
                     started.append((candidate, deployment))
@@ -77,10 +77,10 @@ def candidates_of(model: ServedModel, grid: Grid, shape: Setting) -> list[Candid
 def _rows(candidates: list[Candidate], optional: set[str], progress: Progress) -> Iterator[tuple[PlanRow, Candidate]]:
     """Yield the rows from the cheapest instance on, since a cheap answer saves work on the dearer ones.
 
-    An `optional` instance is left out if a single one costs more than a whole plan of its kind, or has no price.
+    An `optional` instance is left out if a single one costs more than a whole plan in its market, or has no price.
     """
     candidates = sorted(candidates, key=lambda candidate: candidate.usd_per_hour)
-    usd_to_beat: dict[str, float] = {}
+    usd_to_beat: dict[Market, float] = {}
     started: set[str] = set()
     for first in range(0, len(candidates), TOGETHER):
         progress("Emulating steps and simulating requests", first, len(candidates))
@@ -88,7 +88,7 @@ def _rows(candidates: list[Candidate], optional: set[str], progress: Progress) -
             candidate
             for candidate in candidates[first : first + TOGETHER]
             if candidate.instance not in optional - started
-            or candidate.usd_per_hour <= usd_to_beat.get(candidate.core_kind, inf)
+            or candidate.usd_per_hour <= usd_to_beat.get(candidate.market, inf)
         ]
         started |= {candidate.instance for candidate in group}
         _choose_batches(group, usd_to_beat)
@@ -96,7 +96,7 @@ def _rows(candidates: list[Candidate], optional: set[str], progress: Progress) -
             progress("Emulating steps and simulating requests", done, len(candidates))
             row = _row_of(candidate)
             if row.meets_target and row.is_deployable and row.usd_per_hour is not None:
-                usd_to_beat[candidate.core_kind] = min(usd_to_beat.get(candidate.core_kind, inf), row.usd_per_hour)
+                usd_to_beat[candidate.market] = min(usd_to_beat.get(candidate.market, inf), row.usd_per_hour)
             yield row, candidate
 
 

@@ -114,6 +114,11 @@ def caveats(plan: ServicePlan) -> list[Caveat]:
     best = plan.best
     if best is not None:
         found.append(Caveat(describe_slow_end(best), "info" if best.holds_at_slow_end else "warning"))
+        on_demand = next((row for row in plan.eligible if row.price_kind == "on-demand"), None)
+        if best.price_kind == "Capacity Block" and on_demand is not None:
+            found.append(
+                Caveat(f"The cheapest on demand is {name_of(plan, on_demand)}: {describe_cost(plan, on_demand)}.")
+            )
         safest = plan.safest
         if safest is not None and safest is not best:
             cost = describe_cost(plan, safest)
