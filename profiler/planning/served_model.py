@@ -14,7 +14,7 @@ from neuronscope.profiler.running.step_shapes import whole_tiles
 from neuronscope.runtime.frontends.models.request import DEFAULT_TOKENS, Request
 from neuronscope.traces.errors import InputError
 from neuronscope.traces.notes import Note
-from neuronscope.traces.units import format_share
+from neuronscope.traces.units import format_seconds, format_share
 
 _DEFAULT_LENGTHS = Lengths(DEFAULT_TOKENS, DEFAULT_TOKENS)
 _NO_TOKENS = Lengths(0, 0)
@@ -82,6 +82,12 @@ def _generating(request: Request, service: Service) -> ServedModel:
                 "An encoder reads its whole prompt at once. Leave out --chunked-prefill and --prefix-cache."
             )
         notes.append(Note.warning("the decoder's caches are timed as if each held both the prompt and the output."))
+    notes.append(
+        Note(
+            f"Each prefill, and on Neuron each decode step, includes {format_seconds(service.overhead.step_us / 1e6)} "
+            "for the server itself, as fitted to measured servers. `run` and `generate` leave that out."
+        )
+    )
     costs, *draft_costs = (StepCosts(model) for model in models)
     return ServedModel(
         service=service, costs=costs, draft_costs=next(iter(draft_costs), None), generates=True, notes=tuple(notes)

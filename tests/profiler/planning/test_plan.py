@@ -130,7 +130,7 @@ def test_requests_past_the_limit_are_refused_and_the_rest_served(folder):
 
     assert model.service.traffic.prompt == Lengths(100, 119)
     assert model.service.traffic.accepted_rate_per_s == pytest.approx(0.5, abs=0.02)
-    assert "requests are refused" in model.notes[0].text
+    assert "requests are refused" in model.notes[-1].text
 
 
 def test_a_target_that_nothing_meets_exits_with_1_and_names_the_nearest(cli, folder):
