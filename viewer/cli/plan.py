@@ -93,7 +93,7 @@ def plan(
         reading.append(Path(service_flags.requests))
     check_outputs(table, page, timeline, reading=reading, prints_json=as_json)
 
-    from neuronscope.viewer.export import plan_json
+    from neuronscope.viewer.export import plan_csv, plan_json
     from neuronscope.viewer.export.plan_chrome import export_service_trace
     from neuronscope.viewer.report.plan import render_plan
     from neuronscope.viewer.terminal.blocks import make_console
@@ -107,7 +107,7 @@ def plan(
             model, grid, service, progress, scheduler=scheduler, wants_detail=bool(page or timeline), advice=advice
         )
     if table:
-        write_text(table, plan_json.as_json(result))
+        write_text(table, plan_json.as_json(result) if table.suffix == ".json" else plan_csv.as_csv(result))
     if page:
         write_text(page, render_plan(result, command_line(invocation.obj)))
     if timeline and result.detail:

@@ -4,6 +4,7 @@ import shlex
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+import pandas as pd
 import pytest
 
 from neuronscope.profiler.planning import search
@@ -145,9 +146,12 @@ def test_an_embedder_is_planned_and_its_arguments_reproduce_the_row(cli, tmp_pat
     model = write_config(tmp_path / "bert", "bert", num_hidden_layers=1)
     (tmp_path / "load.csv").write_text("time,prompt_tokens,output_tokens\n0,9,0\n1,20,0\n2,30,0\n")
     flags = "--instance trn1.2xlarge,inf2.xlarge --requests load.csv --max-batch 1 --max-latency 1s --json"
-    best, dearer = cli("plan", model, *flags.split()).json()["rows"]
+    best, dearer = cli("plan", model, *flags.split(), "-o", "rows.csv").json()["rows"]
+    table = pd.read_csv("rows.csv")
 
     assert best["usd_per_hour"] < dearer["usd_per_hour"]
+    assert table["instance"].tolist() == ["inf2.xlarge", "trn1.2xlarge"]
+    assert table["latency_p99_s"][0] == pytest.approx(best["latency_s"]["p99"])
     assert (best["requests"], best["instances"], best["tpot_s"]["p99"]) == (3, 1, None)
     assert cli("plan", model, *shlex.split(best["args"]), "--json").json()["rows"] == [best]
 
