@@ -119,4 +119,5 @@ def _means(starts_s: np.ndarray, ends_s: np.ndarray, values: np.ndarray, edges_s
     areas = values * (ends_s - starts_s)
     knots_s = np.column_stack([starts_s, ends_s]).ravel()
     integral = np.column_stack([areas.cumsum() - areas, areas.cumsum()]).ravel()
-    return np.maximum(np.diff(np.interp(edges_s, knots_s, integral)) / np.diff(edges_s), 0)
+    means: np.ndarray = np.diff(np.interp(edges_s, knots_s, integral)) / np.diff(edges_s)
+    return means.clip(min=0)

@@ -104,6 +104,7 @@ class Adviser:
             "It is still overloaded.": after.is_overloaded,
             "It does not hold at the slow end of its error band.": after.meets_target
             and after.holds_at_slow_end is False,
+            "Its times are not validated.": after.error_band is None and before.error_band is not None,
             "It may cost accuracy.": diagnosis.costs_accuracy,
         }
         return replace(

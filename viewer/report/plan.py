@@ -103,6 +103,7 @@ def _cost_point(plan: ServicePlan, row: PlanRow, p99_s: float, scale: int) -> di
 
 def _replica_charts(plan: ServicePlan, detail: PlanDetail) -> dict[str, Any]:
     levels = occupancy(detail.history, replica=0, slices=TIME_SLICES)
+    series: list[tuple[str, str, Any, str, int | None]]
     series = [("In the batch", "Requests", levels.sequences, "forward", detail.server.max_batch)]
     if plan.generates:
         series.append(("In the cache", "Tokens", levels.cache_tokens, "cache", detail.server.cache_tokens))
