@@ -246,7 +246,8 @@ def test_the_sweep_page_draws_both_charts_and_keeps_names_as_text(open_page, cli
     page = open_page("sweep.html")
 
     assert name in page.inner_text("h1")
-    assert name in page.text_content("#frontier-chart .annotation-text")
+    assert name in page.text_content("#batch-chart")
+    assert "inf2.xlarge" in page.text_content("#frontier-chart .annotation-text")  # A bound does not win a ranking.
     assert page.locator("#frontier-chart .point").count() == page.locator("#batch-chart .point").count() == 4
     assert page.locator(".ranking").first.evaluate("(it) => it.scrollWidth <= it.clientWidth")
 
