@@ -20,6 +20,8 @@ from neuronscope.viewer.top.main import app as top_app
 FIXTURES = ROOT / "tests/fixtures"
 FORMAT_1 = FIXTURES / "format-1"
 EXPECTED = json.loads((FORMAT_1 / "expected.json").read_text())
+FORMAT_2 = FIXTURES / "format-2"
+EXPECTED_2 = json.loads((FORMAT_2 / "expected.json").read_text())
 
 
 def parameters(function):
@@ -61,6 +63,15 @@ def test_a_trace_of_format_1_opens_whole(cli, name):
     assert figures == tuple(EXPECTED[name].values())
     for output_format in "html", "summary-text", "chrome":
         cli("view", FORMAT_1 / name, "--output-format", output_format, "--output-file", "view")
+
+
+@pytest.mark.parametrize("name", EXPECTED_2)
+def test_a_trace_of_format_2_opens_whole(cli, name):
+    run = neuronscope.load(FORMAT_2 / name)
+    figures = run.summary.latency_s, run.summary.model_flops, len(run.ops), len(run.executions)
+
+    assert figures == tuple(EXPECTED_2[name].values())
+    cli("view", FORMAT_2 / name, "--output-format", "summary-text")
 
 
 def test_a_program_and_a_device_file_of_format_1_still_run():
