@@ -43,7 +43,11 @@ class CompiledSteps:
         width = server.padded(tokens)
         if server.chunk_tokens:
             width = min(width, server.chunk_tokens)
-        context = server.padded(cached + width)
+        if cached and not server.chunk_tokens:
+            # A cached prefix and the rest of the prompt each have a bucket.
+            context = min(server.padded(cached) + width, server.max_len)
+        else:
+            context = server.padded(cached + width)
         return self._time_s(StepShape("prefill", 1, width, context))
 
     def decode_s(self, sequences: int, mean_context: float, longest: int) -> float:

@@ -109,6 +109,13 @@ def test_a_cached_prefix_is_not_read_again_until_it_is_evicted():
     assert list(served(load, has_prefix_cache=True, cache_tokens=640).requests["cached_tokens"]) == [0, 256, 0, 128]
 
 
+def test_a_cached_prefix_and_the_rest_of_the_prompt_each_have_a_bucket():
+    server = Server(max_batch=1, max_len=1000, buckets=(128, 256, 512), has_static_shapes=True)
+    contexts = CompiledSteps(lambda shape: shape.context, server)
+
+    assert [contexts.prefill_s(400, cached) for cached in (0, 100, 600)] == [512, 128 + 512, 1000]
+
+
 def test_a_batch_takes_all_who_wait_and_is_padded_to_its_longest():
     rows = served(requests((0, 100, 0), (0.01, 10, 0), (0.02, 200, 0), (0.03, 10, 0))).requests
 
