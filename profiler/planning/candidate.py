@@ -88,7 +88,9 @@ class Candidate:
         batch = sizing.deployment.max_batch
         if not sizing.deployment.fits:
             return [batch // 2]
-        if not self.model.service.targets.given or not sizing.deployment.server.has_static_shapes:
+        if not self.model.service.targets.given:
+            return []
+        if self.model.generates and not sizing.deployment.server.has_static_shapes:
             return []
         if sizing.miss_when_alone:
             # A lone request's prefill is the same in any batch, as is a call of a model that does not generate.
@@ -96,7 +98,10 @@ class Candidate:
             return [batch // 2] if is_batch_to_blame else []
         if sizing.promise[:2] == (0, 1) or self.usd_per_hour > usd_to_beat:
             return []  # No other limit could make it the cheapest, or any cheaper.
-        return [batch * 2, batch // 2]
+        if self.model.generates:
+            return [batch * 2, batch // 2]
+        # A batch is padded to its longest request, so single requests may be quicker than any batch near the best.
+        return [1, batch * 2, batch // 2]
 
     def row(self) -> PlanRow:
         sizing = None if self._refusal else self.sizing
