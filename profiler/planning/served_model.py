@@ -44,8 +44,11 @@ def load_served_model(request: Request, service: Service) -> ServedModel:
 
 
 def _generates(request: Request, service: Service) -> bool:
-    if service.traffic.output is not None:
-        return service.traffic.output.most > 0
+    output = service.traffic.output
+    if output is not None:
+        if output.most and request.phase == "forward":
+            raise InputError("--phase forward answers in one call, with no --output-tokens. Leave out one of them.")
+        return output.most > 0
     recording = service.traffic.recording
     if request.phase == "forward" or (recording is not None and not recording.output_tokens.any()):
         return False
@@ -111,7 +114,7 @@ def _forward(request: Request, service: Service) -> ServedModel:
     traffic = service.traffic
     has_lengths = traffic.prompt is not None or traffic.recording is not None
     graphs = ForwardGraphs(request, has_lengths=has_lengths)
-    notes = []
+    notes = [Note("The times are those of the queue and the model's call. The server's own work is left out.")]
     if traffic.recording is None:
         own_tokens = graphs.example.workload.seq or 1
         traffic = replace(traffic, prompt=traffic.prompt or Lengths(own_tokens, own_tokens), output=_NO_TOKENS)

@@ -44,7 +44,7 @@ class Traffic:
             rate = self.recording.rate_per_s
             pace = "all at once" if rate is None else f"{format_number(rate)} a second"
             return f"{plural(len(self.recording), 'recorded request')}, {pace}"
-        text = plural(self.users, "user") if self.users else f"{self.rate_per_s:g} requests/s"
+        text = plural(self.users, "user") if self.users else f"{self.rate_per_s:,.8g} requests/s"
         if self.output and self.output.most:
             return f"{text}, {self.prompt} tokens in and {self.output} out"
         return f"{text} of {self.prompt} tokens" if self.prompt and self.prompt.most > 1 else text

@@ -31,7 +31,7 @@ def print_plan(console: Console, plan: ServicePlan) -> None:
             console.print(section("A request's times", _times_table(plan, shown)))
     if len(plan.rows) > 1:
         _print_rankings(console, plan)
-    if plan.detail:
+    if plan.detail and not plan.rows[0].is_overloaded:  # There, the queue's share depends on how long one waits.
         mean, *_ = plan_reasons.request_breakdowns(plan, plan.detail.history.requests)
         shares = ", ".join(f"{segment.label} {format_share(segment.share)}" for segment in mean.segments)
         console.print(section("Where a request's time goes", Text(shares)))

@@ -2,7 +2,7 @@
 
 from neuronscope.profiler.analysis.plan import Measure, Miss, PlanRow, ServicePlan, Targets
 from neuronscope.traces.notes import Note
-from neuronscope.traces.units import format_number, format_seconds, format_usd, plural
+from neuronscope.traces.units import format_number, format_seconds, format_share, format_usd, plural
 from neuronscope.viewer.wording import contest as contest_wording
 from neuronscope.viewer.wording import prices
 from neuronscope.viewer.wording.sweep import Caveat, SetupNames
@@ -86,6 +86,9 @@ def verdict(plan: ServicePlan) -> str:
         answer = f"The cheapest plan is {name}: {describe_cost(plan, best)}."
     if best.price_kind == "Capacity Block":
         answer += " That is at a Capacity Block price."
+    if best.requests and best.refused_requests:
+        share = format_share(best.refused_requests / (best.requests + best.refused_requests))
+        answer += f" It refuses {share} of the requests, as too long."
     if plan.contest:
         answer += f" {contest_wording.describe_contest(plan.contest, f'million {plan.unit}', 'for this load')}"
     return answer
@@ -114,6 +117,11 @@ def caveats(plan: ServicePlan) -> list[Caveat]:
     best = plan.best
     if best is not None:
         found.append(Caveat(describe_slow_end(best), "info" if best.holds_at_slow_end else "warning"))
+        if _waits_without_limit(plan, best):
+            wait = format_seconds(best.ttft_s.p99)
+            found.append(
+                Caveat(f"No target limits the time to first token, whose p99 is {wait}. Add --max-ttft.", "warning")
+            )
         on_demand = next((row for row in plan.eligible if row.price_kind == "on-demand"), None)
         if best.price_kind == "Capacity Block" and on_demand is not None:
             found.append(
@@ -135,6 +143,13 @@ def caveats(plan: ServicePlan) -> list[Caveat]:
     if unpriced:
         found.append(Caveat(f"No price is known for {', '.join(unpriced)}. Add --price {unpriced[0]}=USD."))
     return found
+
+
+def _waits_without_limit(plan: ServicePlan, row: PlanRow) -> bool:
+    """A small batch meets a target for each token by keeping requests in the queue, for most of their time."""
+    if list(plan.targets.given) != ["tpot_s"] or row.ttft_s.p99 is None or row.latency_s.p99 is None:
+        return False
+    return row.ttft_s.p99 > row.latency_s.p99 / 2
 
 
 def describe_prices(plan: ServicePlan) -> str:

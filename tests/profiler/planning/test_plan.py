@@ -3,6 +3,7 @@
 import shlex
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -134,6 +135,28 @@ def test_requests_past_the_limit_are_refused_and_the_rest_served(folder):
     assert "requests are refused" in model.notes[-1].text
 
 
+def test_the_answer_tells_of_refused_requests_and_of_a_wait_that_no_target_limits(cli, folder):
+    flags = "--instance inf2.xlarge --tp 2 --max-batch 1 --max-len 128 --max-tpot 1s --requests load.csv --no-advice"
+    Path("load.csv").write_text("time,prompt_tokens,output_tokens\n" + "0,9,2\n" * 3 + "0,200,2\n")
+    shown = " ".join(cli("plan", folder, *flags.split()).out.split())
+
+    assert "It refuses 25% of the requests" in shown
+    assert "No target limits the time to first token" in shown
+
+
+@pytest.mark.parametrize("instance", ["inf2.xlarge", "g5.xlarge"])
+def test_an_embedder_runs_single_requests_where_a_batch_is_mostly_padding(tmp_path, monkeypatch, instance):
+    """A token takes 10 µs. Alone, the mean request takes at most 3.2 ms, and in a full batch about 5 ms."""
+    monkeypatch.setattr(Deployment, "step_s", lambda _, shape: 1e-5 * shape.batch * shape.width + 1e-4)
+    flags = ServiceFlags(rate="250", prompt_tokens="1-512", buckets="128,256,384,512", max_latency="1s")
+    folder = write_config(tmp_path / "bert", "bert", num_hidden_layers=1, max_position_embeddings=512)
+    row = evaluate(
+        load_served_model(Request(model=str(folder)), service_of(flags)), {"instance": instance, "dp": 1}, None
+    )
+
+    assert (row.instances, row.options["max_batch"]) == (1, 1)
+
+
 def test_a_target_that_nothing_meets_exits_with_1_and_names_the_nearest(cli, folder):
     flags = "--instance inf2.xlarge --rate 1 --prompt-tokens 9 --output-tokens 1 --max-batch 1 --max-ttft 1us"
     shown = cli("plan", folder, *flags.split(), status=1).out
@@ -164,6 +187,7 @@ def test_an_embedder_is_planned_and_its_arguments_reproduce_the_row(cli, tmp_pat
         ("--rate 1 --prompt-tokens 9-3", "as in 3-9"),
         ("--rate 1 --batch 4", "--max-batch"),
         ("--rate 1 --draft small", "needs --acceptance"),
+        ("--rate 1 --phase forward --output-tokens 5", "Leave out one of them"),
     ],
 )
 def test_bad_input_is_named(cli, flags, message):
