@@ -77,7 +77,7 @@ class HuggingFaceSource:
             if auto_class is None:
                 raise InputError(
                     f"Prefill and decode need a causal language model or an encoder-decoder, and {self.name} is "
-                    "neither. Use `run` without --phase."
+                    "neither. Use `run` without --phase, or `plan` without --output-tokens."
                 )
             return auto_class
         if not config.architectures or not config.architectures[0]:
