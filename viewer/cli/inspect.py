@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from functools import partial
 from pathlib import Path
 from types import FrameType
@@ -94,6 +95,13 @@ def _pass_on(script: subprocess.Popen[bytes], number: int, frame: FrameType | No
         script.send_signal(number)
 
 
+def _wait_for(script: subprocess.Popen[bytes]) -> int:
+    """Return the script's status. A blocking wait would not wake for a signal that another thread received."""
+    while script.poll() is None:
+        time.sleep(0.05)
+    return script.returncode
+
+
 def _deliver_recording(recording: Path, outputs: Outputs) -> None:
     if not recording.exists():
         say("Nothing was recorded: the script's process ended before a recording could be saved.", "yellow")
@@ -138,7 +146,7 @@ def inspect(
         script = subprocess.Popen([*launch, *target], stdout=sys.__stderr__ if view_flags.json else None)
         # A signal that comes after the script's end goes nowhere, so it cannot cost the recording.
         with handling_stop_signals(partial(_pass_on, script)):
-            status = script.wait()
+            status = _wait_for(script)
             _deliver_recording(recording, outputs)
     if status:
         say(f"The script ended with status {status}.", "red")

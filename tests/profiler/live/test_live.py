@@ -34,12 +34,15 @@ if "faulty" in sys.argv:
         call(x[:, :3])
     except neuronscope.NeuronscopeError:
         pass
+parent = os.getpid()
 for _ in range(int(sys.argv[1])):
     if os.fork() == 0:
         break
 while not os.path.exists("stop"):
     call(x)
     time.sleep(0.05)
+if os.getpid() != parent:
+    os._exit(0)  # Unloading PyTorch would take each of them a second.
 """
 
 

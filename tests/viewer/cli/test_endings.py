@@ -96,7 +96,8 @@ model = torch.nn.Linear(8, 16)
 for _ in range(3):
     model(torch.randn(4, 8))
 os.kill(os.getppid(), signal.SIGTERM)
-time.sleep(60)
+for _ in range(600):
+    time.sleep(0.1)
 """
     cli("inspect", "--output-dir", "new", "--no-advice", sys.executable, "-c", script, status=128 + 15)
 
