@@ -8,8 +8,9 @@ import pandas as pd
 import pyarrow as pa
 from msgspec.structs import replace
 
+from neuronscope.traces.kinds import CoreKind
 from neuronscope.traces.notes import Note
-from neuronscope.traces.schema import OVERHEAD_ROW, TABLES, CoreKind, ProgramRecord, Trace
+from neuronscope.traces.schema import OVERHEAD_ROW, TABLES, ProgramRecord, Trace
 from neuronscope.traces.units import NS_PER_S
 
 ADDED_IN_FORMAT_2 = ("cache_bytes", "step_part")

@@ -11,6 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from neuronscope.traces.debugging import Debugging, OutputError
+from neuronscope.traces.kinds import CoreKind, PriceKind
 from neuronscope.traces.notes import Note
 from neuronscope.traces.settings.options import Options
 from neuronscope.traces.settings.workload import Workload
@@ -23,11 +24,6 @@ WHOLE_GRAPH_ROW = "(whole graph)"
 LANES = (*ENGINES, "kernels", "dma", "link", "host")
 STEP_PARTS = ("forward", "backward", "optimizer", "collective")
 HOST_ACTIVITIES = ("copy to host", "compute", "copy to device", "launch")
-
-PriceKind = Literal["on-demand", "Capacity Block"]
-
-
-CoreKind = Literal["neuron", "gpu", "roofline"]
 
 
 class Hardware(Struct, frozen=True, kw_only=True):

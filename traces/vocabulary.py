@@ -2,8 +2,12 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
-from neuronscope.traces.schema import CoreKind, ProgramRecord
+from neuronscope.traces.kinds import CoreKind
+
+if TYPE_CHECKING:  # The schema imports NumPy, which `--help` does without.
+    from neuronscope.traces.schema import ProgramRecord
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -119,7 +123,7 @@ def shared_vocabulary(kinds: Iterable[CoreKind | None]) -> Vocabulary:
     return _BY_KIND[distinct.pop()] if len(distinct) == 1 else NEUTRAL
 
 
-def vocabulary_of(record: ProgramRecord) -> Vocabulary:
+def vocabulary_of(record: "ProgramRecord") -> Vocabulary:
     """Return the words for the hardware that a program ran on, with the name of its links where that is known."""
     if record.measured and record.measured.tool == "aws":
         return NEURON

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
-from neuronscope.traces.schema import CoreKind, PriceKind
+from neuronscope.traces.kinds import CoreKind, PriceKind
 
 RIVAL_KINDS: tuple[CoreKind, CoreKind] = ("neuron", "gpu")
 """These kinds of core are estimated. A device file gives only a bound, which never enters a contest of kinds."""

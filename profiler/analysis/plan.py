@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 from msgspec import Struct
 
 from neuronscope.profiler.analysis.contest import Contest, Offer, contest_of_kinds
+from neuronscope.traces.kinds import CoreKind, PriceKind
 from neuronscope.traces.notes import Note
-from neuronscope.traces.schema import CoreKind, Finding, PriceKind, Trace
+from neuronscope.traces.schema import Finding, Trace
 
 if TYPE_CHECKING:
     from neuronscope.profiler.planning.history import History

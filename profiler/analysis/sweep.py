@@ -9,7 +9,7 @@ from neuronscope.profiler.analysis.contest import RIVAL_KINDS, Contest, Offer, c
 
 if TYPE_CHECKING:
     from neuronscope.profiler.sweep.rows import Sweep, SweepRow
-    from neuronscope.traces.schema import CoreKind
+    from neuronscope.traces.kinds import CoreKind
 
 _ROUNDING_OPTIONS = ("quantize", "kv_dtype", "auto_cast")
 

@@ -14,7 +14,7 @@ from neuronscope.runtime.ir.graph import Graph
 from neuronscope.runtime.ir.storage import FORMATS
 from neuronscope.runtime.options import check_device, device_for, parse_options
 from neuronscope.traces.errors import InputError
-from neuronscope.traces.schema import CoreKind
+from neuronscope.traces.kinds import CoreKind
 from neuronscope.traces.settings.declaration import declared_options
 from neuronscope.traces.settings.options import Options, parse_prices
 from neuronscope.traces.units import MIB

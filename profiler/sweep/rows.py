@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from neuronscope.traces.schema import CoreKind, PriceKind
+from neuronscope.traces.kinds import CoreKind, PriceKind
 
 
 class SweepRow(Struct, frozen=True, kw_only=True):

@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from neuronscope.traces.errors import InputError
-from neuronscope.traces.schema import CoreKind, PriceKind
+from neuronscope.traces.kinds import CoreKind, PriceKind
 from neuronscope.traces.settings.dtypes import SIZE_BYTES
 
 Topology = Literal["chain", "ring", "torus", "switch", "pcie"]

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec import Struct
 
+from neuronscope.traces.kinds import CoreKind
 from neuronscope.traces.live.snapshots import OperatorGroup
-from neuronscope.traces.schema import CoreKind
 
 PERCENTILES = (0, 1, 25, 50, 75, 99, 100)
 # These are AWS's names for the ways in which a call can end.

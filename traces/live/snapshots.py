@@ -12,7 +12,7 @@ import psutil
 from msgspec import Struct
 
 from neuronscope.traces.errors import FileError
-from neuronscope.traces.schema import CoreKind
+from neuronscope.traces.kinds import CoreKind
 
 FOLDER_VARIABLE = "NEURONSCOPE_LIVE_DIR"
 

@@ -14,7 +14,7 @@ from neuronscope.runtime.hardware.error_band import is_validated
 from neuronscope.runtime.options import device_for, parse_options
 from neuronscope.traces.errors import InputError
 from neuronscope.traces.files import write_text
-from neuronscope.traces.schema import CoreKind
+from neuronscope.traces.kinds import CoreKind
 from neuronscope.traces.units import GIB, UNKNOWN, format_number
 from neuronscope.viewer.cli.messages import say, working
 from neuronscope.viewer.cli.outputs import check_outputs, output_path

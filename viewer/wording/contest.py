@@ -1,7 +1,7 @@
 """Neuron against GPUs, and bounds beside estimates, in words."""
 
 from neuronscope.profiler.analysis.contest import Contest
-from neuronscope.traces.schema import CoreKind
+from neuronscope.traces.kinds import CoreKind
 from neuronscope.traces.units import format_usd
 
 KIND_NAMES: dict[CoreKind | None, str] = {"neuron": "Neuron", "gpu": "GPU"}

@@ -1,6 +1,10 @@
 """What a price rests on, in words."""
 
-from neuronscope.traces.schema import Hardware
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:  # The schema imports NumPy, which `--help` does without.
+    from neuronscope.traces.schema import Hardware
+
 
 NOT_COMPARABLE = (
     "Capacity Block and on-demand prices are not comparable: a block is reserved ahead for a fixed term, and costs "
@@ -10,7 +14,7 @@ BLOCK_MARK = "*"
 """In a table, this follows each cost that rests on a Capacity Block price."""
 
 
-def describe_price(hardware: Hardware) -> str:
+def describe_price(hardware: "Hardware") -> str:
     """Give an instance's known price, with its kind and date."""
     source = f"{hardware.price_kind}, {hardware.price_date}" if hardware.price_kind else "your price"
     return f"${hardware.usd_per_hour:g}/h ({source})"

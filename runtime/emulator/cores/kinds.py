@@ -5,7 +5,7 @@ from neuronscope.runtime.emulator.cores.gpu import GpuCore
 from neuronscope.runtime.emulator.cores.neuron import NeuronCore
 from neuronscope.runtime.emulator.cores.roofline import RooflineCore
 from neuronscope.runtime.hardware.device import Device
-from neuronscope.traces.schema import CoreKind
+from neuronscope.traces.kinds import CoreKind
 
 _KINDS: dict[CoreKind, type[Core]] = {"neuron": NeuronCore, "gpu": GpuCore, "roofline": RooflineCore}
 
