@@ -91,6 +91,11 @@ class Precision(Struct, frozen=True, kw_only=True):
     """The error is None where no outputs were computed."""
 
 
+def interval_between_results_ns(host_ns: int, device_ns: int, queued_ns: int | None) -> int:
+    """Return the time between results. With requests queued, the host prepares one while another runs."""
+    return host_ns + device_ns if queued_ns is None else max(queued_ns, host_ns)
+
+
 class ProgramRecord(Struct, frozen=True, kw_only=True):
     """One program of a trace: its settings, its hardware, and the totals of one execution."""
 
@@ -153,8 +158,7 @@ class ProgramRecord(Struct, frozen=True, kw_only=True):
 
     @property
     def interval_ns(self) -> int:
-        """Return the time between results. With requests queued, the host prepares one while another runs."""
-        return self.latency_ns if self.queued_ns is None else max(self.queued_ns, self.host_ns)
+        return interval_between_results_ns(self.host_ns, self.device_ns, self.queued_ns)
 
     @property
     def throughput_per_s(self) -> float | None:

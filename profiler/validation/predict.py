@@ -19,6 +19,7 @@ from neuronscope.runtime.emulator.timing import KernelWork
 from neuronscope.runtime.frontends.models.request import Request
 from neuronscope.runtime.options import parse_options
 from neuronscope.traces.errors import InputError, NeuronscopeError
+from neuronscope.traces.schema import interval_between_results_ns
 
 SetUp = tuple[Request, dict[str, Any]]
 """A set-up is the model to load, and the compiler's options that were given."""
@@ -102,7 +103,7 @@ def programs_for(
 def time_ms(execution: Execution, metric: str) -> float:
     """Return the emulated time that corresponds to a measurement's metric."""
     latency_ns = execution.host_ns + execution.device_ns
-    interval_ns = latency_ns if execution.queued_ns is None else max(execution.queued_ns, execution.host_ns)
+    interval_ns = interval_between_results_ns(execution.host_ns, execution.device_ns, execution.queued_ns)
     return {"latency": latency_ns, "interval": interval_ns, "device": execution.device_ns}[metric] / 1e6
 
 
