@@ -22,7 +22,7 @@ OVERHEAD_ROW = "(overhead)"
 ENGINES = ("tensor", "vector", "scalar", "gpsimd")
 WHOLE_GRAPH_ROW = "(whole graph)"
 LANES = (*ENGINES, "kernels", "dma", "link", "host")
-STEP_PARTS = ("forward", "backward", "optimizer", "collective")
+STEP_PARTS = ("forward", "backward", "recomputation", "optimizer", "collective")
 HOST_ACTIVITIES = ("copy to host", "compute", "copy to device", "launch")
 
 

@@ -1,7 +1,8 @@
 """How long a collective takes on a device's levels of links.
 
 Time is latency plus bytes over bandwidth (neuron-runtime/explore/intranode-collective-comm.rst in the Neuron
-documentation). Among n members, a gather has each send (n - 1) / n of the buffer, and an all-reduce twice that.
+documentation). Among n members, a gather or a reduce-scatter has each send (n - 1) / n of the whole buffer. An
+all-reduce is one of each.
 """
 
 from typing import NamedTuple

@@ -227,6 +227,8 @@ class Node(Struct, frozen=True, omit_defaults=True, dict=True):
     gradient: Gradient | None = None
     seed: int | None = None
     """A random operator has a seed if it must draw the same numbers when it is run again."""
+    checkpoint: int | None = None
+    """Operators with the same number ran inside one call that the model itself checkpoints."""
 
     def __getitem__(self, name: str) -> Any:
         return self.arguments[name]
@@ -318,6 +320,8 @@ class Graph(Struct, frozen=True, omit_defaults=True):
     """`--dtype` loaded the model in this 16-bit type."""
     cache_format: str | None = None
     """The model's checkpoint asks for its KV cache in this one of `storage.FORMATS`."""
+    clips_gradients: bool = True
+    """A training step clips its gradients by their norm, unless it is that of a user's loop that does not."""
     notes: tuple[Note, ...] = ()
 
     @property

@@ -7,7 +7,7 @@ from neuronscope.traces.settings.options import Options
 
 MeshAxis = Literal["tp", "ep", "pp", "dp"]
 """The axes run from the innermost out, so the ranks of `tp` are neighbouring cores. Each is named after its option."""
-CollectiveKind = Literal["all_reduce", "all_gather", "send"]
+CollectiveKind = Literal["all_reduce", "all_gather", "reduce_scatter", "send"]
 
 
 class Group(NamedTuple):

@@ -103,6 +103,26 @@ class Count(Option):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Level(Option):
+    """One of a few whole numbers."""
+
+    given_as = int
+
+    levels: tuple[int, ...]
+
+    def parse(self, name: str, value: Any) -> int:
+        spellings = [str(level) for level in self.levels]
+        if str(value) not in spellings:
+            raise InputError(
+                f"{flag_of(name)} takes {', '.join(spellings[:-1])} or {spellings[-1]}, and not '{value}'."
+            )
+        return int(value)
+
+    def split_list(self, name: str, given: str) -> list[Any]:
+        return [self.parse(name, item) for item in _list_items(given) or [given]]
+
+
+@dataclass(frozen=True, kw_only=True)
 class Choice(Name):
     """One of a few words, in any letter case. A word that names an element type may be spelled as PyTorch does."""
 

@@ -7,7 +7,16 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from neuronscope.traces.errors import InputError
-from neuronscope.traces.settings.declaration import Choice, Count, DtypeChoice, Name, Repeated, Switch, split_patterns
+from neuronscope.traces.settings.declaration import (
+    Choice,
+    Count,
+    DtypeChoice,
+    Level,
+    Name,
+    Repeated,
+    Switch,
+    split_patterns,
+)
 
 MAX_GRAD_ACCUM = 1024
 CAST_TYPES = ("bf16", "fp16", "tf32", "fp8_e4m3")
@@ -80,6 +89,7 @@ class Options(Struct, frozen=True, forbid_unknown_fields=True):
     ep: Annotated[int, Count("Expert parallel: groups of --tp cores, each with its own experts.")] = 1
     pp: Annotated[int, Count("Pipeline parallel: stages.")] = 1
     dp: Annotated[int, Count("Data parallel: replicas.")] = 1
+    nodes: Annotated[int, Count("Instances, joined by their network.")] = 1
     microbatches: Annotated[int, Count("Parts of the batch that follow one another through a pipeline.")] = 1
     optimizer: Annotated[
         str | None, Choice("For --phase train.", choices=("adamw", "sgd", "momentum", "none"), when_unset="adamw")
@@ -92,6 +102,22 @@ class Options(Struct, frozen=True, forbid_unknown_fields=True):
             why_limited="Time grows in proportion.",
         ),
     ] = 1
+    zero: Annotated[
+        int,
+        Level("What --dp shards in training: 1 the optimizer's state, 3 the weights too.", "0|1|3", levels=(0, 1, 3)),
+    ] = 0
+    sequence_parallel: Annotated[bool, Switch("Split the activations between --tp's layers along the tokens.")] = False
+    recompute: Annotated[
+        str | None,
+        Choice(
+            "What the backward pass computes again, in place of saving it.",
+            choices=("none", "selective", "full"),
+            when_unset="as the model",
+        ),
+    ] = None
+    master_weights: Annotated[
+        bool, Switch("Keep FP32 weights, gradient sums and optimizer state beside 16-bit compute.")
+    ] = False
     lnc: Annotated[int | None, Count("Cores in a logical core.", "1|2", when_unset="2 on Trn2 and Trn3")] = None
     price: Annotated[
         str | None,
@@ -106,6 +132,13 @@ class Options(Struct, frozen=True, forbid_unknown_fields=True):
     def at_full_precision(self) -> "Options":
         """Return the same options without any quantizing or casting."""
         return replace(self, quantize="none", quantize_activations=False, kv_dtype=None, auto_cast="none", keep=None)
+
+    @property
+    def without_training(self) -> "Options":
+        """Return the same options without those that only a training step takes."""
+        return replace(
+            self, optimizer=None, grad_accum=1, zero=0, sequence_parallel=False, recompute=None, master_weights=False
+        )
 
     @property
     def rounds(self) -> bool:

@@ -35,7 +35,7 @@ class FlagsOf:
         for name, option in listed_options(self.record).items():
             flag = typer_option(self.record, name, takes_list=self.takes_lists)
             given_as = option.given_as
-            if self.takes_lists and isinstance(option, Count):
+            if self.takes_lists and given_as is int:
                 given_as = str
                 flag.metavar = "N,N…"
             annotations[name] = Annotated[given_as | None, flag]

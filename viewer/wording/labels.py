@@ -40,6 +40,7 @@ LIMITER_COLOURS = {
 STEP_PART_COLOURS = {
     "forward": "#5D6B98",
     "backward": "#A65FB5",
+    "recomputation": "#E8C547",
     "optimizer": "#9FB0E0",
     "collective": LIMITER_COLOURS["link"],
     "overhead": LIMITER_COLOURS["overhead"],
