@@ -7,12 +7,12 @@ from typing import Any
 from msgspec.structs import replace
 
 from neuronscope.runtime.hardware.catalog import find_device, gpu_file, instance_names
+from neuronscope.runtime.hardware.degrees import check_degrees
 from neuronscope.runtime.hardware.device import Device
 from neuronscope.runtime.hardware.device_file import parse_device, read_device_text
-from neuronscope.traces.errors import InputError, unknown_name
-from neuronscope.traces.settings.declaration import as_flags, parse_values
+from neuronscope.traces.errors import unknown_name
+from neuronscope.traces.settings.declaration import parse_values
 from neuronscope.traces.settings.options import Options, parse_prices
-from neuronscope.traces.vocabulary import vocabulary_of_kind
 
 _DEFAULTS = Options()
 
@@ -37,19 +37,23 @@ def device_file_of(instance: str) -> Path | None:
 
 
 def device_for(options: Options) -> Device:
-    """Find the hardware that the options name, at the user's price. It must have the cores that they use."""
+    """Find the hardware that the options name, at the user's price. Its cores must match their degrees."""
+    device = hardware_for(options)
+    check_degrees(device, options)
+    return device
+
+
+def hardware_for(options: Options) -> Device:
+    """Find all the nodes that the options name, at the user's price, whatever their degrees."""
     if options.device_text is None:
         device = find_device(options.instance, options.lnc)
     else:
         device = parse_device(options.device_text, options.instance)
-    device = _with_own_price(device, options)
-    if options.cores > device.cores:
-        raise _too_few_cores(device, options)
-    return device
+    return _with_own_price(device, options).on_nodes(options.nodes)
 
 
 def check_device(options: Options) -> None:
-    """Raise now, before any long work, if the options name hardware that is unknown or too small."""
+    """Raise now, before any long work, if the options name unknown hardware, or degrees that do not match it."""
     device_for(options)
 
 
@@ -64,22 +68,3 @@ def _with_own_price(device: Device, options: Options) -> Device:
         if name in prices:
             return replace(device, usd_per_hour=prices[name], price_date=None, price_kind=None)
     return device
-
-
-def _too_few_cores(device: Device, options: Options) -> InputError:
-    degrees = {"tp": options.tp, "ep": options.ep, "pp": options.pp, "dp": options.dp}
-    flags = as_flags({name: degree for name, degree in degrees.items() if degree > 1})
-    same_chip = [name for name in instance_names() if find_device(name).chip == device.chip]
-    lnc = device.lnc if device.core_kind == "neuron" else None
-    larger = [other for name in same_chip if (other := find_device(name, lnc)).cores >= options.cores]
-    remedy = "use a larger instance"
-    if larger:
-        remedy = f"use --instance {larger[0].name}"
-        if not larger[0].supports_tp(options.ranks):
-            supported = ", ".join(str(tp) for tp in larger[0].recommended_tp())
-            degree = "--tp × --ep" if options.ep > 1 else "--tp"
-            remedy += f" with a {degree} that AWS's runtime supports there: {supported}"
-    core = vocabulary_of_kind(device.core_kind).core
-    return InputError(
-        f"{flags} needs {options.cores} {core}s, and {device.name} has {device.cores}. Lower it, or {remedy}."
-    )

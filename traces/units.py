@@ -86,6 +86,11 @@ def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{ending}"
 
 
+def describe_nodes(instance: str, nodes: int) -> str:
+    """Name what is rented, as in `trn1.32xlarge` or `32 × trn1.32xlarge`."""
+    return instance if nodes == 1 else f"{nodes:,} × {instance}"
+
+
 _SECONDS_IN = {"us": 1e-6, "µs": 1e-6, "μs": 1e-6, "ms": 1e-3, "msec": 1e-3, "s": 1, "sec": 1, "m": 60, "min": 60}
 
 

@@ -125,7 +125,8 @@ def _examine_values(
 def _graph_to_execute(graph: Graph, options: Options) -> Graph:
     """Compile a graph unsharded and without guards, so that it always takes the path that was captured."""
     is_training = graph.workload.phase == "train"
-    unsharded = replace(options, tp=1, ep=1, pp=1, dp=1, grad_accum=1, optimizer="none" if is_training else None)
+    unsharded = replace(options, tp=1, ep=1, pp=1, dp=1, nodes=1, grad_accum=1, zero=0, sequence_parallel=False)
+    unsharded = replace(unsharded, optimizer="none" if is_training else None)
     # Logits show an error that the ids chosen from them would hide.
     graph = compile_program(graph, replace(unsharded, sampling=None)).graph
     if is_training:

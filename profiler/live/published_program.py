@@ -11,7 +11,7 @@ from neuronscope.runtime.compiler.program import Program
 from neuronscope.runtime.hardware.device import Device
 from neuronscope.traces.live.snapshots import Machine, OperatorGroup, ProgramState
 from neuronscope.traces.schema import Trace
-from neuronscope.traces.units import NS_PER_S
+from neuronscope.traces.units import NS_PER_S, describe_nodes
 
 TOP_OPERATORS = 24
 
@@ -110,7 +110,7 @@ def _machine_of(device: Device) -> Machine:
     if device.lnc > 1:  # The suffix marks a logical core that joins several physical ones, as in "v3d".
         generation += "d"
     return Machine(
-        instance=device.name,
+        instance=describe_nodes(device.name, device.nodes),
         chip=device.chip,
         core_kind=device.core_kind,
         generation=generation,

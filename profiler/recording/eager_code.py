@@ -55,7 +55,7 @@ class _Listener:
     def __init__(self, session: Session, options: Options) -> None:
         self._session = session
         self._options = options
-        self._forward_options = replace(options, optimizer=None, grad_accum=1)
+        self._forward_options = options.without_training
         self._trained: set[bytes] = set()
         """These forward passes have turned out to be part of a step, and so are not shown live on their own."""
         self._pending_passes: Counter[bytes] = Counter()

@@ -24,6 +24,8 @@ def compile_chain(chain: Chain, options: Options) -> list[Program]:
     """Return the program of each link. All stay loaded, since loading one takes longer than making an image."""
     if options.microbatches > 1:
         raise InputError("A diffusion pipeline takes whole batches. Leave out --microbatches.")
+    if options.nodes > 1:
+        raise InputError("A diffusion pipeline runs on one instance. Leave out --nodes.")
     device = device_for(options)
     if options.cores * chain.copies > device.cores:
         needed = f"{options.cores * chain.copies} {vocabulary_of_kind(device.core_kind).core}s"

@@ -88,7 +88,7 @@ def set_ups(program: Program) -> Iterator[Options]:
             continue  # The weights pass through the host.
         if device.has_older_compiler and not program.device.has_older_compiler:
             continue
-        options = replace(program.options, instance=device.name, device_text=None, tp=1, price=None)
+        options = replace(program.options, instance=device.name, device_text=None, tp=1, nodes=1, price=None)
         try:
             degrees = device_for(options).recommended_tp()
         except InputError:

@@ -12,7 +12,7 @@ from neuronscope.runtime.hardware.catalog import INSTANCE_GROUPS, gpu_instance_n
 from neuronscope.runtime.hardware.device import Device
 from neuronscope.runtime.ir.graph import Graph
 from neuronscope.runtime.ir.storage import FORMATS
-from neuronscope.runtime.options import check_device, device_for, parse_options
+from neuronscope.runtime.options import check_device, device_for, hardware_for, parse_options
 from neuronscope.traces.errors import InputError
 from neuronscope.traces.kinds import CoreKind
 from neuronscope.traces.settings.declaration import declared_options
@@ -95,11 +95,11 @@ class Grid:
 
 
 def _whole_device(options: Options) -> Device:
-    """Describe the instance whatever the degrees. An `--lnc` that it lacks is left for the row to report."""
-    bare = Options(instance=options.instance, device_text=options.device_text)
-    device = device_for(bare)
+    """Describe the nodes whatever the degrees. An `--lnc` that they lack is left for the row to report."""
+    bare = Options(instance=options.instance, device_text=options.device_text, nodes=options.nodes)
+    device = hardware_for(bare)
     if options.lnc and options.lnc < device.lnc:
-        return device_for(replace(bare, lnc=options.lnc))
+        return hardware_for(replace(bare, lnc=options.lnc))
     return device
 
 

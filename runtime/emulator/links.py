@@ -3,6 +3,9 @@
 Time is latency plus bytes over bandwidth (neuron-runtime/explore/intranode-collective-comm.rst in the Neuron
 documentation). Among n members, a gather or a reduce-scatter has each send (n - 1) / n of the whole buffer. An
 all-reduce is one of each.
+
+A collective is hierarchical (internode-collective-comm.rst). The ranks inside one member of a level divide the buffer
+among them, so a chip or a node sends it only once, however many ranks it holds.
 """
 
 from typing import NamedTuple
@@ -43,10 +46,9 @@ def link_time(collective: Collective, device: Device) -> LinkTime:
     if not spans:
         return LinkTime(latency_ns, 0)
     if collective.kind == "send":
-        # The slowest boundary between two stages sets the pace, and only one link crosses it.
-        level, members, bytes_per_s = spans[-1]
-        bytes_per_s *= level.port_share(2) / level.port_share(members)
-        return LinkTime(latency_ns + level.step_us * NS_PER_US, collective.size_bytes / bytes_per_s * NS_PER_S)
+        # The slowest boundary between two stages sets the pace.
+        slowest = max((_sent_over(span, collective.size_bytes) for span in spans), key=lambda time: time.total_ns)
+        return LinkTime(latency_ns + slowest.latency_ns, slowest.moving_ns)
 
     latency_ns += sum(span.level.peer_us * (span.members - 1) for span in spans) * NS_PER_US
     in_steps = _in_steps(collective, spans, device.constants.ring_start_us)
@@ -63,6 +65,8 @@ def _spans_of(group: Group, device: Device) -> list[_Span]:
     for level in link_levels(device):
         members_apart = ceil_div(group.cores_apart, cores_per_member)
         members = min(units, ceil_div(level.members, members_apart))
+        if level.topology == "network" and _straddles_nodes(group, device):
+            members = 2
         if members > 1:
             # On a line, every group passes over the same links. Otherwise only the groups of one member share them.
             is_line = level.topology in ("ring", "chain")
@@ -73,10 +77,23 @@ def _spans_of(group: Group, device: Device) -> list[_Span]:
     return spans
 
 
+def _straddles_nodes(group: Group, device: Device) -> bool:
+    """Tell whether groups that would fit in a node do not divide it, so that one of them lies on two nodes."""
+    extent_cores = group.ranks * group.cores_apart
+    return group.ranks > 1 and extent_cores < device.node_cores and device.node_cores % extent_cores != 0
+
+
+def _sent_over(span: _Span, size_bytes: int) -> LinkTime:
+    """Time a message between two neighbours on one level, which only one link joins."""
+    level = span.level
+    bytes_per_s = span.bytes_per_s * level.port_share(2) / level.port_share(span.members)
+    return LinkTime((level.start_us + level.step_us) * NS_PER_US, size_bytes / bytes_per_s * NS_PER_S)
+
+
 def _in_steps(collective: Collective, spans: list[_Span], start_us: float) -> LinkTime:
     """Time a ring or recursive halving on each level in turn."""
     passes = 2 if collective.kind == "all_reduce" else 1
-    steps_us = sum(span.level.steps(span.members) * span.level.step_us for span in spans)
+    steps_us = sum(span.level.start_us + span.level.steps(span.members) * span.level.step_us for span in spans)
     moving_s = sum(collective.size_bytes * (span.members - 1) / span.members / span.bytes_per_s for span in spans)
     return LinkTime((start_us + passes * steps_us) * NS_PER_US, passes * moving_s * NS_PER_S)
 
@@ -90,5 +107,10 @@ def _directly(collective: Collective, spans: list[_Span], fixed_us: float) -> Li
     ranks = collective.group.ranks
     own_bytes = collective.size_bytes if collective.kind == "all_reduce" else collective.size_bytes / ranks
     hops_us = sum(span.level.steps(span.members) * span.level.hop_us for span in spans)
-    latency_us = hops_us + further_pieces * (fixed_us + hops_us)
-    return LinkTime(latency_us * NS_PER_US, own_bytes * (ranks - 1) / spans[-1].bytes_per_s * NS_PER_S)
+    outermost = spans[-1]
+    latency_us = outermost.level.start_us + hops_us + further_pieces * (fixed_us + hops_us)
+    messages: float = ranks - 1
+    if outermost.level.topology == "network":  # All of a node's ranks send through its adapters.
+        node_ranks = ranks / outermost.members
+        messages = node_ranks * (ranks - node_ranks)
+    return LinkTime(latency_us * NS_PER_US, own_bytes * messages / outermost.bytes_per_s * NS_PER_S)

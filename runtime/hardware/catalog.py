@@ -55,6 +55,8 @@ def constants_from(fitted: Mapping[str, Mapping[str, float]], device: Device) ->
         published = {
             "launch_us": specifications["constants"]["launch_us"],
             "host_copy_gb_per_s": pcie_gb_per_s * specifications["constants"]["host_copy_share"],
+            "network_hop_us": specifications["constants"]["network_hop_us"],
+            "network_efficiency": specifications["constants"]["network_efficiency"],
             "collective_dma_share": 1.0,  # A collective is a kernel in the same stream as the others.
         }
     else:
@@ -92,6 +94,10 @@ def _tp_degrees(chip: Mapping[str, Any], cores_per_bank: int) -> tuple[int, ...]
     return tuple(sorted({*listed, *(tp * cores_per_bank for tp in listed)}))
 
 
+def _network_bytes_per_s(entry: Mapping[str, Any]) -> float | None:
+    return entry["network_gbit_per_s"] * 1e9 / 8 if "network_gbit_per_s" in entry else None
+
+
 def find_device(instance: str, lnc: int | None = None) -> Device:
     """Describe a built-in instance. On Neuron, each logical core has `lnc` physical ones."""
     name = instance.lower()
@@ -122,6 +128,7 @@ def _gpu_device(name: str, lnc: int | None) -> Device:
         memory_bytes=gpu["memory_mib"] * MIB,
         topology="switch" if "nvlink_gb_per_s" in gpu else "pcie",
         link_bytes_per_s=gpu.get("nvlink_gb_per_s", gpu["pcie_gb_per_s"]) * 1e9,
+        network_bytes_per_s=_network_bytes_per_s(entry),
         usd_per_hour=entry["usd_per_hour"],
         price_date=read_data("instances.toml")["price_dates"]["on-demand"],
         price_kind="on-demand",
@@ -169,6 +176,7 @@ def _neuron_device(name: str, lnc: int | None) -> Device:
         link_bytes_per_s=chip["link_gb_per_s"] * 1e9,
         server_chips=entry.get("server_chips"),
         server_link_bytes_per_s=entry["server_link_gb_per_s"] * 1e9 if "server_chips" in entry else None,
+        network_bytes_per_s=_network_bytes_per_s(entry),
         tp_degrees=_tp_degrees(chip, cores_per_bank),
         host_memory_bytes=entry["host_gib"] * GIB,
         usd_per_hour=entry.get("usd_per_hour"),

@@ -3,12 +3,13 @@
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from neuronscope.traces.errors import InputError
 from neuronscope.traces.kinds import CoreKind, PriceKind
 from neuronscope.traces.settings.dtypes import SIZE_BYTES
 
-Topology = Literal["chain", "ring", "torus", "switch", "pcie"]
+Topology = Literal["chain", "ring", "torus", "switch", "pcie", "network"]
 
 ARRAY_SIZE = 128
 """The systolic array has this many rows and columns, and the other engines this many lanes, wherever AWS says."""
@@ -54,6 +55,11 @@ class Constants(Struct, frozen=True, forbid_unknown_fields=True):
     """Synchronising with each other chip of a group adds this much to a collective."""
     link_efficiency: float = 1.0
     """A collective sends at this share of a chip's published link bandwidth."""
+    network_start_us: float = 0.0
+    """Each pass of a collective over the network, and each send, takes this long to start."""
+    network_hop_us: float = 0.0
+    network_efficiency: float = 1.0
+    """A message takes this long from one node to another, and a collective reaches this share of the network's rate."""
     host_gflops: float = 50.0
     host_memory_gb_per_s: float = 10.0
     """Operators on the host run at these two rates. They are assumed, as about what one server core sustains."""
@@ -72,7 +78,7 @@ class Refusal(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
 
 class Device(Struct, frozen=True, kw_only=True):
-    """An instance, described from one logical core or one GPU."""
+    """An instance, or several that a network joins, described from one logical core or one GPU."""
 
     name: str
     chip: str
@@ -81,7 +87,9 @@ class Device(Struct, frozen=True, kw_only=True):
     """The kind picks the module in `emulator/cores` that times the kernels."""
     generation: str | None = None
     """The generation is such as `v2` or `sm_90`. A user's own device has none."""
+    nodes: int = 1
     cores: int = 1
+    """The cores, like the price, are those of all the nodes."""
     cores_per_chip: int = 1
     lnc: int = 1
     """A logical core is made of this many physical ones."""
@@ -114,6 +122,8 @@ class Device(Struct, frozen=True, kw_only=True):
     link_bytes_per_s: float | None = None
     server_chips: int | None = None
     server_link_bytes_per_s: float | None = None
+    network_bytes_per_s: float | None = None
+    """A node sends at this rate to the others. It is None where no network for collectives is known."""
     tp_degrees: tuple[int, ...] | None = None
     """The runtime supports only these degrees of tensor parallelism. It is None where no limit is known."""
     host_memory_bytes: int | None = None
@@ -133,9 +143,20 @@ class Device(Struct, frozen=True, kw_only=True):
         """A core can use this much memory while its neighbours are idle."""
         return self.memory_bytes * self.cores_per_bank
 
+    @property
+    def node_cores(self) -> int:
+        return self.cores // self.nodes
+
+    def on_nodes(self, nodes: int) -> "Device":
+        """Return this many of the instance as one device."""
+        if nodes == self.nodes:
+            return self
+        usd_per_hour = None if self.usd_per_hour is None else self.usd_per_hour / self.nodes * nodes
+        return replace(self, nodes=nodes, cores=self.node_cores * nodes, usd_per_hour=usd_per_hour)
+
     def parallel_degrees(self) -> list[int]:
-        """List the useful ways to divide the cores: by a power of two, or by all or half of their number."""
-        cores = self.cores
+        """List the useful ways to divide a node's cores: by a power of two, or by all or half of their number."""
+        cores = self.node_cores
         divisors = (degree for degree in range(1, cores + 1) if cores % degree == 0)
         return [degree for degree in divisors if degree.bit_count() == 1 or degree >= cores // 2]
 

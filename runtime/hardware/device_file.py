@@ -33,6 +33,8 @@ class _DeviceFile(Struct, kw_only=True):
     count: Annotated[int, Meta(ge=1, le=4096)] = 1
     link_gb_per_s: _Positive | None = None
     collective_us: _NotNegative = 0
+    network_gb_per_s: _Positive | None = None
+    network_hop_us: _NotNegative = 0
     usd_per_hour: _NotNegative | None = None
     unsupported_ops: tuple[str, ...] = ()
     host_gflops: _Positive = Constants().host_gflops
@@ -84,6 +86,7 @@ def parse_device(text: str, path: str) -> Device:
         memory_bytes=round(entry.memory_gib * GIB),
         topology="switch",
         link_bytes_per_s=entry.link_gb_per_s * 1e9 if entry.link_gb_per_s else None,
+        network_bytes_per_s=entry.network_gb_per_s * 1e9 if entry.network_gb_per_s else None,
         usd_per_hour=entry.usd_per_hour,
         unsupported_ops=tuple(map(_qualified_name, entry.unsupported_ops)),
         constants=Constants(
@@ -93,6 +96,7 @@ def parse_device(text: str, path: str) -> Device:
             host_copy_gb_per_s=entry.host_copy_gb_per_s,
             kernel_gap_us=entry.kernel_gap_us,
             collective_us=entry.collective_us,
+            network_hop_us=entry.network_hop_us,
         ),
     )
 

@@ -1,4 +1,4 @@
-"""The levels of links that join a device's cores: within a chip, among a server's chips, and among servers."""
+"""The levels of links that join a device's cores: within a chip, among a server's chips, among servers, among nodes."""
 
 from math import ceil, isqrt, log2
 from typing import NamedTuple
@@ -24,12 +24,14 @@ class LinkLevel(NamedTuple):
     """A step of a ring takes this long, as each member waits for its neighbour's chunk and adds its own."""
     peer_us: float = 0.0
     """Synchronising with each other member adds this much to a collective."""
+    start_us: float = 0.0
+    """Each pass over this level takes this long to start."""
 
     def steps(self, members: int) -> int:
         """Count the hops, one after another, of one pass over this many neighbouring members."""
         if self.topology in ("switch", "pcie"):
             return min(members - 1, 1)
-        if self.topology == "torus":
+        if self.topology in ("torus", "network"):
             return ceil(log2(members))
         return members - 1
 
@@ -43,7 +45,7 @@ class LinkLevel(NamedTuple):
             # of the group left each member a quarter of its rate.
             return (2 / members) ** 2
         is_closed = members >= self.members and self.topology != "chain"
-        if self.topology == "switch" or is_closed:
+        if self.topology in ("switch", "network") or is_closed:
             return 1.0
         if self.topology != "torus":
             return 0.5
@@ -57,10 +59,29 @@ class LinkLevel(NamedTuple):
 
 def link_levels(device: Device) -> list[LinkLevel]:
     """List a device's levels, from the innermost out."""
+    levels = _levels_in_node(device)
+    if device.nodes == 1:
+        return levels
+    assert device.network_bytes_per_s is not None
+    constants = device.constants
+    among_nodes = LinkLevel(
+        members=device.nodes,
+        bytes_per_s=device.network_bytes_per_s * constants.network_efficiency,
+        topology="network",
+        hop_us=constants.network_hop_us,
+        step_us=constants.network_hop_us,
+        start_us=constants.network_start_us,
+    )
+    return [*levels, among_nodes]
+
+
+def _levels_in_node(device: Device) -> list[LinkLevel]:
+    if device.node_cores == 1:
+        return []
     if device.link_bytes_per_s is None:
         raise InputError(f"{device.name} has no link between its cores. Add link_gb_per_s to its device file.")
     constants = device.constants
-    chips = device.cores // device.cores_per_chip
+    chips = device.node_cores // device.cores_per_chip
     server_chips = device.server_chips or chips
     on_chip = LinkLevel(device.cores_per_chip, device.bandwidth_bytes_per_s * ON_CHIP_SHARE, "switch")
     in_server = LinkLevel(

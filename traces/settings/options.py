@@ -19,6 +19,7 @@ from neuronscope.traces.settings.declaration import (
 )
 
 MAX_GRAD_ACCUM = 1024
+MAX_NODES = 4096
 CAST_TYPES = ("bf16", "fp16", "tf32", "fp8_e4m3")
 WEIGHT_FORMATS = ("int8", "int4", "fp8", "mxfp8", "mxfp4")
 CACHE_FORMATS = ("fp8", "int8", "bf16", "fp16")
@@ -89,7 +90,9 @@ class Options(Struct, frozen=True, forbid_unknown_fields=True):
     ep: Annotated[int, Count("Expert parallel: groups of --tp cores, each with its own experts.")] = 1
     pp: Annotated[int, Count("Pipeline parallel: stages.")] = 1
     dp: Annotated[int, Count("Data parallel: replicas.")] = 1
-    nodes: Annotated[int, Count("Instances, joined by their network.")] = 1
+    nodes: Annotated[
+        int, Count("Instances, joined by their network.", most=MAX_NODES, why_limited="No larger cluster is modelled.")
+    ] = 1
     microbatches: Annotated[int, Count("Parts of the batch that follow one another through a pipeline.")] = 1
     optimizer: Annotated[
         str | None, Choice("For --phase train.", choices=("adamw", "sgd", "momentum", "none"), when_unset="adamw")

@@ -49,6 +49,7 @@ def _describe(device: Device) -> dict[str, Any]:
         "bandwidth_bytes_per_s": device.bandwidth_bytes_per_s,
         "peak_flops_per_s": peaks,
         "ridge": {dtype: peak / device.bandwidth_bytes_per_s for dtype, peak in peaks.items()},
+        "network_bytes_per_s": device.network_bytes_per_s,
         "usd_per_hour": device.usd_per_hour,
         "price_date": device.price_date,
         "price_kind": device.price_kind,

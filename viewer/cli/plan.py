@@ -36,6 +36,7 @@ _REMEDIES = {
     "prompt": "Give the requests' length with --prompt-tokens.",
     "context": "Size the cache with --max-len.",
     "microbatches": "The server runs whole batches.",
+    "nodes": "It finds the number of instances itself, and a replica stays within one.",
     "image_size": "Prompts with images are not planned.",
 }
 

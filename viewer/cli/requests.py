@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from neuronscope.runtime.frontends.models.request import Request
-from neuronscope.runtime.options import check_device, parse_options
+from neuronscope.runtime.options import hardware_for, parse_options
 from neuronscope.traces.settings.options import Options
 from neuronscope.viewer.cli.flags import CompileFlags, ModelFlags
 
@@ -11,7 +11,7 @@ from neuronscope.viewer.cli.flags import CompileFlags, ModelFlags
 def checked_options(flags: CompileFlags) -> Options:
     """Parse the compiler's options, and check that their instance exists."""
     options = parse_options(flags)
-    check_device(replace(options, tp=1, ep=1, pp=1, dp=1, lnc=None))  # A stored program may bring its own instance.
+    hardware_for(replace(options, lnc=None))  # A stored program may bring its own instance.
     return options
 
 
