@@ -6,8 +6,9 @@ from typing import Annotated
 import typer
 
 from neuronscope.runtime.frontends.models.reference import output_stem_of
-from neuronscope.traces.errors import InputError
+from neuronscope.traces.errors import InputError, NeuronscopeError
 from neuronscope.traces.files import replace_file
+from neuronscope.traces.notes import Note
 from neuronscope.viewer.cli.flags import CompileFlags, ShapeOnly, ViewFlags
 from neuronscope.viewer.cli.inputs import device_files
 from neuronscope.viewer.cli.messages import say, working
@@ -36,6 +37,9 @@ def capture(
     save_output_npy: Annotated[
         bool, typer.Option("--save-output-npy", help="Write the outputs as output0.npy and so on.")
     ] = False,
+    ignore_exec_errors: Annotated[
+        bool, typer.Option("--ignore-exec-errors", help="Record the trace even if computing the outputs fails.")
+    ] = False,
     shape_only: ShapeOnly = None,
     compile_flags: CompileFlags,
     view_flags: ViewFlags,
@@ -61,7 +65,17 @@ def capture(
             raise InputError(
                 f"{program} runs shape-only, so it takes no inputs and gives no outputs. Compile it with weights."
             )
-        trace, results = run_single_call(with_input_files(job, input_files), progress, advice=view_flags.advice)
+        job = with_input_files(job, input_files)
+        try:
+            trace, results = run_single_call(job, progress, advice=view_flags.advice)
+        except NeuronscopeError as error:
+            if not ignore_exec_errors:
+                raise
+            # Times follow from shapes alone. An error that is not the execution's comes again here.
+            job = open_program(program, compile_flags, shape_only=True)
+            trace, results = run_single_call(job, progress, advice=view_flags.advice)
+            failure = Note.warning(f"the execution failed, so there are no outputs. {error}")
+            trace = trace.with_program(notes=(*trace.manifest.programs[0].notes, failure))
     arrays = {Path(f"output{index}.npy"): tensor for index, tensor in enumerate(results)} if save_output_npy else {}
     outputs.check(*arrays)
     outputs.deliver(combine([trace], [0] * num_exec, command_line(invocation.obj)))

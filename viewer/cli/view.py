@@ -1,5 +1,6 @@
 """`neuron-profile view`."""
 
+import shlex
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -51,6 +52,10 @@ def view(
     session_file: Annotated[
         Path | None, typer.Option("-s", "--session-file", metavar="FILE", help="The same, as AWS's tool takes it.")
     ] = None,
+    program: Annotated[
+        Path | None,
+        typer.Option("-n", "--neff-path", metavar="FILE", help="Not needed: a trace is complete by itself."),
+    ] = None,
     output_format: Annotated[str, typer.Option(metavar="FORMAT", help=f"One of {', '.join(_SUFFIXES)}.")] = "html",
     output_file: Annotated[
         str | None,
@@ -61,6 +66,11 @@ def view(
 ) -> None:
     """Turn a saved trace into a report, a summary or another format."""
     file = file or session_file
+    if file is None and program is not None:
+        raise InputError(
+            f"-n names a program, which has no times. Record them with `neuron-profile capture -n "
+            f"{shlex.quote(str(program))}`, and give that trace with -s."
+        )
     if file is None:
         raise InputError("Name the trace to view, as in `neuron-profile view bert.nstrace`.")
     output_format = parse_choice("output_format", output_format, tuple(_SUFFIXES))
@@ -76,7 +86,8 @@ def view(
         return
     default = _beside(file, _SUFFIXES[output_format])
     path = default if output_file is None else output_path(output_file, default.name)
-    check_outputs(path, reading=trace_files(file) + device_files(instance))
+    reading = trace_files(file) + device_files(instance)
+    check_outputs(path, reading=[*reading, program] if program else reading)
     write_view(analysis, output_format, path)
     say(f"Saved {path}")
     if open_report:
