@@ -67,7 +67,7 @@ def summarize(program: ProgramRecord, ops: pd.DataFrame, peak_memory_bytes: int)
         peak_memory_bytes=None if measured else peak_memory_bytes,
         memory_capacity_bytes=hardware.memory_bytes,
         mfu=_mfu(program, ops, core_seconds),
-        mbu=_mbu(hardware, hbm_bytes, core_seconds),
+        mbu=stated_mbu(program) or _mbu(hardware, hbm_bytes, core_seconds),
         unmodelled_ops=sorted(set(ops.loc[~ops["modelled"], "op"])),
     )
 
@@ -117,6 +117,17 @@ def _mfu(program: ProgramRecord, ops: pd.DataFrame, core_seconds: float) -> floa
         return None
     seconds_at_peak = sum(flops / peaks[dtype] for dtype, flops in flops_by_dtype.items())
     return float(seconds_at_peak / core_seconds)
+
+
+def stated_mbu(program: ProgramRecord) -> float | None:
+    """Return the MBU that AWS's profiler gave, which is against a whole HBM stack and not against a core's rate."""
+    share = program.measured.metrics.get("mbu_estimated_percent") if program.measured else None
+    return None if isinstance(share, str) else share
+
+
+def core_mbu(program: ProgramRecord, summary: Summary) -> float | None:
+    """Return the share of its cores' own bandwidth that a program uses, whatever MBU its profiler gave."""
+    return _mbu(program.hardware, summary.hbm_bytes, program.ranks * program.stages * summary.device_time_s)
 
 
 def _mbu(hardware: Hardware, hbm_bytes: int | None, core_seconds: float) -> float | None:

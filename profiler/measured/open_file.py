@@ -12,8 +12,9 @@ from typing import Any
 
 import msgspec
 
-from neuronscope.profiler.measured.aws_parquet import read_aws_parquet, table_files
+from neuronscope.profiler.measured.aws_parquet import read_aws_parquet
 from neuronscope.profiler.measured.aws_summary import read_aws_summary
+from neuronscope.profiler.measured.aws_tables import table_files
 from neuronscope.profiler.measured.kineto import Event, TraceFile
 from neuronscope.profiler.measured.pytorch import read_pytorch_trace
 from neuronscope.runtime.hardware.device import Device

@@ -14,6 +14,7 @@ from neuronscope.profiler.analysis.diff import Diff
 from neuronscope.profiler.analysis.modules import time_by_type
 from neuronscope.profiler.analysis.program import ProgramTables
 from neuronscope.profiler.analysis.records import records_of
+from neuronscope.profiler.analysis.roofline import roofline_points
 from neuronscope.profiler.analysis.tables import Analysis, totals_of
 from neuronscope.traces import units
 from neuronscope.traces.vocabulary import vocabulary_of
@@ -98,9 +99,26 @@ def render_report(analysis: Analysis) -> str:
         unlisted=totals_of(programs[MAX_LISTED_PROGRAMS:]),
         is_condensed=any(len(program.ops) > MAX_LISTED_ROWS for program in detailed),
         detailed=detailed,
+        sections=_sections(detailed),
         unmodelled=analysis.unmodelled_ops,
         charts=[chart_data(program) for program in detailed],
     )
+
+
+def _sections(programs: list[ProgramTables]) -> list[str]:
+    """Name the page's sections. A measurement gets only those that its file has something to fill with."""
+    has_content = {
+        "summary": True,
+        "advice": any(program.record.findings for program in programs),
+        "roofline": any(len(roofline_points(program)) for program in programs),
+        "modules": any(program.has_operators for program in programs),
+        "timeline": any(len(program.intervals) for program in programs),
+        "memory": any(len(program.buffers) for program in programs),
+        "operators": True,
+        "about": True,
+    }
+    is_measured = any(program.record.measured for program in programs)
+    return [name for name, is_filled in has_content.items() if is_filled or not is_measured]
 
 
 def _detailed_programs(programs: list[ProgramTables]) -> list[ProgramTables]:

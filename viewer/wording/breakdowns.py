@@ -35,6 +35,8 @@ class Breakdown(NamedTuple):
 
 def breakdowns(program: ProgramTables) -> list[Breakdown]:
     """Return the bars that a program has the figures for."""
+    if not program.has_operators:
+        return []
     words = vocabulary_of(program.record)
     device = f"{format_seconds(program.summary.device_time_s)} on the device"
     whole = f"{format_seconds(program.whole_s)} in all"

@@ -8,7 +8,7 @@ from neuronscope.profiler.analysis.program import ProgramTables
 from neuronscope.traces.schema import ProgramRecord
 from neuronscope.traces.settings.options import Options
 from neuronscope.traces.settings.workload import Workload
-from neuronscope.traces.units import format_bandwidth, format_bytes, format_count, format_flops, plural
+from neuronscope.traces.units import UNKNOWN, format_bandwidth, format_bytes, format_count, format_flops, plural
 from neuronscope.traces.vocabulary import vocabulary_of
 
 # The report shows the hardware in a list of its own.
@@ -112,8 +112,11 @@ def hardware_rows(program: ProgramTables) -> dict[str, str]:
     for dtype, peak in hardware.peak_flops_per_s.get("tensor", {}).items():
         if dtype in program.matmul_dtypes:
             rows[f"{dtype} peak"] = f"{format_flops(peak)}/s a {core}"
-    rows["bandwidth"] = f"{format_bandwidth(hardware.bandwidth_bytes_per_s)} a {core}"
-    rows["memory"] = f"{format_bytes(hardware.memory_bytes)} a {core}"
+    rows["bandwidth"] = rows["memory"] = UNKNOWN
+    if hardware.bandwidth_bytes_per_s:
+        rows["bandwidth"] = f"{format_bandwidth(hardware.bandwidth_bytes_per_s)} a {core}"
+    if hardware.memory_bytes:
+        rows["memory"] = f"{format_bytes(hardware.memory_bytes)} a {core}"
     if hardware.sbuf_bytes:
         rows["SBUF"] = f"{format_bytes(hardware.sbuf_bytes)} a {core}"
     return rows

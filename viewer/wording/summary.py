@@ -9,6 +9,7 @@ from neuronscope.profiler.analysis.causes import (
     unclassified_share,
 )
 from neuronscope.profiler.analysis.program import ProgramTables
+from neuronscope.profiler.analysis.summary import core_mbu, stated_mbu
 from neuronscope.traces.schema import ProgramRecord
 from neuronscope.traces.settings.workload import Workload
 from neuronscope.traces.units import (
@@ -196,12 +197,17 @@ def mfu_figure(program: ProgramTables) -> Figure:
 
 
 def mbu_figure(program: ProgramTables) -> Figure:
-    summary = program.summary
-    remark = ""
+    summary, record = program.summary, program.record
+    is_stated = bool(stated_mbu(record))
+    remarks = ["AWS's figure, of a whole HBM stack"] if is_stated else []
     if summary.hbm_bytes is not None:
-        bandwidth = format_bandwidth(program.record.hardware.bandwidth_bytes_per_s)
-        remark = f"{format_bytes(summary.hbm_bytes)} moved; {_describe_reach(program, bandwidth)}"
-    return Figure("MBU", format_share(summary.mbu), remark)
+        remarks.append(f"{format_bytes(summary.hbm_bytes)} moved")
+        bandwidth = format_bandwidth(record.hardware.bandwidth_bytes_per_s)
+        if record.hardware.bandwidth_bytes_per_s and is_stated:
+            remarks[-1] += f", which is {format_share(core_mbu(record, summary))} of a core's {bandwidth}"
+        elif record.hardware.bandwidth_bytes_per_s:
+            remarks.append(_describe_reach(program, bandwidth))
+    return Figure("MBU", format_share(summary.mbu), "; ".join(remarks))
 
 
 def _describe_reach(program: ProgramTables, rate: str) -> str:

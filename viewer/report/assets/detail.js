@@ -9,7 +9,7 @@ views.push({
     const fusion = op.fusion ? element("span", "badge", op.fusion) : "";
     $("#detail h3").replaceChildren(dot(op.verdict), `${op.op} `, element("span", "path", moduleName(op.module)), " ", fusion);
     $("#detail .why").textContent = op.why;
-    $("#zoom").hidden = op.first_start_ns === null;
+    $("#zoom").hidden = op.first_start_ns === null || $("#timeline").hidden;
     const place = [op.step_part, state.program.stages > 1 && `stage ${op.stage}`];
     const facts = [
       ...JSON.parse(op.arithmetic),
