@@ -25,6 +25,7 @@ from neuronscope.traces.settings.options import MAX_GRAD_ACCUM, Options
 
 def _identity(graph: Graph) -> bytes:
     """Return a key that is equal for calls that do the same work, even if a scalar or a slice's position differs."""
+    checkpoints: dict[int | None, int] = {None: 0}  # Each pass has checkpoints with new numbers.
     nodes = [
         (
             node.op,
@@ -32,6 +33,7 @@ def _identity(graph: Graph) -> bytes:
             work_of(node),
             [(view.buffer, view.shape, view.dtype) for view in node.operands],
             node.frozen,
+            checkpoints.setdefault(node.checkpoint, len(checkpoints)),
         )
         for node in graph.nodes
     ]
@@ -46,6 +48,7 @@ class _Step(NamedTuple):
     passes: int
     optimizers: dict[object, str]
     """This names the optimizer of each weight's storage."""
+    is_clipped: bool
     recorded_as: Hashable
 
 
@@ -83,34 +86,38 @@ class _Listener:
         self._pending_passes[key] += 1
         self._last_step = None
 
-    def on_update(self, optimizer: str, storages: set[object]) -> None:
+    def on_update(self, optimizer: str, storages: set[object], *, is_clipped: bool = False) -> None:
         """Record the passes since the last update. Those of one graph are one step, which accumulates gradients."""
         optimizers = dict.fromkeys(storages, self._options.optimizer or optimizer)
         if not self._pending_passes:
-            self._extend_last_step(optimizers)
+            self._extend_last_step(optimizers, is_clipped)
         while self._pending_passes:
             key = next(iter(self._pending_passes))
             passes = min(self._pending_passes[key], MAX_GRAD_ACCUM) if optimizers else 1
             self._pending_passes -= Counter({key: passes})
             is_last = not self._pending_passes  # The weights are updated once, in the last step.
-            self._record_step(key, passes, optimizers if is_last else {}, "completed")
+            self._record_step(key, passes, optimizers if is_last else {}, is_clipped and is_last, "completed")
 
-    def _extend_last_step(self, optimizers: dict[object, str]) -> None:
+    def _extend_last_step(self, optimizers: dict[object, str], is_clipped: bool) -> None:
         """Record the last step again, if a further optimizer has now updated other weights of it."""
         last = self._last_step
         if last is not None and any(storage not in last.optimizers for storage in optimizers):
             self._session.retract(last.recorded_as)
-            self._record_step(last.forward_key, last.passes, optimizers | last.optimizers, None)
+            self._record_step(
+                last.forward_key, last.passes, optimizers | last.optimizers, is_clipped or last.is_clipped, None
+            )
 
-    def _record_step(self, key: bytes, passes: int, optimizers: dict[object, str], outcome: str | None) -> None:
+    def _record_step(
+        self, key: bytes, passes: int, optimizers: dict[object, str], is_clipped: bool, outcome: str | None
+    ) -> None:
         graph, weights = self._forwards[key]
         names = {buffer: optimizers.get(storage, "none") for buffer, storage in weights.items()}
         buffers = tuple(replace(buffer, optimizer=names.get(index)) for index, buffer in enumerate(graph.buffers))
         main_optimizer = next((name for name in names.values() if name != "none"), "none")
         options = replace(self._options, optimizer=main_optimizer, grad_accum=passes * self._options.grad_accum)
-        step_key = (key, options, *names.values())
-        self._last_step = _Step(forward_key=key, passes=passes, optimizers=optimizers, recorded_as=step_key)
-        self._record(step_key, replace(graph, buffers=buffers), options, outcome)
+        step_key = (key, options, is_clipped, *names.values())
+        self._last_step = _Step(key, passes, optimizers, is_clipped, step_key)
+        self._record(step_key, replace(graph, buffers=buffers, clips_gradients=is_clipped), options, outcome)
 
     def _record(self, key: Hashable, graph: Graph, options: Options, outcome: str | None) -> None:
         """Add an execution to the session. It is shown live too, unless `outcome` is None."""

@@ -1,24 +1,27 @@
 """Every use of a private PyTorch API, so that an upgrade has one file to check."""
 
+import inspect
 import re
 import sys
 import threading
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import cache
-from itertools import islice
 from operator import attrgetter
+from types import FrameType
 from typing import Any, ClassVar
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _python_dispatch, _pytree
+from torch.utils.checkpoint import checkpoint, noop_context_fn
 
 _CPU = torch.device("cpu")
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
-_CHECKPOINT_SEARCH_FRAMES = 8
+_CHECKPOINT_CODE = inspect.unwrap(checkpoint).__code__
+_REENTRANT_CHECKPOINT = "CheckpointFunction.forward"
+"""Other libraries' copies of PyTorch's reentrant checkpoint have this name too."""
 
 map_tensors = _pytree.tree_map_only
 
@@ -198,14 +201,30 @@ def in_jit_trace() -> bool:
     return bool(torch._C._get_tracing_state())
 
 
-def is_under_checkpoint() -> bool:
-    """Return whether `torch.utils.checkpoint` made the module call that is being recorded.
+def _frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
 
-    PyTorch has no API for this, so the nearest frames of the stack are searched, starting with this function's own.
-    Each frame added between `Module.__call__` and this function hides one of the frames that led to the module call.
-    """
-    nearest = islice(traceback.walk_stack(sys._getframe()), _CHECKPOINT_SEARCH_FRAMES)
-    return any(frame.f_globals.get("__name__") == "torch.utils.checkpoint" for frame, _ in nearest)
+
+def checkpoint_frame() -> FrameType | None:
+    """Return the frame of the outermost checkpointed call that is running, for which PyTorch has no API."""
+    outermost = None
+    for frame in _frames():
+        if frame.f_code is _CHECKPOINT_CODE or frame.f_code.co_qualname == _REENTRANT_CHECKPOINT:
+            outermost = frame
+    return outermost
+
+
+def has_checkpoint_policy(frame: FrameType) -> bool:
+    """Return whether the checkpointed call with this frame was given a `context_fn`."""
+    return frame.f_locals.get("context_fn", noop_context_fn) is not noop_context_fn
+
+
+def in_gradient_clipping() -> bool:
+    """Return whether a function such as `clip_grad_norm_` is running."""
+    return any(frame.f_globals is vars(torch.nn.utils.clip_grad) for frame in _frames())
 
 
 def version_of(tensor: torch.Tensor) -> int:

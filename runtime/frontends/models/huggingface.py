@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -123,13 +124,14 @@ class HuggingFaceSource:
     def _skeleton(self) -> Any:
         """Build the model without weights, once for all its batch sizes."""
         is_auto = hasattr(self._class, "from_config")
+        config = deepcopy(self._config)  # A model takes `gradient_checkpointing` out of the one that it is built from.
         try:
             with without_weights(), no_init_weights():
                 if is_auto:
                     own_code = {"code_revision": self.request.revision} if self._runs_own_code else {}
-                    model = self._class.from_config(self._config, dtype=self._dtype, **self._trust, **own_code)
+                    model = self._class.from_config(config, dtype=self._dtype, **self._trust, **own_code)
                 else:
-                    model = model_from_config(self._class, self._config, self._dtype)
+                    model = model_from_config(self._class, config, self._dtype)
                 model.tie_weights()
         except (TypeError, RuntimeError, ImportError, KeyError, ValueError, ZeroDivisionError) as error:
             if "trust_remote_code" in str(error):

@@ -7,6 +7,7 @@ weights that it wrote to, are put back.
 import inspect
 import sys
 import traceback
+import warnings
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -189,6 +190,7 @@ def _capture(model: Model, example: _Example, shapes: ShapeRunner | None, *, tra
 
     if trains:
         graph = builder.with_trainable(graph)
+        graph = graph.noting(*recording.checkpoints.notes_on({node.checkpoint for node in graph.nodes}))
     lengths = example.leading_lengths
     graph = replace(
         graph,
@@ -289,7 +291,9 @@ def _call_recorded(recording: Recording, model: Model, args: list[Any], kwargs: 
     """Call the model with its operators going to `recording`, and report a failure with the model's own line."""
     recording.locations.boundary = sys._getframe()
     try:
-        with torch.compiler.set_stance("force_eager"), recording_to(recording):
+        with torch.compiler.set_stance("force_eager"), recording_to(recording), warnings.catch_warnings():
+            # A reentrant checkpoint warns that autograd is not following its inputs, as is intended here.
+            warnings.filterwarnings("ignore", "None of the inputs have requires_grad")
             return model(*args, **kwargs)
     except Exception as error:
         frames = [(frame, line) for frame, line in traceback.walk_tb(error.__traceback__) if is_model_code(frame)]

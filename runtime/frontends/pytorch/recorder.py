@@ -17,7 +17,6 @@ from neuronscope.runtime.fences.pytorch import (
     ModuleObserver,
     in_backward_pass,
     in_jit_trace,
-    is_under_checkpoint,
 )
 from neuronscope.runtime.frontends.pytorch.function_mode import FunctionMode
 from neuronscope.runtime.frontends.pytorch.operator_mode import OperatorMode
@@ -69,8 +68,6 @@ def _on_module_call(call: Callable[..., Any], module: torch.nn.Module, args: Any
     mode = _thread.mode
     recording = mode.recording if mode else None
     if recording is not None and recording.locations.boundary is not None:
-        if recording.watching and is_under_checkpoint():
-            recording.is_checkpointed = True
         recording.locations.stack.append(recording.locations.path_of(module))
         try:
             return call(module, *args, **kwargs)

@@ -15,8 +15,15 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from neuronscope.runtime.executor.kernels import digest, run_as_eager
 from neuronscope.runtime.executor.tensors import tensors_in
-from neuronscope.runtime.fences.pytorch import OpInfo, ShapeOnlyTensor, in_autograd_function, storage_key
+from neuronscope.runtime.fences.pytorch import (
+    OpInfo,
+    ShapeOnlyTensor,
+    in_autograd_function,
+    in_gradient_clipping,
+    storage_key,
+)
 from neuronscope.runtime.frontends.pytorch.builder import GraphBuilder
+from neuronscope.runtime.frontends.pytorch.checkpoints import CheckpointCalls
 from neuronscope.runtime.frontends.pytorch.declared import declared_for
 from neuronscope.runtime.frontends.pytorch.locations import Locations
 from neuronscope.runtime.frontends.pytorch.shape_inference import attention_strides
@@ -47,6 +54,8 @@ class Recording:
         """The capture is for a training step, so it notes where gradients stop."""
         self.watching = watching
         """The user's own program is running: its results must not change, and a failure to record must not stop it."""
+        self.checkpoints = CheckpointCalls()
+        """The recordings of one watcher share this, since a checkpointed call may span several."""
         self.text_reads: list[int] = []
         """The nodes at these positions are guards on tensors that Python turned into text."""
         self.has_stand_ins = False
@@ -61,7 +70,7 @@ class Recording:
         """The recordings of a profile are numbered in the order in which they ran."""
         self.graph: Graph | None = None
         """The graph is set once the recording has ended."""
-        self.is_checkpointed = False
+        self.clips_gradients = False
         self.companions: list[Recording] = []
         """These earlier recordings ran inside an `autograd.Function`, where autograd leaves no trail to them."""
         self.on_backward: Callable[[list[torch.Tensor], bool], None] | None = None
@@ -211,6 +220,10 @@ class Recording:
         self, op: str, arguments: dict[str, Any], outputs: tuple[View | None, ...] = (), **fields: Any
     ) -> None:
         """Add a node, at the current module path and source line."""
+        if self.trains or self.watching:
+            fields["checkpoint"] = self.checkpoints.current()
+        if self.watching and not torch.is_grad_enabled() and self.locations.boundary is None:
+            self.clips_gradients = self.clips_gradients or in_gradient_clipping()
         node = Node(op, arguments, outputs, module=self.locations.module, source=self.locations.source, **fields)
         self.builder.nodes.append(node)
 

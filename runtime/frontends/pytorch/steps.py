@@ -17,7 +17,6 @@ from neuronscope.runtime.frontends.pytorch.function_mode import RECORDING_KEY
 from neuronscope.runtime.frontends.pytorch.recording import Recording
 from neuronscope.runtime.ir.graph import Buffer, Graph, Node, View
 from neuronscope.runtime.ops import model_flops
-from neuronscope.traces.notes import Note
 from neuronscope.traces.settings.dtypes import SIZE_BYTES
 
 
@@ -118,10 +117,7 @@ def join_recordings(recordings: list[Recording], losses: list[torch.Tensor]) -> 
         outputs=tuple(joined.loss_views.values()),
         workload=replace(largest.workload, phase="train"),
     )
-    if any(recording.is_checkpointed for recording in recordings):
-        graph = graph.noting(
-            Note.warning("checkpointing is not modelled, so the time is too low, and the memory too high.")
-        )
+    graph = graph.noting(*recordings[0].checkpoints.notes_on({node.checkpoint for node in graph.nodes}))
     graph, old_numbers = _drop_unused_buffers(drop_dead_code(graph))
     weights = {new: joined.storages[old] for new, old in enumerate(old_numbers) if graph.buffers[new].is_trainable}
     return Forward(graph, weights)

@@ -18,11 +18,12 @@ import torch
 from msgspec.structs import replace
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from neuronscope.runtime.fences.pytorch import in_autograd_function, is_under_checkpoint, storage_key
+from neuronscope.runtime.fences.pytorch import in_autograd_function, storage_key
 from neuronscope.runtime.frontends.pytorch import trees
 from neuronscope.runtime.frontends.pytorch.batches import batch_of, leading_lengths
 from neuronscope.runtime.frontends.pytorch.builder import GraphBuilder
 from neuronscope.runtime.frontends.pytorch.call import name_of, positional_names
+from neuronscope.runtime.frontends.pytorch.checkpoints import CheckpointCalls
 from neuronscope.runtime.frontends.pytorch.recorder import (
     current_recording,
     not_recording,
@@ -49,8 +50,8 @@ class Listener(Protocol):
     def on_backward(self, forward: Forward) -> None:
         """Take the forward pass whose backward pass is about to run."""
 
-    def on_update(self, optimizer: str, storages: set[object]) -> None:
-        """Note that an optimizer has updated the weights that have these storage keys."""
+    def on_update(self, optimizer: str, storages: set[object], *, is_clipped: bool) -> None:
+        """Note that an optimizer has updated the weights that have these storage keys, perhaps after clipping."""
 
 
 class Watcher:
@@ -62,12 +63,16 @@ class Watcher:
         self._emulating = emulating
         self._unclaimed: list[Recording] = []
         """These recordings ran inside an `autograd.Function`. They become companions of the ones that follow."""
+        self._checkpoints = CheckpointCalls()
+        self._is_clipped = False
+        """The program has clipped gradients since its last update."""
         self._stretch = self._new_stretch()
         self._recorded_any = False
         self._numbers = count()
 
     def _new_stretch(self) -> Recording:
         recording = Recording(GraphBuilder(keep_values=False, undeclared_kind="input"), watching=True)
+        recording.checkpoints = self._checkpoints
         recording.on_backward = self._on_backward
         recording.companions = self._unclaimed
         return recording
@@ -90,6 +95,7 @@ class Watcher:
             return
         ended = self._stretch
         ended.number = next(self._numbers)
+        self._is_clipped = self._is_clipped or ended.clips_gradients
         self._stretch = self._new_stretch()
         self._operator_mode.recording = self._stretch
         if in_autograd_function():
@@ -129,7 +135,8 @@ class Watcher:
         self.flush()
         with self._emulating, not_recording():
             storages = {storage_key(weight) for group in optimizer.param_groups for weight in group["params"]}
-            self._listener.on_update(optimizer_name(optimizer), storages)
+            self._listener.on_update(optimizer_name(optimizer), storages, is_clipped=self._is_clipped)
+        self._is_clipped = False
 
     def _on_call(self, call: Callable[..., Any], module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
         self.flush()
@@ -138,6 +145,7 @@ class Watcher:
 
     def _new_call_recording(self) -> Recording:
         recording = Recording(GraphBuilder(keep_values=False), watching=True)
+        recording.checkpoints = self._checkpoints
         recording.number = next(self._numbers)
         if in_autograd_function():
             self._unclaimed.append(recording)
@@ -148,9 +156,7 @@ class Watcher:
 
     def _record_call(self, call: Callable[..., Any], module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
         recording = self._new_call_recording()
-        # Both of these depend on the stack, so they belong in the frame that makes the call.
         recording.locations.boundary = sys._getframe()
-        recording.is_checkpointed = is_under_checkpoint()
         try:
             with not_recording():
                 named = dict(zip(positional_names(module, len(args)), args, strict=False)) | kwargs

@@ -5,7 +5,6 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
-from torch.utils.checkpoint import checkpoint
 from training_steps import executed_gradients, step_of
 
 import neuronscope
@@ -210,17 +209,6 @@ def test_each_optimizer_updates_only_its_own_weights(with_second):
 
     assert set(zip(updates["module"], updates["op"], strict=True)) == expected
     assert [item.calls for item in run.programs] == [2]
-
-
-@pytest.mark.parametrize("use_reentrant", [False, True])
-def test_a_checkpointed_module_is_part_of_the_step_which_says_what_it_lacks(cli, use_reentrant):
-    first, middle, last = (nn.Linear(8, 8) for _ in range(3))
-    with neuronscope.profile(advice=False) as run:
-        last(checkpoint(middle, first(torch.randn(4, 8)), use_reentrant=use_reentrant)).sum().backward()
-    run.save("step.nstrace")
-
-    assert [item.summary.model_flops for item in run.programs] == [(2 + 3 + 3) * 2 * 4 * 8 * 8]
-    assert "checkpointing is not modelled" in cli("view", "step.nstrace", "--output-format", "summary-text").out
 
 
 @pytest.mark.parametrize("is_long", [False, True])
