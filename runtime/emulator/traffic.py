@@ -13,6 +13,12 @@ from neuronscope.runtime.ops import Access, unread_bytes
 from neuronscope.runtime.ops.work import Work, ceil_div
 from neuronscope.traces.settings.dtypes import SIZE_BYTES
 
+ROUTED_DMA_SHARE = 1 / 16
+"""Rows move to and from experts' blocks at the rate of one of a core's 16 DMA engines.
+
+AWS publishes no rate for this. It is inferred from the four measured prefills in docs/experts.md.
+"""
+
 
 class Transfer(Struct, frozen=True, gc=False):
     """A load from HBM, or a store to it."""
@@ -26,6 +32,8 @@ class Transfer(Struct, frozen=True, gc=False):
     instructions: int = 1
     prefetchable_bytes: int = 0
     """This much could be fetched before the kernel starts."""
+    dma_share: float = 1.0
+    """The transfer reaches this share of the core's DMA rate."""
 
     def prefetchable_ns(self, duration_ns: int) -> int:
         """Return the part of the transfer's duration that could pass before the kernel starts."""
@@ -73,6 +81,8 @@ def kernel_traffic(kernel: Kernel, graph: Graph, plan: MemoryPlan, index: int) -
         held_bytes = max(held_bytes, reuse.held_bytes)
         for load in loads:
             transfers.append(_load_transfer(position, load, work, reuse, graph, plan))
+        if work.routed:
+            transfers += _routed_transfers(position, work, [*operator.reads, *operator.writes])
 
         for access in operator.writes:
             buffer = access.view.buffer
@@ -118,6 +128,20 @@ def _load_transfer(position: int, load: _Load, work: Work, reuse: _Reuse, graph:
         instructions=_dma_instructions(access, run_elements),
         prefetchable_bytes=load.size_bytes if is_prefetchable else 0,
     )
+
+
+def _routed_transfers(position: int, work: Work, accesses: list[Access]) -> list[Transfer]:
+    return [
+        Transfer(
+            position,
+            "activations",
+            work.routed[access.argument] * SIZE_BYTES[access.view.dtype],
+            is_store=not access.argument,
+            dma_share=ROUTED_DMA_SHARE,
+        )
+        for access in accesses
+        if access.argument in work.routed
+    ]
 
 
 def _kind_of(buffer: int, graph: Graph, plan: MemoryPlan) -> str:

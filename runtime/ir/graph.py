@@ -181,6 +181,10 @@ class Blocks(Struct, frozen=True, gc=False):
     rows: int
     is_chosen: bool
     """The routing chooses each block's expert. Otherwise there is a block for every expert."""
+    gathers: bool = False
+    """Each block fetches its rows by index, as the first matmul of a layer's experts does in a long prefill."""
+    scatters: bool = False
+    """Each block writes its results back by index, as the last one does."""
 
 
 class Gradient(Struct, frozen=True):

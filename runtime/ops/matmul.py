@@ -104,11 +104,17 @@ def _blocks_work(blocks: Blocks, left: View, right: View) -> Work:
     """Each block loads its expert's weight, even if the block before it had the same expert."""
     experts, inner, columns = right.shape
     loaded_experts = min(blocks.count, experts)
+    routed = {}
+    if blocks.gathers:
+        routed["self"] = blocks.count * blocks.rows * inner
+    if blocks.scatters:
+        routed[""] = blocks.count * blocks.rows * columns
     return Work(
         (Matmul(blocks.rows, inner, columns, left.dtype, blocks.count),),
         "anchor",
         reads={"self": blocks.count * blocks.rows * inner, "mat2": loaded_experts * inner * columns},
         gathered={"mat2": inner * columns} if blocks.is_chosen else {},
+        routed=routed,
         repeats={"mat2": blocks.count / loaded_experts},
         pairing=Pairing(("self",), ("mat2",), blocks.count, blocks.rows * columns),
     )

@@ -116,6 +116,8 @@ class Work(Struct, frozen=True):
     """This gives the distinct elements written, where that is not the whole result."""
     gathered: Mapping[str, int] = {}
     """This gives the elements in each contiguous run of an argument reached through indices. The result is named ''."""
+    routed: Mapping[str, int] = {}
+    """This gives the elements of an argument, or of the result, that are also moved to or from experts' blocks."""
     repeats: Mapping[str, float] = {}
     """For an argument that is broadcast across separate matmuls, this gives how many of them use each part of it."""
     revisits: Mapping[str, int] = {}

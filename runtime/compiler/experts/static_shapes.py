@@ -19,9 +19,9 @@ BLOCK_ROWS = 512
 """A prefill with at least this many choices is computed in blocks of this many tokens."""
 
 _EVEN_ROUTING = Note("Tokens are assumed to spread evenly over the experts. Uneven routing reads fewer weights.")
-_SLOW_PREFILL = Note.warning(
-    "Measured prefill of experts is several times slower than this, even with its padding counted. Take this time "
-    "as a lower bound."
+_UNCONFIRMED_PREFILL = Note.warning(
+    "Prefill of experts rests on four measured servers, from which the rate of routing rows to blocks is inferred. "
+    "No other measurement confirms it."
 )
 
 
@@ -43,20 +43,24 @@ def shape_experts(graph: Graph, *, is_static: bool) -> Graph:
     is_decode = workload.phase == "decode" or workload.seq == 1
     makers = {view.buffer: node for node in graph.nodes for view in node.outputs if view}
     tokens_by_routing: dict[View, int] = {}
+    last_by_routing = {node["offs"]: node for node in graph.nodes if routes_rows(node)}
     nodes = []
     causes = []
     for node in graph.nodes:
         if routes_rows(node) and node.output.elements:
+            is_first = node["offs"] not in tokens_by_routing
             # The first matmul of a layer tells the tokens for all that share its routing.
             tokens = tokens_by_routing.setdefault(node["offs"], _count_tokens(node, makers))
             layer = _Layer(tokens, node["self"].shape[0] // tokens, node["mat2"].shape[0])
             blocks, cause = _blocks_of(layer, is_decode=is_decode)
+            if blocks.is_chosen and not is_decode:
+                blocks = replace(blocks, gathers=is_first, scatters=node is last_by_routing[node["offs"]])
             node = _padded(node, blocks)
             causes.append(cause)
         nodes.append(node)
     padded = replace(graph, nodes=tuple(nodes))
     padded = padded.noting(_padding_note(graph, padded, causes) if causes else _EVEN_ROUTING)
-    return padded if is_decode else padded.noting(_SLOW_PREFILL)
+    return padded if is_decode else padded.noting(_UNCONFIRMED_PREFILL)
 
 
 def _count_tokens(matmul: Node, makers: dict[int, Node]) -> int:

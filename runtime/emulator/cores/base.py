@@ -98,7 +98,7 @@ class Core(ABC):
         transfer_ns = []
         load_ns = store_ns = prefetchable_ns = prefetchable_bytes = 0
         for transfer in work.transfers:
-            moving_ns = ceil(transfer.size_bytes / dma_bytes_per_s * NS_PER_S)
+            moving_ns = ceil(transfer.size_bytes / (dma_bytes_per_s * transfer.dma_share) * NS_PER_S)
             duration_ns = max(moving_ns, transfer.instructions * self.least_transfer_ns)
             transfer_ns.append(duration_ns)
             if transfer.is_store:

@@ -126,14 +126,23 @@ def test_neuron_pads_experts_to_static_shapes(tmp_path, workload, ep, rows, load
     assert experts["model_flops"].sum() * ep == choices * 2 * EXPERT_WEIGHTS
     assert experts["weight_bytes"].sum() == loaded_experts * EXPERT_WEIGHTS * 4
     assert ("That wastes" in notes_of(tables)) == (rows * ep > choices)
-    assert ("several times slower" in notes_of(tables)) == (workload["phase"] == "prefill")
+    assert ("four measured servers" in notes_of(tables)) == (workload["phase"] == "prefill")
+
+
+def test_every_core_routes_the_whole_width_of_every_block_at_one_dma_engines_rate(tmp_path):
+    graph = shapes_of(tmp_path, changes={"num_local_experts": 8, "hidden_size": 4096}, phase="prefill", seq=600)
+    routed_bytes = 2 * (3 + 7) * 512 * 4096 * 4  # The rows of 10 blocks go there and back.
+
+    for tp in (2, 8):
+        time_s = expert_rows(tables_of(graph, instance=INSTANCE, tp=tp))["time_s"].sum()
+        assert time_s == pytest.approx(routed_bytes / 17e9, rel=0.15)
 
 
 def test_other_cores_pad_nothing(tmp_path):
     tables = tables_of(shapes_of(tmp_path, phase="prefill", seq=600), instance="h100")
 
     assert expert_rows(tables)["flops"].sum() == 600 * 2 * 2 * EXPERT_WEIGHTS
-    assert "several times slower" not in notes_of(tables)
+    assert "four measured servers" not in notes_of(tables)
 
 
 def dense_experts(scores_of, *, weighs_inputs=False, activation=functional.silu):
