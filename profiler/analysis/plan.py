@@ -86,8 +86,11 @@ class PlanRow(Struct, frozen=True, kw_only=True):
     headroom: float | None = None
     """The load can grow by this share before it reaches the highest rate."""
     error_band: float | None = None
+    """This is the widest band of any of its steps, with the server's own time."""
     holds_at_slow_end: bool | None = None
-    """The servers keep up, and meet any targets, when every step is slower by the error band."""
+    """The servers keep up, and meet any targets, when every step is slower by its error band."""
+    instances_at_slow_end: int | None = None
+    """This many instances would hold then. It is None if no number would, or the row has no band or does not hold."""
     miss: Miss | None = None
     """Of the targets that are missed, this one is missed by the most."""
     reason: str | None = None
@@ -105,6 +108,12 @@ class PlanRow(Struct, frozen=True, kw_only=True):
     @property
     def is_roofline_bound(self) -> bool:
         return self.core_kind == "roofline"
+
+    @property
+    def usd_per_hour_at_slow_end(self) -> float | None:
+        if self.usd_per_hour is None or self.instances is None or self.instances_at_slow_end is None:
+            return None
+        return self.usd_per_hour / self.instances * self.instances_at_slow_end
 
     @property
     def is_deployable(self) -> bool:
@@ -217,5 +226,6 @@ class ServicePlan:
 
     @property
     def safest(self) -> PlanRow | None:
-        """Return the cheapest set-up that holds at the slow end of its error band."""
-        return next((row for row in self.eligible if row.holds_at_slow_end), None)
+        """Return the set-up that is cheapest with as many instances as hold at the slow end of its error band."""
+        rows = [row for row in self.eligible if row.instances_at_slow_end]
+        return min(rows, key=lambda row: row.usd_per_hour_at_slow_end or inf, default=None)

@@ -1,11 +1,13 @@
 """The figures of simulated requests."""
 
 from collections.abc import Sequence
+from math import inf
 from typing import NamedTuple
 
 import numpy as np
 
-from neuronscope.profiler.analysis.plan import Measure, Miss, Spread, Targets
+from neuronscope.profiler.analysis.histogram import Histogram
+from neuronscope.profiler.analysis.plan import MEASURES, Measure, Miss, Spread, Targets
 
 
 class Latencies(NamedTuple):
@@ -28,34 +30,48 @@ class Latencies(NamedTuple):
         return tightest if tightest and tightest.ratio > 1 else None
 
 
-def _spread(times_s: np.ndarray, weights: np.ndarray) -> Spread:
-    if not len(times_s):
-        return Spread()
-    percentiles = np.quantile(times_s, (0.5, 0.9, 0.99), weights=weights, method="inverted_cdf")
-    return Spread(float(np.average(times_s, weights=weights)), *percentiles.tolist())
+class Tally:
+    """The figures of some replicas' requests, which are added as they end and then forgotten."""
+
+    def __init__(self) -> None:
+        self.requests = 0
+        self.output_tokens = 0
+        self.times = {measure: Histogram() for measure in MEASURES}
+        self._total_latency_s = 0.0
+        self._first_arrival_s = inf
+        self._last_end_s = -inf
+
+    def add(self, requests: np.ndarray) -> None:
+        """Count items of `REQUEST_FIELDS`."""
+        tokens = requests["output_tokens"]
+        latency_s = requests["end_s"] - requests["arrival_s"]
+        longer = requests[tokens > 1]
+        self.times["ttft_s"].add((requests["first_token_s"] - requests["arrival_s"])[tokens > 0])
+        self.times["tpot_s"].add((longer["end_s"] - longer["first_token_s"]) / (longer["output_tokens"] - 1))
+        self.times["latency_s"].add(latency_s)
+        self.requests += len(requests)
+        self.output_tokens += int(tokens.sum())
+        self._total_latency_s += float(latency_s.sum())
+        self._first_arrival_s = float(requests["arrival_s"].min(initial=self._first_arrival_s))
+        self._last_end_s = float(requests["end_s"].max(initial=self._last_end_s))
+
+    def rate_per_s(self, users: int | None) -> float:
+        """Each user always has one request under way, so Little's law gives their rate in the steady state.
+
+        Without users, the rate is that from the first arrival to the last end.
+        """
+        if users:
+            return users * self.requests / self._total_latency_s
+        return self.requests / (self._last_end_s - self._first_arrival_s)
 
 
-def latencies_of(groups: Sequence[np.ndarray], shares: Sequence[float]) -> Latencies:
-    """Sum up groups of a `History`'s requests. Each group stands for a share of all the service's requests."""
-    requests = np.concatenate(groups)
-    weights = np.concatenate(
-        [np.full(len(group), share / len(group)) for group, share in zip(groups, shares, strict=True)]
-    )
-    weights /= weights.max()
-    has_first = requests["output_tokens"] > 0
-    has_more = requests["output_tokens"] > 1
-    longer = requests[has_more]
-    return Latencies(
-        ttft_s=_spread((requests["first_token_s"] - requests["arrival_s"])[has_first], weights[has_first]),
-        tpot_s=_spread((longer["end_s"] - longer["first_token_s"]) / (longer["output_tokens"] - 1), weights[has_more]),
-        latency_s=_spread(requests["end_s"] - requests["arrival_s"], weights),
-    )
-
-
-def rate_of_users(users: int, requests: np.ndarray) -> float:
-    """Each user always has one request under way, so Little's law gives the rate in the steady state."""
-    return users / float((requests["end_s"] - requests["arrival_s"]).mean())
-
-
-def rate_of_recording(requests: np.ndarray) -> float:
-    return len(requests) / float(requests["end_s"].max() - requests["arrival_s"].min())
+def latencies_of(groups: Sequence[Tally], rates_per_s: Sequence[float]) -> Latencies:
+    """Sum up groups of requests. Each stands for a part of the service, which answers at a rate of its own."""
+    weights = [rate / group.requests for group, rate in zip(groups, rates_per_s, strict=True)]
+    spreads = []
+    for measure in MEASURES:
+        whole = Histogram()
+        for group, weight in zip(groups, weights, strict=True):
+            whole.merge(group.times[measure], weight / max(weights))
+        spreads.append(whole.spread)
+    return Latencies(*spreads)

@@ -1,25 +1,8 @@
-"""The requests that hold a slot in a replica."""
+"""The requests that decode together in a replica."""
 
-from dataclasses import dataclass
 from heapq import heappop, heappush
 
-
-@dataclass(slots=True)
-class Slot:
-    """A request that holds a slot."""
-
-    position: int
-    prompt_tokens: int
-    output_tokens: int
-    length: float
-    """The cache holds this many tokens of its prompt."""
-    decode_steps: int
-    prefill_padding_s: float = 0.0
-
-    @property
-    def reserved_tokens(self) -> int:
-        """Room for the whole request is set aside when it starts, so none is ever preempted."""
-        return self.prompt_tokens + self.output_tokens
+from neuronscope.profiler.planning.arrivals import Slot
 
 
 class DecodeBatch:
@@ -62,14 +45,16 @@ class DecodeBatch:
         self._padding_s += count * padding_s
         self._total_length += count * self._tokens_per_step * self.size
 
-    def take_finished(self) -> list[tuple[Slot, float, float]]:
-        """Remove the sequences that have ended. Return each with its time in decode steps, and their padding."""
+    def take_finished(self) -> list[Slot]:
+        """Remove the sequences that have ended, and fill in their time in decode steps, with its padding."""
         finished = []
         while self._by_end and self._by_end[0][0] <= self._steps:
             _, _, sequence, decode_s, padding_s = heappop(self._by_end)
             self._total_length -= sequence.length + sequence.decode_steps * self._tokens_per_step
             self.size -= 1
-            finished.append((sequence, self._decode_s - decode_s, self._padding_s - padding_s))
+            sequence.decode_s = self._decode_s - decode_s
+            sequence.decode_padding_s = self._padding_s - padding_s
+            finished.append(sequence)
         while self._by_length and self._by_length[0][1] <= self._steps:
             heappop(self._by_length)
         return finished

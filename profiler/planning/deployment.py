@@ -1,16 +1,17 @@
 """One set-up of a model with one batch limit: its memory, the times of its steps, and how it serves a load."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from neuronscope.profiler.analysis.serving import Latencies, latencies_of, rate_of_recording, rate_of_users
+from neuronscope.profiler.analysis.serving import Latencies, latencies_of
 from neuronscope.profiler.generation.acceptance import expected_tokens
+from neuronscope.profiler.planning.overhead import OVERHEAD_BAND, SAMPLING_PASSES
 from neuronscope.profiler.planning.served_model import ServedModel
 from neuronscope.profiler.planning.server import Server
-from neuronscope.profiler.planning.simulation import simulate
+from neuronscope.profiler.planning.simulation import tally
 from neuronscope.profiler.planning.step_costs import StepCost, StepCosts
 from neuronscope.profiler.planning.step_times import CompiledSteps, DynamicSteps, ShapeTime, StepTimes
 from neuronscope.profiler.planning.traffic import Share, Traffic
@@ -50,15 +51,15 @@ class Outcome(NamedTuple):
     """How some replicas served a load."""
 
     latencies: Latencies
-    requests: int
-    """This many were simulated."""
     requests_per_s: float
     mean_output_tokens: float
     shapes: set[StepShape]
 
 
 class Deployment:
-    def __init__(self, model: ServedModel, options: Options, max_batch: int) -> None:
+    def __init__(self, model: ServedModel, options: Options, max_batch: int, slow_band: float | None = None) -> None:
+        """With `slow_band`, each step is at the slow end of its own error band, or of that one if it has none."""
+        self._slow_band = slow_band
         self.model = model
         self.service = model.service
         if model.generates:
@@ -81,16 +82,57 @@ class Deployment:
         return [Pass(model.costs, self.options, check), draft._replace(calls=speculation.guesses)]
 
     def step_s(self, shape: StepShape) -> float:
-        overhead = self.service.overhead
-        waits_for_server = shape.phase == "prefill" or (shape.phase == "decode" and self._is_static)
-        time_s = overhead.step_us / 1e6 if waits_for_server else 0.0
-        for one in self.passes(shape):
-            pass_s = one.cost.time_s
-            if self.options.sampling == "host":
-                tokens = shape.batch * (one.shape.width if shape.phase == "decode" else 1)
-                pass_s += tokens * one.costs.graphs.vocabulary * overhead.host_logit_ns / 1e9
-            time_s += one.calls * pass_s
+        time_s = self.host_s(shape) + sum(one.calls * one.cost.time_s for one in self.passes(shape))
+        if self._slow_band is None:
+            return time_s
+        return time_s * (1 + (self.error_band([shape]) or self._slow_band))
+
+    def host_s(self, shape: StepShape) -> float:
+        """Return the server's own time in a step, less what it takes for each sequence that is present."""
+        if shape.phase == "forward":
+            return 0.0
+        # With static shapes, a prefill was measured to cost the host as much as a decode step of the whole batch.
+        time_s = (self.max_batch if self._is_static else shape.batch) * self._sampling_s(shape)
+        if shape.phase == "prefill" or self._is_static:
+            time_s += self.service.overhead.step_us / 1e6  # A draft's guesses and their check are one step.
         return time_s
+
+    def _sampling_s(self, shape: StepShape) -> float:
+        """Return the time in which the host goes once over one sequence's logits of a step."""
+        if self.options.sampling != "host":
+            return 0.0
+        logits = sum(
+            one.calls * (one.shape.width if shape.phase == "decode" else 1) * one.costs.graphs.vocabulary
+            for one in self.passes(shape)
+        )
+        return logits * self.service.overhead.host_logit_ns / 1e9
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        """Measurements contradict the simulation in these ways, each of which costs it its error band."""
+        if self._is_static and self.service.chunk_tokens:
+            return ("on Neuron, a measured server took about 1.5 times as long as this over a prompt in chunks.",)
+        return ()
+
+    def error_band(self, shapes: Iterable[StepShape]) -> float | None:
+        """Return the widest of these steps' bands. Each mixes its programs' and the server's, by their times."""
+        if self.warnings:
+            return None
+        widest = 0.0
+        for shape in shapes:
+            time_s = self.host_s(shape)
+            error_s = time_s * OVERHEAD_BAND
+            for one in self.passes(shape):
+                cost = one.cost
+                if cost.error_band is None:
+                    return None
+                time_s += one.calls * cost.time_s
+                error_s += one.calls * cost.time_s * cost.error_band
+            widest = max(widest, error_s / time_s)
+        return round(widest, 3)
+
+    def at_slow_end(self, band: float) -> "Deployment":
+        return Deployment(self.model, self.options, self.max_batch, slow_band=band)
 
     @property
     def largest_shape(self) -> StepShape:
@@ -128,6 +170,9 @@ class Deployment:
         elif self.model.generates and memory.slot_bytes:
             cache_tokens = (memory.capacity_bytes - memory.fixed_bytes) * max_len // memory.slot_bytes
         speculation = service.speculation
+        sampling_s = SAMPLING_PASSES * self._sampling_s(StepShape("decode", 1, 1, max_len))
+        if self._slow_band is not None:
+            sampling_s *= 1 + OVERHEAD_BAND
         return Server(
             max_batch=self.max_batch,
             max_len=max_len,
@@ -137,6 +182,7 @@ class Deployment:
             has_prefix_cache=service.has_prefix_cache,
             cache_tokens=cache_tokens,
             tokens_per_step=expected_tokens(speculation.acceptance, speculation.guesses) if speculation else 1.0,
+            sampling_s=sampling_s,
         )
 
     def times(self, time_s: ShapeTime) -> StepTimes:
@@ -152,13 +198,17 @@ class Deployment:
         share = self.service.traffic.closed_share(self.max_batch, self.max_batch, count=0)
         return self._serve([share], lambda _: 1.0).shapes
 
-    def serve(self, traffic: Traffic, replicas: int, count: int, slowdown: float = 1.0) -> Outcome:
+    def serve(self, traffic: Traffic, replicas: int, count: int) -> Outcome:
         """Simulate a load that the replicas can keep up with, in about `count` requests."""
         shares = traffic.shares(replicas, self.max_batch, count)
-        outcome = self._serve(shares, lambda shape: self.step_s(shape) * slowdown)
-        if traffic.rate_per_s is None:
+        outcome = self._serve(shares, self.step_s)
+        offered_per_s = traffic.accepted_rate_per_s
+        if offered_per_s is None:
             return outcome
-        return outcome._replace(requests_per_s=traffic.accepted_rate_per_s or 0)
+        if traffic.is_burst(replicas * self.max_batch):
+            return outcome._replace(requests_per_s=min(outcome.requests_per_s, offered_per_s))
+        # A lasting load is served as fast as it arrives. The wait for its last answers is no part of that rate.
+        return outcome._replace(requests_per_s=offered_per_s)
 
     def saturated(self, replicas: int) -> Outcome:
         """Simulate one of that many replicas while a request waits for each slot that comes free."""
@@ -180,17 +230,14 @@ class Deployment:
             return time_s(shape)
 
         times = self.times(noted_time_s)
-        groups, rates = [], []
-        for share in shares:
-            requests = simulate(share.load, self.server, times, share.replicas).requests[share.counted]
-            users = share.load.users
-            groups.append(requests)
-            rates.append(share.copies * (rate_of_users(users, requests) if users else rate_of_recording(requests)))
-        tokens_per_s = sum(rate * group["output_tokens"].mean() for rate, group in zip(rates, groups, strict=True))
+        groups = [tally(share, self.server, times) for share in shares]
+        rates = [share.copies * group.rate_per_s(share.load.users) for share, group in zip(shares, groups, strict=True)]
+        tokens_per_s = sum(
+            rate * group.output_tokens / group.requests for rate, group in zip(rates, groups, strict=True)
+        )
         return Outcome(
             latencies=latencies_of(groups, rates),
-            requests=sum(len(share.load) for share in shares),
             requests_per_s=sum(rates),
-            mean_output_tokens=float(tokens_per_s / sum(rates)),
+            mean_output_tokens=tokens_per_s / sum(rates),
             shapes=shapes,
         )

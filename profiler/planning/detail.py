@@ -8,7 +8,7 @@ import numpy as np
 from neuronscope.profiler.analysis.plan import LoadPoint, PlanDetail, StepProgram
 from neuronscope.profiler.planning.deployment import SAMPLE_REQUESTS, Deployment
 from neuronscope.profiler.planning.history import History
-from neuronscope.profiler.planning.load import Load
+from neuronscope.profiler.planning.load import Load, busiest_part
 from neuronscope.profiler.planning.simulation import simulate
 from neuronscope.profiler.planning.sizing import Sizing
 from neuronscope.profiler.planning.step_times import DynamicSteps
@@ -17,7 +17,7 @@ from neuronscope.profiler.running.estimate import estimate
 from neuronscope.profiler.running.step_shapes import StepShape
 
 KEPT_STEPS = 20_000
-_MOST_MADE_UP_REQUESTS = 20_000
+KEPT_REQUESTS = 20_000
 _UNPADDED_GROWTH = 16
 """Steps without padding are only a yardstick, so few of them are emulated."""
 _CURVE_SHARES = (0.05, 0.2, 0.35, 0.5, 0.6, 0.7, 0.8, 0.87, 0.93, 0.97)
@@ -38,7 +38,7 @@ def _whole_load(sizing: Sizing) -> Load:
     slots = sizing.replicas(sizing.instances) * deployment.max_batch
     if traffic.users:
         return traffic.closed_share(traffic.users, slots, 2 * SAMPLE_REQUESTS).load
-    return traffic.whole(min(max(2 * SAMPLE_REQUESTS, 8 * slots), _MOST_MADE_UP_REQUESTS))
+    return busiest_part(traffic.whole(min(max(2 * SAMPLE_REQUESTS, 8 * slots), KEPT_REQUESTS)), KEPT_REQUESTS)
 
 
 def _history(sizing: Sizing, *, finds_padding: bool) -> History:

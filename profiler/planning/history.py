@@ -8,6 +8,7 @@ import numpy as np
 REQUEST_FIELDS = np.dtype(
     [
         ("replica", np.int32),
+        ("position", np.int32),  # This many requests came to the replica before it.
         ("prompt_tokens", np.int32),
         ("cached_tokens", np.int32),  # The prefix cache already held this much of the prompt.
         ("output_tokens", np.int32),

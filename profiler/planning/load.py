@@ -39,16 +39,27 @@ class Load:
             return None
         return (len(self) - 1) / float(self.arrival_s[-1] - self.arrival_s[0])
 
-    def select(self, positions: np.ndarray, users: int | None = None) -> "Load":
-        """Return the requests at these positions, for that many of the users."""
+    def select(self, positions: np.ndarray | slice, users: int | None = None) -> "Load":
+        """Return the requests at these positions, for that many of the users. A slice copies no array."""
+        blocks = self.prefix_blocks
+        if blocks is not None:
+            blocks = blocks[positions] if isinstance(positions, slice) else [blocks[index] for index in positions]
         return Load(
             prompt_tokens=self.prompt_tokens[positions],
             output_tokens=self.output_tokens[positions],
             arrival_s=None if self.arrival_s is None else self.arrival_s[positions],
             users=users or self.users,
-            prefix_blocks=None if self.prefix_blocks is None else [self.prefix_blocks[index] for index in positions],
+            prefix_blocks=blocks,
             block_tokens=self.block_tokens,
         )
+
+
+def busiest_part(load: Load, count: int) -> Load:
+    """Return the `count` requests in a row that arrive in the shortest time."""
+    if load.arrival_s is None or len(load) <= count:
+        return load
+    first = int((load.arrival_s[count - 1 :] - load.arrival_s[: len(load) - count + 1]).argmin())
+    return load.select(slice(first, first + count))
 
 
 def _draw(lengths: Lengths, count: int, seed: int) -> np.ndarray:

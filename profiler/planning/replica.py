@@ -7,9 +7,9 @@ them is taken at once. The work therefore grows with the number of requests, and
 from math import ceil, floor, inf
 from typing import Literal
 
-from neuronscope.profiler.planning.arrivals import Arrivals
-from neuronscope.profiler.planning.decode_batch import DecodeBatch, Slot
-from neuronscope.profiler.planning.history import History, Steps
+from neuronscope.profiler.planning.arrivals import Arrivals, Slot
+from neuronscope.profiler.planning.decode_batch import DecodeBatch
+from neuronscope.profiler.planning.history import Steps
 from neuronscope.profiler.planning.load import Load
 from neuronscope.profiler.planning.prefix_cache import PrefixCache
 from neuronscope.profiler.planning.server import Server
@@ -26,15 +26,20 @@ class Replica:
     """
 
     def __init__(
-        self, number: int, load: Load, server: Server, times: StepTimes, unpadded: StepTimes | None, kept_steps: int
+        self,
+        load: Load,
+        arrivals: Arrivals,
+        server: Server,
+        times: StepTimes,
+        unpadded: StepTimes | None,
+        kept_steps: int,
     ) -> None:
-        self._number = number
         self._load = load
         self._server = server
         self._times = times
         self._unpadded = unpadded
         self._kept_steps = kept_steps
-        self._arrivals = Arrivals(load, number)
+        self._arrivals = arrivals
         self._prefixes = PrefixCache(load.block_tokens)
         self._now_s = 0.0
         self._reading: list[Slot] = []
@@ -43,7 +48,7 @@ class Replica:
         self._free_tokens = server.cache_tokens or inf
         self._steps: list[Steps] = []
 
-    def run(self) -> History:
+    def run(self) -> list[Steps]:
         while True:
             if self._reading or self._can_start_next():
                 self._prefill()
@@ -52,26 +57,24 @@ class Replica:
             elif self._arrivals.next_s < inf:
                 self._now_s = self._arrivals.next_s
             else:
-                return History(self._arrivals.records, steps=self._steps)
+                return self._steps
 
     def _has_room_for_next(self) -> bool:
         if self._arrivals.next_s == inf or len(self._reading) + self._decoding.size >= self._server.max_batch:
             return False
-        position = self._arrivals.next
-        return bool(self._load.prompt_tokens[position] + self._load.output_tokens[position] <= self._free_tokens)
+        return bool(self._arrivals.next_prompt_tokens + self._arrivals.next_output_tokens <= self._free_tokens)
 
     def _can_start_next(self) -> bool:
         return self._arrivals.next_s <= self._now_s and self._has_room_for_next()
 
     def _start_next(self) -> Slot:
-        position = self._arrivals.take(self._now_s)
-        prompt_tokens = int(self._load.prompt_tokens[position])
-        output_tokens = int(self._load.output_tokens[position])
-        cached_tokens = self._prefixes.cached_tokens(self._blocks_of(position), prompt_tokens)
-        self._arrivals.records["cached_tokens"][position] = cached_tokens
+        sequence = self._arrivals.take(self._now_s)
+        sequence.cached_tokens = self._prefixes.cached_tokens(
+            self._blocks_of(sequence.position), sequence.prompt_tokens
+        )
+        sequence.length = sequence.cached_tokens
         # The prefill gives the first token.
-        steps = ceil((output_tokens - 1) / self._server.tokens_per_step)
-        sequence = Slot(position, prompt_tokens, output_tokens, length=cached_tokens, decode_steps=steps)
+        sequence.decode_steps = ceil((sequence.output_tokens - 1) / self._server.tokens_per_step)
         self._free_tokens -= sequence.reserved_tokens
         self._reading.append(sequence)
         return sequence
@@ -85,7 +88,7 @@ class Replica:
         """Run one step that reads prompts. With static shapes it reads one, and decoding waits."""
         server = self._server
         first = self._reading[0] if self._reading else self._start_next()
-        cached = int(first.length)
+        cached = first.length
         tokens = self._read(first, server.chunk_tokens or inf)
         while not server.has_static_shapes and self._can_start_next():
             if server.chunk_tokens:
@@ -94,19 +97,20 @@ class Replica:
                     break
             else:
                 room_tokens = min(PACKED_TOKENS, server.max_len) - tokens
-                if room_tokens < self._load.prompt_tokens[self._arrivals.next]:
+                if room_tokens < self._arrivals.next_prompt_tokens:
                     break
             tokens += self._read(self._start_next(), room_tokens)
 
         riders = 0 if server.has_static_shapes else self._decoding.size
         context = self._decoding.mean_length
-        step_s = self._times.prefill_s(tokens, cached, riders, context)
+        step_s = self._times.prefill_s(tokens, cached, riders, context) + riders * server.sampling_s
         if self._unpadded:
             first.prefill_padding_s += max(step_s - self._unpadded.prefill_s(tokens, cached), 0)
         self._pass_time("mixed" if riders else "prefill", step_s, count=1)
         if riders:
             # They decode in this step too, and what it takes beyond a decode step is their stall.
-            self._decoding.advance(1, min(self._times.decode_s(riders, context, 0), step_s), padding_s=0)
+            decode_s = self._times.decode_s(riders, context, 0) + riders * server.sampling_s
+            self._decoding.advance(1, min(decode_s, step_s), padding_s=0)
 
         for sequence in self._reading:
             if sequence.length == sequence.prompt_tokens:
@@ -122,7 +126,7 @@ class Replica:
         return tokens
 
     def _give_first_token(self, sequence: Slot) -> None:
-        self._arrivals.records["first_token_s"][sequence.position] = self._now_s
+        sequence.first_token_s = self._now_s
         self._prefixes.add(self._blocks_of(sequence.position), sequence.prompt_tokens)
         self._decoding.join(sequence)
 
@@ -132,31 +136,29 @@ class Replica:
         per_step = self._server.tokens_per_step
         mean_length = self._decoding.mean_length
         longest = floor(self._decoding.longest) + 1  # With the token that the step adds.
+        sampling_s = sequences * self._server.sampling_s
 
         count = self._decoding.steps_to_next_end
         room_tokens = self._times.steady_until(longest) - longest
         if room_tokens < inf:
             count = min(count, max(floor(room_tokens / per_step), 0) + 1)
         if self._has_room_for_next():
-            first_step_s = self._times.decode_s(sequences, mean_length + 1, longest)
+            first_step_s = self._times.decode_s(sequences, mean_length + 1, longest) + sampling_s
             count = min(count, max(ceil((self._arrivals.next_s - self._now_s) / first_step_s), 1))
 
         # The step in the middle of the run has the mean time.
         middle_length = mean_length + 1 + per_step * (count - 1) / 2
         step_s = self._times.decode_s(sequences, middle_length, longest)
         padding_s = max(step_s - self._unpadded.decode_s(sequences, middle_length, longest), 0) if self._unpadded else 0
+        step_s += sampling_s
         self._pass_time("decode", count * step_s, count)
         self._decoding.advance(count, step_s, padding_s)
         self._finish_sequences()
 
     def _finish_sequences(self) -> None:
-        records = self._arrivals.records
-        for sequence, decode_s, padding_s in self._decoding.take_finished():
-            records["decode_s"][sequence.position] = decode_s
-            records["prefill_padding_s"][sequence.position] = sequence.prefill_padding_s
-            records["decode_padding_s"][sequence.position] = padding_s
+        for sequence in self._decoding.take_finished():
             self._free_tokens += sequence.reserved_tokens
-            self._arrivals.finish(sequence.position, self._now_s)
+            self._arrivals.finish(sequence, self._now_s)
 
     def _pass_time(self, kind: Literal["prefill", "decode", "mixed"], time_s: float, count: int) -> None:
         start_s = self._now_s
@@ -165,4 +167,4 @@ class Replica:
             batch = self._decoding
             cache_tokens = round(sum(sequence.length for sequence in self._reading) + batch.size * batch.mean_length)
             present = len(self._reading) + batch.size
-            self._steps.append(Steps(self._number, kind, start_s, self._now_s, count, present, cache_tokens))
+            self._steps.append(Steps(self._arrivals.replica, kind, start_s, self._now_s, count, present, cache_tokens))

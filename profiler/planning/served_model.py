@@ -6,6 +6,7 @@ import numpy as np
 
 from neuronscope.profiler.generation.loading import check_vocabulary
 from neuronscope.profiler.planning.load import Lengths
+from neuronscope.profiler.planning.overhead import OVERHEAD_BAND
 from neuronscope.profiler.planning.service import Service
 from neuronscope.profiler.planning.step_costs import StepCosts
 from neuronscope.profiler.planning.traffic import Traffic
@@ -85,9 +86,10 @@ def _generating(request: Request, service: Service) -> ServedModel:
                 "An encoder reads its whole prompt at once. Leave out --chunked-prefill and --prefix-cache."
             )
         notes.append(Note.warning("the decoder's caches are timed as if each held both the prompt and the output."))
+    host_s = service.overhead.step_us / 1e6
     notes.append(
         Note(
-            f"Each prefill, and on Neuron each decode step, includes {format_seconds(service.overhead.step_us / 1e6)} "
+            f"Each prefill, and on Neuron each decode step, includes {format_seconds(host_s)} ± {OVERHEAD_BAND:.0%} "
             "for the server itself, as fitted to measured servers. `run` and `generate` leave that out."
         )
     )

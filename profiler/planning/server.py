@@ -23,6 +23,8 @@ class Server(Struct, frozen=True, kw_only=True):
     """The cache has room for this many tokens in all. None means that only the slots limit it."""
     tokens_per_step: float = 1.0
     """Each decode step gives a sequence this many tokens on average. It is more than one with a draft."""
+    sampling_s: float = 0.0
+    """In a decode step, the host takes this long to choose the tokens of each sequence that is present."""
 
     def padded(self, length: int) -> int:
         """Return the compiled length that holds this many tokens."""

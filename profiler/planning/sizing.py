@@ -15,7 +15,6 @@ from neuronscope.traces.vocabulary import vocabulary_of_kind
 MOST_INSTANCES = 10_000
 _EASY_UTILIZATION = 0.7
 """A set-up that no number of instances would help is shown at this share of its saturated rate, at most."""
-_LEAST_LASTING_REQUESTS = 50
 _SCALE_TOLERANCE = 0.02
 
 
@@ -38,24 +37,20 @@ class Sizing:
 
     def is_overloaded(self, instances: int, scale: float = 1.0) -> bool:
         """Users wait for their answers, and so cannot overload a server. Nor can one short burst."""
-        if self._offered_per_s is None:
-            return False
-        recording = self._traffic.recording
-        slots = self.replicas(instances) * self.deployment.max_batch
-        if recording is not None and len(recording) < max(_LEAST_LASTING_REQUESTS, slots):
+        if self._offered_per_s is None or self._traffic.is_burst(self.replicas(instances) * self.deployment.max_batch):
             return False
         return self._offered_per_s * scale >= self.saturated_per_s(instances) * (1 - 1e-9)
 
-    def _serve(self, instances: int, count: int, scale: float, slowdown: float) -> Outcome:
-        return self.deployment.serve(self._traffic.scaled(scale), self.replicas(instances), count, slowdown)
+    def _serve(self, instances: int, count: int, scale: float) -> Outcome:
+        return self.deployment.serve(self._traffic.scaled(scale), self.replicas(instances), count)
 
-    def holds(self, instances: int, count: int, scale: float = 1.0, slowdown: float = 1.0) -> bool:
+    def holds(self, instances: int, count: int, scale: float = 1.0) -> bool:
         """Say whether the instances keep up with `scale` times the load, within any targets."""
-        if self.is_overloaded(instances, scale * slowdown):
+        if self.is_overloaded(instances, scale):
             return False
         if not self._targets.given:
             return True
-        return self._outcome(instances, count, scale, slowdown).latencies.miss(self._targets) is None
+        return self._outcome(instances, count, scale).latencies.miss(self._targets) is None
 
     @cached_property
     def miss_when_alone(self) -> Miss | None:
@@ -70,7 +65,7 @@ class Sizing:
         senders = self._traffic.users if recording is None else len(recording)
         return MOST_INSTANCES if senders is None else ceil(senders / self.deployment.options.dp)
 
-    def _instances_at(self, utilization: float) -> int:
+    def instances_at(self, utilization: float) -> int:
         """Return the fewest instances that are busy for less than this share of the time."""
         if self._traffic.users:
             return ceil(self._traffic.users / self.replicas(1) / self.deployment.max_batch)
@@ -83,8 +78,8 @@ class Sizing:
         if not self._targets.given:
             return 1
         if self.miss_when_alone:
-            return self._instances_at(_EASY_UTILIZATION)
-        return _fewest(lambda count: self.holds(count, SAMPLE_REQUESTS), self._instances_at(1), self._most_instances)
+            return self.instances_at(_EASY_UTILIZATION)
+        return _fewest(lambda count: self.holds(count, SAMPLE_REQUESTS), self.instances_at(1), self._most_instances)
 
     @cached_property
     def promise(self) -> tuple[float, ...]:
@@ -94,7 +89,7 @@ class Sizing:
         instances = self.likely_instances
         if not self.holds(instances, SAMPLE_REQUESTS):
             return 1, instances
-        tightest = self._outcome(instances, SAMPLE_REQUESTS, 1.0, 1.0).latencies.tightest(self._targets)
+        tightest = self._outcome(instances, SAMPLE_REQUESTS, 1.0).latencies.tightest(self._targets)
         utilization = (self._offered_per_s or 0) / self.saturated_per_s(instances)
         return 0, instances, max(tightest.ratio if tightest else 0, utilization)
 
@@ -132,8 +127,19 @@ class Sizing:
             return rate_per_s * scale, scale - 1
         # Users past the slots only wait, which a target on the time between tokens would never notice.
         scale = self._highest_scale(instances, self.replicas(instances) * self.deployment.max_batch / users)
-        most = self._outcome(instances, 2 * SAMPLE_REQUESTS, scale, 1.0) if scale > 1 else outcome
+        most = self._outcome(instances, 2 * SAMPLE_REQUESTS, scale) if scale > 1 else outcome
         return most.requests_per_s, round(users * scale) / users - 1
+
+    def _instances_at_slow_end(self, band: float) -> int | None:
+        """Return how many instances hold when each step is at the slow end of its band, or None if none do."""
+        slow = Sizing(self.deployment.at_slow_end(band))
+        if slow.holds(self.instances, REQUESTS):
+            return self.instances
+        if not self._targets.given:
+            return slow.instances_at(1)
+        if slow.miss_when_alone or not slow.holds(slow.instances, REQUESTS):
+            return None
+        return max(slow.instances, self.instances + 1)
 
     def fill(self, row: PlanRow) -> PlanRow:
         """Fill in a row with the figures of the deployment, or with the reason that it does not fit."""
@@ -144,14 +150,13 @@ class Sizing:
         if not deployment.fits:
             return replace(row, reason=_why_it_does_not_fit(deployment))
         instances = self.instances
-        outcome = None if self.is_overloaded(instances) else self._outcome(instances, REQUESTS, 1.0, 1.0)
+        outcome = None if self.is_overloaded(instances) else self._outcome(instances, REQUESTS, 1.0)
         miss = outcome.latencies.miss(self._targets) if outcome else None
         if miss or outcome is None:
             miss = self.miss_when_alone or miss
         shown = outcome or deployment.saturated(self.replicas(instances))
         costs = [one.cost for shape in sorted(shown.shapes) for one in deployment.passes(shape)]
-        bands = [cost.error_band for cost in costs if cost.error_band is not None]
-        band = max(bands) if len(bands) == len(costs) else None
+        band = deployment.error_band(shown.shapes)
 
         requests_per_s = outcome.requests_per_s if outcome else self.saturated_per_s(instances)
         tokens_per_s = requests_per_s * shown.mean_output_tokens if deployment.model.generates else None
@@ -159,6 +164,7 @@ class Sizing:
         usd_per_hour = None if device.usd_per_hour is None else device.usd_per_hour * instances
         highest_per_s, headroom = self._highest_rate_and_headroom(outcome, miss)
         holds = outcome is not None and miss is None
+        slow_end_instances = self._instances_at_slow_end(band) if holds and band is not None else None
         whole = self._traffic.whole()
         accepted = len(self._traffic.accepted(whole))
         return replace(
@@ -180,11 +186,12 @@ class Sizing:
             highest_rate_per_s=highest_per_s,
             headroom=headroom,
             error_band=band,
-            holds_at_slow_end=None if band is None else holds and self.holds(instances, REQUESTS, slowdown=1 + band),
+            holds_at_slow_end=None if band is None else slow_end_instances == instances,
+            instances_at_slow_end=slow_end_instances,
             miss=miss,
             price_date=device.price_date,
             price_kind=device.price_kind,
-            warnings=tuple(dict.fromkeys(warning for cost in costs for warning in cost.warnings)),
+            warnings=(*deployment.warnings, *dict.fromkeys(warning for cost in costs for warning in cost.warnings)),
             **(outcome.latencies._asdict() if outcome else {}),
         )
 

@@ -1,6 +1,7 @@
 """The load on a whole service, and the requests by which any number of replicas are simulated under it."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from math import ceil
 from typing import Literal, NamedTuple
 
@@ -13,14 +14,18 @@ REQUESTS = 10_000
 """A made-up load has this many requests, so that a hundred lie past the 99th percentile."""
 _ROUNDS = 6
 """Each user sends at least this many requests. The first two and the last are not counted."""
+_LEAST_LASTING_REQUESTS = 50
 
 
 class Share(NamedTuple):
-    """Requests to simulate on some replicas. Those that are `counted` find the server in its steady state."""
+    """Requests that are dealt to some replicas."""
 
     load: Load
-    replicas: int
-    counted: slice
+    counted: range
+    """The requests at these positions in a replica's queue find the server in its steady state."""
+    replicas: int = 1
+    simulated: int = 1
+    """The first so many of the replicas stand for them all."""
     copies: int = 1
     """The service has this many such groups of replicas."""
 
@@ -55,7 +60,7 @@ class Traffic:
         assert self.output is not None
         return self.prompt, self.output
 
-    @property
+    @cached_property
     def longest(self) -> int:
         """Return the most tokens in a request, with its output."""
         if self.recording is not None:
@@ -75,17 +80,21 @@ class Traffic:
             return load
         return load.select(np.flatnonzero(load.prompt_tokens + load.output_tokens <= self.max_len))
 
-    @property
+    @cached_property
     def accepted_share(self) -> float:
         whole = self.whole()
         return len(self.accepted(whole)) / len(whole)
 
-    @property
+    @cached_property
     def accepted_rate_per_s(self) -> float | None:
         """This is None for users, and for requests that all come at once."""
         if self.recording is not None:
             return self.accepted(self.recording).rate_per_s
         return None if self.rate_per_s is None else self.rate_per_s * self.accepted_share
+
+    def is_burst(self, slots: int) -> bool:
+        """A recording of few requests, or of fewer than the servers' slots, ends before any steady state."""
+        return self.recording is not None and len(self.recording) < max(_LEAST_LASTING_REQUESTS, slots)
 
     def scaled(self, factor: float) -> "Traffic":
         """Return this many times the load."""
@@ -101,8 +110,7 @@ class Traffic:
         if self.recording is not None:
             load = self.accepted(self.recording)
             simulated = replicas if count >= REQUESTS else min(ceil(count * replicas / len(load)), replicas)
-            positions = np.flatnonzero(np.arange(len(load)) % replicas < simulated)
-            return [Share(load.select(positions), simulated, slice(None))]
+            return [Share(load, range(len(load)), replicas, simulated)]
         if self.users:
             each, left_over = divmod(self.users, replicas)
             groups = ((each + 1, left_over), (each, replicas - left_over))
@@ -115,7 +123,7 @@ class Traffic:
         load = self.accepted(load)
         # The first requests find an empty server, and the last are stalled by no later ones.
         edge = min(2 * slots, len(load) // 8)
-        return [Share(load, 1, slice(edge, len(load) - edge // 2))]
+        return [Share(load, range(edge, len(load) - edge // 2))]
 
     def closed_share(self, users: int, slots: int, count: int, replicas: int = 1) -> Share:
         """Return requests of this load's lengths, as that many users would send them to one of the `replicas`."""
@@ -127,7 +135,7 @@ class Traffic:
         output_tokens = load.output_tokens.copy()
         output_tokens[:users] = np.ceil(output_tokens[:users] * (np.arange(users) % spread + 1) / spread)
         load = replace(load, output_tokens=output_tokens, arrival_s=None, users=users)
-        return Share(load, 1, slice(2 * users, count - users))
+        return Share(load, range(2 * users, count - users))
 
     def _sample(self, count: int, replicas: int) -> Load:
         """Return that many accepted requests, repeated if there are too few."""

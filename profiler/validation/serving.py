@@ -85,8 +85,7 @@ def predictions_of(
         "tpot": outcome.latencies.tpot_s.mean,
         "interval": 1 / (sizing.saturated_per_s(1) if is_overloaded else outcome.requests_per_s),
     }
-    bands = [one.cost.error_band for shape in outcome.shapes for one in deployment.passes(shape)]
-    band = None if is_overloaded or None in bands else max(filter(None, bands))
+    band = None if is_overloaded else deployment.error_band(outcome.shapes)
     predictions = []
     for row in line:
         time_s = times_s[row.metric]

@@ -30,6 +30,7 @@ class ServingCase(NamedTuple):
 
     row: Measurement
     device: Device
+    is_fitted: bool
     time_ratios: Callable[[Overhead], dict[str, float]]
     """This gives predicted over measured time for each metric of the row's line."""
 
@@ -49,7 +50,9 @@ def _cases_of(line: list[Measurement], deployment: Deployment) -> list[ServingCa
         tried = Deployment(model, deployment.options, deployment.max_batch)
         return {item.row.metric: 1 + item.error for item in predictions_of(line, tried, REQUESTS)}
 
-    return [ServingCase(row, deployment.device, time_ratios) for row in line]
+    # The errors of experts and of chunks lie in their programs, so they would pass for the server's own time.
+    is_fitted = not (line[0].family.startswith("experts") or deployment.warnings)
+    return [ServingCase(row, deployment.device, is_fitted, time_ratios) for row in line]
 
 
 def _errors_left_out(fit: Fit, cases: Sequence[ServingCase], group_of: Callable[[ServingCase], str]) -> list[float]:
@@ -78,8 +81,7 @@ def calibrate_serving() -> Outcome:
     rows = read_measurements(SERVING_ROWS)
     lines = deployments_for(rows, parse_service_arguments, lambda step: print(step, end="\r", flush=True))
     cases = [case for line, deployment in lines for case in _cases_of(line, deployment)]
-    # The experts' errors lie in their programs, so they would only mislead the fit of the server's time.
-    fit = Fit(FITTED, [case for case in cases if not case.row.family.startswith("experts")], {})
+    fit = Fit(FITTED, [case for case in cases if case.is_fitted], {})
     constants = as_tables(fit.values)
     page_tables = {"serving_errors": _errors_table(fit, cases), "serving_constants": constants_table(constants)}
     return Outcome(constants, {}, page_tables)

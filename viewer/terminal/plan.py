@@ -15,6 +15,7 @@ from neuronscope.viewer.wording.sweep import SetupNames
 
 ROWS_IN_A_SECTION = 8
 _HEADERS: dict[Measure, str] = {"ttft_s": "p99 first", "tpot_s": "p99 each", "latency_s": "p99 latency"}
+_SLOW_END_STYLES = {True: "green", False: "yellow", None: "dim"}
 
 
 def print_plan(console: Console, plan: ServicePlan) -> None:
@@ -108,9 +109,7 @@ def _ranking_table(plan: ServicePlan, rows: list[PlanRow]) -> Table:
             format_usd(row.usd_per_million) + mark,
             *(_p99_cell(plan, row, measure) for measure in measures),
             wording.describe_headroom(row),
-            {True: Text("holds", "green"), False: Text("fails", "yellow"), None: Text("no band", "dim")}[
-                row.holds_at_slow_end
-            ],
+            Text(wording.slow_end_cell(row), _SLOW_END_STYLES[row.holds_at_slow_end]),
         )
     return table
 

@@ -65,9 +65,27 @@ def describe_slow_end(row: PlanRow) -> str:
     if row.is_roofline_bound:
         return f"Its times and cost are {contest_wording.ONLY_A_BOUND}."
     if row.error_band is None:
-        return "Its steps' times are not validated against hardware, so it has no error band."
-    holds = "still holds" if row.holds_at_slow_end else "does not hold"
-    return f"It {holds} if every step is {row.error_band:.0%} slower, at the slow end of its error band."
+        return "Its times are not validated against hardware, so it has no error band."
+    slow_end = f"at the slow end of its error band, where steps are up to {row.error_band:.0%} slower"
+    if row.holds_at_slow_end:
+        return f"It still holds {slow_end}."
+    if row.instances_at_slow_end is None:
+        return f"It does not hold {slow_end}, and more instances would not help."
+    return f"It does not hold {slow_end}. There it needs {row.instances_at_slow_end:,} instances{_slow_cost(row)}."
+
+
+def _slow_cost(row: PlanRow) -> str:
+    usd_per_hour = row.usd_per_hour_at_slow_end
+    return "" if usd_per_hour is None else f", at {format_usd(usd_per_hour)} an hour"
+
+
+def slow_end_cell(row: PlanRow) -> str:
+    """Say in a table's cell how a set-up fares at the slow end of its error band."""
+    if row.holds_at_slow_end is None:
+        return "no band"
+    if row.holds_at_slow_end:
+        return "holds"
+    return f"needs {row.instances_at_slow_end:,}" if row.instances_at_slow_end else "fails"
 
 
 def verdict(plan: ServicePlan) -> str:
@@ -129,10 +147,8 @@ def caveats(plan: ServicePlan) -> list[Caveat]:
             )
         safest = plan.safest
         if safest is not None and safest is not best:
-            cost = describe_cost(plan, safest)
-            found.append(
-                Caveat(f"The cheapest of these that holds at its slow end is {name_of(plan, safest)}: {cost}.")
-            )
+            name = f"{safest.instances_at_slow_end:,} × {SetupNames(plan.rows).name(safest)}"
+            found.append(Caveat(f"The cheapest of these that holds at its slow end is {name}{_slow_cost(safest)}."))
     elif plan.rows and not plan.targets.given:
         found.append(Caveat("Give a target, such as --max-latency 10s, to search the instances and their number."))
     notes = [*plan.notes, *(Note.warning(text) for row in plan.rows[:1] for text in row.warnings)]
