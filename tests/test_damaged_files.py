@@ -20,7 +20,7 @@ from measurements import aws_parquet, aws_summary, gpu_trace
 from neuronscope.profiler.measured.open_file import open_trace
 from neuronscope.profiler.planning.request_files import read_requests
 from neuronscope.traces.errors import NeuronscopeError
-from neuronscope.traces.live.monitor_reader import read_stream
+from neuronscope.traces.live.monitor_stream import read_stream
 from neuronscope.traces.live.monitor_writer import monitor_report
 from neuronscope.viewer.cli.main import app
 from neuronscope.viewer.terminal.blocks import make_console

@@ -156,12 +156,17 @@ class LiveReader:
             cpu_shares=cpu_shares,
             period_s=period_s,
             outcomes=outcomes,
-            errors={name: outcomes[outcome] if outcome else 0 for name, outcome in _ERRORS.items()},
+            errors=_errors_among(outcomes),
             totals={name: snapshot.outcomes.get(name, 0) for name in OUTCOMES},
+            error_totals=_errors_among(snapshot.outcomes),
             executions_per_s=sum(use.calls_per_s(program) for program in programs),
             latency_s=percentiles([(program.latency_s, program.recent_calls) for program in programs]),
             device_latency_s=percentiles([(program.device_s, program.recent_calls) for program in programs]),
         )
+
+
+def _errors_among(outcomes: dict[str, int]) -> dict[str, int]:
+    return {name: outcomes.get(outcome, 0) if outcome else 0 for name, outcome in _ERRORS.items()}
 
 
 def _instances(snapshots: list[Snapshot]) -> dict[tuple[Machine, int], Instance]:

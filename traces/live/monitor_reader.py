@@ -1,88 +1,81 @@
-"""Read the JSON stream of AWS's `neuron-monitor`. Whatever is missing or malformed becomes unknown."""
+"""Read one report of AWS's `neuron-monitor`. Whatever is missing, malformed or marked as failed becomes unknown."""
 
-import json
-from collections.abc import Iterator
-from typing import Any, BinaryIO
+from typing import Any
 
-from msgspec.structs import replace
+from neuronscope.traces.live.reading import (
+    HARDWARE_GROUP,
+    PERCENTILES,
+    WHOLE_PROCESS,
+    CoreUse,
+    Instance,
+    LoadedModel,
+    Process,
+    Reading,
+    added,
+)
 
-from neuronscope.traces.live.reading import PERCENTILES, CoreUse, Instance, LoadedModel, Process, Reading, added
-from neuronscope.traces.units import MIB
-
-MAX_REPORT_BYTES = 16 * MIB
 MAX_CORES = 4096
+_MACHINE_GROUPS = (HARDWARE_GROUP, "instance_info")
 
 
-def read_stream(stream: BinaryIO) -> Iterator[Reading]:
-    """Yield a reading for each report of a stream, with each process's outcomes added up since it first appeared."""
-    latest = Reading(origin="measured")
-    totals: dict[int | None, dict[str, int] | None] = {}
-    for document in _documents(stream):
-        if not isinstance(document, dict):
-            problem = "The last line was not a whole report."
-            yield Reading(origin=latest.origin, instances=latest.instances, problem=problem)
-            continue
-        latest = parse_report(document)
-        if not latest.problem:
-            totals = {process.pid: added([totals.get(process.pid), process.outcomes]) for process in latest.processes}
-        processes = [replace(process, totals=totals.get(process.pid)) for process in latest.processes]
-        yield replace(latest, processes=processes)
-
-
-def _documents(stream: BinaryIO) -> Iterator[Any]:
-    """Yield each JSON document of a stream, or None for one that is broken.
-
-    A document is either one line, as `neuron-monitor` writes it, or indented over many, as `jq` does.
-    """
-    pending = bytearray()
-    while line := stream.readline(MAX_REPORT_BYTES):
-        if line.startswith(b"{") and pending:
-            # A new document starts before the last one has ended.
-            pending.clear()
-            yield None
-        pending += line
-        is_indented = pending.startswith((b"{\n", b"{\r\n"))
-        if is_indented and not line.startswith(b"}") and len(pending) < MAX_REPORT_BYTES:
-            continue
-        if pending.strip():
-            yield _parse_json(pending)
-        pending.clear()
-
-
-def _parse_json(text: bytearray) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
-        return None
+def is_report(document: Any) -> bool:
+    keys = ("neuron_runtime_data", "system_data", *_MACHINE_GROUPS)
+    return isinstance(document, dict) and any(key in document for key in keys)
 
 
 def parse_report(report: dict[str, Any]) -> Reading:
     """Turn one of `neuron-monitor`'s reports into a reading."""
     entries = _at(report, "neuron_runtime_data", list)
     processes = [_process(entry) for entry in entries or () if isinstance(entry, dict)]
-    host_bytes = _numbers(report, "system_data.memory_info") or {}
+    machine_groups = {name: report.get(name) for name in _MACHINE_GROUPS}
+    groups, failures = _split_off_failures(machine_groups | (_at(report, "system_data") or {}))
+    host_bytes = _numbers(groups, "memory_info") or {}
     host_bytes.pop("period", None)
-    cpus = _at(report, "system_data.vcpu_usage.usage_data")
+    cpus = _at(groups, "vcpu_usage.usage_data")
+    problem = None
+    if entries is None:
+        problem = "The report does not list its processes."
+    elif HARDWARE_GROUP in failures and not processes:
+        problem = "The monitor cannot reach the Neuron devices. Check the driver with neuron-ls."
     return Reading(
         origin="emulated" if report.get("origin") == "emulated" else "measured",
-        instances=[_instance(report, processes)],
+        period_s=_at(groups, "neuron_hw_counters.period", float),
+        instances=[_instance(groups, processes)],
         processes=processes,
-        cpu_shares=_numbers(report, "system_data.vcpu_usage.average_usage", float, scale=0.01),
+        cpu_shares=_numbers(groups, "vcpu_usage.average_usage", float, scale=0.01),
         cpu_count=len(cpus) if cpus else None,
         host_bytes=host_bytes or None,
-        problem="The report does not list its processes." if entries is None else None,
+        ecc_events=_ecc_events(_at(groups, "neuron_hw_counters.neuron_devices", list) or []),
+        failures=failures,
+        problem=problem,
     )
 
 
-def _instance(report: dict[str, Any], processes: list[Process]) -> Instance:
-    hardware = _at(report, "neuron_hardware_info")
+def _split_off_failures(groups: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
+    """Return the sound groups of metrics, and the errors of the others. A failed group is filled with zeros."""
+    failures = {name: error for name, group in groups.items() if (error := _at(group, "error", str))}
+    return {name: group for name, group in groups.items() if name not in failures}, failures
+
+
+def _ecc_events(devices: list[Any]) -> dict[int, dict[str, int]]:
+    events_by_chip = {}
+    for device in devices:
+        events = _numbers(device) or {}
+        chip = events.pop("neuron_device_index", None)
+        if chip is not None and events:
+            events_by_chip[chip] = events
+    return events_by_chip
+
+
+def _instance(groups: dict[str, Any], processes: list[Process]) -> Instance:
+    hardware = _at(groups, HARDWARE_GROUP)
     chips = _at(hardware, "neuron_device_count", int)
     cores_per_chip = _at(hardware, "neuroncore_per_device_count", int)
     chip_memory_bytes = _at(hardware, "neuron_device_memory_size", int)
     declared_cores = (chips or 0) * (cores_per_chip or 0)
     seen_cores = max((core + 1 for process in processes for core in process.cores), default=0)
     return Instance(
-        name=_at(report, "instance_info.instance_type", str),
+        name=_at(groups, "instance_info.instance_type", str),
         chip=_at(hardware, "neuron_device_type", str),
         generation=_at(hardware, "neuroncore_version", str),
         lnc=_at(hardware, "logical_neuroncore_config", int),
@@ -94,7 +87,9 @@ def _instance(report: dict[str, Any], processes: list[Process]) -> Instance:
 
 def _process(entry: dict[str, Any]) -> Process:
     pid = _at(entry, "pid", int)
-    report = _at(entry, "report")
+    report, failures = _split_off_failures(_at(entry, "report") or {})
+    if error := _at(entry, "error", str):
+        report, failures = {}, {WHOLE_PROCESS: error}
     breakdown = _at(report, "memory_used.neuron_runtime_used_bytes.usage_breakdown")
     stats = _at(report, "execution_stats")
     period_s = _at(stats, "period", float)
@@ -116,6 +111,7 @@ def _process(entry: dict[str, Any]) -> Process:
         executions_per_s=executions_per_s,
         latency_s=_percentiles(stats, "latency_stats.total_latency"),
         device_latency_s=_percentiles(stats, "latency_stats.device_latency"),
+        failures=failures,
     )
 
 

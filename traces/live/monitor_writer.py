@@ -9,7 +9,16 @@ from collections.abc import Mapping
 from math import ceil
 from typing import Any
 
-from neuronscope.traces.live.reading import CoreUse, Instance, LoadedModel, Process, Reading, added
+from neuronscope.traces.live.reading import (
+    HARDWARE_GROUP,
+    WHOLE_PROCESS,
+    CoreUse,
+    Instance,
+    LoadedModel,
+    Process,
+    Reading,
+    added,
+)
 
 _DEVICE_KINDS = ("constants", "model_code", "model_shared_scratchpad", "runtime_memory", "tensors")
 _HOST_KINDS = ("application_memory", "constants", "dma_buffers", "tensors")
@@ -117,8 +126,29 @@ def _process(process: Process, cores_per_chip: int | None) -> dict[str, Any]:
         },
         "neuron_runtime_vcpu_usage": {"vcpu_usage": _percent(process.cpu_shares)},
     }
-    report = {name: {"period": process.period_s, **group, "error": ""} for name, group in groups.items()}
-    return {"pid": process.pid, "neuron_runtime_tag": process.tag, "error": "", "report": report}
+    return {
+        "pid": process.pid,
+        "neuron_runtime_tag": process.tag,
+        "error": process.failures.get(WHOLE_PROCESS, ""),
+        "report": _with_period_and_error(groups, process.period_s, process.failures),
+    }
+
+
+def _with_period_and_error(
+    groups: Mapping[str, Mapping[str, Any]], period_s: float | None, failures: Mapping[str, str]
+) -> dict[str, Any]:
+    return {name: {"period": period_s, **group, "error": failures.get(name, "")} for name, group in groups.items()}
+
+
+def _system_data(reading: Reading) -> dict[str, Any]:
+    groups: dict[str, Mapping[str, Any]] = {
+        "vcpu_usage": {"average_usage": _percent(reading.cpu_shares)},
+        "memory_info": reading.host_bytes or {},
+    }
+    if reading.ecc_events or "neuron_hw_counters" in reading.failures:
+        devices = [{"neuron_device_index": chip, **events} for chip, events in reading.ecc_events.items()]
+        groups["neuron_hw_counters"] = {"neuron_devices": devices or None}
+    return _with_period_and_error(groups, reading.period_s, reading.failures)
 
 
 def _hardware(reading: Reading, first: Instance) -> dict[str, Any]:
@@ -136,7 +166,7 @@ def _hardware(reading: Reading, first: Instance) -> dict[str, Any]:
         "neuron_device_memory_size": chip_memory_bytes,
         "neuroncore_per_device_count": first.cores_per_chip,
         "logical_neuroncore_config": first.lnc,
-        "error": reading.problem or "",
+        "error": reading.failures.get(HARDWARE_GROUP, reading.problem or ""),
     }
 
 
@@ -146,14 +176,11 @@ def monitor_report(reading: Reading) -> dict[str, Any]:
     processes = None
     if not reading.problem:
         processes = [_process(process, first.cores_per_chip) for process in reading.processes]
-    group: dict[str, Any] = {"period": reading.period_s, "error": ""}
+    instance = {"instance_type": first.name or "", "error": reading.failures.get("instance_info", "")}
     return {
         "origin": reading.origin,
         "neuron_runtime_data": processes,
-        "system_data": {
-            "vcpu_usage": group | {"average_usage": _percent(reading.cpu_shares)},
-            "memory_info": group | (reading.host_bytes or {}),
-        },
-        "instance_info": dict.fromkeys(_CLOUD_KEYS, "") | {"instance_type": first.name or "", "error": ""},
-        "neuron_hardware_info": _hardware(reading, first),
+        "system_data": _system_data(reading),
+        "instance_info": dict.fromkeys(_CLOUD_KEYS, "") | instance,
+        HARDWARE_GROUP: _hardware(reading, first),
     }

@@ -18,6 +18,11 @@ OUTCOMES = (
     "incorrect_input",
     "failed_to_queue",
 )
+HARDWARE_GROUP = "neuron_hardware_info"
+WHOLE_PROCESS = "process"
+"""A failure under this name is that of all a process's metrics."""
+# AWS's neuron-monitor-prometheus.py adds up the kinds of CPU time in this way.
+_CPU_KINDS_BY_MODE = {"user": ("user", "nice"), "system": ("system", "io_wait", "irq", "soft_irq")}
 
 
 class Instance(Struct, frozen=True, kw_only=True):
@@ -89,11 +94,18 @@ class Process(Struct, frozen=True, kw_only=True):
     errors: dict[str, int] | None = None
     """`outcomes` and `errors` count the calls within the period."""
     totals: dict[str, int] | None = None
-    """The totals count the outcomes since the process started, or since a stream first showed it."""
+    error_totals: dict[str, int] | None = None
+    """The totals count the outcomes and errors since the process started, or since a stream first showed it."""
     executions_per_s: float | None = None
     latency_s: dict[int, float] | None = None
     device_latency_s: dict[int, float] | None = None
     """Both latencies are keyed by percentile."""
+    failures: dict[str, str] = {}
+    """Each group of metrics that the monitor could not collect has its error here."""
+
+    @property
+    def has_known_cores(self) -> bool:
+        return bool(self.cores) and "neuroncore_counters" not in self.failures
 
 
 class Reading(Struct, frozen=True, kw_only=True):
@@ -104,8 +116,20 @@ class Reading(Struct, frozen=True, kw_only=True):
     cpu_shares: dict[str, float] | None = None
     cpu_count: int | None = None
     host_bytes: dict[str, int] | None = None
+    ecc_events: dict[int, dict[str, int]] = {}
+    ecc_totals: dict[int, dict[str, int]] = {}
+    """ECC events are keyed by chip and then by kind. They are those of the period, and of the stream so far."""
+    failures: dict[str, str] = {}
+    """Each group of the machine's metrics that the monitor could not collect has its error here."""
     problem: str | None = None
-    """If the whole reading is unknown, this says why."""
+    """If it is unknown what runs on the cores, this says why."""
+
+
+def cpu_share(cpu_shares: Mapping[str, float] | None, mode: str) -> float | None:
+    """Return the share of the CPUs' time that counts as `user` or as `system` time."""
+    if cpu_shares is None or mode not in cpu_shares:
+        return None
+    return sum(cpu_shares.get(kind, 0) for kind in _CPU_KINDS_BY_MODE[mode])
 
 
 def added(parts: Iterable[Mapping[str, int] | None]) -> dict[str, int] | None:

@@ -106,7 +106,11 @@ def cores_panel(
 
 def _cores_of(instance: Instance, reading: Reading) -> list[_Core]:
     claims = core_uses(reading.processes)
-    unclaimed = None, _use_of_unclaimed_core(reading)
+    unclaimed = None, CoreUse(utilization=0, flops_per_s=0, busy_shares={}, memory_bytes={})
+    if reading.problem or not all(process.has_known_cores for process in reading.processes):
+        # A core that looks free may belong to a process whose cores are unknown.
+        unclaimed = None, CoreUse()
+        claims = {core: (owner, use) for core, (owner, use) in claims.items() if _is_in_use(use)}
     held = [claims.get(instance.first_core + number, unclaimed) for number in range(instance.cores)]
     used_bytes = [sum((use.memory_bytes or {}).values()) for _, use in held]
     cores = []
@@ -116,11 +120,8 @@ def _cores_of(instance: Instance, reading: Reading) -> list[_Core]:
     return cores
 
 
-def _use_of_unclaimed_core(reading: Reading) -> CoreUse:
-    """A core that no process has is idle, unless the processes or their cores are unknown."""
-    if reading.problem or not all(process.cores for process in reading.processes):
-        return CoreUse()
-    return CoreUse(utilization=0, flops_per_s=0, busy_shares={}, memory_bytes={})
+def _is_in_use(use: CoreUse) -> bool:
+    return bool(use.utilization) or any((use.memory_bytes or {}).values())
 
 
 def _group_identical_neighbours(cores: list[_Core]) -> list[list[_Core]]:

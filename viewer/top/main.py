@@ -15,7 +15,7 @@ from typing import Annotated
 import typer
 
 from neuronscope.traces.errors import InputError
-from neuronscope.traces.live.monitor_reader import read_stream
+from neuronscope.traces.live.monitor_stream import BROKEN_LINE, read_stream
 from neuronscope.traces.live.monitor_writer import monitor_report
 from neuronscope.traces.live.reading import Reading
 from neuronscope.traces.units import parse_seconds
@@ -241,10 +241,7 @@ def _print_reports(readings: Iterator[Reading], *, as_json: bool, once: bool) ->
 
 
 def _first_whole_reading(readings: Iterator[Reading]) -> Reading:
-    for reading in readings:
-        if not reading.problem:
-            return reading
-    return Reading(origin="measured", problem="The stream held no whole report.")
+    return next(reading for reading in readings if reading.problem != BROKEN_LINE)
 
 
 def _print_json(reading: Reading) -> None:

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 from neuronscope.traces.errors import InputError
 from neuronscope.traces.live.monitor_writer import device_memory, monitor_report
-from neuronscope.traces.live.reading import Process, Reading, added
+from neuronscope.traces.live.reading import HARDWARE_GROUP, Process, Reading, added, cpu_share
 
 LOOPBACK = "127.0.0.1"
-_COUNTER_METRICS = ("execution_status_total", "execution_errors_total")
+_COUNTER_METRICS = ("execution_status_total", "execution_errors_total", "hardware_ecc_events_total")
 _HARDWARE_LABELS = ("neuron_device_count", "neuron_device_memory_size", "neuroncore_per_device_count")
 
 
@@ -37,19 +37,22 @@ def _instance_labels(reading: Reading) -> dict[str, str]:
 
 
 def _machine_samples(reading: Reading) -> Iterator[_Sample]:
-    hardware = monitor_report(reading)["neuron_hardware_info"]
+    hardware = monitor_report(reading)[HARDWARE_GROUP]
     yield _Sample("instance_info", {}, 1)
-    yield _Sample("neuron_hardware_info", {label: hardware[label] or "" for label in _HARDWARE_LABELS}, 1)
+    if not hardware["error"]:
+        yield _Sample("neuron_hardware_info", {label: hardware[label] or "" for label in _HARDWARE_LABELS}, 1)
     yield _Sample("system_vcpu_count", {}, reading.cpu_count)
     for name, size_bytes in (reading.host_bytes or {}).items():
         if name.isidentifier():  # A stream may hold names that no metric can have.
             yield _Sample(f"system_{name}", {}, size_bytes)
-    cpu_shares = reading.cpu_shares or {}
     for mode in ("user", "system"):
-        yield _Sample("system_vcpu_usage_ratio", {"usage_type": mode}, cpu_shares.get(mode))
+        yield _Sample("system_vcpu_usage_ratio", {"usage_type": mode}, cpu_share(reading.cpu_shares, mode))
+    for chip, events in reading.ecc_totals.items():
+        for kind, count in events.items():
+            yield _Sample("hardware_ecc_events_total", {"neuron_device_index": chip, "event_type": kind}, count)
 
 
-def _process_samples(process: Process, error_totals: Mapping[str, int]) -> Iterator[_Sample]:
+def _process_samples(process: Process) -> Iterator[_Sample]:
     for core, use in process.cores.items():
         yield _Sample("neuroncore_utilization_ratio", {"neuroncore": core}, use.utilization)
         labels = {"neuroncore": core, "memory_location": "None"}
@@ -61,7 +64,7 @@ def _process_samples(process: Process, error_totals: Mapping[str, int]) -> Itera
 
     for outcome, count in (process.totals or {}).items():
         yield _Sample("execution_status_total", {"status_type": outcome}, count)
-    for error, count in error_totals.items():
+    for error, count in (process.error_totals or {}).items():
         yield _Sample("execution_errors_total", {"error_type": error}, count)
     for percentile, latency_s in (process.latency_s or {}).items():
         yield _Sample("execution_latency_seconds", {"percentile": f"p{percentile}"}, latency_s)
@@ -88,14 +91,8 @@ class Exporter:
 
     def __init__(self) -> None:
         self._samples: list[_Sample] = []
-        self._error_totals_by_pid: dict[int | None, dict[str, int]] = {}
 
     def update(self, reading: Reading) -> None:
-        # A reading has only the errors of its own period, but a Prometheus counter must keep rising.
-        self._error_totals_by_pid = {
-            process.pid: added([self._error_totals_by_pid.get(process.pid), process.errors]) or {}
-            for process in reading.processes
-        }
         instance_labels = _instance_labels(reading)
         self._samples = [sample.with_labels(instance_labels) for sample in self._samples_of(reading)]
 
@@ -104,7 +101,7 @@ class Exporter:
         tag_counts = Counter(process.tag for process in reading.processes)
         for process in reading.processes:
             unique_tag = process.tag if tag_counts[process.tag] == 1 else f"{process.tag}-{process.pid}"
-            for sample in _process_samples(process, self._error_totals_by_pid[process.pid]):
+            for sample in _process_samples(process):
                 yield sample.with_labels({"runtime_tag": unique_tag})
 
     def collect(self) -> Iterator[Any]:

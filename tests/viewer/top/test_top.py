@@ -17,7 +17,8 @@ from rich.console import Console
 
 from helpers import AWKWARD_NAME, awkwardly_named, drive, recorded
 from neuronscope.profiler.analysis.tables import Analysis
-from neuronscope.traces.live.monitor_reader import parse_report, read_stream
+from neuronscope.traces.live.monitor_reader import parse_report
+from neuronscope.traces.live.monitor_stream import read_stream
 from neuronscope.traces.live.monitor_writer import monitor_report
 from neuronscope.traces.live.reading import CoreUse, Instance, LiveOperator, LoadedModel, Process, Reading
 from neuronscope.traces.live.snapshots import OperatorGroup
