@@ -129,6 +129,8 @@ class ProgramRecord(Struct, frozen=True, kw_only=True):
     """The findings are None where none were looked for."""
     max_latency_s: float | None = None
     """The findings' changes keep the latency within this target."""
+    training_tokens: int | None = None
+    """The user asked how long training on this many tokens takes."""
     precision: Precision | None = None
     measured: Measured | None = None
     has_critical_path_times: bool = False

@@ -53,7 +53,7 @@ def format_bytes(size_bytes: float | None) -> str:
 
 
 def format_flops(flops: float | None) -> str:
-    return _scaled(flops, 1000, ("FLOP", "kFLOP", "MFLOP", "GFLOP", "TFLOP", "PFLOP"))
+    return _scaled(flops, 1000, ("FLOP", "kFLOP", "MFLOP", "GFLOP", "TFLOP", "PFLOP", "EFLOP"))
 
 
 def format_bandwidth(bytes_per_s: float | None) -> str:
@@ -107,6 +107,20 @@ def parse_seconds(flag: str, text: str, *, bare_unit: str = "") -> float:
     if not 0 < seconds <= 86_400:
         raise InputError(f"{flag} takes a time with its unit, such as 30ms or 1.5s, and not '{text}'.")
     return seconds
+
+
+_COUNT_SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
+MAX_COUNT = 10**18
+
+
+def parse_count(flag: str, text: str) -> int:
+    """Read a count such as `1.5T`, `300 B`, `2e12` or `1,000,000`. A comma before three digits separates thousands."""
+    plain = re.sub(r"_|,(?=[0-9]{3}(?![0-9]))", "", text.strip().lower()).replace(",", ".")
+    found = re.fullmatch(r"([0-9]{0,19}\.?[0-9]{1,19}(?:e\+?[0-9]{1,2})?)\s*([kmbgt]?)", plain)
+    count = round(float(found[1]) * _COUNT_SUFFIXES[found[2]]) if found else 0
+    if not 0 < count <= MAX_COUNT:
+        raise InputError(f"{flag} takes a count up to 1e18, such as 300B, 1.5T or 2e12, and not '{text}'.")
+    return count
 
 
 def parse_share(flag: str, text: str, largest: float = 1) -> float:

@@ -11,6 +11,7 @@ from neuronscope.profiler.analysis.debugging import modules_to_spare, support_ca
 from neuronscope.profiler.analysis.images import ImageFigures
 from neuronscope.profiler.analysis.program import ProgramTables
 from neuronscope.profiler.analysis.records import records_of
+from neuronscope.profiler.analysis.training import training_figures
 from neuronscope.traces.debugging import Debugging
 from neuronscope.traces.notes import encode_note
 from neuronscope.traces.schema import Generation, Hardware, Manifest
@@ -39,6 +40,9 @@ def run_document(
         "error_band_basis": record.error_band_basis,
         "notes": [str(note) for note in record.notes],
     }
+    training = training_figures(main)
+    if training:
+        document["training"] = asdict(training)
     if manifest.generation:
         document |= _generation_section(manifest.generation, main)
     if manifest.debugging:

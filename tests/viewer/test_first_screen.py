@@ -79,7 +79,8 @@ def analysis_of_run(cli, *arguments):
 
 def assert_adds_up(program):
     summary = program.summary
-    bound, *others = (sum(segment.time_s for segment in bar.segments) for bar in breakdowns(program))
+    totals_s = {bar.title: sum(segment.time_s for segment in bar.segments) for bar in breakdowns(program)}
+    bound, others = totals_s.pop("Time by bound"), totals_s.values()
     assert [bound, sum(summary.time_by_bound_s.values())] == pytest.approx([summary.device_time_s] * 2)
     for total_s in (*others, sum(program.activities.values()), sum(summary.time_by_cause_s.values())):
         assert total_s == pytest.approx(summary.latency_s)
@@ -210,7 +211,8 @@ def test_a_training_step_shows_its_parts_and_marks_them_on_the_timeline(cli, tmp
     assert program.activities[Activity.OPTIMIZER] == pytest.approx(program.step_parts["optimizer"])
     for text in terminal_text(analysis), report_text(analysis):
         for part in "forward", "backward", "optimizer", "collective":
-            assert f"{part} {format_share(program.step_parts[part] / program.summary.latency_s)}" in text
+            name = part.replace("collective", "exposed communication")
+            assert f"{name} {format_share(program.step_parts[part] / program.summary.latency_s)}" in text
     assert re.search(r"Step│ *F[F ]*B[B ]*C[C ]*O", timeline)
 
 

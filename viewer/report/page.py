@@ -16,6 +16,7 @@ from neuronscope.profiler.analysis.program import ProgramTables
 from neuronscope.profiler.analysis.records import records_of
 from neuronscope.profiler.analysis.roofline import roofline_points
 from neuronscope.profiler.analysis.tables import Analysis, totals_of
+from neuronscope.profiler.analysis.training import is_training
 from neuronscope.traces import units
 from neuronscope.traces.vocabulary import vocabulary_of
 from neuronscope.viewer.report.chart_data import chart_data, drift_chart_data
@@ -62,6 +63,7 @@ def _environment() -> jinja2.Environment:
         "summary_wording": summary,
         "support_caveat": support_caveat,
         "findings_in_reading_order": findings_in_reading_order,
+        "is_training": is_training,
         "time_by_type": time_by_type,
         "drift_chart_data": drift_chart_data,
         "records_of": records_of,

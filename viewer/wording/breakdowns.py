@@ -11,6 +11,7 @@ from neuronscope.traces.vocabulary import Vocabulary, vocabulary_of
 from neuronscope.viewer.wording import labels
 
 _BOUND_NAMES = labels.BOUND_NAMES | {"overhead": "no bound"}
+_STEP_PART_NAMES = {"collective": "exposed communication"}
 _ALSO_LIMITERS = ("communication", "overhead")
 """The limiter's bar gives these times as shares of the latency, so the bound's bar gives them no second share."""
 _LEAST_LISTED_SHARE = 0.02
@@ -55,7 +56,8 @@ def breakdowns(program: ProgramTables) -> list[Breakdown]:
         limiters = _segments(limiter_times(program), labels.LIMITER_COLOURS, words)
         bars.append(Breakdown("Time by limiter", f"what each operator waited for most; {whole}", limiters))
     step_parts = _segments(step_part_times(program), labels.LIMITER_COLOURS | labels.STEP_PART_COLOURS, words)
-    bars.append(Breakdown("Time by part of the step", whole, step_parts))
+    step_parts = [part._replace(label=_STEP_PART_NAMES.get(part.label, part.label)) for part in step_parts]
+    bars.insert(0, Breakdown("Time by part of the step", whole, step_parts))
     return [bar for bar in bars if bar.segments]
 
 

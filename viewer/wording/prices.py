@@ -17,7 +17,7 @@ BLOCK_MARK = "*"
 def describe_price(hardware: "Hardware") -> str:
     """Give an instance's known price, with its kind and date."""
     source = f"{hardware.price_kind}, {hardware.price_date}" if hardware.price_kind else "your price"
-    return f"${hardware.usd_per_hour:g}/h ({source})"
+    return f"${hardware.usd_per_hour:,g}/h ({source})"
 
 
 def mark_of(kind: str | None) -> str:

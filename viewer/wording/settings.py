@@ -8,7 +8,15 @@ from neuronscope.profiler.analysis.program import ProgramTables
 from neuronscope.traces.schema import ProgramRecord
 from neuronscope.traces.settings.options import Options
 from neuronscope.traces.settings.workload import Workload
-from neuronscope.traces.units import UNKNOWN, format_bandwidth, format_bytes, format_count, format_flops, plural
+from neuronscope.traces.units import (
+    UNKNOWN,
+    describe_nodes,
+    format_bandwidth,
+    format_bytes,
+    format_count,
+    format_flops,
+    plural,
+)
 from neuronscope.traces.vocabulary import vocabulary_of
 
 # The report shows the hardware in a list of its own.
@@ -30,11 +38,12 @@ def describe_cores(record: ProgramRecord, stage: int) -> str:
 
 def describe_hardware(record: ProgramRecord) -> str:
     hardware = record.hardware
+    rented = describe_nodes(hardware.instance, record.options.nodes if record.options else 1)
     if hardware.cores is None or hardware.core_kind == "roofline":
-        return hardware.instance
+        return rented
     used = record.ranks * record.stages * record.replicas
     noun = "logical core" if hardware.lnc > 1 else vocabulary_of(record).core
-    return f"{hardware.instance} ({hardware.chip}, {used} of {plural(hardware.cores, noun)})"
+    return f"{rented} ({hardware.chip}, {used:,} of {plural(hardware.cores, noun)})"
 
 
 def describe_workload(program: ProgramTables) -> str:
@@ -85,6 +94,14 @@ def _option_parts(options: Options, workload: Workload) -> list[str]:
     for name, degree in ("TP", options.tp), ("EP", options.ep), ("PP", options.pp), ("DP", options.dp):
         if degree > 1:
             parts.append(f"{name} {degree}")
+    if options.zero:
+        parts.append(f"ZeRO-{options.zero}")
+    if options.sequence_parallel:
+        parts.append("sequence parallel")
+    if options.recompute in ("selective", "full"):
+        parts.append(f"{options.recompute} recomputation")
+    if options.master_weights:
+        parts.append("master weights")
     return parts
 
 

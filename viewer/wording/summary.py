@@ -10,6 +10,7 @@ from neuronscope.profiler.analysis.causes import (
 )
 from neuronscope.profiler.analysis.program import ProgramTables
 from neuronscope.profiler.analysis.summary import core_mbu, stated_mbu
+from neuronscope.profiler.analysis.training import is_training, training_figures, training_run
 from neuronscope.traces.schema import ProgramRecord
 from neuronscope.traces.settings.workload import Workload
 from neuronscope.traces.units import (
@@ -23,6 +24,7 @@ from neuronscope.traces.units import (
     format_usd,
 )
 from neuronscope.traces.vocabulary import vocabulary_of
+from neuronscope.viewer.wording import training as training_wording
 from neuronscope.viewer.wording.figures import Figure
 from neuronscope.viewer.wording.labels import BOUND_NAMES
 from neuronscope.viewer.wording.prices import describe_price
@@ -149,22 +151,28 @@ def describe_queueing(record: ProgramRecord) -> str:
 
 
 def figure_rows(program: ProgramTables) -> list[Figure]:
-    return [
-        _latency_figure(program),
-        _throughput_figure(program),
+    figures = [
+        latency_figure(program),
+        throughput_figure(program),
         cost_figure(program),
+        run_figure(program),
         mfu_figure(program),
         mbu_figure(program),
         _memory_figure(program),
     ]
+    return [figure for figure in figures if figure is not None]
 
 
-def _latency_figure(program: ProgramTables) -> Figure:
+def latency_figure(program: ProgramTables) -> Figure:
     remark = f"{describe_band(program.record)}; {format_seconds(program.summary.device_time_s)} on the device"
-    return Figure("Latency", format_seconds(program.summary.latency_s), remark)
+    name = "Step time" if is_training(program.record) else "Latency"
+    return Figure(name, format_seconds(program.summary.latency_s), remark)
 
 
-def _throughput_figure(program: ProgramTables) -> Figure:
+def throughput_figure(program: ProgramTables) -> Figure:
+    training = training_figures(program)
+    if training:
+        return training_wording.throughput_figure(training, program.record)
     summary = program.summary
     value = UNKNOWN
     if summary.throughput_per_s is not None:
@@ -180,8 +188,19 @@ def cost_figure(program: ProgramTables) -> Figure:
         return Figure("Cost", UNKNOWN)
     if hardware.usd_per_hour is None:
         return Figure("Cost", UNKNOWN, f"{hardware.instance} has no known price")
-    remark = f"per million {record.unit}, at {describe_price(hardware)}"
-    return Figure("Cost", format_usd(program.summary.usd_per_million), remark)
+    price = describe_price(hardware)
+    if record.options and record.options.nodes > 1:
+        price += f" for all {record.options.nodes:,} nodes"
+    training = training_figures(program)
+    if training and training.tokens_per_s:
+        return Figure("Cost", format_usd(training.usd_per_million_tokens), f"per million tokens, at {price}")
+    return Figure("Cost", format_usd(program.summary.usd_per_million), f"per million {record.unit}, at {price}")
+
+
+def run_figure(program: ProgramTables) -> Figure | None:
+    """Return the time and cost of `--tokens`, if that was given."""
+    run = training_run(program.record)
+    return training_wording.run_figure(run, describe_band(program.record)) if run else None
 
 
 def mfu_figure(program: ProgramTables) -> Figure:
@@ -217,15 +236,19 @@ def _describe_reach(program: ProgramTables, rate: str) -> str:
     return f"a {core} can reach {rate}" if cores == 1 else f"{cores} {core}s can reach {rate} each"
 
 
+def describe_memory_kinds(program: ProgramTables) -> str:
+    """Say what the fullest core holds most of. Training also holds gradients, optimizer state and saved activations."""
+    largest = program.peak.largest_kinds(5 if is_training(program.record) else 2)
+    kinds = ", ".join(f"{format_bytes(size_bytes)} {kind}" for kind, size_bytes in largest.items())
+    return f"stage {program.peak.stage} is the fullest: {kinds}" if program.stages else kinds
+
+
 def _memory_figure(program: ProgramTables) -> Figure:
     summary, record = program.summary, program.record
     value = UNKNOWN
     if not record.measured:
         value = f"{format_bytes(summary.peak_memory_bytes)} of {format_bytes(summary.memory_capacity_bytes)}"
-    # Training also holds gradients, optimizer state and saved activations.
-    is_training = record.workload is not None and record.workload.phase == "train"
-    largest = program.peak.largest_kinds(5 if is_training else 2)
-    remark = ", ".join(f"{format_bytes(size_bytes)} {kind}" for kind, size_bytes in largest.items())
+    remark = describe_memory_kinds(program)
     if program.exceeds_memory:
         remark = f"DOES NOT FIT; {remark}"
     return Figure("Memory", value, remark)

@@ -1,0 +1,49 @@
+"""A training step's figures, in words."""
+
+from neuronscope.profiler.analysis.training import S_PER_DAY, TrainingFigures, TrainingRun
+from neuronscope.traces.schema import ProgramRecord
+from neuronscope.traces.units import format_count, format_number, format_seconds, format_usd, plural
+from neuronscope.viewer.wording.figures import Figure
+
+RUN_ASSUMPTION = "with no time for restarts, checkpoints or evaluation"
+
+
+def describe_days(days: float) -> str:
+    """Write a long time in days, and a shorter one in hours, minutes or seconds."""
+    seconds = days * S_PER_DAY
+    for unit, unit_s in ("days", S_PER_DAY), ("hours", 3600), ("minutes", 60):
+        if seconds >= 2 * unit_s:
+            return f"{format_number(seconds / unit_s)} {unit}"
+    return format_seconds(seconds)
+
+
+def describe_run(run: TrainingRun) -> str:
+    """Give a run's time and cost, as in "47.1 days, $778,000"."""
+    if run.usd is None:
+        return describe_days(run.days)
+    return f"{describe_days(run.days)}, {format_usd(float(f'{run.usd:.3g}'))}"
+
+
+def run_figure(run: TrainingRun, band: str) -> Figure:
+    remark = f"{band}; {plural(run.steps, 'step')}, {RUN_ASSUMPTION}"
+    return Figure(f"{format_count(run.tokens)} tokens", describe_run(run), remark)
+
+
+def throughput_figure(figures: TrainingFigures, record: ProgramRecord) -> Figure:
+    samples = f"{format_number(record.throughput_per_s)} samples/s"
+    batch = _describe_global_batch(figures, record)
+    if figures.tokens_per_s is None:
+        return Figure("Throughput", samples, batch)
+    return Figure("Throughput", f"{format_number(figures.tokens_per_s)} tokens/s", f"{samples}; {batch}")
+
+
+def _describe_global_batch(figures: TrainingFigures, record: ProgramRecord) -> str:
+    assert record.workload is not None
+    assert record.options is not None
+    factors = [f"{record.workload.batch:,}"]
+    if record.options.grad_accum > 1:
+        factors.append(f"{record.options.grad_accum:,} accumulated")
+    if record.replicas > 1:
+        factors.append(plural(record.replicas, "replica"))
+    product = f" ({' × '.join(factors)})" if len(factors) > 1 else ""
+    return f"global batch {figures.global_batch:,}{product}"
