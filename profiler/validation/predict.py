@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 from neuronscope.profiler.running.estimate import compile_program
 from neuronscope.profiler.running.graph_loader import GraphLoader, without_step
 from neuronscope.profiler.validation.measurements import COUNTERS, Measurement
+from neuronscope.profiler.validation.row_imports import own_imports
 from neuronscope.runtime.compiler.program import Program
 from neuronscope.runtime.emulator.execution import Execution, program_work, schedule_execution
 from neuronscope.runtime.emulator.program_band import program_band
@@ -90,14 +92,16 @@ def programs_for(
     keys = [_loading_order(request) for request, _ in set_ups]
     order = sorted(range(len(rows)), key=lambda index: keys[index])
     loader = GraphLoader()
-    for done, index in enumerate(order):
-        progress(f"Row {done + 1} of {len(rows)}")
-        request, changes = set_ups[index]
-        with blaming(rows[index]):
-            graph, stored = loader.load(request, changes.get("microbatches", 1))
-            options = parse_options(changes, stored)
-            program = compile_program(graph, options)
-        yield index, program
+    for model, model_rows in groupby(enumerate(order), key=lambda item: set_ups[item[1]][0].model):
+        with own_imports(model):
+            for done, index in model_rows:
+                progress(f"Row {done + 1} of {len(rows)}")
+                request, changes = set_ups[index]
+                with blaming(rows[index]):
+                    graph, stored = loader.load(request, changes.get("microbatches", 1))
+                    options = parse_options(changes, stored)
+                    program = compile_program(graph, options)
+                yield index, program
 
 
 def time_ms(execution: Execution, metric: str) -> float:

@@ -15,6 +15,7 @@ from neuronscope.profiler.planning.traffic import REQUESTS
 from neuronscope.profiler.sweep.points import Grid, options_for
 from neuronscope.profiler.validation.measurements import Measurement
 from neuronscope.profiler.validation.predict import Prediction, blaming
+from neuronscope.profiler.validation.row_imports import own_imports
 from neuronscope.runtime.frontends.models.request import Request
 from neuronscope.traces.errors import InputError
 
@@ -56,19 +57,22 @@ def deployments_for(
     earlier: dict[Hashable, ServedModel] = {}
     for done, (line, name, grid, service) in enumerate(set_ups):
         progress(f"Service {done + 1} of {len(set_ups)}")
-        with blaming(line[0]):
-            candidates = []
-            for shape in grid.shapes:
-                request = Request(model=name, **options_for(Request, shape))
-                model = load_served_model(request, service)
-                key = (request, service.speculation, model.max_len)
-                if model.generates and key in earlier:
-                    model = dataclasses.replace(model, costs=earlier[key].costs, draft_costs=earlier[key].draft_costs)
-                elif model.generates:
-                    earlier = {key: model}  # Only one model's graphs are kept in memory.
-                candidates += candidates_of(model, grid, shape)
-            deployment = _chosen_deployment(candidates)
-        yield line, deployment
+        with own_imports(name):
+            with blaming(line[0]):
+                candidates = []
+                for shape in grid.shapes:
+                    request = Request(model=name, **options_for(Request, shape))
+                    model = load_served_model(request, service)
+                    key = (request, service.speculation, model.max_len)
+                    if model.generates and key in earlier:
+                        model = dataclasses.replace(
+                            model, costs=earlier[key].costs, draft_costs=earlier[key].draft_costs
+                        )
+                    elif model.generates:
+                        earlier = {key: model}  # Only one model's graphs are kept in memory.
+                    candidates += candidates_of(model, grid, shape)
+                deployment = _chosen_deployment(candidates)
+            yield line, deployment
 
 
 def predictions_of(

@@ -1,4 +1,5 @@
 import os
+import sys
 from pathlib import Path
 from statistics import mean, median
 
@@ -183,3 +184,22 @@ def test_a_row_that_is_not_one_service_is_named_by_its_line(cli, flags, message)
 
     assert "rows.csv, line 2" in error
     assert message in error
+
+
+def test_a_row_imports_its_own_neighbours_and_leaves_none_behind(cli, monkeypatch):
+    monkeypatch.setitem(sys.modules, "row_kernels", pytest)  # A library has the same name.
+    for folder, width in ("narrow", 64), ("wide", 4096):
+        Path(folder).mkdir()
+        Path(folder, "row_kernels.py").write_text(f"WIDTH = {width}")
+        Path(folder, "model.py").write_text(
+            "import torch\n"
+            "def build():\n"
+            "    from row_kernels import WIDTH\n"
+            f"    assert WIDTH == {width}\n"
+            "    return torch.nn.Linear(WIDTH, 8), torch.ones(WIDTH)\n"
+        )
+    Path("rows.csv").write_text("args,measured_ms\nnarrow/model.py:build,1\nwide/model.py:build,1\n")
+    earlier_path = list(sys.path)
+
+    assert len(cli("validate", "rows.csv", "--json").json()["rows"]) == 2
+    assert (sys.path, sys.modules["row_kernels"]) == (earlier_path, pytest)
