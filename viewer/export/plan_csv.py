@@ -13,7 +13,7 @@ from neuronscope.viewer.wording.plan import describe_obstacle
 def as_csv(plan: ServicePlan) -> str:
     """Write a line for each set-up, with a column for each figure, such as `ttft_p99_s`, and for each option."""
     table = pd.DataFrame([_cells(row) for row in plan.rows], dtype=object)
-    return to_csv(table.assign(origin="emulated"))
+    return to_csv(table.assign(origin="emulated"), flags_column="args")
 
 
 def _cells(row: PlanRow) -> dict[str, Any]:

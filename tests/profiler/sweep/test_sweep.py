@@ -68,6 +68,7 @@ def test_the_answer_the_csv_and_the_batch_at_which_the_bound_turns(cli, model):
     assert "The cheapest set-up is inf2.xlarge, batch 256" in printed
     assert "between batch 32 and 256" in " ".join(printed.split())  # FP32's ridge is 84 FLOP/byte, or batch 168.
     assert [(row["batch"], row["bound"]) for row in rows] == [("256", "compute"), ("32", "memory"), ("1", "memory")]
+    assert rows[0]["args"] == " --instance inf2.xlarge --batch 256 --dp 2"  # Neither a formula nor a quotation.
 
 
 def test_all_instances_are_searched_at_degrees_that_can_hold_the_weights(cli, model):

@@ -30,7 +30,12 @@ def test_names_stay_text_in_the_terminal_json_and_spreadsheets(cli, run):
     assert "[bold]\\x1b[31m" in terminal
     assert "\x1b" not in terminal
     assert view(cli, "json").json()["ops"][0]["module"] == AWKWARD_NAME
-    assert next(csv.DictReader(io.StringIO(view(cli, "csv").out)))["module"] == f"'{AWKWARD_NAME}"
+    view(cli, "csv", "--output-file", "ops.csv")
+    printed, saved = (
+        next(csv.DictReader(io.StringIO(text))) for text in (view(cli, "csv").out, Path("ops.csv").read_text())
+    )
+    assert saved["module"] == f"'{AWKWARD_NAME}"
+    assert printed["module"] == saved["module"].replace("\x1b", "\\x1b")
 
 
 def test_files_go_beside_the_trace_unless_named(cli, run):
