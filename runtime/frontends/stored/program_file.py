@@ -16,7 +16,7 @@ from neuronscope.runtime.compiler.dead_code import drop_dead_code
 from neuronscope.runtime.frontends.pytorch.call import Captured
 from neuronscope.runtime.frontends.stored.checks import check_operators, check_structure
 from neuronscope.runtime.ir.graph import Graph
-from neuronscope.runtime.options import parse_options
+from neuronscope.runtime.options import device_file_of, parse_options
 from neuronscope.traces.errors import DamageError
 from neuronscope.traces.files import MANIFEST, PathLike, as_damage, member, open_container, read_member, replace_file
 from neuronscope.traces.notes import encode_note
@@ -72,7 +72,7 @@ def read_program(path: PathLike, *, shape_only: bool = False) -> tuple[Captured,
     """Read and check a `.nsprog` file. With `shape_only`, its weights and example inputs are left unread."""
     with open_container(path, "nsprog", FORMAT, _Manifest) as (manifest, archive):
         graph = manifest.graph
-        options = parse_options(msgspec.structs.asdict(manifest.options))
+        options = _checked_options(manifest.options)
         check_operators(graph, path)
         check_structure(graph)
         if shape_only or not manifest.has_weights:
@@ -86,6 +86,13 @@ def read_program(path: PathLike, *, shape_only: bool = False) -> tuple[Captured,
         if [tensor.shape for tensor in example] != graph.call_shapes:
             raise DamageError("its example does not fit its inputs")
         return Captured(graph, values, example), options
+
+
+def _checked_options(stored: Options) -> Options:
+    """A program carries the text of its device file, and must never make its reader open a file by name."""
+    if stored.device_text is None and device_file_of(stored.instance) is not None:
+        raise DamageError("it names a device file, but lacks that file's text")
+    return parse_options(msgspec.structs.asdict(stored))
 
 
 def _read_tensors(archive: zipfile.ZipFile) -> dict[str, torch.Tensor]:

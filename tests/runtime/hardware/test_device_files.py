@@ -6,7 +6,10 @@ from torch import nn
 
 import neuronscope
 from helpers import ROOT, meta, mlp, only_row, profiled
+from neuronscope.runtime.frontends.stored.program_file import read_program, save_program
 from neuronscope.runtime.options import device_for, parse_options
+from neuronscope.traces.errors import FileError
+from neuronscope.traces.settings.options import Options
 
 DEVICES = ROOT / "examples/devices"
 CPU = (DEVICES / "cpu.toml").read_text()
@@ -56,6 +59,15 @@ def test_a_program_does_not_need_its_device_file_again():
     Path("cpu.toml").unlink()
 
     assert "24-core CPU" in repr(neuronscope.load_program("m.nsprog"))
+
+
+def test_a_program_cannot_have_a_local_file_read_as_its_device():
+    Path("cpu.toml").write_text(CPU)
+    captured, _ = read_program(ROOT / "tests/fixtures/format-1/model.nsprog")
+    save_program(captured, Options(instance="cpu.toml"), "m.nsprog")
+
+    with pytest.raises(FileError, match="names a device file, but lacks"):
+        neuronscope.load_program("m.nsprog")
 
 
 @pytest.mark.parametrize(
