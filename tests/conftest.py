@@ -15,6 +15,11 @@ from neuronscope.viewer.cli.main import main
 
 os.environ["NEURONSCOPE_LIVE_DIR"] = _live = tempfile.mkdtemp(prefix="neuronscope-tests-")
 atexit.register(shutil.rmtree, _live, ignore_errors=True)
+# The user's own cache is never touched. The workers of one run inherit this folder, and share what they capture.
+if "neuronscope-test-graphs-" not in os.environ.get("NEURONSCOPE_CACHE_DIR", ""):
+    os.environ["NEURONSCOPE_CACHE_DIR"] = _graphs = tempfile.mkdtemp(prefix="neuronscope-test-graphs-")
+    os.environ.pop("NEURONSCOPE_CACHE_MIB", None)
+    atexit.register(shutil.rmtree, _graphs, ignore_errors=True)
 torch.set_num_threads(1)  # The tests already run on every core.
 
 

@@ -20,7 +20,7 @@ import torch
 from msgspec.structs import replace
 
 from neuronscope.profiler.debugging.execution import DebugExecution, is_rounding
-from neuronscope.profiler.running.precision import result_views
+from neuronscope.profiler.running.output_error import result_views
 from neuronscope.runtime.compiler.cast import in_fp32, reinterpreted_buffers
 from neuronscope.runtime.executor.interpreter import is_rounded
 from neuronscope.runtime.executor.kernels import widen

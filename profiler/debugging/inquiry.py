@@ -18,7 +18,7 @@ from neuronscope.profiler.debugging.faults import find_faults
 from neuronscope.profiler.running.estimate import compile_program, record_of
 from neuronscope.profiler.running.fit import estimate_fitting
 from neuronscope.profiler.running.loading import Job
-from neuronscope.profiler.running.precision import output_error
+from neuronscope.profiler.running.output_error import output_error
 from neuronscope.runtime.compiler.dead_code import drop_dead_code
 from neuronscope.runtime.executor.memory import Tensors
 from neuronscope.runtime.executor.tensors import all_finite
@@ -81,7 +81,7 @@ def job_for(model: Any, example_inputs: Any, dtype: str | None, options: Options
     narrowed, example, unrounded = in_dtype(pytorch_model, example_inputs, request.dtype)
     captured = capture(narrowed, *split_example(example))
     graph = replace(captured.graph, narrowed_to=request.narrow_dtype)
-    return Job(with_unrounded(replace(captured, graph=graph), unrounded, "*"), options)
+    return Job(graph, options, with_unrounded(replace(captured, graph=graph), unrounded, "*"))
 
 
 def _without_values(job: Job, tolerance: float | None, dump: str | None) -> Debugging:

@@ -16,8 +16,8 @@ from neuronscope.profiler.generation.plan import Plan
 from neuronscope.profiler.generation.summary import summarize
 from neuronscope.profiler.recording.session import Session
 from neuronscope.profiler.running.huge_batch import check_batch, is_huge
+from neuronscope.profiler.running.lazy_model import LazyModel
 from neuronscope.profiler.running.step_shapes import LEAST_BUCKET, bucket_for
-from neuronscope.runtime.frontends.models.loader import find_source
 from neuronscope.runtime.frontends.models.made_up_inputs import position_limit
 from neuronscope.runtime.frontends.models.prompts import Prompt
 from neuronscope.runtime.frontends.models.reference import HubId, LocalFolder
@@ -41,7 +41,7 @@ def generate(
     progress("Loading the model", 0, 0)
     prefill = dataclasses.replace(request, phase="prefill")
     if is_huge(prefill) and isinstance(request.reference, LocalFolder | HubId):
-        check_batch(find_source(prefill), prefill, options)
+        check_batch(LazyModel(prefill), prefill, options)
     loaded = load(request, plan.draft, plan.max_new_tokens)
     session = Session(advice=advice)
     _check_acceptance_is_known(plan, loaded)

@@ -8,11 +8,11 @@ import psutil
 
 from neuronscope.runtime.fences.transformers import uses_flex_attention
 from neuronscope.runtime.frontends.models.huggingface import HuggingFaceSource
-from neuronscope.runtime.frontends.models.loader import find_source, why_no_weights
+from neuronscope.runtime.frontends.models.loader import find_source
 from neuronscope.runtime.frontends.models.made_up_inputs import main_input_name, position_limit
 from neuronscope.runtime.frontends.models.prompts import Prompt, make_prompt
 from neuronscope.runtime.frontends.models.reference import ExportedProgram, PythonFunction, StoredProgram
-from neuronscope.runtime.frontends.models.request import NoWeightsError, Request
+from neuronscope.runtime.frontends.models.request import NoWeightsError, Request, why_no_weights
 from neuronscope.runtime.frontends.models.tokenizer import find_tokenizer
 from neuronscope.traces.errors import InputError
 from neuronscope.traces.units import GIB, format_bytes

@@ -4,9 +4,9 @@ from msgspec.structs import replace
 
 from neuronscope.profiler.advice.trials import with_findings
 from neuronscope.profiler.running.chains import chain_trace, check_chain_fits, compile_chain
+from neuronscope.profiler.running.lazy_model import Progress
 from neuronscope.profiler.running.precision import precision_of
 from neuronscope.runtime.emulator.record import emulate
-from neuronscope.runtime.frontends.models.loader import Progress
 from neuronscope.runtime.ir.chain import Chain
 from neuronscope.traces.notes import Note
 from neuronscope.traces.schema import Trace

@@ -1,14 +1,13 @@
 """Capture many shapes of a model for their timing alone."""
 
-import copy
 import dataclasses
 from functools import lru_cache
 
 from neuronscope.profiler.running.huge_batch import check_batch
-from neuronscope.runtime.frontends.models.loader import find_source, load_model
+from neuronscope.profiler.running.lazy_model import LazyModel, quietly
+from neuronscope.profiler.running.weights_or_shapes import load_model
 from neuronscope.runtime.frontends.models.reference import HubId, LocalFolder, StoredProgram
-from neuronscope.runtime.frontends.models.request import Request, Source
-from neuronscope.runtime.frontends.stored.program_file import read_program
+from neuronscope.runtime.frontends.models.request import Request
 from neuronscope.runtime.ir.graph import Graph
 from neuronscope.traces.errors import InputError
 from neuronscope.traces.settings.options import Options
@@ -33,32 +32,26 @@ class GraphLoader:
 
     def __init__(self) -> None:
         self.load = lru_cache(maxsize=1)(self._load)
-        self._last: tuple[Request, Source] | None = None
+        self._last: LazyModel | None = None
 
-    def _source(self, request: Request) -> Source:
-        if self._last is None or without_step(self._last[0]) != without_step(request):
-            self._last = request, find_source(request)
-        first_request, source = self._last
-        if request != first_request:
-            source = copy.copy(source)  # The copy keeps the model that was built.
-            source.request = dataclasses.replace(
-                source.request, phase=request.phase, seq=request.seq, context=request.context
-            )
-        return source
+    def _model(self, request: Request) -> LazyModel:
+        if self._last is None or without_step(self._last.request) != without_step(request):
+            self._last = LazyModel(request)
+        return self._last
 
     def _load(self, request: Request, microbatches: int) -> tuple[Graph, Options]:
         """Return the graph, with the options that a stored program brings, or else the default ones."""
         reference = request.reference
         if isinstance(reference, StoredProgram):
             check_suits_stored_program(request)
+            from neuronscope.runtime.frontends.stored.program_file import read_program
+
             captured, stored = read_program(reference.path, shape_only=True)
             return captured.graph, stored
-        source = self._source(dataclasses.replace(request, batch=None))
-        if not source.takes_batch and request.batch is not None:
-            source = find_source(request)  # That source says why --batch has no effect, or refuses it.
-        check_batch(source, request, None)
-        batch = request.batch if source.takes_batch else None
-        loaded, _ = load_model(
-            source, request, lambda _: None, microbatches=microbatches, needs_values=False, batch=batch
-        )
+        model = self._model(dataclasses.replace(request, batch=None))
+        if request.batch is not None and not model.takes_batch:
+            model = LazyModel(request)  # Its loader says why --batch has no effect, or refuses it.
+        check_batch(model, request, None)
+        batch = request.batch if model.takes_batch else None
+        loaded = load_model(model, request, quietly, microbatches=microbatches, needs_values=False, batch=batch)
         return loaded.graph, Options()

@@ -6,10 +6,10 @@ from math import ceil
 from neuronscope.profiler.running.chains import compile_chain, fullest_of
 from neuronscope.profiler.running.estimate import compile_program
 from neuronscope.profiler.running.fit import describe_capacity
+from neuronscope.profiler.running.lazy_model import LazyModel, Progress, pipeline_chain
 from neuronscope.runtime.compiler.program import Program
 from neuronscope.runtime.frontends.models.layout import Layout, layout_of
-from neuronscope.runtime.frontends.models.loader import Progress, capture_source, load_chain
-from neuronscope.runtime.frontends.models.request import DEFAULT_TOKENS, Request, Source
+from neuronscope.runtime.frontends.models.request import DEFAULT_TOKENS, Request
 from neuronscope.runtime.hardware.catalog import find_device, instance_names
 from neuronscope.traces.errors import CaptureError, DoesNotFitError
 from neuronscope.traces.settings.dtypes import FLOATS
@@ -26,20 +26,20 @@ def is_huge(request: Request) -> bool:
     return (request.batch or 1) * _sample_tokens(request) > _HUGE_TOKENS
 
 
-def check_batch(source: Source, request: Request, options: Options | None) -> None:
+def check_batch(model: LazyModel, request: Request, options: Options | None) -> None:
     """Raise if two smaller batches show that a huge one does not fit. Without `options`, any instance will do."""
-    if not source.takes_batch or not is_huge(request):
+    if not is_huge(request) or not model.takes_batch:
         return
     batch = request.batch or 1
     tried = options or Options()
     trial_batch = ceil(_TRIAL_TOKENS / _sample_tokens(request) / tried.microbatches) * tried.microbatches
     if batch <= 2 * trial_batch:
         return
-    smaller = _trial(source, trial_batch, tried)
-    larger = smaller and _trial(source, 2 * trial_batch, tried)
+    smaller = _trial(model, request, trial_batch, tried)
+    larger = smaller and _trial(model, request, 2 * trial_batch, tried)
     if smaller is None or larger is None:
         return
-    _check_growth(source.name, batch, trial_batch, smaller, larger, options)
+    _check_growth(model.name, batch, trial_batch, smaller, larger, options)
 
 
 def check_pipeline_batch(request: Request, options: Options, progress: Progress) -> None:
@@ -49,7 +49,7 @@ def check_pipeline_batch(request: Request, options: Options, progress: Progress)
         return
     programs = []
     for trial_batch in (1, 2):
-        chain = load_chain(replace(request, batch=trial_batch), progress)
+        chain = pipeline_chain(replace(request, batch=trial_batch), progress)
         assert chain is not None
         programs.append(fullest_of(compile_chain(chain, options)))
     _check_growth(str(request.model), batch, 1, programs[0], programs[1], options)
@@ -80,10 +80,10 @@ def _sample_tokens(request: Request) -> int:
     return 1 if request.phase == "decode" else request.seq or DEFAULT_TOKENS
 
 
-def _trial(source: Source, batch: int, options: Options) -> Program | None:
+def _trial(model: LazyModel, request: Request, batch: int, options: Options) -> Program | None:
     """Compile the model at another batch. Return None if it needs values, or takes no ids and so allocates nothing."""
     try:
-        graph = capture_source(source, shape_only=True, microbatches=options.microbatches, batch=batch).graph
+        graph = model.shapes(options.microbatches, batch, step=request)
     except CaptureError:
         return None
     if all(view.dtype in FLOATS for view in graph.inputs):

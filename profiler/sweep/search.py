@@ -5,6 +5,8 @@ from concurrent.futures import Executor, Future, wait
 import msgspec
 from msgspec.structs import replace
 
+from neuronscope.profiler.running.graph_loader import GraphLoader
+from neuronscope.profiler.running.lazy_model import pipeline_chain
 from neuronscope.profiler.sweep.points import Grid, Setting, core_kind_of, options_for
 from neuronscope.profiler.sweep.pool import Progress, result_of, stop_signals_blocked, workers
 from neuronscope.profiler.sweep.rows import Sweep, SweepRow, ranked
@@ -32,10 +34,6 @@ class _Search:
         self.futures: list[Future[SweepRow]] = []
 
     def run(self, pool: Executor) -> None:
-        self._progress("Loading PyTorch", 0, 0)
-        from neuronscope.profiler.running.graph_loader import GraphLoader
-        from neuronscope.runtime.frontends.models.loader import load_chain
-
         loader = GraphLoader()
         shapes = self._grid.shapes
         failures = []
@@ -44,7 +42,7 @@ class _Search:
             self._progress(f"Capturing shape {number + 1} of {len(shapes)}", self._done(), expected_total)
             try:
                 request = Request(model=self._model, **options_for(Request, shape))
-                chain = load_chain(request, lambda _: None)
+                chain = pipeline_chain(request)
                 if chain is None:
                     graph, stored = loader.load(request, shape.get("microbatches", 1))
             except NeuronscopeError as error:

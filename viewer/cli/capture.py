@@ -56,7 +56,8 @@ def capture(
         import numpy as np
 
         from neuronscope.profiler.recording.single_call import run_single_call
-        from neuronscope.profiler.running.loading import open_program, with_input_files
+        from neuronscope.profiler.running.input_files import with_input_files
+        from neuronscope.profiler.running.loading import open_program
         from neuronscope.runtime.executor.kernels import widen
         from neuronscope.traces.combine import combine
 

@@ -5,11 +5,12 @@ from typing import Annotated
 
 import typer
 
+from neuronscope.runtime.frontends.models.folder_files import DUMP_SUFFIX
 from neuronscope.traces.errors import InputError
 from neuronscope.traces.files import replace_file
 from neuronscope.traces.units import parse_share, plural
 from neuronscope.viewer.cli.flags import CompileFlags, Model, ModelFlags, TraceOutput, ViewFlags
-from neuronscope.viewer.cli.inputs import DUMP_SUFFIX, device_files, model_files
+from neuronscope.viewer.cli.inputs import device_files, model_files
 from neuronscope.viewer.cli.messages import say, working
 from neuronscope.viewer.cli.outputs import Outputs, command_line, output_path
 from neuronscope.viewer.cli.requests import checked_request

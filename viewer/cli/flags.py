@@ -9,11 +9,13 @@ from typing import Annotated, Any, NamedTuple
 
 from typer import Argument, Option
 
+from neuronscope.profiler.running.cache_folder import cache_switched
 from neuronscope.runtime.frontends.models.request import Request
 from neuronscope.traces.settings.options import Options
 from neuronscope.viewer.cli.declared_flags import FlagsOf, typer_option
 
 Verbose = Annotated[bool, Option("--verbose", help="Show the traceback of an error.")]
+NoCache = Annotated[bool, Option("--no-cache", help="Capture the model afresh, and leave the cache of graphs alone.")]
 Model = Annotated[
     str | None,
     Argument(
@@ -78,8 +80,10 @@ def _group_of(annotation: Any) -> _Group | None:
     return None
 
 
-def with_flag_groups(command: Callable[..., Any], *, add_verbose: bool = True) -> Callable[..., Any]:
-    """Spread each group of flags into the command's own parameters, and add `--verbose`.
+def with_flag_groups(
+    command: Callable[..., Any], *, add_verbose: bool = True, loads_models: bool = False
+) -> Callable[..., Any]:
+    """Spread each group of flags into the command's own parameters, and add `--verbose` and `--no-cache`.
 
     A group is a parameter that is a dataclass of flags, or that is marked with `FlagsOf`.
     """
@@ -92,16 +96,20 @@ def with_flag_groups(command: Callable[..., Any], *, add_verbose: bool = True) -
         else:
             groups[name] = group
             parameters += group.flags
+    if loads_models:
+        parameters.append(_flag("no_cache", NoCache, default=False))
     if add_verbose:
         parameters.append(_flag("verbose", Verbose, default=False))
 
     @functools.wraps(command)
     def gathered(**values: Any) -> Any:
         values.pop("verbose", None)  # `run_command` reads it from the arguments, when there is an error to show.
+        uses_cache = loads_models and not values.pop("no_cache")
         for name, group in groups.items():
             own_values = {flag.name: values.pop(flag.name) for flag in group.flags}
             values[name] = group.gather(**own_values)
-        return command(**values)
+        with cache_switched(on=uses_cache):
+            return command(**values)
 
     # typer finds the flags in the signature and the annotations.
     keywords = [parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY) for parameter in parameters]

@@ -3,37 +3,9 @@
 import os
 from pathlib import Path
 
+from neuronscope.runtime.frontends.models.folder_files import files_of_model
 from neuronscope.runtime.frontends.models.reference import HubId, LocalFolder, PythonFunction, parse_model
 from neuronscope.runtime.options import device_file_of
-
-# transformers reads these from a model's folder: configurations, weights, the tokenizer and the model's own code.
-# Results that a user keeps in the same folder are not among them, so a second run can replace those.
-_MODEL_FOLDER_FILES = (
-    "*config.json",
-    "*/*config.json",
-    "model_index.json",
-    "*/*.safetensors",
-    "*/*.bin",
-    "*.index.json",
-    "*.safetensors",
-    "*.bin",
-    "*.gguf",
-    "*.py",
-    "tokenizer*.json",
-    "tekken.json",
-    "*vocab*.json",
-    "added_tokens.json",
-    "special_tokens_map.json",
-    "normalizer.json",
-    "chat_template.json",
-    "*.jinja",
-    "*.txt",
-    "*.model",
-    "*.spm",
-    "*.codes",
-    "*.tiktoken",
-)
-DUMP_SUFFIX = "-dump.safetensors"
 
 
 def python_files(script: Path) -> list[Path]:
@@ -45,8 +17,7 @@ def model_files(model: str | None) -> list[Path]:
     """Return the files from which a MODEL is loaded."""
     reference = parse_model(model)
     if isinstance(reference, LocalFolder):
-        found = [path for pattern in _MODEL_FOLDER_FILES for path in reference.folder.glob(pattern)]
-        return [path for path in found if not path.name.endswith(DUMP_SUFFIX)]
+        return files_of_model(reference.folder)
     if isinstance(reference, PythonFunction):
         return python_files(reference.path)
     if isinstance(reference, HubId):

@@ -31,18 +31,18 @@ def run(
     reading = model_files(model) + device_files(compile_flags.get("instance"))
     outputs = Outputs.plan(output, view_flags, stem=request.reference.output_stem, reading=reading)
     with working() as progress:
-        progress("Loading PyTorch")
+        progress(f"Reading {model or 'the demo model'}")
         from neuronscope.profiler.recording.chain_run import run_chain
         from neuronscope.profiler.recording.single_call import run_single_call
         from neuronscope.profiler.running.huge_batch import check_pipeline_batch
+        from neuronscope.profiler.running.lazy_model import pipeline_chain
         from neuronscope.profiler.running.loading import prepare
-        from neuronscope.runtime.frontends.models.loader import load_chain
         from neuronscope.traces.combine import combine
 
         command = command_line(invocation.obj)
         if request.batch:
             check_pipeline_batch(request, parse_options(compile_flags), progress)
-        chain = load_chain(request, progress)
+        chain = pipeline_chain(request, progress)
         if chain:
             options = parse_options(compile_flags)
             trace = run_chain(chain, options, progress, command, advice=view_flags.advice, max_latency_s=max_latency_s)

@@ -14,9 +14,9 @@ import torch
 import transformers
 
 from neuronscope.runtime.frontends.models.huggingface import HuggingFaceSource
-from neuronscope.runtime.frontends.models.layout import ADAPTER_CONFIG, location_of, name_of
+from neuronscope.runtime.frontends.models.layout import ADAPTER_CONFIG, base_of_adapter, location_of, name_of
 from neuronscope.runtime.frontends.models.model_files import find_model_file, read_model_json
-from neuronscope.runtime.frontends.models.reference import HubId, LocalFolder, parse_model
+from neuronscope.runtime.frontends.models.reference import HubId, LocalFolder
 from neuronscope.runtime.frontends.models.request import NoWeightsError, Request
 from neuronscope.runtime.frontends.pytorch.weightless import without_weights
 from neuronscope.traces.errors import InputError, describe
@@ -42,8 +42,7 @@ class AdapterSource(HuggingFaceSource):
         name = name_of(reference)
         entries = read_model_json(self._adapter_location, ADAPTER_CONFIG, request.revision) or {}
         self._adapter_config = _adapter_config(entries, name)
-        base = _base_of(entries, self._adapter_location, name)
-        revision = entries.get("revision") if isinstance(base, HubId) else None
+        base, revision = base_of_adapter(entries, self._adapter_location, name)
         task = entries.get("task_type")
         own_class = (entries.get("auto_mapping") or {}).get("base_model_class") or ""
         model_class = _CLASSES_BY_TASK.get(str(task)) or getattr(transformers, own_class, None)
@@ -137,19 +136,3 @@ def _adapter_config(entries: dict[str, Any], name: str) -> Any:
             f"model, {config.base_model_name_or_path}, with --seq longer by that many."
         )
     return config
-
-
-def _base_of(entries: dict[str, Any], location: str, name: str) -> LocalFolder | HubId:
-    """Return the base model. A relative path may start from here, from the adapter's folder, or from its parent."""
-    text = entries.get("base_model_name_or_path")
-    if isinstance(text, str) and text:
-        base = parse_model(text)
-        for folder in (Path(location), Path(location).resolve().parent):
-            if isinstance(base, HubId) and Path(location).is_dir():
-                base = base.resolve_in(folder)
-        if isinstance(base, LocalFolder | HubId):
-            return base
-    raise InputError(
-        f"The adapter {name} names no base model. Set base_model_name_or_path in its {ADAPTER_CONFIG} to a Hugging "
-        "Face id or folder."
-    )

@@ -3,11 +3,12 @@
 import importlib.util
 from enum import Enum
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
 
 from neuronscope.runtime.frontends.models.model_files import find_model_file, read_model_json
-from neuronscope.runtime.frontends.models.reference import HubId, LocalFolder
+from neuronscope.runtime.frontends.models.reference import HubId, LocalFolder, parse_model
 from neuronscope.runtime.frontends.models.request import Request
 from neuronscope.traces.errors import InputError
 
@@ -68,3 +69,19 @@ def require_extra(package: str, request: Request, layout: Layout) -> None:
             f"{request.model} is {layout.value}, which needs {package}. Install it with "
             f"`pip install 'neuronscope[{package}]'`."
         )
+
+
+def base_of_adapter(entries: dict[str, Any], location: str, name: str) -> tuple[LocalFolder | HubId, str | None]:
+    """Return the base model and its revision. A path may start from here, from the adapter's folder, or its parent."""
+    text = entries.get("base_model_name_or_path")
+    if isinstance(text, str) and text:
+        base = parse_model(text)
+        for folder in (Path(location), Path(location).resolve().parent):
+            if isinstance(base, HubId) and Path(location).is_dir():
+                base = base.resolve_in(folder)
+        if isinstance(base, LocalFolder | HubId):
+            return base, entries.get("revision") if isinstance(base, HubId) else None
+    raise InputError(
+        f"The adapter {name} names no base model. Set base_model_name_or_path in its {ADAPTER_CONFIG} to a Hugging "
+        "Face id or folder."
+    )

@@ -1,12 +1,9 @@
-"""From a MODEL argument to a captured graph, with real weights where that is possible and quick."""
+"""From a MODEL argument to a captured graph."""
 
 from collections.abc import Callable
 
-import psutil
 from msgspec.structs import replace
 
-from neuronscope.runtime.compiler.fuse import count_work
-from neuronscope.runtime.compiler.memory import plan_memory
 from neuronscope.runtime.compiler.training.loss import with_loss
 from neuronscope.runtime.frontends.models.demo import demo
 from neuronscope.runtime.frontends.models.exported import ExportedSource
@@ -20,17 +17,12 @@ from neuronscope.runtime.frontends.models.reference import (
     LocalFolder,
     PythonFunction,
 )
-from neuronscope.runtime.frontends.models.request import DIFFUSION_OPTIONS, NoWeightsError, Request, Source, Unrounded
+from neuronscope.runtime.frontends.models.request import DIFFUSION_OPTIONS, Request, Source, Unrounded
 from neuronscope.runtime.frontends.pytorch.call import Captured, capture, owner_of
 from neuronscope.runtime.ir.chain import Chain
-from neuronscope.runtime.ir.graph import FIXED_KINDS, Graph
+from neuronscope.runtime.ir.graph import FIXED_KINDS
 from neuronscope.runtime.ir.patterns import matcher
-from neuronscope.runtime.ops import model_flops
-from neuronscope.traces.errors import InputError, NeuronscopeError
-from neuronscope.traces.units import format_bytes, format_flops
-
-MAX_HOST_FLOPS = 10**12
-"""Past this, running the model and then its compiled form would keep a laptop busy for more than a few seconds."""
+from neuronscope.traces.errors import InputError
 
 Progress = Callable[[str], None]
 
@@ -142,87 +134,3 @@ def with_unrounded(captured: Captured, unrounded: Unrounded | None, modules: str
         if wide.shape == values[index].shape and wide.stride() == values[index].stride():
             values[index] = wide
     return replace(captured, values=values, unrounded_example=unrounded.inputs)
-
-
-def load_model(
-    source: Source,
-    request: Request,
-    progress: Progress,
-    *,
-    microbatches: int,
-    needs_values: bool = True,
-    must_be_quick: bool = True,
-    check: Callable[[Graph], object] = lambda _: None,
-    batch: int | None = None,
-    unrounded: str | None = None,
-) -> tuple[Captured, str | None]:
-    """Capture a model's shapes, and then capture it with its weights if those are wanted and can be had.
-
-    The second result is the reason, if the loader chose to leave the weights out. `check` sees the graph before any
-    weights are loaded.
-    """
-    shapes = None
-    try:
-        progress("Capturing its shapes")
-        shapes = capture_source(source, shape_only=True, microbatches=microbatches, batch=batch)
-    except NeuronscopeError as error:
-        # Some models need values. Any other fault will show again with real weights, if there are any.
-        is_bad_input = isinstance(error, InputError) and not isinstance(source, FactorySource)
-        if request.shape_only or is_bad_input:
-            raise
-        shapes_failure = error
-    if shapes is not None:
-        if request.shape_only or not needs_values:
-            return shapes, None
-        if request.shape_only is None:
-            reason = _why_too_big(shapes.graph, must_be_quick=must_be_quick)
-            if reason:
-                return shapes, why_no_weights(source) or reason
-        check(shapes.graph)
-    try:
-        progress("Loading its weights and running it")
-        captured = capture_source(source, shape_only=False, microbatches=microbatches, batch=batch, unrounded=unrounded)
-    except NoWeightsError as absent:
-        if shapes is None:
-            raise shapes_failure from absent
-        if request.shape_only is False:
-            raise InputError(f"{source.name} cannot really run: {absent}. Leave out --no-shape-only.") from absent
-        return shapes, str(absent)
-    return captured, None
-
-
-def why_no_weights(source: Source) -> str | None:
-    """Return the reason that not even `--no-shape-only` could run a model, if one is known without loading it."""
-    try:
-        source.check_has_weights()
-    except NoWeightsError as absent:
-        return str(absent)
-    return None
-
-
-def _host_bytes_needed(graph: Graph) -> int:
-    """Estimate how much of this machine's memory it takes to execute a graph with real values."""
-    kernels = [[operator] for operator in count_work(graph.nodes, graph.buffers)]
-    plan = plan_memory(graph, kernels, None, leaving=set())
-    activation_bytes = [item.size_bytes for item in plan.placements.values() if item.kind == "activations"]
-    held_bytes = sum(buffer.size_bytes for buffer in graph.buffers if buffer.kind != "activation")
-    if graph.workload.phase == "train":
-        # Training also holds gradients, optimizer state and saved activations.
-        held_bytes = 3 * held_bytes + sum(activation_bytes) // 2
-    # The compiled program may hold a cast copy of each weight, and an operator holds a few tensors at once.
-    return 2 * held_bytes + 4 * max(activation_bytes, default=0)
-
-
-def _why_too_big(graph: Graph, *, must_be_quick: bool) -> str | None:
-    """Return the reason that this machine should not execute a graph, or None if it can."""
-    needed_bytes = _host_bytes_needed(graph)
-    if needed_bytes > psutil.virtual_memory().available:
-        return f"running it takes about {format_bytes(needed_bytes)}, more than this machine has free"
-    if must_be_quick:
-        flops = model_flops(graph)
-        if graph.workload.phase == "train":
-            flops *= 3  # The backward pass costs twice what the forward pass does.
-        if flops > MAX_HOST_FLOPS:
-            limit = format_flops(MAX_HOST_FLOPS)
-            return f"more than {limit} would be slow on this machine (--no-shape-only runs it all the same)"
-    return None

@@ -174,3 +174,12 @@ class Source(Protocol):
 
 class NoWeightsError(InputError):
     """The model's shapes are known, but its weights cannot be had."""
+
+
+def why_no_weights(source: Source) -> str | None:
+    """Return the reason that not even `--no-shape-only` could run a model, if one is known without loading it."""
+    try:
+        source.check_has_weights()
+    except NoWeightsError as absent:
+        return str(absent)
+    return None

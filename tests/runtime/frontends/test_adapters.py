@@ -66,7 +66,7 @@ def test_only_the_adapter_trains(cli):
 
 def test_generate_gives_the_adapted_models_tokens(cli):
     model = write_weights(transformers.LlamaForCausalLM, "CAUSAL_LM")
-    prompt = prepare(Request(model="base", seq=4, shape_only=True), {}, lambda _: None).captured.example[0]
+    prompt = prepare(Request(model="base", seq=4), {}, lambda _: None).captured.example[0]
     expected = model.generate(input_ids=prompt, max_new_tokens=3)[0, 4:].tolist()
     with model.disable_adapter():
         assert model.generate(input_ids=prompt, max_new_tokens=3)[0, 4:].tolist() != expected

@@ -15,6 +15,7 @@ from neuronscope.traces.errors import InputError
 from zoo import CONFIGS, write_config, write_model
 
 LAYERS_BY_REVISION = {"main": 2, "deeper": 3}
+SIDE_FILES = {}
 REFUSALS = {
     "closed": (403, "GatedRepo"),
     "gated-mlp": (404, "RepoNotFound"),
@@ -30,12 +31,13 @@ class Hub(BaseHTTPRequestHandler):
         status, code = REFUSALS.get(name, (200, None))
         if status == 200 and revision not in LAYERS_BY_REVISION:
             status, code = 404, "RevisionNotFound"
-        elif status == 200 and filename != "config.json":
+        elif status == 200 and filename not in ("config.json", *SIDE_FILES):
             status, code = 404, "EntryNotFound"
         layers = LAYERS_BY_REVISION.get(revision, 0)
-        body = json.dumps(CONFIGS["llama"][1] | {"model_type": "llama", "num_hidden_layers": layers}).encode()
+        config = CONFIGS["llama"][1] | {"model_type": "llama", "num_hidden_layers": layers}
+        body = json.dumps(SIDE_FILES.get(filename, config)).encode()
         self.send_response(status)
-        headers = {"X-Repo-Commit": str(layers) * 40, "ETag": f'"{layers}"', "Content-Length": len(body)}
+        headers = {"X-Repo-Commit": str(layers) * 40, "ETag": f'"{layers}{len(filename)}"', "Content-Length": len(body)}
         for header, value in (headers | ({"X-Error-Code": code} if code else {})).items():
             self.send_header(header, str(value))
         self.end_headers()
@@ -87,6 +89,32 @@ def source_of(model, **request):
 def test_the_hubs_refusals_are_told_apart(hub, name, message):
     with pytest.raises(InputError, match=message):
         source_of(f"org/{name}")
+
+
+def test_the_cache_of_graphs_follows_the_hubs_commits(hub, cli, monkeypatch):
+    def layers():
+        ops = cli("run", "org/tiny", "--shape-only", "--no-advice", "--json").json()["ops"]
+        return len({op["module"] for op in ops if op["module"].endswith("q_proj")})
+
+    assert layers() == 2
+    monkeypatch.setitem(LAYERS_BY_REVISION, "main", 3)
+    assert layers() == 3
+    monkeypatch.setattr("neuronscope.runtime.frontends.models.loader.find_source", None)
+    assert layers() == 3
+
+
+def test_a_graph_made_without_an_answer_from_the_hub_holds_only_until_there_is_one(hub, cli, monkeypatch):
+    def weight_bytes():
+        document = cli("run", "org/late", "--dtype", "bf16", "--shape-only", "--no-advice", "--json").json()
+        return document["summary"]["weight_bytes"]
+
+    monkeypatch.setitem(SIDE_FILES, "quantize_config.json", {"bits": 4, "group_size": 16})
+    huggingface_hub.hf_hub_download("org/late", "config.json")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    offline_bytes = weight_bytes()
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+
+    assert weight_bytes() < offline_bytes
 
 
 def test_a_revision_is_fetched_and_then_opens_offline(hub, monkeypatch):

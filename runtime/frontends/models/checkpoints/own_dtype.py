@@ -10,12 +10,12 @@ import huggingface_hub
 import torch
 from huggingface_hub import errors
 
+from neuronscope.runtime.frontends.models.folder_files import MAX_HEADER_BYTES
 from neuronscope.runtime.frontends.models.model_files import read_model_json
+from neuronscope.runtime.frontends.models.unanswered import UNANSWERED, HubQuestion
 from neuronscope.traces.notes import Note
 
 _FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
-_MAX_HEADER_BYTES = 100_000_000
-"""The safetensors format allows no longer header."""
 
 
 def own_dtype(
@@ -65,10 +65,13 @@ def _header(location: str, filename: str, revision: str | None) -> list[tuple[st
             remote = huggingface_hub.parse_safetensors_file_metadata(location, filename, revision=revision)
         except errors.RemoteEntryNotFoundError:
             return None
+        except Exception:
+            UNANSWERED.add(HubQuestion(location, filename, revision, is_about_header=True))
+            raise
         return [(tensor.dtype, tensor.shape) for tensor in remote.tensors.values()]
     if not path.is_file():
         return None
     with path.open("rb") as file:
-        length = min(int.from_bytes(file.read(8), "little"), _MAX_HEADER_BYTES)
+        length = min(int.from_bytes(file.read(8), "little"), MAX_HEADER_BYTES)
         header = json.loads(file.read(length))
     return [(tensor["dtype"], tensor["shape"]) for name, tensor in header.items() if name != "__metadata__"]
