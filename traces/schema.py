@@ -23,6 +23,8 @@ ENGINES = ("tensor", "vector", "scalar", "gpsimd")
 WHOLE_GRAPH_ROW = "(whole graph)"
 LANES = (*ENGINES, "kernels", "dma", "link", "host")
 STEP_PARTS = ("forward", "backward", "recomputation", "optimizer", "collective")
+CONDENSED_ACTIVITIES = {"forward": "a whole forward pass", "backward": "a whole backward pass"}
+"""An interval with one of these activities sums up a lane's work in one batch of a long training step."""
 HOST_ACTIVITIES = ("copy to host", "compute", "copy to device", "launch")
 
 

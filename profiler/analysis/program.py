@@ -13,6 +13,7 @@ from neuronscope.profiler.analysis.operators import is_whole_graph, operator_gro
 from neuronscope.profiler.analysis.stages import (
     StageFigures,
     bubble_ns,
+    is_condensed,
     stage_figures,
     step_part_spans,
     step_part_times_s,
@@ -156,17 +157,32 @@ class ProgramTables:
     @cached_property
     def step_parts(self) -> dict[str, float]:
         """Each part of a training step takes this many seconds."""
-        return step_part_times_s(self.ops)
+        return step_part_times_s(self.record, self.ops)
 
     @cached_property
     def step_part_spans(self) -> pd.DataFrame:
         return step_part_spans(self.ops, self.intervals)
 
     @cached_property
+    def _detailed_intervals(self) -> pd.DataFrame:
+        return self.intervals[~is_condensed(self.intervals)]
+
+    @cached_property
+    def _condensed_batches(self) -> int:
+        return int(self.intervals.loc[is_condensed(self.intervals), "microbatch"].nunique())
+
+    def _with_condensed_runs(self, shown_runs: pd.Series) -> pd.Series:
+        """What runs for several of the batches that the trace has in full runs for the condensed ones too."""
+        return shown_runs.mask(shown_runs > 1, shown_runs + self._condensed_batches)
+
+    @cached_property
     def lane_busy_ns(self) -> pd.DataFrame:
         """Each operator keeps each lane busy for this long. The rows are those of `ops`, and the columns are lanes."""
-        intervals = self.intervals
+        intervals = self._detailed_intervals
         lengths_ns = intervals["end_ns"] - intervals["start_ns"]
+        if self._condensed_batches:
+            shown = intervals.groupby("row")["microbatch"].transform("nunique")
+            lengths_ns = lengths_ns * self._with_condensed_runs(shown) // shown
         busy_ns = lengths_ns.groupby([intervals["row"], intervals["lane"]]).sum().unstack(fill_value=0)
         lanes = [lane for lane in LANES if lane in busy_ns.columns]
         return busy_ns.reindex(index=self.ops.index, columns=lanes, fill_value=0)
@@ -174,12 +190,12 @@ class ProgramTables:
     @cached_property
     def first_runs(self) -> pd.DataFrame:
         """The table has the `start_ns` and `end_ns` of each kernel's first run, and its number of `runs`."""
-        own = self.intervals[self.intervals["activity"] != "prefetch weights"]
+        own = self._detailed_intervals.query("activity != 'prefetch weights'")
         own = own.assign(kernel=own["row"].map(self.ops["kernel"]))
         microbatches = own.groupby("kernel")["microbatch"]
         first = own[own["microbatch"] == microbatches.transform("min")]
         spans = first.groupby("kernel").agg(start_ns=("start_ns", "min"), end_ns=("end_ns", "max"))
-        return spans.assign(runs=microbatches.nunique())
+        return spans.assign(runs=self._with_condensed_runs(microbatches.nunique()))
 
     @cached_property
     def matmul_dtypes(self) -> list[str]:

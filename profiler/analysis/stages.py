@@ -5,7 +5,7 @@ from typing import NamedTuple
 import pandas as pd
 
 from neuronscope.profiler.analysis.memory import peak_memory
-from neuronscope.traces.schema import OVERHEAD_ROW, STEP_PARTS, ProgramRecord
+from neuronscope.traces.schema import CONDENSED_ACTIVITIES, OVERHEAD_ROW, STEP_PARTS, ProgramRecord
 from neuronscope.traces.units import NS_PER_S
 
 
@@ -50,22 +50,33 @@ def bubble_ns(record: ProgramRecord, ops: pd.DataFrame) -> float:
     return record.device_ns - int(ops["time_ns"].sum()) / record.concurrent_stages
 
 
-def step_part_times_s(ops: pd.DataFrame) -> dict[str, float]:
-    """Return the time of each part of a training step, and as `overhead` the time outside its operators.
+def step_part_times_s(record: ProgramRecord, ops: pd.DataFrame) -> dict[str, float]:
+    """Return a stage's mean time in each part of a training step, and as `overhead` its time outside the operators.
 
-    They add up to the time of all the rows. The result is empty for any other program.
+    A pipeline also has `bubbles`. Together they are the device's time. The result is empty for any other program.
     """
     if ops["step_part"].isna().all():
         return {}
-    times_ns = ops["time_ns"].groupby(ops["step_part"].fillna("overhead")).sum()
-    return {part: int(times_ns.get(part, 0)) / NS_PER_S for part in (*STEP_PARTS, "overhead")}
+    times_ns = ops["time_ns"].groupby(ops["step_part"].fillna("overhead")).sum() / record.concurrent_stages
+    times_s = {part: float(times_ns.get(part, 0)) / NS_PER_S for part in (*STEP_PARTS, "overhead")}
+    if record.concurrent_stages > 1:
+        times_s["bubbles"] = bubble_ns(record, ops) / NS_PER_S
+    return times_s
+
+
+def is_condensed(intervals: pd.DataFrame) -> pd.Series:
+    """Mark the intervals that each sum up a whole pass of a long training step."""
+    return intervals["activity"].isin(CONDENSED_ACTIVITIES.values())
 
 
 def step_part_spans(ops: pd.DataFrame, intervals: pd.DataFrame) -> pd.DataFrame:
     """Return each stretch in which a stage stays in one part of a step: `stage`, `part`, `start_ns` and `end_ns`."""
     own = intervals[intervals["activity"] != "prefetch weights"]
-    own = own.assign(part=own["row"].map(ops["step_part"])).dropna(subset="part").sort_values(["stage", "start_ns"])
+    condensed_parts = own["activity"].map({activity: part for part, activity in CONDENSED_ACTIVITIES.items()})
+    parts = own["row"].map(ops["step_part"]).astype(object).fillna(condensed_parts)
+    own = own.assign(part=parts).dropna(subset="part").sort_values(["stage", "start_ns"])
     starts_span = (own["part"] != own["part"].shift()) | (own["stage"] != own["stage"].shift())
+    starts_span |= own["microbatch"].fillna(0).diff() != 0
     spans = own.groupby(starts_span.cumsum().to_numpy()).agg(
         stage=("stage", "first"), part=("part", "first"), start_ns=("start_ns", "min"), end_ns=("end_ns", "max")
     )

@@ -128,7 +128,7 @@ def _graph_to_execute(graph: Graph, options: Options) -> Graph:
     unsharded = replace(options, tp=1, ep=1, pp=1, dp=1, nodes=1, grad_accum=1, zero=0, sequence_parallel=False)
     unsharded = replace(unsharded, optimizer="none" if is_training else None)
     # Logits show an error that the ids chosen from them would hide.
-    graph = compile_program(graph, replace(unsharded, sampling=None)).graph
+    graph = compile_program(graph, replace(unsharded, sampling=None)).executable()
     if is_training:
         return _returning_gradients(drop_dead_code(graph, on_device=True))
     return drop_dead_code(_returning_reads(graph), on_device=True)

@@ -42,7 +42,7 @@ class CompiledPath(Advised):
         super().__init__(captured.graph, program, trace)
         self._interpreter: Interpreter | None = None
         if captured.values is not None:
-            self._interpreter = Interpreter(program.graph, captured.values, options.ranks, by_rows=by_rows)
+            self._interpreter = Interpreter(program.executable(), captured.values, options.ranks, by_rows=by_rows)
 
     @property
     def chooses_tokens(self) -> bool:

@@ -12,7 +12,7 @@ def materialize_attention(graph: Graph) -> Graph:
     nodes: list[Node] = []
     for node in graph.nodes:
         entry = operator_of(node)
-        if entry.family == "attention" and not entry.modifies_scores and "random" not in node.traits:
+        if entry.family == "attention" and not entry.modifies_scores:
             nodes += _materialized(node, buffers)
         else:
             nodes.append(node)
@@ -25,6 +25,7 @@ def materialize_attention(graph: Graph) -> Graph:
 
 def _materialized(node: Node, buffers: list[Buffer]) -> list[Node]:
     query, key, value = node["query"], node["key"], node["value"]
+    node = replace(node, traits=tuple(trait for trait in node.traits if trait != "random"))
     shape = (*node.output.shape[:-1], key.shape[-2])
     scores = new_view(buffers, shape, query.dtype)
     weights = new_view(buffers, shape, query.dtype)
@@ -45,11 +46,17 @@ def _materialized(node: Node, buffers: list[Buffer]) -> list[Node]:
         "is_causal": node.get("is_causal", False),
         "scale": node.get("scale", query.shape[-1] ** -0.5),
     }
-    return [
+    nodes = [
         matmul(query, transposed_key, scores),
         replace(node, op="neuronscope.attention_weights", overload="default", arguments=softmax, outputs=(weights,)),
-        matmul(weights, value, node.output),
     ]
+    if node.get("dropout_p"):
+        dropout: dict[str, Argument] = {"input": weights, "p": node["dropout_p"], "train": True}
+        weights = new_view(buffers, shape, query.dtype)
+        outputs = (weights, new_view(buffers, shape, "bool"))
+        traits = (*node.traits, "random")
+        nodes.append(replace(nodes[-1], op="aten.native_dropout", arguments=dropout, outputs=outputs, traits=traits))
+    return [*nodes, matmul(weights, value, node.output)]
 
 
 def _in_groups(view: View, groups: int) -> View:

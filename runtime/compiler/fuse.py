@@ -53,8 +53,9 @@ def fuse(counted_nodes: Sequence[CountedNode], buffers: Sequence[Buffer], *, ena
     fuser = _Fuser(counted_nodes, buffers)
     part = None
     for counted in counted_nodes:
-        # No kernel spans two parts of a training step, or a trip to the host.
-        next_part = "backward" in counted.node.traits, "optimizer" in counted.node.traits
+        # No kernel spans two parts or stages of a training step, or a trip to the host.
+        traits = counted.node.traits
+        next_part = "backward" in traits, "optimizer" in traits, "recomputed" in traits, counted.node.stage
         if next_part != part or counted.work.role == "host":
             fuser.close_kernels()
         part = next_part

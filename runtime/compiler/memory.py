@@ -1,7 +1,7 @@
 """Plan memory by liveness: how long each buffer lives, and how much of it stays in SBUF rather than in HBM."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 from msgspec import Struct
@@ -37,6 +37,15 @@ class Placement(Struct, gc=False):
         return self.size_bytes - self.on_chip_bytes
 
 
+class TrainingPasses(NamedTuple):
+    """Where a stage's kernels divide into the forward pass, the backward pass and the update."""
+
+    first_backward: int
+    first_update: int
+    batches_held: int
+    """The stage holds the saved activations of at most this many batches at once."""
+
+
 class MemoryPlan(Struct, frozen=True):
     """Where the buffers of one stage are kept."""
 
@@ -45,6 +54,18 @@ class MemoryPlan(Struct, frozen=True):
     on_chip_bytes: list[int]
     """This is what SBUF holds during each kernel, apart from tiles and prefetched weights."""
     sbuf_bytes: int | None
+    passes: TrainingPasses | None = None
+
+    @property
+    def saved_bytes(self) -> int:
+        """A training stage holds this much of each batch from its forward pass until its backward pass."""
+        if self.passes is None:
+            return 0
+        return sum(
+            placement.hbm_bytes
+            for placement in self.placements.values()
+            if placement.kind == "activations" and placement.first < self.passes.first_backward <= placement.last
+        )
 
     @property
     def tile_bytes(self) -> int:
@@ -61,7 +82,10 @@ class MemoryPlan(Struct, frozen=True):
             size_bytes = placement.hbm_bytes * copies
             changes[placement.first] += size_bytes
             changes[placement.last + 1] -= size_bytes
-        return int(changes.cumsum().max())
+        held_bytes = changes.cumsum()
+        if self.passes:
+            held_bytes[: self.passes.first_update] += (self.passes.batches_held - 1) * self.saved_bytes
+        return int(held_bytes.max())
 
     def room_bytes(self, kernel: int) -> int:
         """Return the most that a kernel can hold on chip for reuse."""
@@ -70,26 +94,54 @@ class MemoryPlan(Struct, frozen=True):
 
 
 def plan_memory(
-    graph: Graph, kernels: Sequence[Kernel], sbuf_bytes: int | None, *, leaving: set[int], pin_weights: bool = False
+    graph: Graph,
+    kernels: Sequence[Kernel],
+    sbuf_bytes: int | None,
+    *,
+    leaving: set[int],
+    pin_weights: bool = False,
+    passes: TrainingPasses | None = None,
 ) -> MemoryPlan:
     """Place every buffer that the kernels use.
 
     `leaving` are the buffers that must reach HBM because something after these kernels reads them.
     """
     placements = _lifetimes(graph, kernels, leaving)
+    received = _hold_received_for_their_batch(graph, kernels, placements, passes) if passes else set()
     occupied_bytes = np.zeros(len(kernels), dtype=np.int64)
     if sbuf_bytes is None:
-        return MemoryPlan(placements, occupied_bytes.tolist(), None)
+        return MemoryPlan(placements, occupied_bytes.tolist(), None, passes)
     free_bytes = sbuf_bytes - int(sbuf_bytes * TILE_SHARE)
     pinned_bytes = _pin_weights(placements, sbuf_bytes, free_bytes) if pin_weights else 0
     budget_bytes = min(int(sbuf_bytes * ACTIVATION_SHARE), free_bytes - pinned_bytes)
-    candidates = _activations_that_may_stay(placements, kernels)
+    candidates = _activations_that_may_stay(placements, kernels, received, passes)
     # Short lives go first: they save as much traffic for each byte, and hold it for less time.
     for placement in sorted(candidates, key=lambda candidate: candidate.last - candidate.first):
         bytes_during_life = occupied_bytes[placement.first : placement.last + 1]
         placement.on_chip_bytes = min(placement.size_bytes, budget_bytes - int(bytes_during_life.max()))
         bytes_during_life += placement.on_chip_bytes  # The slice is a view, so this updates `occupied_bytes`.
-    return MemoryPlan(placements, (occupied_bytes + pinned_bytes).tolist(), sbuf_bytes)
+    return MemoryPlan(placements, (occupied_bytes + pinned_bytes).tolist(), sbuf_bytes, passes)
+
+
+def _hold_received_for_their_batch(
+    graph: Graph, kernels: Sequence[Kernel], placements: dict[int, Placement], passes: TrainingPasses
+) -> set[int]:
+    """Make what a training stage receives an activation, from the start of its pass. Return those buffers."""
+    received = {
+        buffer
+        for buffer, placement in placements.items()
+        if placement.kind == "inputs" and graph.buffers[buffer].kind == "activation"
+    }
+    readers: dict[int, list[int]] = {buffer: [] for buffer in received}
+    for index, kernel in enumerate(kernels):
+        for buffer in received.intersection(read.view.buffer for counted in kernel for read in counted.reads):
+            readers[buffer].append(index)
+    for buffer, indices in readers.items():
+        placement = placements[buffer]
+        placement.kind = "activations"
+        placement.first = 0 if indices[0] < passes.first_backward else passes.first_backward
+        placement.last = indices[-1]
+    return received
 
 
 def _pin_weights(placements: dict[int, Placement], sbuf_bytes: int, free_bytes: int) -> int:
@@ -102,23 +154,29 @@ def _pin_weights(placements: dict[int, Placement], sbuf_bytes: int, free_bytes: 
     return pinned_bytes
 
 
-def _activations_that_may_stay(placements: dict[int, Placement], kernels: Sequence[Kernel]) -> list[Placement]:
+def _activations_that_may_stay(
+    placements: dict[int, Placement], kernels: Sequence[Kernel], received: set[int], passes: TrainingPasses | None
+) -> list[Placement]:
     """Return the activations that nothing forces out to HBM."""
     # Indexed transfers work on HBM only, as do collectives and the host.
-    in_hbm = set()
+    in_hbm = set(received)
     for kernel in kernels:
         for counted in kernel:
             for access in (*counted.reads, *counted.writes):
                 if access.argument in counted.work.gathered or counted.work.in_hbm:
                     in_hbm.add(access.view.buffer)
     # The host ends one graph and launches the next, and SBUF keeps nothing in between.
-    host_kernels_so_far = np.cumsum([kernel[0].work.role == "host" for kernel in kernels])
+    breaks = np.array([kernel[0].work.role == "host" for kernel in kernels], dtype=np.int64)
+    if passes:  # Other batches' passes may come between two of one batch's.
+        breaks[passes.first_backward : passes.first_backward + 1] = 1
+        breaks[passes.first_update : passes.first_update + 1] = 1
+    breaks_so_far = breaks.cumsum()
     return [
         placement
         for buffer, placement in placements.items()
         if placement.kind == "activations"
         and buffer not in in_hbm
-        and host_kernels_so_far[placement.first] == host_kernels_so_far[placement.last]
+        and breaks_so_far[placement.first] == breaks_so_far[placement.last]
     ]
 
 

@@ -45,7 +45,7 @@ def partition(graph: Graph, whole: Stage, options: Options, core: Target) -> lis
         end = int(ends[np.argmin(np.maximum(own_ns, later_mean_ns) + sending_ns[ends])])
         last_node = kernels[end - 1][-1].node
         crossing = [buffer for buffer, (first, last) in lifetimes.items() if first < end <= last]
-        parts.append(kernels[start:end] + [_send(graph, buffer, last_node) for buffer in crossing])
+        parts.append(kernels[start:end] + [send_kernel(graph, buffer, last_node) for buffer in crossing])
         start = end
     parts.append(kernels[start:])
     return parts
@@ -67,8 +67,8 @@ def _lifetimes(graph: Graph, kernels: Sequence[Kernel]) -> dict[int, _Lifetime]:
     return lifetimes
 
 
-def _send(graph: Graph, buffer: int, owner: Node) -> Kernel:
-    """Build the kernel that sends a buffer to the next stage. It is reported under the module and line of `owner`."""
+def send_kernel(graph: Graph, buffer: int, owner: Node) -> Kernel:
+    """Build the kernel that sends a buffer to a neighbouring stage. It is reported under the place of `owner`."""
     view = flat_view(graph.buffers, buffer)
     node = Node("neuronscope.send", {"self": view}, (view,), module=owner.module, source=owner.source)
     read = Access("self", view, graph.buffers[buffer].size_bytes)

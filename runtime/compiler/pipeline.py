@@ -1,6 +1,6 @@
 """Run the passes that turn a captured graph into a program for one device."""
 
-from msgspec.structs import replace
+from functools import partial
 
 from neuronscope.runtime.compiler.attention import materialize_attention
 from neuronscope.runtime.compiler.batch_norm import fold_batch_norms
@@ -24,13 +24,13 @@ from neuronscope.runtime.compiler.scans import roll_scans
 from neuronscope.runtime.compiler.shard.rewrite import shard
 from neuronscope.runtime.compiler.spelling.stand_ins import Recognised, recognise, spell_out
 from neuronscope.runtime.compiler.target import Target
-from neuronscope.runtime.compiler.training.backward import differentiate
-from neuronscope.runtime.compiler.training.update import with_update
+from neuronscope.runtime.compiler.training.dependence import backward_model_flops
+from neuronscope.runtime.compiler.training.step import lay_out_forward, training_stages, training_step
 from neuronscope.runtime.compiler.weights import StoredParameters, stored_parameters
 from neuronscope.runtime.compiler.written_weights import settle_written_weights
 from neuronscope.runtime.hardware.device import Device
 from neuronscope.runtime.ir.graph import Graph
-from neuronscope.runtime.ops import model_flops, operator_of
+from neuronscope.runtime.ops import model_flops
 from neuronscope.traces.errors import InputError
 from neuronscope.traces.notes import Note
 from neuronscope.traces.settings.options import Options
@@ -43,13 +43,16 @@ def compile_graph(graph: Graph, options: Options, core: Target) -> Program:
     flops = _whole_model_flops(graph)
     graph = _apply_options(graph, options, core)
     graph = shape_experts(graph, is_static=core.needs_static_shapes)
-    placed = place_on_host(graph, core)
-    if _is_training(graph):  # A step is placed again as a whole, so that it gets one note of all that falls back.
-        timed, spellings = _recognise(graph, placed, options)
-        graph, timed = _training_steps(graph, timed, options, core)
+    derive_executed_step = None
+    if _is_training(graph):
+        forward, tied = lay_out_forward(graph, options)
+        timed_forward, spellings = _recognise(forward, place_on_host(forward, core), options)
+        graph = timed = _placed_step(timed_forward, tied, options, core)
+        if spellings:  # Stand-ins save less for the backward pass, but cannot be executed.
+            derive_executed_step = partial(_placed_step, forward, tied, options, core)
     else:
-        graph = placed
-        timed, spellings = _recognise(graph, placed, options)
+        graph = place_on_host(graph, core)
+        timed, spellings = _recognise(graph, graph, options)
 
     on_device = drop_dead_code(timed, on_device=True)
     kernels = fuse(count_work(on_device.nodes, graph.buffers), graph.buffers, enabled=options.fusion)
@@ -64,6 +67,7 @@ def compile_graph(graph: Graph, options: Options, core: Target) -> Program:
         parameters=sum(graph.buffers[buffer].elements for buffer in parameters.size_bytes),
         weight_bytes=sum(parameters.size_bytes.values()),
         idle_weight_bytes=_idle_bytes_of_rank(parameters, graph, options),
+        spell_out=derive_executed_step,
     )
 
 
@@ -83,12 +87,19 @@ def _check_options(graph: Graph, options: Options) -> None:
             f"{graph.name} was compiled with --microbatches {graph.microbatches}. Compile it again to change that."
         )
     if not _is_training(graph):
-        if options.optimizer or options.grad_accum > 1:
-            raise InputError("--optimizer and --grad-accum are for a training step. Add --phase train.")
+        for_training = {
+            "--optimizer": options.optimizer is not None,
+            "--grad-accum": options.grad_accum > 1,
+            "--zero": options.zero > 0,
+            "--sequence-parallel": options.sequence_parallel,
+            "--recompute": options.recompute is not None,
+            "--master-weights": options.master_weights,
+        }
+        given = [flag for flag, is_given in for_training.items() if is_given]
+        if given:
+            raise InputError(f"Only a training step takes {' and '.join(given)}. Add --phase train.")
         return
     inference_only = {
-        "--ep": options.ep > 1,
-        "--pp": options.pp > 1,
         "--sampling": options.sampling is not None,
         "--microbatches": options.microbatches > 1,
         "--quantize": options.quantize != "none",
@@ -96,7 +107,8 @@ def _check_options(graph: Graph, options: Options) -> None:
     }
     given = [flag for flag, is_given in inference_only.items() if is_given]
     if given:
-        raise InputError(f"{given[0]} is not modelled in training. Leave it out; --tp, --dp and --grad-accum are.")
+        hint = " A training pipeline runs over the batches of --grad-accum." if "--microbatches" in given else ""
+        raise InputError(f"{' and '.join(given)} is not modelled in training. Leave it out.{hint}")
 
 
 def _simplify(graph: Graph, options: Options) -> Graph:
@@ -111,14 +123,8 @@ def _simplify(graph: Graph, options: Options) -> Graph:
 
 def _whole_model_flops(graph: Graph) -> int:
     """Count the model's FLOPs before sharding pads or repeats any of them."""
-    if _is_training(graph):
-        graph = _training_step(graph, Options(optimizer="none"))
-    return model_flops(drop_dead_code(absorb_projections(graph), on_device=True))
-
-
-def _training_step(graph: Graph, options: Options) -> Graph:
-    differentiated = differentiate(graph)
-    return with_update(differentiated.graph, differentiated.gradients, options)
+    on_device = drop_dead_code(absorb_projections(graph), on_device=True)
+    return model_flops(on_device) + (backward_model_flops(on_device) if _is_training(graph) else 0)
 
 
 def _recognise(graph: Graph, placed: Graph, options: Options) -> Recognised:
@@ -127,18 +133,9 @@ def _recognise(graph: Graph, placed: Graph, options: Options) -> Recognised:
     return recognise(graph, on_host={position for position, node in enumerate(placed.nodes) if node.host_reason})
 
 
-def _training_steps(forward: Graph, timed_forward: Graph, options: Options, core: Target) -> tuple[Graph, Graph]:
-    """Return the step that the executor computes, and the one that is timed, whose stand-ins save less for it."""
-
-    def step_of(graph: Graph) -> Graph:
-        return place_on_host(drop_dead_code(_training_step(graph, options)), core)
-
-    timed = step_of(timed_forward)
-    if timed_forward.nodes == forward.nodes:
-        return timed, timed
-    # Both steps number their buffers in one table, in which the timed step says what is saved.
-    executed = step_of(replace(forward, buffers=timed.buffers))
-    return replace(executed, buffers=timed.buffers + executed.buffers[len(timed.buffers) :]), timed
+def _placed_step(forward: Graph, tied: list[list[int]], options: Options, core: Target) -> Graph:
+    """A step is placed as a whole, so that it gets one note of all that falls back."""
+    return place_on_host(training_step(forward, tied, options), core)
 
 
 def _apply_options(graph: Graph, options: Options, core: Target) -> Graph:
@@ -188,6 +185,8 @@ def _cast(graph: Graph, options: Options, core: Target) -> Graph:
 
 def _stages(graph: Graph, kernels: list[Kernel], options: Options, core: Target) -> tuple[Stage, ...]:
     device = core.device
+    if _is_training(graph):
+        return training_stages(graph, kernels, options, device.sbuf_bytes)
     outputs = {view.buffer for view in graph.delivered}
 
     def planned(part: list[Kernel], *, pin_weights: bool) -> Stage:
@@ -195,13 +194,6 @@ def _stages(graph: Graph, kernels: list[Kernel], options: Options, core: Target)
 
     whole = planned(kernels, pin_weights=False)
     if options.pp == 1:
-        return (replace(whole, looped_kernels=_count_kernels_before_update(kernels)),)
+        return (whole,)
     parts = partition(graph, whole, options, core)
     return tuple(planned(part, pin_weights=device.pins_pipeline_weights) for part in parts)
-
-
-def _count_kernels_before_update(kernels: list[Kernel]) -> int:
-    for index, kernel in enumerate(kernels):
-        if operator_of(kernel[0].node).is_update:
-            return index
-    return len(kernels)

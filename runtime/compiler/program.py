@@ -1,5 +1,7 @@
 """A compiled program: what the executor computes, and the kernels that the emulator times."""
 
+from collections.abc import Callable
+
 from msgspec import Struct
 
 from neuronscope.runtime.compiler.fuse import Kernel
@@ -14,8 +16,12 @@ class Stage(Struct, frozen=True):
 
     kernels: list[Kernel]
     plan: MemoryPlan
-    looped_kernels: int | None = None
-    """`--grad-accum` repeats this many of the kernels, from the first on."""
+
+    @property
+    def pass_starts(self) -> list[int]:
+        """The passes begin at these kernels. Training has three passes, and inference has one."""
+        passes = self.plan.passes
+        return [0, passes.first_backward, passes.first_update] if passes else [0]
 
 
 class Program(Struct, frozen=True, kw_only=True):
@@ -32,6 +38,12 @@ class Program(Struct, frozen=True, kw_only=True):
     """No kernel reads these parameters, as when they were folded into constants, but they are loaded with the rest."""
     resident_bytes: tuple[int, ...] = ()
     """Where programs take turns on the same cores, each stage's core also holds this much of the others' weights."""
+    spell_out: Callable[[], Graph] | None = None
+    """A training step's `graph` may have stand-ins. The function then derives the step from the model's own nodes."""
+
+    def executable(self) -> Graph:
+        """Return the graph that the executor computes."""
+        return self.spell_out() if self.spell_out else self.graph
 
     @property
     def stage_weight_bytes(self) -> list[int]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from msgspec import Struct
 
 from neuronscope.runtime.compiler.program import Program
-from neuronscope.runtime.emulator.execution import Execution
+from neuronscope.runtime.emulator.execution import Execution, condensed_batches
 from neuronscope.runtime.emulator.operator_rows import Row
 from neuronscope.runtime.emulator.schedule import Schedule
 from neuronscope.runtime.emulator.timing import KernelWork
@@ -15,6 +15,8 @@ class _Lifetime(Struct, frozen=True, gc=False):
     """The time from an instant of a stage's schedule to the end of a kernel. It recurs whenever that kernel runs."""
 
     start_ns: int
+    first_kernel: int
+    """The instant lies in this kernel's pass."""
     last_kernel: int
 
 
@@ -32,29 +34,48 @@ class _Allocation(Struct, frozen=True, gc=False):
 
 def buffer_rows(program: Program, stage: int, works: Sequence[KernelWork], execution: Execution) -> Iterator[Row]:
     """Yield a row for each time that a stage holds something in memory."""
+    condensed = condensed_batches(program)
     for allocation in _allocations(program, stage, works, execution.schedules[stage]):
-        if not allocation.size_bytes:
-            continue
-        for start_ns, end_ns in _spans_ns(allocation.lifetime, stage, execution):
-            if end_ns > start_ns:
-                yield {
-                    "stage": stage,
-                    "space": allocation.space,
-                    "kind": allocation.kind,
-                    "name": allocation.name,
-                    "owner": allocation.owner,
-                    "size_bytes": allocation.size_bytes,
-                    "start_ns": start_ns,
-                    "end_ns": end_ns,
-                }
+        if allocation.size_bytes:
+            yield from _rows(allocation, stage, _spans_ns(allocation.lifetime, stage, execution, condensed))
+    saved_bytes = program.stages[stage].plan.saved_bytes
+    if condensed and saved_bytes:
+        forward, backward, _ = execution.passes[stage]
+        spans_ns = [
+            (forward.offsets_ns[batch] + forward.start_ns, backward.offsets_ns[batch] + backward.end_ns)
+            for batch in condensed
+        ]
+        yield from _rows(_Allocation("hbm", "saved activations", "(a whole batch)", "", saved_bytes), stage, spans_ns)
 
 
-def _spans_ns(lifetime: _Lifetime | None, stage: int, execution: Execution) -> list[tuple[int, int]]:
+def _rows(allocation: _Allocation, stage: int, spans_ns: list[tuple[int, int]]) -> Iterator[Row]:
+    for start_ns, end_ns in spans_ns:
+        if end_ns > start_ns:
+            yield {
+                "stage": stage,
+                "space": allocation.space,
+                "kind": allocation.kind,
+                "name": allocation.name,
+                "owner": allocation.owner,
+                "size_bytes": allocation.size_bytes,
+                "start_ns": start_ns,
+                "end_ns": end_ns,
+            }
+
+
+def _spans_ns(lifetime: _Lifetime | None, stage: int, execution: Execution, condensed: range) -> list[tuple[int, int]]:
+    """Return a span for each batch. It may begin in one pass and end in another, which has its own offsets."""
     if lifetime is None:
         return [(0, execution.device_ns)]
     end_ns = execution.schedules[stage].slots[lifetime.last_kernel].end_ns
-    offsets_ns = execution.starts_of(stage, lifetime.last_kernel)
-    return [(offset_ns + lifetime.start_ns, offset_ns + end_ns) for offset_ns in offsets_ns]
+    first_offsets_ns = execution.starts_of(stage, lifetime.first_kernel)
+    last_offsets_ns = execution.starts_of(stage, lifetime.last_kernel)
+    if len(first_offsets_ns) != len(last_offsets_ns):
+        return [(first_offsets_ns[-1] + lifetime.start_ns, last_offsets_ns[-1] + end_ns)]
+    batches: Sequence[int] = range(len(first_offsets_ns))
+    if condensed:
+        batches = [*batches[: condensed.start], *batches[condensed.stop :]]
+    return [(first_offsets_ns[batch] + lifetime.start_ns, last_offsets_ns[batch] + end_ns) for batch in batches]
 
 
 def _allocations(
@@ -72,7 +93,7 @@ def _allocations(
         name = buffer.name or f"{buffer.dtype}[{buffer.elements}]"
         lifetime = None
         if placement.kind == "activations":
-            lifetime = _Lifetime(schedule.slots[placement.first].start_ns, placement.last)
+            lifetime = _Lifetime(schedule.slots[placement.first].start_ns, placement.first, placement.last)
         # Each microbatch has its own inputs, outputs and cache.
         copies = 1 if placement.kind in ("weights", "activations") else program.options.microbatches
         yield _Allocation("hbm", kind, name, placement.owner, placement.hbm_bytes * copies, lifetime)
@@ -80,9 +101,9 @@ def _allocations(
 
     owners = [kernel[0].node.module for kernel in program.stages[stage].kernels]
     for prefetch in schedule.prefetches:
-        lifetime = _Lifetime(prefetch.start_ns, prefetch.for_kernel)
+        lifetime = _Lifetime(prefetch.start_ns, prefetch.for_kernel, prefetch.for_kernel)
         yield _Allocation("sbuf", "weights", "(prefetched)", owners[prefetch.for_kernel], prefetch.size_bytes, lifetime)
 
     for index, (owner, work) in enumerate(zip(owners, works, strict=True)):
-        lifetime = _Lifetime(schedule.slots[index].start_ns, index)
+        lifetime = _Lifetime(schedule.slots[index].start_ns, index, index)
         yield _Allocation("sbuf", "tiles", "(tiles)", owner, work.tile_bytes, lifetime)

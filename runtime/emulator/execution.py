@@ -1,28 +1,45 @@
 """Emulate one call of a program: the host's part, and each pipeline stage's schedule."""
 
+from itertools import pairwise
+
 from msgspec import Struct
 from msgspec.structs import replace
 
-from neuronscope.runtime.compiler.program import Program
+from neuronscope.runtime.compiler.program import Program, Stage
 from neuronscope.runtime.emulator.cores.kinds import core_of
 from neuronscope.runtime.emulator.host_fallback import copy_ns
+from neuronscope.runtime.emulator.pipelines import forward_only, one_forward_one_backward
 from neuronscope.runtime.emulator.schedule import Schedule, schedule_stage
+from neuronscope.runtime.emulator.tasks import start_times_ns
 from neuronscope.runtime.emulator.timing import KernelWork
 from neuronscope.runtime.hardware.device import Device
 from neuronscope.runtime.ir.graph import FIXED_KINDS, PERSISTENT_KINDS, Graph
 from neuronscope.traces.settings.dtypes import SIZE_BYTES
 from neuronscope.traces.units import NS_PER_US
 
+DETAILED_BATCHES = 8
+"""A training step of up to this many batches is recorded in full."""
+
+
+class Pass(Struct, frozen=True):
+    """A run of a stage's kernels that is one task: forward, backward or the update, or all of them in inference."""
+
+    kernels: range
+    start_ns: int
+    end_ns: int
+    """These two are times in the stage's schedule."""
+    offsets_ns: list[int]
+    """Each time that the pass runs, it is this much later than in the schedule."""
+    last_batch_only: frozenset[int] = frozenset()
+    """These kernels run only the last time."""
+
 
 class Execution(Struct, frozen=True, kw_only=True):
     """The timing of one call of a program."""
 
     schedules: list[Schedule]
-    """Each stage has one schedule, which it follows for every microbatch."""
-    starts_ns: list[list[int]]
-    """Each stage starts each microbatch, or each batch whose gradients are accumulated, at these times."""
-    looped_kernels: int | None
-    """With accumulated gradients, this many kernels run at each of those starts. The rest follow only the last."""
+    """Each stage has one schedule, whose passes it follows for every batch."""
+    passes: list[list[Pass]]
     device_ns: int
     busy_ns: list[int]
     """Each stage is busy for this long. The first one's time has the device's start, and the last one's its finish."""
@@ -42,9 +59,17 @@ class Execution(Struct, frozen=True, kw_only=True):
         return replace(self, launch_ns=0, input_copy_ns=0, output_copy_ns=0)
 
     def starts_of(self, stage: int, kernel: int) -> list[int]:
-        """Return those starts of a stage after which the kernel runs."""
-        runs_once = self.looped_kernels is not None and kernel >= self.looped_kernels
-        return self.starts_ns[stage][-1:] if runs_once else self.starts_ns[stage]
+        """Return how much later than in the stage's schedule a kernel runs, for each time that it does."""
+        own = next(each for each in self.passes[stage] if kernel in each.kernels)
+        return own.offsets_ns[-1:] if kernel in own.last_batch_only else own.offsets_ns
+
+
+def condensed_batches(program: Program) -> range:
+    """Return the batches of a long training step that the trace only sums up, as they repeat the ones before them.
+
+    It has in full the batches that fill the pipeline, and so the peak of memory, and the last one.
+    """
+    return range(max(program.options.pp, DETAILED_BATCHES - 1), program.options.grad_accum - 1)
 
 
 def program_work(program: Program) -> list[list[KernelWork]]:
@@ -59,33 +84,23 @@ def schedule_execution(program: Program, works: list[list[KernelWork]], device: 
     graph = program.graph
     core = core_of(device)
     dma_bytes_per_s = _dma_bytes_per_s(program, device)
-    looped_kernels = program.stages[0].looped_kernels if options.grad_accum > 1 else None
     schedules = [
-        schedule_stage(stage_works, stage.plan, core, dma_bytes_per_s, overlap=options.overlap, barrier=looped_kernels)
-        for stage_works, stage in zip(works, program.stages, strict=True)
+        schedule_stage(own, stage.plan, core, dma_bytes_per_s, overlap=options.overlap, barriers=stage.pass_starts[1:])
+        for own, stage in zip(works, program.stages, strict=True)
     ]
+    passes = _place_passes(program, schedules, core.start_ns)
+    busy_ns = [sum((each.end_ns - each.start_ns) * len(each.offsets_ns) for each in own) for own in passes]
+    device_ns = max(own[-1].offsets_ns[-1] + own[-1].end_ns for own in passes) + core.finish_ns
 
-    busy_ns = [schedule.duration_ns * options.microbatches for schedule in schedules]
-    if looped_kernels:
-        gap_ns = round(device.constants.kernel_gap_us * NS_PER_US)
-        last_looped = schedules[0].slots[looped_kernels - 1]
-        loop_ns = last_looped.released_ns + last_looped.waiting_ns + gap_ns
-        starts_ns = [[core.start_ns + loop_ns * repeat for repeat in range(options.grad_accum)]]
-        busy_ns[0] += loop_ns * (options.grad_accum - 1)
-        end_ns = core.start_ns + busy_ns[0]
-    else:
-        starts_ns = _pipeline_starts_ns(schedules, options.microbatches, core.start_ns)
-        end_ns = starts_ns[-1][-1] + schedules[-1].duration_ns
-
-    queued_ns = core.start_ns + max(busy_ns) + core.finish_ns
+    # The next training step needs this one's weights, so it cannot fill the bubbles as the next call can.
+    queued_ns = device_ns if graph.workload.phase == "train" else core.start_ns + max(busy_ns) + core.finish_ns
     busy_ns[0] += core.start_ns
     busy_ns[-1] += core.finish_ns
     input_bytes = sum(buffer.size_bytes for buffer in graph.buffers if buffer.kind == "input")
     return Execution(
         schedules=schedules,
-        starts_ns=starts_ns,
-        looped_kernels=looped_kernels,
-        device_ns=end_ns + core.finish_ns,
+        passes=passes,
+        device_ns=device_ns,
         busy_ns=busy_ns,
         queued_ns=None if graph.workload.phase == "decode" else queued_ns,
         launch_ns=round(device.constants.launch_us * NS_PER_US),
@@ -107,20 +122,29 @@ def _dma_bytes_per_s(program: Program, device: Device) -> float:
     return min(own_bytes_per_s, device.chip_bandwidth_bytes_per_s / competing_cores)
 
 
-def _pipeline_starts_ns(schedules: list[Schedule], microbatches: int, first_start_ns: int) -> list[list[int]]:
-    """Return when each stage starts each microbatch: as soon as that has arrived and the stage is free."""
-    starts_ns = []
-    arrivals_ns = [first_start_ns] * microbatches
-    for schedule in schedules:
-        stage_starts_ns = []
-        free_ns = 0
-        for arrival_ns in arrivals_ns:
-            start_ns = max(arrival_ns, free_ns)
-            stage_starts_ns.append(start_ns)
-            free_ns = start_ns + schedule.duration_ns
-        starts_ns.append(stage_starts_ns)
-        arrivals_ns = [start_ns + schedule.duration_ns for start_ns in stage_starts_ns]
-    return starts_ns
+def _place_passes(program: Program, schedules: list[Schedule], first_start_ns: int) -> list[list[Pass]]:
+    """Make a task of each run of each stage's passes, and find when they start."""
+    passes = [_passes_of(stage, schedule) for stage, schedule in zip(program.stages, schedules, strict=True)]
+    durations_ns = [[each.end_ns - each.start_ns for each in own] for own in passes]
+    if program.graph.workload.phase == "train":
+        queues = one_forward_one_backward(durations_ns, program.options.grad_accum)
+    else:
+        queues = forward_only(durations_ns, program.options.microbatches)
+    # A stage starts the runs of a pass in the order of their batches.
+    for run, start_ns in start_times_ns(queues, first_start_ns).items():
+        placed = passes[run.stage][run.which_pass]
+        placed.offsets_ns.append(start_ns - placed.start_ns)
+    return passes
+
+
+def _passes_of(stage: Stage, schedule: Schedule) -> list[Pass]:
+    """Return a stage's passes, which have no runs yet."""
+    starts_ns = [*(slot.start_ns for slot in schedule.slots), schedule.duration_ns]
+    once = frozenset(index for index, kernel in enumerate(stage.kernels) if "once" in kernel[0].node.traits)
+    return [
+        Pass(range(first, end), starts_ns[first], starts_ns[end], [], once)
+        for first, end in pairwise([*stage.pass_starts, len(stage.kernels)])
+    ]
 
 
 def _returned_bytes(graph: Graph) -> int:

@@ -1,6 +1,6 @@
 """The trace's `intervals` table: when each operator keeps each engine, DMA, the links or the host busy."""
 
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from operator import attrgetter
@@ -10,12 +10,12 @@ import pyarrow as pa
 from msgspec import Struct
 
 from neuronscope.runtime.compiler.program import Program
-from neuronscope.runtime.emulator.execution import Execution
+from neuronscope.runtime.emulator.execution import Execution, Pass, condensed_batches
 from neuronscope.runtime.emulator.host_fallback import HostFallback
 from neuronscope.runtime.emulator.schedule import Prefetch, Slot
 from neuronscope.runtime.emulator.timing import KernelWork
 from neuronscope.runtime.ops.work import split
-from neuronscope.traces.schema import HOST_ACTIVITIES, TABLES
+from neuronscope.traces.schema import CONDENSED_ACTIVITIES, HOST_ACTIVITIES, STEP_PARTS, TABLES
 
 _ACTIVITIES_WITHOUT_FLOPS = {"tensor": "transpose", "link": "transfer", "gpsimd": "compute"}
 """A step with no FLOPs has this name on these engines. On the others it is a copy."""
@@ -34,29 +34,48 @@ class Interval(Struct, frozen=True, gc=False):
 
 
 def interval_tables(
-    program: Program, stage: int, works: Sequence[KernelWork], execution: Execution, first_row: int
+    program: Program, stage: int, works: Sequence[KernelWork], execution: Execution, first_row: int, overhead_row: int
 ) -> Iterator[pa.Table]:
     """Yield the intervals of a stage whose first operator has the row `first_row`, in several parts."""
     schedule = execution.schedules[stage]
     first_rows = list(accumulate(map(len, program.stages[stage].kernels), initial=first_row))
-
-    # With accumulated gradients, some kernels run at every start and the rest only at the last.
-    by_repeats: dict[int, list[Interval]] = defaultdict(list)
-    for index, (work, slot) in enumerate(zip(works, schedule.slots, strict=True)):
-        intervals = by_repeats[len(execution.starts_of(stage, index))]
+    by_kernel: list[list[Interval]] = []
+    for work, slot, row in zip(works, schedule.slots, first_rows, strict=False):
         if work.fallback:
-            intervals.extend(_host_intervals(work.fallback, slot, first_rows[index]))
+            by_kernel.append([*_host_intervals(work.fallback, slot, row)])
         else:
-            intervals.extend(_engine_intervals(work, slot, first_rows[index]))
-            intervals.extend(_dma_intervals(work, slot, first_rows[index]))
+            by_kernel.append([*_engine_intervals(work, slot, row), *_dma_intervals(work, slot, row)])
     for prefetch in schedule.prefetches:
         index = prefetch.for_kernel
-        intervals = by_repeats[len(execution.starts_of(stage, index))]
-        intervals.append(_prefetch_interval(prefetch, works[index], first_rows[index]))
+        by_kernel[index].append(_prefetch_interval(prefetch, works[index], first_rows[index]))
 
-    numbered_starts = list(enumerate(execution.starts_ns[stage]))
-    for repeats, intervals in by_repeats.items():
-        yield from _repeated_tables(intervals, stage, numbered_starts[-repeats:])
+    condensed = condensed_batches(program)
+    last_batch = program.options.grad_accum * program.options.microbatches - 1
+    for number, each in enumerate(execution.passes[stage]):
+        runs = list(enumerate(each.offsets_ns, start=last_batch + 1 - len(each.offsets_ns)))
+        repeated: list[Interval] = []
+        once: list[Interval] = []
+        for index in each.kernels:
+            (once if index in each.last_batch_only else repeated).extend(by_kernel[index])
+        yield _repeated_table(repeated, stage, [run for run in runs if run[0] not in condensed])
+        yield _repeated_table(once, stage, runs[-1:])
+        if condensed_runs := [run for run in runs if run[0] in condensed]:
+            totals = _one_for_each_lane(repeated, each, overhead_row, CONDENSED_ACTIVITIES[STEP_PARTS[number]])
+            yield _repeated_table(totals, stage, condensed_runs)
+
+
+def _one_for_each_lane(intervals: list[Interval], own_pass: Pass, row: int, activity: str) -> list[Interval]:
+    """Condense a pass. Each lane gets one interval, which begins with the pass and is as long as all of its own."""
+    busy_ns: Counter[str] = Counter()
+    moved_bytes: Counter[str] = Counter()
+    for interval in intervals:
+        busy_ns[interval.lane] += interval.end_ns - interval.start_ns
+        moved_bytes[interval.lane] += interval.size_bytes or 0
+    start_ns = own_pass.start_ns
+    return [
+        Interval(row, lane, activity, start_ns, min(start_ns + length_ns, own_pass.end_ns), moved_bytes[lane] or None)
+        for lane, length_ns in busy_ns.items()
+    ]
 
 
 def _host_intervals(fallback: HostFallback, slot: Slot, row: int) -> Iterator[Interval]:
@@ -83,6 +102,8 @@ def _dma_intervals(work: KernelWork, slot: Slot, first_row: int) -> Iterator[Int
     next_store_ns = slot.released_ns - slot.timing.store_ns
     for (transfer, whole_ns), done_ns in zip(timed_transfers, prefetched_ns, strict=True):
         duration_ns = whole_ns - done_ns
+        if not duration_ns:
+            continue
         if transfer.is_store:
             activity = f"store {transfer.kind}"
             start_ns = next_store_ns
@@ -102,21 +123,21 @@ def _prefetch_interval(prefetch: Prefetch, work: KernelWork, first_row: int) -> 
     return Interval(row, "dma", "prefetch weights", prefetch.start_ns, prefetch.end_ns, prefetch.size_bytes)
 
 
-def _repeated_tables(
-    intervals: list[Interval], stage: int, numbered_starts: list[tuple[int, int]]
-) -> Iterator[pa.Table]:
-    """Yield a table of the same intervals for each microbatch, shifted to its start. Empty intervals are dropped."""
+def _repeated_table(intervals: list[Interval], stage: int, runs: list[tuple[int, int]]) -> pa.Table:
+    """Return the same intervals for each run, which is a batch's number and its offset. Empty intervals are dropped."""
     schema = TABLES["intervals"]
     intervals = [interval for interval in intervals if interval.end_ns > interval.start_ns]
-    columns = {}
-    for name in Interval.__struct_fields__:
-        columns[name] = pa.array(list(map(attrgetter(name), intervals)), schema.field(name).type)
-    for microbatch, offset_ns in numbered_starts:
-        own_columns = {
-            "program": np.full(len(intervals), 0),
-            "stage": np.full(len(intervals), stage),
-            "microbatch": np.full(len(intervals), microbatch),
-            "start_ns": columns["start_ns"].to_numpy() + offset_ns,
-            "end_ns": columns["end_ns"].to_numpy() + offset_ns,
-        }
-        yield pa.table(columns | own_columns, schema=schema)
+    batches, offsets_ns = np.repeat(np.array(runs, dtype=np.int64).reshape(-1, 2), len(intervals), axis=0).T
+    positions = np.tile(np.arange(len(intervals)), len(runs))
+    columns = {
+        name: pa.array(list(map(attrgetter(name), intervals)), schema.field(name).type).take(positions)
+        for name in Interval.__struct_fields__
+    }
+    own_columns = {
+        "program": np.full(len(positions), 0),
+        "stage": np.full(len(positions), stage),
+        "microbatch": batches,
+        "start_ns": columns["start_ns"].to_numpy() + offsets_ns,
+        "end_ns": columns["end_ns"].to_numpy() + offsets_ns,
+    }
+    return pa.table(columns | own_columns, schema=schema)

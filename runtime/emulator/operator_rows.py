@@ -58,6 +58,8 @@ def overhead_row(ops: list[Row], stage: int, execution: Execution, ranks: int) -
 def _step_part(operator: CountedNode) -> str:
     if operator.work.role == "collective":
         return "collective"
+    if "recomputed" in operator.node.traits:
+        return "recomputation"
     for part in ("backward", "optimizer"):
         if part in operator.node.traits:
             return part

@@ -26,8 +26,9 @@ def emulate(program: Program) -> Trace:
     ops: list[Row] = []
     buffers: list[Row] = []
     intervals = [make_table("intervals", [])]
+    operator_count = sum(len(kernel) for stage in program.stages for kernel in stage.kernels)
     for stage, stage_works in enumerate(works):
-        intervals.extend(interval_tables(program, stage, stage_works, execution, first_row=len(ops)))
+        intervals.extend(interval_tables(program, stage, stage_works, execution, len(ops), operator_count + stage))
         ops.extend(operator_rows(program, stage, stage_works, execution))
         buffers.extend(buffer_rows(program, stage, stage_works, execution))
     kernel_count = sum(len(stage.kernels) for stage in program.stages)

@@ -60,31 +60,43 @@ def schedule_stage(
     dma_bytes_per_s: float,
     *,
     overlap: bool,
-    barrier: int | None = None,
+    barriers: Sequence[int] = (),
 ) -> Schedule:
-    """Schedule the kernels of one stage. Nothing is prefetched across a host fallback or the kernel `barrier`."""
+    """Schedule the kernels of one stage. Nothing is prefetched across a host fallback or one of the `barriers`.
+
+    A pass begins at each of those kernels, and only a collective in the background may run on into it.
+    """
     device = core.device
     timings = {work: core.time_kernel(work, dma_bytes_per_s) for work in set(works)}
     slots = [Slot(timings[work]) for work in works]
     prefetcher = None
     if overlap and device.sbuf_bytes:
-        prefetcher = _Prefetcher(slots, _prefetch_room_bytes(works, plan, device.sbuf_bytes, barrier))
+        prefetcher = _Prefetcher(slots, _prefetch_room_bytes(works, plan, device.sbuf_bytes, barriers))
 
     gap_ns = round(device.constants.kernel_gap_us * NS_PER_US)
     now_ns = 0  # The core is free from this time on.
-    last_collective: int | None = None
+    last_collective: list[int] = []  # Each of these two lists has at most one kernel.
+    last_in_background: list[int] = []
     for index, slot in enumerate(slots):
         _place(slot, now_ns, overlap=overlap)
-        if works[index].collective:
-            last_collective = index
+        collective = works[index].collective
+        if collective and collective.in_background:
+            slot.compute_start_ns = max([now_ns, *(slots[earlier].end_ns for earlier in last_in_background)])
+            slot.end_ns = slot.compute_start_ns + slot.timing.compute_ns
+            last_in_background = [index]
+        elif collective:
+            last_collective = [index]
         slot.released_ns = _released_ns(slot, overlap=overlap)
 
         # The next kernel may have to wait for a collective: for its result, or for the links to be free.
-        following = works[index + 1] if index + 1 < len(works) else None
-        if following is None or following.collective or index + 1 == barrier:
-            slot.awaited = last_collective
-        elif following.awaits:
-            slot.awaited = index + 1 - following.awaits
+        if index + 1 == len(works):
+            awaited = last_collective + last_in_background
+        else:
+            following = works[index + 1]
+            awaited = [index + 1 - distance for distance in following.awaits]
+            if index + 1 in barriers or (following.collective and not following.collective.in_background):
+                awaited += last_collective
+        slot.awaited = max(awaited, key=lambda earlier: slots[earlier].end_ns, default=None)
         if slot.awaited is not None:
             slot.waiting_ns = max(slots[slot.awaited].end_ns - slot.released_ns, 0)
         now_ns = slot.released_ns + slot.waiting_ns + gap_ns
@@ -132,13 +144,13 @@ def _idle_dma_spans_ns(slot: Slot, next_start_ns: int) -> list[tuple[int, int]]:
 
 
 def _prefetch_room_bytes(
-    works: Sequence[KernelWork], plan: MemoryPlan, sbuf_bytes: int, barrier: int | None
+    works: Sequence[KernelWork], plan: MemoryPlan, sbuf_bytes: int, barriers: Sequence[int]
 ) -> list[int]:
     """Return how much of SBUF is free for prefetched weights during each kernel."""
     reserved_tile_bytes = plan.tile_bytes
     room_bytes = []
     for index, (work, held_bytes) in enumerate(zip(works, plan.on_chip_bytes, strict=True)):
-        if work.fallback or index == barrier:
+        if work.fallback or index in barriers:
             room_bytes.append(0)
         else:
             room_bytes.append(sbuf_bytes - max(reserved_tile_bytes, work.tile_bytes) - held_bytes)

@@ -33,6 +33,8 @@ class Collective(Struct, frozen=True, gc=False):
     size_bytes: int
     """The size is that of the whole buffer, and not of one rank's part."""
     group: Group
+    in_background: bool = False
+    """Replicas exchange gradients and weights on a queue of their own, beside the kernels and other collectives."""
 
 
 class KernelWork(Struct, frozen=True, cache_hash=True):
@@ -47,8 +49,8 @@ class KernelWork(Struct, frozen=True, cache_hash=True):
     """The kernel's tiles take this much of SBUF while it runs."""
     collective: Collective | None = None
     fallback: HostFallback | None = None
-    awaits: int | None = None
-    """The kernel is the first to need the collective that comes this many kernels before it."""
+    awaits: tuple[int, ...] = ()
+    """The kernel is the first to need the collectives that come these many kernels before it."""
 
 
 class Timing(Struct, frozen=True, kw_only=True):

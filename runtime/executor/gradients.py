@@ -17,6 +17,11 @@ MOMENTUM = 0.9
 SQUARE_MOMENTUM = 0.999
 EPSILON = 1e-8
 
+
+def _softmax_gradient(grad: torch.Tensor, result: torch.Tensor, dim: int) -> torch.Tensor:
+    return result * (grad - (grad * result).sum(dim, keepdim=True))
+
+
 # The gradients of these operators follow from their results, so their operands are not saved.
 _FROM_RESULT: dict[str, Callable[[torch.Tensor, torch.Tensor, Node], torch.Tensor]] = {
     "aten.relu": lambda grad, result, _: grad * (result > 0),
@@ -25,9 +30,10 @@ _FROM_RESULT: dict[str, Callable[[torch.Tensor, torch.Tensor, Node], torch.Tenso
     "aten.exp": lambda grad, result, _: grad * result,
     "aten._log_softmax": lambda grad, result, node: grad - result.exp() * grad.sum(node["dim"], keepdim=True),
     "aten.native_dropout": lambda grad, mask, node: grad * mask / (1 - node["p"] or 1),
+    "neuronscope.attention_weights": lambda grad, result, node: node["scale"] * _softmax_gradient(grad, result, -1),
     **dict.fromkeys(
         ("aten._softmax", "aten._safe_softmax"),
-        lambda grad, result, node: result * (grad - (grad * result).sum(node["dim"], keepdim=True)),
+        lambda grad, result, node: _softmax_gradient(grad, result, node["dim"]),
     ),
 }
 
@@ -49,7 +55,10 @@ def backward(
     if result is not None:
         formula = _FROM_RESULT[forward.op.removesuffix("_")]
         whole = formula(widen(grad[0]), widen(result), forward)
-        return [whole.sum_to_size(shape) for shape in shapes]
+        # A learned mask is added after the scores are scaled.
+        names = [forward.operand_names[position] for position in gradient.wanted]
+        wholes = [whole / forward["scale"] if name == "attn_mask" else whole for name in names]
+        return [whole.sum_to_size(shape) for whole, shape in zip(wholes, shapes, strict=True)]
 
     # Any other operator is computed again, and autograd differentiates it.
     with torch.enable_grad():
@@ -103,10 +112,18 @@ def adamw(self: torch.Tensor, grad: torch.Tensor, state: Tensors) -> None:
     sgd(self, widen(mean) / (widen(mean_square).sqrt() + EPSILON) + WEIGHT_DECAY * self)
 
 
-def average_gradients(tensors: Tensors) -> None:
-    """Do nothing: every replica has the same example, so the mean of their gradients equals each one's own."""
+def sum_copies(tensors: Tensors) -> None:
+    """Give every copy of a tied weight the sum of their gradients."""
+    total = torch.stack([widen(tensor) for tensor in tensors]).sum(0)
+    for tensor in tensors:
+        tensor.copy_(total)
 
 
-UPDATES: dict[str, Callable[..., None]] = {
-    f"neuronscope.{function.__name__}": function for function in (sgd, momentum, adamw, average_gradients)
+def gather_weights(tensors: Tensors, elsewhere: Tensors) -> Tensors:
+    """Join this replica's share of each weight to the other replicas' shares, which follow it."""
+    return [torch.cat([share, whole[len(share) :]]) for share, whole in zip(tensors, elsewhere, strict=True)]
+
+
+UPDATES: dict[str, Callable[..., Any]] = {
+    f"neuronscope.{function.__name__}": function for function in (sgd, momentum, adamw, sum_copies, gather_weights)
 }

@@ -86,7 +86,7 @@ class Interpreter:
         arguments = arguments_of(node, lambda view: memory.load(view, rank))
         if needs_rank(node):
             arguments["rank"] = rank
-        elif node.op in COLLECTIVES:
+        if node.op in COLLECTIVES:
             arguments["self"] = [memory.load(node["self"], member) for member in range(self._ranks)]
         results = call_operator(instruction.function, node, arguments, self._run_operator)
         if node.result is not None:

@@ -9,6 +9,7 @@ import torch
 
 from neuronscope.runtime.executor.arguments import TORCH_DTYPES
 from neuronscope.runtime.executor.flex_attention import flex_attention
+from neuronscope.runtime.executor.losses import loss_of_ranks
 from neuronscope.runtime.executor.rounding import quantize
 from neuronscope.runtime.executor.scans import linear_scan
 from neuronscope.runtime.fences.pytorch import map_tensors
@@ -143,5 +144,6 @@ OWN_OPERATORS: dict[str, Callable[..., Any]] = {
         linear_scan,
         best_of_slice,
         best_of_ranks,
+        loss_of_ranks,
     )
 }

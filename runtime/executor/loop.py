@@ -12,6 +12,7 @@ from typing import Any
 from neuronscope.runtime.executor.calls import function_for
 from neuronscope.runtime.executor.memory import Memory, Tensors
 from neuronscope.runtime.ir.graph import Node, View
+from neuronscope.runtime.ops import operator_of
 
 
 @dataclass(slots=True, kw_only=True)
@@ -43,6 +44,8 @@ def instructions_for(
     instructions = []
     last_uses: dict[int, Instruction] = {}
     for position, node in enumerate(nodes):
+        if operator_of(node).is_only_timed:
+            continue
         varies = bool(varying) and any(view.buffer in varying for view in node.written)
         instruction = Instruction(
             position=position,

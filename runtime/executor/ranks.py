@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from neuronscope.runtime.executor.kernels import multiply_by_experts, widen
+from neuronscope.runtime.executor.losses import logit_statistics
 
 
 def take(
@@ -66,12 +67,24 @@ def all_gather(
     return torch.cat([shards_by_start[start] for start in sorted(shards_by_start)], axis)
 
 
+def scatter_tokens(self: Sequence[torch.Tensor], rank: int) -> torch.Tensor:
+    """Return a rank's own rows of the sum of the ranks' matrices."""
+    return all_reduce([part.chunk(len(self))[rank] for part in self])
+
+
+def gather_tokens(self: Sequence[torch.Tensor]) -> torch.Tensor:
+    return torch.cat(list(self))
+
+
 RANKED: dict[str, Callable[..., Any]] = {
     "neuronscope.take": take,
     "neuronscope.embedding_shard": embedding_shard,
     "neuronscope.expert_shard": expert_shard,
+    "neuronscope.logit_statistics": logit_statistics,
 }
 COLLECTIVES: dict[str, Callable[..., Any]] = {
     "neuronscope.all_reduce": all_reduce,
     "neuronscope.all_gather": all_gather,
+    "neuronscope.scatter_tokens": scatter_tokens,
+    "neuronscope.gather_tokens": gather_tokens,
 }

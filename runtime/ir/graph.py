@@ -110,9 +110,12 @@ class Symbol(Struct, frozen=True, tag="symbol", gc=False):
 Scalar = bool | int | float | str | View | Symbol | None
 Argument = Scalar | tuple[Scalar, ...]
 BufferKind = Literal["parameter", "constant", "state", "input", "cache", "activation"]
-Trait = Literal["pointwise", "random", "executor", "dynamic", "backward", "optimizer", "output", "stand-in"]
+Trait = Literal[
+    "pointwise", "random", "executor", "dynamic", "backward", "optimizer", "output", "stand-in", "recomputed", "once"
+]
 """A node with the trait `output` is a read by Python, whose operands the device must deliver to the host.
-A `stand-in` is timed in place of operators that spell it out, and is never executed."""
+A `stand-in` is timed in place of operators that spell it out, and is never executed. A `recomputed` node repeats a
+forward one in the backward pass, and a node with `once` runs only for the last of a step's batches."""
 
 FIXED_KINDS = ("parameter", "constant")
 """Buffers of these kinds are known before any call."""
@@ -233,6 +236,8 @@ class Node(Struct, frozen=True, omit_defaults=True, dict=True):
     """A random operator has a seed if it must draw the same numbers when it is run again."""
     checkpoint: int | None = None
     """Operators with the same number ran inside one call that the model itself checkpoints."""
+    stage: int = 0
+    """In a training step, the operator runs on this stage of the pipeline."""
 
     def __getitem__(self, name: str) -> Any:
         return self.arguments[name]
@@ -276,6 +281,12 @@ class Node(Struct, frozen=True, omit_defaults=True, dict=True):
 
         arguments = {name: convert(argument) for name, argument in self.arguments.items()}
         return replace(self, arguments=arguments, outputs=convert(self.outputs))
+
+    def with_buffers(self, renamed: dict[int, int]) -> "Node":
+        """Return the node with some of its buffers exchanged for others. One that uses none of them is not copied."""
+        if not any(view.buffer in renamed for view in (*self.operands, *self.written)):
+            return self
+        return self.with_views(lambda view: replace(view, buffer=renamed.get(view.buffer, view.buffer)))
 
 
 class Tree(Struct, frozen=True, omit_defaults=True):

@@ -105,5 +105,7 @@ def attention_weights_work(node: Node) -> Work:
 
 
 declare(
-    "neuronscope.attention_weights", Operator(family="softmax", work=attention_weights_work, gives_probabilities=True)
+    "neuronscope.attention_weights",
+    Operator(family="softmax", work=attention_weights_work, gives_probabilities=True),
+    saves="result",
 )

@@ -19,9 +19,13 @@ def work_of(node: Node) -> Work:
         work = rule(node) if rule else UNMODELLED
     if node.host_reason:
         return replace(work, role="host", in_hbm=True)
-    if node.multiplies_as is None:
-        return work
-    steps = (replace(step, dtype=node.multiplies_as) if isinstance(step, Matmul) else step for step in work.steps)
+    if "recomputed" in node.traits:
+        work = _with_matmuls(work, is_repeated=True)
+    return work if node.multiplies_as is None else _with_matmuls(work, dtype=node.multiplies_as)
+
+
+def _with_matmuls(work: Work, **changes: str | bool) -> Work:
+    steps = (replace(step, **changes) if isinstance(step, Matmul) else step for step in work.steps)
     return replace(work, steps=tuple(steps))
 
 

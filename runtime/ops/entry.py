@@ -153,7 +153,16 @@ class Operator(Struct, frozen=True, kw_only=True):
     optimizer_states: int | None = None
     """An optimizer keeps this many tensors for each weight."""
     is_update: bool = False
-    """From the first such operator on, kernels run once in a step, however many gradients are accumulated."""
+    """It runs once in a step, however many gradients are accumulated."""
+    is_only_timed: bool = False
+    """The executor skips it. Every replica has the same example, so their exchanges would change no value."""
+    keeps_values: bool = False
+    """The result is `self`, copied or cast."""
+    gives_log_probabilities: bool = False
+    picks_targets: bool = False
+    """It is the loss that takes each row's `target` from a matrix of log-probabilities."""
+    gathers_tokens: bool = False
+    """It joins the ranks' runs of tokens. Its gradient scatters them again, and the reverse holds too."""
 
     # Debugging and advice
     sums_operands: bool = False

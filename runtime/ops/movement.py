@@ -27,8 +27,8 @@ def copy_work(node: Node) -> Work:
 
 _COPY = replace(_LINEAR, work=copy_work, axes=elementwise_axes)
 
-declare("clone", _COPY, is_clone=True, passes_gradient_on=True)
-declare("_to_copy", _COPY, is_linear_in_self=True)
+declare("clone", _COPY, is_clone=True, passes_gradient_on=True, keeps_values=True)
+declare("_to_copy", _COPY, is_linear_in_self=True, keeps_values=True)
 declare(
     "copy",
     _COPY,

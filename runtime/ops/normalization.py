@@ -44,9 +44,20 @@ _SOFTMAX = Operator(
 )
 
 declare("_softmax _safe_softmax", _SOFTMAX, gives_probabilities=True)
-declare("_log_softmax", _SOFTMAX)
+declare("_log_softmax", _SOFTMAX, gives_log_probabilities=True)
 declare_measured("_masked_softmax", Signature("self", _rebuild_as_softmax))
 declare_measured("_softmax_backward_data _log_softmax_backward_data", Signature("grad self", _rebuild_softmax_backward))
+
+
+def split_loss_work(node: Node) -> Work:
+    """Count a log-sum-exp over each row, in FP32, and picking the target from it."""
+    source = node["self"]
+    row = source.shape[-1]
+    return Work(softmax_passes(source.elements, row, "fp32"), reduced=row)
+
+
+declare("neuronscope.logit_statistics", Operator(family="softmax", work=split_loss_work, needs_rank=True))
+declare("neuronscope.loss_of_ranks", Operator(family="softmax", work=split_loss_work))
 
 
 def _row_norm_work(node: Node, *, statistics_flops: int) -> Work:

@@ -26,3 +26,19 @@ _OPTIMIZER = Operator(family="optimizer", work=update_work, is_update=True)
 declare("neuronscope.sgd", _OPTIMIZER, optimizer_states=0)
 declare("neuronscope.momentum", _OPTIMIZER, optimizer_states=1)
 declare("neuronscope.adamw", _OPTIMIZER, optimizer_states=2, work=adamw_work)
+
+
+def gradient_norm_work(node: Node) -> Work:
+    """Count squaring each gradient, and adding the squares up."""
+    elements, dtype = sum(view.elements for view in node["tensors"]), node["tensors"][0].dtype
+    return Work((ElementPass("function", elements, dtype), ElementPass("reduce", elements, dtype)), "alone")
+
+
+def clipping_work(node: Node) -> Work:
+    elements, dtype = sum(view.elements for view in node["tensors"]), node["tensors"][0].dtype
+    return Work((ElementPass("scale", elements, dtype),), "alone")
+
+
+# The executor leaves gradients unclipped, so that they can be compared with autograd's.
+declare("neuronscope.gradient_norm", _OPTIMIZER, work=gradient_norm_work, is_only_timed=True)
+declare("neuronscope.clip_gradients", _OPTIMIZER, work=clipping_work, is_only_timed=True)

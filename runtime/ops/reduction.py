@@ -128,8 +128,9 @@ declare(
 )
 declare("smooth_l1_loss huber_loss", _REDUCTION, work=distance_loss_work)
 declare(
-    "nll_loss_forward nll_loss2d_forward", _REDUCTION, work=picked_loss_work, saves="indices", also_saves=("weight",)
+    "nll_loss_forward", _REDUCTION, work=picked_loss_work, saves="indices", also_saves=("weight",), picks_targets=True
 )
+declare("nll_loss2d_forward", _REDUCTION, work=picked_loss_work, saves="indices", also_saves=("weight",))
 
 
 def scan_work(node: Node) -> Work:

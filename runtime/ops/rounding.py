@@ -22,5 +22,5 @@ def quantize_work(node: Node) -> Work:
 
 _ROUNDING = Operator(family="rounding")
 
-declare("neuronscope.cast", _ROUNDING, work=copy_work, saves="indices")
+declare("neuronscope.cast", _ROUNDING, work=copy_work, saves="indices", keeps_values=True)
 declare("neuronscope.quantize", _ROUNDING, work=quantize_work)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from itertools import groupby
+from math import inf
 from typing import Any, NamedTuple
 
 import pandas as pd
@@ -10,10 +11,11 @@ from neuronscope.profiler.analysis.memory import memory_curve
 from neuronscope.profiler.analysis.operators import PUBLIC_COLUMNS
 from neuronscope.profiler.analysis.program import ProgramTables
 from neuronscope.profiler.analysis.records import records_of
+from neuronscope.profiler.analysis.stages import is_condensed
 from neuronscope.profiler.analysis.tables import Analysis
 from neuronscope.traces.chrome import ChromeTrace, Track
 from neuronscope.traces.files import PathLike
-from neuronscope.traces.schema import LANES, ProgramRecord
+from neuronscope.traces.schema import LANES, OVERHEAD_ROW, ProgramRecord
 from neuronscope.traces.units import MIB
 from neuronscope.traces.vocabulary import vocabulary_of
 from neuronscope.viewer.wording.labels import short_op
@@ -98,6 +100,10 @@ class _ExecutionWriter:
         self._rows_by_kernel: dict[int, list[int]] = defaultdict(list)
         for row, op in enumerate(self._ops):
             self._rows_by_kernel[op["kernel"]].append(row)
+        self._first_backward_kernels: dict[int, int] = {}
+        if program.stages:
+            backward = program.ops[program.ops["step_part"].isin(("backward", "recomputation"))]
+            self._first_backward_kernels = backward.groupby("stage")["kernel"].min().to_dict()
 
     def add_stages(self, host_track: Track) -> None:
         """Add a process for each stage. An arrow leads from the host to the first."""
@@ -134,10 +140,13 @@ class _ExecutionWriter:
     ) -> dict[int, _Sender]:
         """Add the modules and operators of each microbatch of a stage. Return where each microbatch leaves it."""
         next_senders = {}
-        without_prefetches = intervals[intervals["activity"] != "prefetch weights"]
-        for microbatch, in_microbatch in without_prefetches.groupby("microbatch"):
+        detailed = intervals[(intervals["activity"] != "prefetch weights") & ~is_condensed(intervals)]
+        for microbatch, in_microbatch in detailed.groupby("microbatch"):
             spans = self._kernel_spans(in_microbatch)
-            self._add_modules(process, spans, depth=0)
+            # In a training pipeline, other batches run between a batch's forward pass and its backward pass.
+            forward = [span for span in spans if span.kernel < self._first_backward_kernels.get(stage, inf)]
+            self._add_modules(process, forward, depth=0)
+            self._add_modules(process, spans[len(forward) :], depth=0)
             self._add_operators(process, spans)
             track = self._chrome.track(process, "Operators")
             if microbatch in senders:
@@ -145,7 +154,7 @@ class _ExecutionWriter:
                 name = "inputs" if stage == 0 else "activations"
                 self._chrome.add_flow(name, sender.track, sender.time_ns, track, spans[0].start_ns)
             # An arrow must begin inside a slice, so it leaves just before the last kernel ends.
-            next_senders[microbatch] = _Sender(track, spans[-1].end_ns - 1)
+            next_senders[microbatch] = _Sender(track, (forward or spans)[-1].end_ns - 1)
         return next_senders
 
     def _kernel_spans(self, intervals: pd.DataFrame) -> list[_KernelSpan]:
@@ -193,7 +202,7 @@ class _ExecutionWriter:
         columns = intervals[["lane", "activity", "row", "start_ns", "end_ns"]]
         for lane, activity, row, start_ns, end_ns in columns.itertuples(index=False):
             op = self._ops[row]
-            goes_by_activity = lane == "dma" or (lane == "host" and activity != "compute")
+            goes_by_activity = lane == "dma" or (lane == "host" and activity != "compute") or op["op"] == OVERHEAD_ROW
             name = activity if goes_by_activity else short_op(op["op"])
             arguments = {"activity": activity, "op": op["op"], "module": op["module"], "bound": op["bound"]}
             self._chrome.add_slice(process, self._lane_names[lane], name, start_ns, end_ns, cat=lane, args=arguments)

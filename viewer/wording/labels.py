@@ -43,6 +43,7 @@ STEP_PART_COLOURS = {
     "recomputation": "#E8C547",
     "optimizer": "#9FB0E0",
     "collective": LIMITER_COLOURS["link"],
+    "bubbles": LIMITER_COLOURS["idle"],
     "overhead": LIMITER_COLOURS["overhead"],
 }
 REQUEST_PART_COLOURS = {

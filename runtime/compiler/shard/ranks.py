@@ -20,8 +20,9 @@ def varying_buffers(graph: Graph) -> set[int]:
     """Return the buffers that differ between ranks. Every other buffer is the same on all of them."""
     varying: set[int] = set()
     for node in (*graph.prelude, *graph.nodes):
-        if operator_of(node).mesh_axis == "tp":  # A collective gives every rank the same result.
-            continue
+        entry = operator_of(node)
+        if entry.is_only_timed or (entry.mesh_axis == "tp" and not entry.needs_rank):
+            continue  # An all-reduce or an all-gather gives every rank the same result.
         if _differs_by_rank(node) or any(view.buffer in varying for view in node.operands):
             varying.update(view.buffer for view in node.written)
     return varying

@@ -53,7 +53,7 @@ def _stand_in(flow: Flow, region: Region, built_in: Node) -> Node:
     with_gradient = _buffers_with_gradient(flow, region)
     frozen = tuple(at for at, view in enumerate(built_in.operands) if view.buffer not in with_gradient)
     node = replace(built_in, module=last.module, source=last.source, frozen=frozen, unique_share=last.unique_share)
-    node = replace(node, traits=(*node.traits, "stand-in"))
+    node = replace(node, traits=(*node.traits, "stand-in"), checkpoint=last.checkpoint, stage=last.stage)
     if last.output.buffer == region.source.buffer:
         return replace(node, mutates=(next(iter(node.arguments)),))
     return replace(node, outputs=(last.output,))

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from neuronscope.runtime.compiler.shard.cut import even_cut
 from neuronscope.runtime.compiler.shard.ranks import varying_buffers
 from neuronscope.runtime.compiler.training.dependence import plan_gradients, wanted_operands
 from neuronscope.runtime.compiler.training.gradient_buffers import GradientBuffers
@@ -47,49 +48,50 @@ class _Differentiator:
         for view in graph.outputs:
             gradients.add(view, gradients.filled("aten.ones", view), is_partial=False)
 
+        last_first = reversed(list(enumerate(graph.nodes)))
+        first_reads = {view.buffer: index for index, node in last_first for view in node.operands}
+        totals: dict[int, int] = {}
         for index in reversed(range(len(graph.nodes))):
             node = self._forward[index][0]
-            if node.is_executor_only or self._edits_weight(node):
-                continue
             gradients.owner = node
-            incoming = tuple(gradients.take(view, is_overwritten=view not in node.outputs) for view in node.written)
-            if wanted_by_node[index] and any(incoming):
-                self._differentiate_node(index, node, wanted_by_node[index], incoming)
+            if operator_of(node).gathers_tokens:
+                self._scatter_gradient(node)
+            elif not node.is_executor_only and not self._edits_weight(node):
+                incoming = tuple(gradients.take(view, is_overwritten=view not in node.outputs) for view in node.written)
+                if wanted_by_node[index] and any(incoming):
+                    self._differentiate_node(index, node, wanted_by_node[index], incoming)
+            for view in node.operands:
+                is_complete = first_reads[view.buffer] == index and graph.buffers[view.buffer].is_trainable
+                if is_complete and (total := gradients.total(view.buffer)) is not None:
+                    totals[view.buffer] = total
+        if not totals:
+            raise InputError(
+                f"The loss of {graph.name} depends on no trainable weight. Check requires_grad and detach."
+            )
 
-        totals = self._trainable_totals()
-        self._mark_saved_activations()
         forward_nodes = [node for group in self._forward for node in group]
         backward_nodes = [replace(node, traits=(*node.traits, "backward")) for node in gradients.nodes]
         nodes = (*forward_nodes, *backward_nodes)
-        return Differentiated(replace(graph, buffers=tuple(self._buffers), nodes=nodes), totals)
+        return Differentiated(replace(graph, buffers=tuple(self._buffers), nodes=nodes), dict(sorted(totals.items())))
 
     def _edits_weight(self, node: Node) -> bool:
         """Whether a node updates a parameter in place. Autograd does not see that, so it is still trained."""
         return bool(node.mutates) and all(self._buffers[view.buffer].is_parameter for view in node.written)
 
-    def _trainable_totals(self) -> dict[int, int]:
-        """Complete the gradient of each trainable buffer, and return the buffers that hold them."""
-        totals = {}
-        for index, buffer in enumerate(self._graph.buffers):
-            if not buffer.is_trainable:
-                continue
-            self._gradients.owner = Node("", {}, module=buffer.name.rpartition(".")[0])
-            total = self._gradients.total(index)
-            if total is not None:
-                totals[index] = total
-        if not totals:
-            raise InputError(
-                f"The loss of {self._graph.name} depends on no trainable weight. Check requires_grad and detach."
-            )
-        return totals
-
-    def _mark_saved_activations(self) -> None:
-        for node in self._gradients.nodes:
-            if not node.gradient:
-                continue
-            for view in (*node["saved"], node.get("result")):
-                if view and self._buffers[view.buffer].kind == "activation":
-                    self._buffers[view.buffer] = replace(self._buffers[view.buffer], purpose="saved activations")
+    def _scatter_gradient(self, node: Node) -> None:
+        """Give each rank the gradient of its own tokens. Partial sums are added up as they are scattered."""
+        whole, piece = node.output, node["self"]
+        partial_sum, complete_sum = self._gradients.take_sums(whole.buffer)
+        if partial_sum is not None:
+            part = self._gradients.blank(piece)
+            self._gradients.emit("neuronscope.scatter_tokens", {"self": replace(whole, buffer=partial_sum)}, part)
+            self._gradients.add(piece, part, is_partial=False)
+        if complete_sum is not None:
+            ranks = whole.shape[0] // piece.shape[0]
+            where = even_cut(ranks, ranks).arguments(0, whole.shape[0])
+            part = self._gradients.blank(piece)
+            self._gradients.emit("neuronscope.take", {"self": replace(whole, buffer=complete_sum), **where}, part)
+            self._gradients.add(piece, part, is_partial=False)
 
     def _differentiate_node(self, index: int, node: Node, wanted: list[int], incoming: _ResultGradients) -> None:
         entry = operator_of(node)
@@ -99,6 +101,11 @@ class _Differentiator:
             arguments = node.arguments | {"self": result_gradient, "zero_padding": True}
             self._gradients.emit("neuronscope.take", arguments, piece)
             self._add_to_operand(node, 0, piece)
+            return
+        if entry.collective == "reduce_scatter":
+            whole = self._gradients.blank(node["self"])
+            self._gradients.emit("neuronscope.gather_tokens", {"self": result_gradient}, whole)
+            self._add_to_operand(node, 0, whole)
             return
         if entry.passes_gradient_on and result_gradient and node.get("alpha", 1) == 1:
             wanted = self._pass_on(node, wanted, result_gradient)
@@ -142,7 +149,8 @@ class _Differentiator:
             return view
         group = self._forward[index]
         copy = new_view(self._buffers, view.shape, view.dtype)
-        clone = Node("aten.clone", {"self": view}, (copy,), module=group[0].module, source=group[0].source)
+        owner = group[0]
+        clone = Node("aten.clone", {"self": view}, (copy,), module=owner.module, source=owner.source, stage=owner.stage)
         if is_result:
             group.append(clone)
         else:

@@ -69,6 +69,21 @@ def plan_gradients(node: Node, wanted: list[int]) -> list[Gradient]:
     return gradients
 
 
+def backward_model_flops(graph: Graph) -> int:
+    """Count the model's FLOPs in the backward pass of a forward graph, without deriving that pass."""
+    reached = {view.buffer for view in graph.outputs}
+    flops = 0
+    for node, wanted in zip(reversed(graph.nodes), reversed(wanted_operands(graph)), strict=True):
+        if not wanted or reached.isdisjoint(view.buffer for view in node.written):
+            continue
+        reached.update(node.operands[position].buffer for position in wanted)
+        if work_of(node).model_flops:
+            for gradient in plan_gradients(node, wanted):
+                outputs = tuple(node.operands[position] for position in gradient.wanted)
+                flops += work_of(Node(node.op, {"saved": ()}, outputs, gradient=gradient)).model_flops
+    return flops
+
+
 def _factor_names(node: Node) -> tuple[str, ...]:
     """Return the arguments that a node multiplies together, if the gradient of each needs only the others."""
     entry = operator_of(node)

@@ -28,7 +28,9 @@ class GradientBuffers:
         """These sums are a part's own buffer, which others may read, so they must not be changed in place."""
 
     def emit(self, op: str, arguments: dict[str, Argument], *outputs: View, **fields: Any) -> None:
-        self.nodes.append(Node(op, arguments, outputs, module=self.owner.module, source=self.owner.source, **fields))
+        owner = self.owner
+        node = Node(op, arguments, outputs, module=owner.module, source=owner.source, stage=owner.stage, **fields)
+        self.nodes.append(node)
 
     def blank(self, view: View) -> View:
         """Make room for a part of the gradient of `view`, in the same layout."""
@@ -74,6 +76,11 @@ class GradientBuffers:
             self.emit("neuronscope.all_reduce", {"self": flat_view(self._buffers, partial_sum)}, summed)
             self.add(whole, summed, is_partial=False)
         return self._sums.get(_SumKey(buffer, is_partial=False))
+
+    def take_sums(self, buffer: int) -> tuple[int | None, int | None]:
+        """Remove and return the buffers of a gradient's partial sum and of its complete one, without adding them."""
+        partial_sum = self._sums.pop(_SumKey(buffer, is_partial=True), None)
+        return partial_sum, self._sums.pop(_SumKey(buffer, is_partial=False), None)
 
     def take(self, view: View, *, is_overwritten: bool) -> View | None:
         """Remove and return the gradient of what a node wrote. The values that the node replaced get none of it."""

@@ -177,6 +177,10 @@ class Core(ABC):
         """Add the time on the links to that of a collective's transfers."""
         time = link_time(collective, self.device)
         total_ns = ceil(time.total_ns)
+        if collective.in_background:
+            # Its bytes trickle out at the links' pace, which is a small share of what DMA and HBM can move.
+            no_waits_ns = [0] * len(transfers.transfer_ns)
+            return Timing(step_spans_ns=[(0, total_ns)], compute_ns=total_ns, transfer_ns=no_waits_ns, held_ns=0)
         # A collective moves its data with the core's own DMA engines, and keeps them for part of its latency too.
         held_ns = ceil(time.moving_ns + self.device.constants.collective_dma_share * time.latency_ns)
         return replace(transfers, step_spans_ns=[(0, total_ns)], compute_ns=total_ns, held_ns=min(held_ns, total_ns))
@@ -207,28 +211,37 @@ def _collective_of(node: Node, graph: Graph, options: Options) -> Collective:
     entry = operator_of(node)
     assert entry.collective is not None
     assert entry.mesh_axis is not None
-    size_bytes = sum(graph.buffers[view.buffer].size_bytes for view in node.written)
-    return Collective(entry.collective, size_bytes, group_along(entry.mesh_axis, options))
+    # The whole buffer is the result of a gather, and the operand of a scatter.
+    whole = node.operands if entry.collective == "reduce_scatter" else node.written
+    size_bytes = sum(graph.buffers[view.buffer].size_bytes for view in whole)
+    return Collective(entry.collective, size_bytes, group_along(entry.mesh_axis, options), _is_in_background(node))
 
 
-def _awaited_collectives(kernels: Sequence[Kernel]) -> dict[int, int]:
+def _is_in_background(collective: Node) -> bool:
+    return operator_of(collective).mesh_axis == "dp"
+
+
+def _awaited_collectives(kernels: Sequence[Kernel]) -> dict[int, tuple[int, ...]]:
     """Map each kernel that is the first to touch a collective's buffers to how far before it that collective comes.
 
-    Collectives finish in order, so waiting for one is waiting for all before it. The host waits for them all.
+    The collectives of one queue finish in order, so waiting for one is waiting for all before it. The host waits for
+    them all.
     """
-    distances = {}
-    in_flight: dict[int, int] = {}  # This maps a buffer to the latest collective that uses it.
-    for index, kernel in enumerate(kernels):
-        role = kernel[0].work.role
-        if not in_flight and role != "collective":
-            continue
-        buffers = {access.view.buffer for counted in kernel for access in (*counted.reads, *counted.writes)}
-        if role == "collective":
-            in_flight |= dict.fromkeys(buffers, index)
-            continue
-        needed = [collective for buffer, collective in in_flight.items() if buffer in buffers or role == "host"]
-        if needed:
-            latest = max(needed)
-            distances[index] = index - latest
-            in_flight = {buffer: collective for buffer, collective in in_flight.items() if collective > latest}
+    distances: dict[int, tuple[int, ...]] = {}
+    for in_background in (False, True):
+        in_flight: dict[int, int] = {}  # This maps a buffer to the latest collective that uses it.
+        for index, kernel in enumerate(kernels):
+            role = kernel[0].work.role
+            is_in_queue = role == "collective" and _is_in_background(kernel[0].node) == in_background
+            if not in_flight and not is_in_queue:
+                continue
+            buffers = {access.view.buffer for counted in kernel for access in (*counted.reads, *counted.writes)}
+            if is_in_queue:
+                in_flight |= dict.fromkeys(buffers, index)
+                continue
+            needed = [in_flight[buffer] for buffer in in_flight.keys() & (in_flight if role == "host" else buffers)]
+            if needed:
+                latest = max(needed)
+                distances[index] = (*distances.get(index, ()), index - latest)
+                in_flight = {buffer: collective for buffer, collective in in_flight.items() if collective > latest}
     return distances

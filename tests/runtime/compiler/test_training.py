@@ -189,7 +189,7 @@ def test_the_command_line(cli):
     assert cli("run", "step.nsprog", "--json").json()["summary"]["model_flops"] == 2 * 2 * 4 * 64 * 32
     assert cli("debug", "net.py:build", "--phase", "train", "--dtype", "bf16", "--json").json()["passed"]
     assert "Add --phase train" in cli("run", "net.py:build", "--grad-accum", 2, status=2).err
-    assert "not modelled in training" in cli("run", "net.py:build", "--phase", "train", "--pp", 2, status=2).err
+    assert "too few for --pp 2" in cli("run", "net.py:build", "--phase", "train", "--pp", 2, status=2).err
 
 
 @pytest.mark.parametrize("with_second", [False, True])
