@@ -1,5 +1,6 @@
 """The comparison of two programs, with their operators matched by module."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -51,6 +52,25 @@ class Diff:
     after: ProgramTables
 
     @property
+    def programs(self) -> tuple[Sequence[ProgramTables], Sequence[ProgramTables]]:
+        """These programs make up each side."""
+        return [self.before], [self.after]
+
+    def calls_of(self, program: ProgramTables) -> int:
+        """Return how many calls of a program its side's time holds."""
+        return 1
+
+    @property
+    def error_bands(self) -> tuple[float | None, float | None]:
+        return self.before.record.error_band, self.after.record.error_band
+
+    @property
+    def offers(self) -> list[Offer | None]:
+        """Each offer is the cost of a million of `unit`."""
+        sides = self.before, self.after
+        return [offer_of(side, side.summary.usd_per_million, side.record.error_band) for side in sides]
+
+    @property
     def is_by_type(self) -> bool:
         """Each tool names modules in its own way, so across tools only types of operator can be matched."""
         return _tool_of(self.before) != _tool_of(self.after)
@@ -71,7 +91,7 @@ class Diff:
     @property
     def contest(self) -> Contest | None:
         """This sets the costs of two devices against each other. It is None unless both are known, in one unit."""
-        before, after = _offer_of(self.before), _offer_of(self.after)
+        before, after = self.offers
         if not self.compares_devices or not self.unit or before is None or after is None:
             return None
         return contest_of(before, after)
@@ -79,7 +99,7 @@ class Diff:
     @property
     def latencies_overlap(self) -> bool:
         """Two devices' latencies lie so close that their error bands leave the order open."""
-        before_band, after_band = self.before.record.error_band, self.after.record.error_band
+        before_band, after_band = self.error_bands
         if not self.compares_devices or before_band is None or after_band is None:
             return False
         before_ns, after_ns = self.times_ns
@@ -126,13 +146,19 @@ class Diff:
     @property
     def main_cause(self) -> str | None:
         """This cause moved furthest in the way that the latency did. It is None if any time has no known cause."""
-        before_s = self.before.summary.time_by_cause_s
-        after_s = self.after.summary.time_by_cause_s
+        before_s, after_s = map(self._time_by_cause_s, self.programs)
         if not self.knows_host or UNCLASSIFIED in before_s or UNCLASSIFIED in after_s:
             return None
-        changes_s = {cause: (after_s[cause] or 0) - (before_s[cause] or 0) for cause in CAUSES}
+        changes_s = {cause: after_s.get(cause, 0) - before_s.get(cause, 0) for cause in CAUSES}
         pick = min if self.latency_change < 0 else max
         return pick(changes_s, key=lambda cause: changes_s[cause])
+
+    def _time_by_cause_s(self, programs: Sequence[ProgramTables]) -> dict[str, float]:
+        times_s: dict[str, float] = {}
+        for program in programs:
+            for cause, time_s in program.summary.time_by_cause_s.items():
+                times_s[cause] = times_s.get(cause, 0) + self.calls_of(program) * (time_s or 0)
+        return times_s
 
     @property
     def unit(self) -> str | None:
@@ -177,18 +203,18 @@ class Diff:
 
     @property
     def unmodelled_ops(self) -> list[str]:
-        return sorted({*self.before.summary.unmodelled_ops, *self.after.summary.unmodelled_ops})
+        return sorted({op for side in self.programs for program in side for op in program.summary.unmodelled_ops})
 
     @property
     def unmodelled_origin(self) -> str:
         """An estimate that lacks a cost rule is too low, which matters more than a measurement that lacks one."""
-        origins = {side.origin for side in (self.before, self.after) if side.summary.unmodelled_ops}
+        origins = {program.origin for side in self.programs for program in side if program.summary.unmodelled_ops}
         return "measured" if origins == {"measured"} else "emulated"
 
     @cached_property
     def ops(self) -> pd.DataFrame:
         """The table lists what changed, largest first. Repeated layers that changed alike are one row."""
-        matched = _match(self._totals(self.before), self._totals(self.after))
+        matched = _match(*self.totals)
         if self.has_operators:
             changed = matched[(matched["status"] != "same") | matched["bound_changed"]]
         else:
@@ -196,8 +222,13 @@ class Diff:
         rows = _fold_like_changes(changed).sort_values("change_s", key=abs, ascending=False, kind="stable")
         return rows[_COLUMNS].reset_index(drop=True)
 
-    def _totals(self, program: ProgramTables) -> pd.DataFrame:
-        """Total one side's operators, and add the rows that make them up to its time."""
+    @property
+    def totals(self) -> tuple[pd.DataFrame, pd.DataFrame]:
+        """Each side's operators are totalled by module and kind."""
+        return self.totals_of_call(self.before), self.totals_of_call(self.after)
+
+    def totals_of_call(self, program: ProgramTables) -> pd.DataFrame:
+        """Total one call's operators, and add the rows that make them up to its time."""
         totals = _by_module(program, by_type=self.is_by_type)
         outside_ns = {
             HOST_ROW: program.record.host_ns if self.knows_host else 0,
@@ -222,13 +253,11 @@ def idle_cores(program: ProgramTables) -> int:
     return max((record.hardware.cores or 0) - record.ranks * record.stages * record.replicas, 0)
 
 
-def _offer_of(program: ProgramTables) -> Offer | None:
-    hardware, summary = program.record.hardware, program.summary
-    if summary.usd_per_million is None:
+def offer_of(program: ProgramTables, cost_usd: float | None, error_band: float | None) -> Offer | None:
+    hardware = program.record.hardware
+    if cost_usd is None:
         return None
-    return Offer(
-        hardware.instance, hardware.core_kind, summary.usd_per_million, summary.error_band, hardware.price_kind
-    )
+    return Offer(hardware.instance, hardware.core_kind, cost_usd, error_band, hardware.price_kind)
 
 
 def _tool_of(program: ProgramTables) -> str | None:
@@ -246,16 +275,20 @@ def _busy_s(program: ProgramTables, lane: str) -> float:
 
 def _by_module(program: ProgramTables, *, by_type: bool) -> pd.DataFrame:
     """Total a program's operators by module and kind. With `by_type`, all modules count as one."""
-    # With the slowest operator first, each total takes its name, shapes and bound from that one.
-    ops = program.ops.sort_values("time_ns", ascending=False, kind="stable")
+    ops = program.ops
     is_matmul = ops["op"].str.contains(_MATMUL_NAMES) & ~ops["op"].str.contains("upsample")
     kinds = ops["op"].mask(is_matmul, "matmul")
     if by_type:
         kinds = kinds.map({kind: plain_name(kind) for kind in kinds.unique()})
         kinds = kinds.mask(kinds.str.contains("scaled_dot_product|flex_attention"), "attention")
         ops = ops.assign(module=ALL_MODULES, op=kinds, shapes=None)
+    return total_by_module_and_kind(ops.assign(kind=kinds))
+
+
+def total_by_module_and_kind(rows: pd.DataFrame) -> pd.DataFrame:
+    """Add up the rows of each module and kind. Each total takes its name, shapes and bound from its slowest row."""
     columns = {"op": "first", "shapes": "first", "bound": "first", "model_flops": "sum", "time_s": "sum"}
-    return ops.assign(kind=kinds).groupby(["module", "kind"]).agg(columns)
+    return rows.sort_values("time_s", ascending=False, kind="stable").groupby(["module", "kind"]).agg(columns)
 
 
 def _match(before: pd.DataFrame, after: pd.DataFrame) -> pd.DataFrame:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from neuronscope.profiler.analysis.job import mean_error_band
 from neuronscope.profiler.analysis.program import ProgramTables
 from neuronscope.profiler.analysis.summary import usd_for
 from neuronscope.traces.notes import Note
@@ -61,9 +62,6 @@ class ImageFigures:
 
 def image_figures(diffusion: Diffusion, programs: Sequence[ProgramTables]) -> ImageFigures:
     latency_s = sum(program.total_ns for program in programs) / NS_PER_S
-    error_band = None
-    if all(program.record.error_band is not None for program in programs):
-        error_band = sum((program.record.error_band or 0) * program.total_s for program in programs) / latency_s
     # A program whose guidance pair is split runs twice in each replica of the pipeline.
     replicas = min(program.record.replicas for program in programs)
     images_per_s = replicas * diffusion.batch / latency_s
@@ -71,7 +69,7 @@ def image_figures(diffusion: Diffusion, programs: Sequence[ProgramTables]) -> Im
         diffusion=diffusion,
         programs=programs,
         latency_s=latency_s,
-        error_band=error_band,
+        error_band=mean_error_band(programs),
         replicas=replicas,
         images_per_s=images_per_s,
         usd_per_image=usd_for(programs[0].record.hardware, 1 / images_per_s),

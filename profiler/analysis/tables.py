@@ -10,9 +10,10 @@ import pandas as pd
 
 from neuronscope.profiler.analysis.document import image_section, run_document
 from neuronscope.profiler.analysis.images import ImageFigures, image_figures
+from neuronscope.profiler.analysis.job import Job
+from neuronscope.profiler.analysis.job_document import job_section
 from neuronscope.profiler.analysis.operators import PUBLIC_COLUMNS
 from neuronscope.profiler.analysis.program import ProgramTables
-from neuronscope.traces.errors import InputError
 from neuronscope.traces.schema import Trace
 from neuronscope.traces.units import NS_PER_S
 
@@ -30,9 +31,7 @@ class Analysis:
     @property
     def main(self) -> ProgramTables:
         """The main program is the one with the most time over all its calls."""
-        if not self.programs:
-            raise InputError("Nothing was recorded. Call a model, or a compiled model, inside the profile.")
-        return self.by_time[0]
+        return self.job.main
 
     @cached_property
     def unmodelled_ops(self) -> list[str]:
@@ -49,26 +48,8 @@ class Analysis:
         return pd.concat([program.ops[PUBLIC_COLUMNS] for program in self.programs], ignore_index=True)
 
     @cached_property
-    def executions(self) -> pd.DataFrame:
-        """The table lists every call, one after another on the emulated clock."""
-        records = [program.record for program in self.programs]
-        names = np.array([record.name for record in records], dtype=object)[self._call_order]
-        latency_ns = np.array([record.latency_ns for record in records], dtype=np.int64)[self._call_order]
-        device_ns = np.array([record.device_ns for record in records])[self._call_order]
-        knows_host = all(record.knows_host for record in records)
-        return pd.DataFrame(
-            {
-                "program": names,
-                "start_s": (np.cumsum(latency_ns) - latency_ns) / NS_PER_S,
-                "latency_s": np.where(knows_host, latency_ns / NS_PER_S, np.nan),
-                "device_time_s": device_ns / NS_PER_S,
-            }
-        )
-
-    @property
-    def time_s(self) -> float:
-        """This is the time of all the calls, one after another."""
-        return totals_of(self.programs).time_s
+    def job(self) -> Job:
+        return Job(self.trace.manifest, self.programs, self._call_order)
 
     @cached_property
     def image(self) -> ImageFigures | None:
@@ -78,7 +59,7 @@ class Analysis:
 
     def to_json(self) -> str:
         document = run_document(self.trace.manifest, self.main, self.programs, self.ops)
-        document["job"] = {"time_s": self.time_s}
+        document["job"] = job_section(self.job)
         if self.image:
             document |= image_section(self.image, document["notes"])
         return json.dumps(document, allow_nan=False)

@@ -69,7 +69,7 @@ class Run:
     @property
     def executions(self) -> pd.DataFrame:
         """The table has a row for each call."""
-        return self._analysis.executions.copy()
+        return self._analysis.job.executions.copy()
 
     @property
     def findings(self) -> list[Finding]:

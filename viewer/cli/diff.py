@@ -34,6 +34,8 @@ def parse_percentage(text: str) -> float:
 def _as_json(result: "Diff") -> str:
     from neuronscope.profiler.analysis.diff import is_roofline_bound
     from neuronscope.profiler.analysis.document import JSON_FORMAT, price_keys
+    from neuronscope.profiler.analysis.job_diff import JobDiff
+    from neuronscope.profiler.analysis.job_document import job_totals
     from neuronscope.profiler.analysis.records import records_of
 
     document: dict[str, Any] = {"format": JSON_FORMAT, "latency_change": result.latency_change}
@@ -42,6 +44,8 @@ def _as_json(result: "Diff") -> str:
         hardware = side.record.hardware
         document[name] |= {"instance": hardware.instance, "is_roofline_bound": is_roofline_bound(side)}
         document[name] |= price_keys(hardware)
+    if isinstance(result, JobDiff):
+        document["before"]["job"], document["after"]["job"] = map(job_totals, result.jobs)
     document["ops"] = records_of(result.ops)
     return json.dumps(document)
 
@@ -51,7 +55,8 @@ def diff(
     before: Annotated[Path, typer.Argument(metavar="A", help="The earlier trace.")],
     after: Annotated[Path, typer.Argument(metavar="B", help="The later trace.")],
     fail_above: Annotated[
-        str | None, typer.Option(metavar="N%", help="Exit 1 if B's latency is more than this above A's.")
+        str | None,
+        typer.Option(metavar="N%", help="Exit 1 if B's time, over all its calls, is more than this above A's."),
     ] = None,
     html: Annotated[str | None, typer.Option(metavar="PATH", help="Also write the comparison as a page.")] = None,
     instance: MeasuredOn = None,
@@ -64,15 +69,14 @@ def diff(
     if html is not None or open_report:
         page = output_path(html, f"{before.stem}-against-{after.stem}.html")
     check_outputs(page, reading=trace_files(before) + trace_files(after) + device_files(instance), prints_json=as_json)
-    from neuronscope.profiler.analysis.diff import Diff
+    from neuronscope.profiler.analysis.job_diff import diff_of
     from neuronscope.profiler.analysis.tables import Analysis
     from neuronscope.profiler.measured.open_file import open_trace
     from neuronscope.viewer.report.page import render_diff
     from neuronscope.viewer.terminal.diff import print_diff
+    from neuronscope.viewer.wording.diff import subject_of
 
-    earlier = Analysis(open_trace(before, instance)).main
-    later = Analysis(open_trace(after, instance)).main
-    result = Diff(earlier, later)
+    result = diff_of(Analysis(open_trace(before, instance)).job, Analysis(open_trace(after, instance)).job)
     names = (str(before), str(after))
     if as_json:
         print(_as_json(result))
@@ -84,5 +88,6 @@ def diff(
         if open_report:
             open_in_browser(page)
     if limit is not None and result.latency_change > limit:
-        say(f"Failed: latency rose by {result.latency_change:.2%}, and the limit is {limit * 100:g}%.", "red")
+        rise = f"{subject_of(result)} rose by {result.latency_change:.2%}"
+        say(f"Failed: {rise}, and the limit is {limit * 100:g}%.", "red")
         raise typer.Exit(1)

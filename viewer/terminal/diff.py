@@ -1,4 +1,4 @@
-"""The comparison of two programs, in the terminal."""
+"""The comparison of two programs or jobs, in the terminal."""
 
 from typing import Any
 
@@ -8,7 +8,6 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from neuronscope.profiler.analysis.diff import Diff
-from neuronscope.profiler.analysis.program import ProgramTables
 from neuronscope.profiler.analysis.records import records_of
 from neuronscope.viewer.terminal.blocks import (
     DIRECTION_STYLES,
@@ -24,19 +23,26 @@ from neuronscope.viewer.terminal.blocks import (
 )
 from neuronscope.viewer.wording import diff as diff_wording
 from neuronscope.viewer.wording import labels
-from neuronscope.viewer.wording.settings import describe_workload
+from neuronscope.viewer.wording.figures import ComparedFigure
 
 ROWS_IN_A_SECTION = 8
 _OPERATOR_WIDTH = 22
 
 
 def print_diff(console: Console, diff: Diff, names: tuple[str, str]) -> None:
-    before_name, after_name = names
-    _print_side(console, "A", before_name, diff.before)
-    _print_side(console, "B", after_name, diff.after)
+    for letter, name, (ran, program, workload) in zip("AB", names, diff_wording.describe_sides(diff), strict=True):
+        subject = f", {ran} on {program.record.hardware.instance}"
+        console.print(Text(f"{letter}: ", "dim") + plain(name, "bold") + plain(subject))
+        console.print(plain(f"   {workload}", "dim"))
     origins = f"  ({diff_wording.describe_origins(diff)})\n"
     console.print(Text.assemble("\n", plain(diff_wording.verdict(diff), "bold"), (origins, "dim")))
-    console.print(indented(_figure_table(diff)))
+    console.print(indented(_figure_table(diff_wording.figure_rows(diff))))
+    modules = diff_wording.module_rows(diff)
+    if modules:
+        body: list[RenderableType] = [_figure_table(modules[:ROWS_IN_A_SECTION])]
+        if len(modules) > ROWS_IN_A_SECTION:
+            body.append(Text(f"and {len(modules) - ROWS_IN_A_SECTION} more; --html lists them", "dim"))
+        console.print(section("Time by module", *body))
     remarks = diff_wording.compare_devices(diff)
     if remarks:
         console.print(section("The two devices", bullets([plain(remark) for remark in remarks])))
@@ -63,16 +69,10 @@ def print_diff(console: Console, diff: Diff, names: tuple[str, str]) -> None:
         console.print(Text("\n") + plain(warning, "yellow"))
 
 
-def _print_side(console: Console, letter: str, name: str, program: ProgramTables) -> None:
-    subject = f", {program.record.name} on {program.record.hardware.instance}"
-    console.print(Text(f"{letter}: ", "dim") + plain(name, "bold") + plain(subject))
-    console.print(plain(f"   {describe_workload(program)}", "dim"))
-
-
-def _figure_table(diff: Diff) -> Table:
-    table = make_table(Column(), number_column("A"), number_column("B"), number_column("Change"))
-    for row in diff_wording.figure_rows(diff):
-        table.add_row(row.name, row.before, row.after, Text(row.change, DIRECTION_STYLES[row.direction]))
+def _figure_table(rows: list[ComparedFigure]) -> Table:
+    table = make_table(Column(overflow="fold"), number_column("A"), number_column("B"), number_column("Change"))
+    for row in rows:
+        table.add_row(plain(row.name), row.before, row.after, Text(row.change, DIRECTION_STYLES[row.direction]))
     return table
 
 

@@ -70,7 +70,7 @@ def render_summary(analysis: Analysis, program: ProgramTables, width: int, *, te
     parts.append(_operators_section(program, width - INDENT))
     if record.findings:
         parts.append(_findings_section(program))
-    if len(analysis.executions) > 1 and not analysis.image:
+    if analysis.job.calls > 1 and not analysis.image:
         parts.append(_programs_section(analysis, program))
     parts.append(_notes_section(analysis, program))
     return Group(*parts)

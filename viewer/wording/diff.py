@@ -1,9 +1,11 @@
-"""The comparison of two programs, in words."""
+"""The comparison of two programs or jobs, in words."""
 
 from neuronscope.profiler.analysis.diff import HOST_ROW, OVERLAP_ROW, Diff, idle_cores, is_roofline_bound
+from neuronscope.profiler.analysis.job_diff import JobDiff
 from neuronscope.profiler.analysis.program import ProgramTables
 from neuronscope.traces.units import (
     NS_PER_S,
+    UNKNOWN,
     format_bytes,
     format_flops,
     format_number,
@@ -16,7 +18,9 @@ from neuronscope.traces.vocabulary import NEURON, NEUTRAL, Vocabulary, vocabular
 from neuronscope.viewer.wording.breakdowns import Breakdown, breakdowns
 from neuronscope.viewer.wording.contest import BOUND_MARK, ONLY_A_BOUND, describe_band, describe_contest
 from neuronscope.viewer.wording.figures import ComparedFigure, Formatter, compared_figure
+from neuronscope.viewer.wording.job import describe_calls, name_modules
 from neuronscope.viewer.wording.prices import NOT_COMPARABLE, describe_price
+from neuronscope.viewer.wording.settings import describe_workload
 
 _ROW_MEANINGS = {
     HOST_ROW: "is the launch, and the copies of inputs and outputs",
@@ -26,6 +30,20 @@ _ROW_MEANINGS = {
 
 def _sides(diff: Diff) -> dict[str, ProgramTables]:
     return {"A": diff.before, "B": diff.after}
+
+
+def describe_sides(diff: Diff) -> list[tuple[str, ProgramTables, str]]:
+    """Return what each side ran, with its main program and the words for its workload."""
+    if not isinstance(diff, JobDiff):
+        return [(side.record.name, side, describe_workload(side)) for side in _sides(diff).values()]
+    return [(name_modules(job), job.main, describe_calls(job)) for job in diff.jobs]
+
+
+def subject_of(diff: Diff) -> str:
+    """Name the time that is compared."""
+    if isinstance(diff, JobDiff):
+        return "the job's time" if diff.knows_host else "the job's device time"
+    return "latency" if diff.knows_host else "device time"
 
 
 def _words(diff: Diff) -> Vocabulary:
@@ -55,7 +73,7 @@ def verdict(diff: Diff) -> str:
 
 
 def _describe_time_change(diff: Diff) -> str:
-    subject = "Latency" if diff.knows_host else "Device time"
+    subject = subject_of(diff).capitalize()
     before_ns, after_ns = diff.times_ns
     before = format_seconds(before_ns / NS_PER_S)
     after = format_seconds(after_ns / NS_PER_S)
@@ -71,6 +89,8 @@ def _describe_time_change(diff: Diff) -> str:
     before_steps, after_steps = diff.steps
     if before_steps != after_steps:
         sentence += f" They are not alike: A holds {plural(before_steps, 'step')}, and B {after_steps}."
+    if isinstance(diff, JobDiff) and diff.new_tokens and diff.new_tokens[0] != diff.new_tokens[1]:
+        sentence += f" They are not alike: A made {plural(diff.new_tokens[0], 'token')}, and B {diff.new_tokens[1]:,}."
     return sentence
 
 
@@ -155,6 +175,8 @@ def explain_total(diff: Diff) -> str | None:
 
 def paired_breakdowns(diff: Diff) -> list[tuple[str, Breakdown]]:
     """Return the bars of both sides with their side's name, so that bars of one kind lie together."""
+    if isinstance(diff, JobDiff):  # The bars divide one call.
+        return []
     bars = [("Before", bar) for bar in breakdowns(diff.before)] + [("After", bar) for bar in breakdowns(diff.after)]
     titles = [bar.title for _, bar in bars]
     return sorted(bars, key=lambda item: titles.index(item[1].title))
@@ -172,12 +194,28 @@ def explain_prices(diff: Diff) -> str | None:
     return f"{sentence} {NOT_COMPARABLE}" if diff.mixes_price_kinds else sentence
 
 
+def module_rows(diff: Diff) -> list[ComparedFigure]:
+    """Return the time of each module that two jobs called, if there are several."""
+    modules = diff.modules if isinstance(diff, JobDiff) else {}
+    return [compared_figure(name, comparison, describe_time) for name, comparison in modules.items()]
+
+
+def _format_count(count: float | None) -> str:
+    return UNKNOWN if count is None else f"{count:,}"
+
+
 def figure_rows(diff: Diff) -> list[ComparedFigure]:
     """Return the headline figures. Where a side is measured, the lanes' busy times follow them."""
     unit = diff.unit or "items"
     words = _words(diff)
     names_and_formatters: dict[str, tuple[str, Formatter]] = {
+        "time_s": ("Whole job", format_seconds),
         "latency_s": ("Latency", format_seconds),
+        "ttft_s": ("First token", format_seconds),
+        "tpot_s": ("Each token", format_seconds),
+        "calls": ("Calls", _format_count),
+        "compilations": ("Compilations", _format_count),
+        "usd_per_thousand": ("Cost per 1,000 jobs", format_usd),
         "device_time_s": ("Device time", format_seconds),
         "model_flops": ("Model FLOPs", format_flops),
         "hbm_bytes": (f"{words.memory[0].upper()}{words.memory[1:]} traffic", format_bytes),
@@ -193,7 +231,8 @@ def figure_rows(diff: Diff) -> list[ComparedFigure]:
         rows.append(compared_figure(name, comparison, formatter))
     if diff.compares_devices:
         before, after = (
-            describe_band(side.record.error_band, is_bound=is_roofline_bound(side)) for side in _sides(diff).values()
+            describe_band(band, is_bound=is_roofline_bound(side))
+            for band, side in zip(diff.error_bands, _sides(diff).values(), strict=True)
         )
         rows.insert(1, ComparedFigure("Error band", before, after, change="", direction="neither"))
     if diff.has_measurement:

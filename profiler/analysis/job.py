@@ -1,0 +1,157 @@
+"""The figures of a job, which is all the calls of a trace, one after another."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+
+from neuronscope.profiler.analysis.program import ProgramTables
+from neuronscope.profiler.analysis.summary import usd_for
+from neuronscope.traces.errors import InputError
+from neuronscope.traces.schema import Manifest, ProgramRecord
+from neuronscope.traces.units import NS_PER_S
+
+
+@dataclass(frozen=True, slots=True)
+class ModuleCalls:
+    """The programs of one module, which has one for each shape that it was called with."""
+
+    name: str
+    programs: Sequence[ProgramTables]
+
+    @property
+    def calls(self) -> int:
+        return sum(program.calls for program in self.programs)
+
+    @property
+    def time_s(self) -> float:
+        return sum(program.total_ns for program in self.programs) / NS_PER_S
+
+    @property
+    def latency_range_s(self) -> tuple[float, float]:
+        latencies_s = [program.whole_s for program in self.programs]
+        return min(latencies_s), max(latencies_s)
+
+
+def module_of(record: ProgramRecord, manifest: Manifest) -> str:
+    """Name the module that a program is a shape of. A trace that does not say has it in the program's name."""
+    if manifest.generation:
+        return record.name.rpartition(": ")[0] or record.name
+    return re.sub(r" #\d+$", "", record.name)
+
+
+def mean_error_band(programs: Sequence[ProgramTables]) -> float | None:
+    """Return the mean of the programs' bands, weighted by their time, or None if one of them has none."""
+    time_s = sum(program.total_s for program in programs)
+    if not time_s or any(program.record.error_band is None for program in programs):
+        return None
+    return sum((program.record.error_band or 0) * program.total_s for program in programs) / time_s
+
+
+class Job:
+    """All the calls of a trace. `call_order` gives the position of the program that each call ran."""
+
+    def __init__(self, manifest: Manifest, programs: Sequence[ProgramTables], call_order: np.ndarray) -> None:
+        self.manifest = manifest
+        self.programs = programs
+        self.call_order = call_order
+        self.calls = len(call_order)
+        self.time_ns = sum(program.total_ns for program in programs)
+        self.time_s = self.time_ns / NS_PER_S
+        self.device_ns = sum(program.calls * program.record.device_ns for program in programs)
+        self.device_time_s = self.device_ns / NS_PER_S
+        self.launch_s = sum(program.calls * program.record.launch_ns for program in programs) / NS_PER_S
+        self.copies_s = sum(program.calls * _copy_ns(program.record) for program in programs) / NS_PER_S
+        self.knows_host = all(program.record.knows_host for program in programs)
+        self.module_names = [module_of(program.record, manifest) for program in programs]
+        """This names the module of each program."""
+
+    @property
+    def main(self) -> ProgramTables:
+        """The main program is the one with the most time over all its calls."""
+        if not self.programs:
+            raise InputError("Nothing was recorded. Call a model, or a compiled model, inside the profile.")
+        return max(self.programs, key=lambda program: program.total_ns)
+
+    @cached_property
+    def fullest(self) -> ProgramTables:
+        """The cores have the least memory to spare while this program runs."""
+        return max(self.programs, key=lambda program: program.memory_share)
+
+    @cached_property
+    def modules(self) -> list[ModuleCalls]:
+        """The module with the most time comes first."""
+        programs_by_module: dict[str, list[ProgramTables]] = {}
+        for name, program in zip(self.module_names, self.programs, strict=True):
+            programs_by_module.setdefault(name, []).append(program)
+        modules = [ModuleCalls(name, programs) for name, programs in programs_by_module.items()]
+        return sorted(modules, key=lambda module: -module.time_s)
+
+    def share_of(self, time_s: float) -> float:
+        return time_s / self.time_s if self.time_s else 0
+
+    @property
+    def error_band(self) -> float | None:
+        return mean_error_band(self.programs)
+
+    @property
+    def unvalidated_share(self) -> float:
+        """Programs without an error band take this share of the time."""
+        return self.share_of(sum(program.total_s for program in self.programs if program.record.error_band is None))
+
+    @property
+    def replicas(self) -> int:
+        """Each replica runs a job of its own."""
+        return min(program.record.replicas for program in self.programs)
+
+    @property
+    def usd(self) -> float | None:
+        """This is the rent for the time of one job, shared among the replicas."""
+        costs = [usd_for(program.record.hardware, program.total_s) for program in self.programs]
+        if self.manifest.origin == "measured" or None in costs:
+            return None
+        return sum(cost or 0 for cost in costs) / self.replicas
+
+    @property
+    def usd_per_thousand(self) -> float | None:
+        return None if self.usd is None else 1000 * self.usd
+
+    @property
+    def _compiled(self) -> list[ProgramTables]:
+        """Neuron compiles a program for each shape. Other devices take any shape as it comes."""
+        if self.manifest.origin == "measured":
+            return []
+        return [program for program in self.programs if program.record.hardware.core_kind == "neuron"]
+
+    @property
+    def compilations(self) -> int | None:
+        return len(self._compiled) or None
+
+    @property
+    def token_times_s(self) -> tuple[float | None, float | None]:
+        """These are the times to the first token and for each later one, if the job generates."""
+        generated = self.manifest.generation
+        return (generated.ttft_s, generated.tpot_s) if generated else (None, None)
+
+    @cached_property
+    def executions(self) -> pd.DataFrame:
+        """The table lists every call, one after another on the emulated clock."""
+        records = [program.record for program in self.programs]
+        names = np.array([record.name for record in records], dtype=object)[self.call_order]
+        latency_ns = np.array([record.latency_ns for record in records], dtype=np.int64)[self.call_order]
+        device_ns = np.array([record.device_ns for record in records])[self.call_order]
+        return pd.DataFrame(
+            {
+                "program": names,
+                "start_s": (np.cumsum(latency_ns) - latency_ns) / NS_PER_S,
+                "latency_s": np.where(self.knows_host, latency_ns / NS_PER_S, np.nan),
+                "device_time_s": device_ns / NS_PER_S,
+            }
+        )
+
+
+def _copy_ns(record: ProgramRecord) -> int:
+    return record.input_copy_ns + record.output_copy_ns
