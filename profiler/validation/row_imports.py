@@ -30,11 +30,13 @@ def own_imports(model: str | None) -> Iterator[None]:
     try:
         yield
     finally:
-        folders = {folder} | {Path(entry).resolve() for entry in sys.path if entry not in earlier_path}
+        added = {Path(entry).resolve() for entry in sys.path if entry not in earlier_path}
+        # A library that stays loaded still needs the folders that it added, as setuptools does.
+        folders = {folder} | {path for path in added if not path.is_relative_to(Path(sys.prefix).resolve())}
         new_names = [name for name in sys.modules.keys() - earlier_names if "." not in name]
         _take_out({name for name in new_names if _lies_in(sys.modules[name], folders)})
         sys.modules.update(hidden)
-        sys.path[:] = earlier_path
+        sys.path[:] = [entry for entry in sys.path if entry in earlier_path or Path(entry).resolve() not in folders]
 
 
 def _take_out(top_names: Collection[str]) -> dict[str, ModuleType]:
