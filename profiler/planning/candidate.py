@@ -8,7 +8,7 @@ from neuronscope.profiler.analysis.plan import PlanRow
 from neuronscope.profiler.planning.deployment import Deployment
 from neuronscope.profiler.planning.served_model import ServedModel
 from neuronscope.profiler.planning.sizing import Sizing
-from neuronscope.profiler.sweep.points import Setting, core_kind_of, options_for
+from neuronscope.profiler.sweep.points import Setting, core_kind_of, given_options, options_for
 from neuronscope.runtime.options import device_for, parse_options
 from neuronscope.traces.errors import NeuronscopeError
 from neuronscope.traces.settings.declaration import as_flags
@@ -105,7 +105,9 @@ class Candidate:
 
     def row(self) -> PlanRow:
         sizing = None if self._refusal else self.sizing
-        options = self.setting | {"max_batch": sizing.deployment.max_batch if sizing else self._first_batch}
+        options = given_options(self.setting) | {
+            "max_batch": sizing.deployment.max_batch if sizing else self._first_batch
+        }
         service = self.model.service
         row = PlanRow(
             args=as_flags(options | service.flags),

@@ -28,12 +28,18 @@ _SHAPE_OPTIONS = (*declared_options(Request), "microbatches")
 """Each value of these options needs its own capture of the model."""
 
 Setting = dict[str, Any]
-"""A setting holds options by name, as `run` takes them."""
+"""A setting holds options by name, as `run` takes them, and the `device_text` of a stored program's device file."""
 
 
 def options_for(record: type, setting: Setting) -> Setting:
     """Return the part of a setting that this record declares."""
-    return {name: value for name, value in setting.items() if name in declared_options(record)}
+    names = {*declared_options(record), "device_text"} if record is Options else declared_options(record)
+    return {name: value for name, value in setting.items() if name in names}
+
+
+def given_options(setting: Setting) -> Setting:
+    """Return the part of a setting that a user would type to reproduce it."""
+    return {name: value for name, value in setting.items() if value is not None and name != "device_text"}
 
 
 class Grid:
@@ -80,6 +86,8 @@ class Grid:
                 degrees = _sensible_degrees(graph, options, device, is_one_replica=other.get("dp") == 1)
             for degree in degrees:
                 setting = {"instance": options.instance} | shape | other | degree
+                if "instance" not in other and stored.device_text is not None:
+                    setting["device_text"] = stored.device_text  # The file that a program names is never opened.
                 used = parse_options(degree, options)
                 copies = 2 if shape.get("guidance") == "split" else 1
                 setting.setdefault("dp", max(device.cores // (used.ranks * used.pp * copies), 1))
@@ -104,7 +112,8 @@ def _whole_device(options: Options) -> Device:
 
 
 def core_kind_of(setting: Setting) -> CoreKind:
-    return _whole_device(parse_options({"instance": setting["instance"]})).core_kind
+    options = parse_options({"instance": setting["instance"], "device_text": setting.get("device_text")})
+    return _whole_device(options).core_kind
 
 
 def _without_lnc_on_gpus(settings: list[Setting]) -> list[Setting]:

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from neuronscope.profiler.running.graph_loader import GraphLoader
 from neuronscope.profiler.running.lazy_model import pipeline_chain
-from neuronscope.profiler.sweep.points import Grid, Setting, core_kind_of, options_for
+from neuronscope.profiler.sweep.points import Grid, Setting, core_kind_of, given_options, options_for
 from neuronscope.profiler.sweep.pool import Progress, result_of, stop_signals_blocked, workers
 from neuronscope.profiler.sweep.rows import Sweep, SweepRow, ranked
 from neuronscope.profiler.sweep.worker import evaluate, evaluate_chain
@@ -83,7 +83,7 @@ class _Search:
 
 
 def _blank_row(setting: Setting) -> SweepRow:
-    given = {name: value for name, value in setting.items() if value is not None}
+    given = given_options(setting)
     return SweepRow(args=as_flags(given), core_kind=core_kind_of(setting), options=given)
 
 

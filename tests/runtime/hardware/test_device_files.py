@@ -53,12 +53,15 @@ def test_a_file_as_windows_saves_it():
     assert device_for(parse_options({"instance": "my device.TOML"})).matmul_flops_per_s == {"fp32": 3.072e12}
 
 
-def test_a_program_does_not_need_its_device_file_again():
+def test_a_program_does_not_need_its_device_file_again(cli):
     Path("cpu.toml").write_text(CPU)
     neuronscope.trace(mlp(), torch.randn(64), instance="cpu.toml").save("m.nsprog")
     Path("cpu.toml").unlink()
 
     assert "24-core CPU" in repr(neuronscope.load_program("m.nsprog"))
+    for command in ["sweep"], ["plan", "--rate", "1", "--no-advice"]:
+        (row,) = cli(*command, "m.nsprog", "--json").json()["rows"]
+        assert (row["fits"], row["core_kind"], "device_text" in row["options"]) == (True, "roofline", False)
 
 
 def test_a_program_cannot_have_a_local_file_read_as_its_device():
