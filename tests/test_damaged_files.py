@@ -12,6 +12,7 @@ import zipfile
 from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -29,6 +30,11 @@ from neuronscope.viewer.top.plain_report import plain_report
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 12))
 FIXTURES = ROOT / "tests/fixtures"
 ODD = [None, -1, 0, 1, 7, 2**70, 1e308, 0.5, "", "odd", "fp16", [], [[]], [0, 3], {}, True]
+ODD_CELLS = [
+    *("#N/A", "####", "1,5", "1.234,5", "1e400", "-inf", "nan", "1_0", "\uff11", "²", "0x10", "1.7E+12", "9" * 5000),
+    *("15:46.7", "25:61:61", "2/30/2024 1:00 PM", "1/2/24 3:04", "0001-01-01 00:00", "9999-12-31T23:59:59Z"),
+    *("2023-11-16T18:15:46+25:00", "2023-11-16 18:15:46 EST", "\0", "\r", '"', ";", ",", "\t", "[1"),
+]
 FORMATS = ["html", "summary-text", "summary-json", "json", "chrome"]
 
 
@@ -98,6 +104,13 @@ def damaged_toml(data, rng):
     return b"\n".join(lines)
 
 
+def damaged_cell(data, rng):
+    """Replace one number, or one whole cell or name, with something odd."""
+    place = rng.choice([*re.finditer(rb"\d+", data), *re.finditer(rb"[^,;\t\r\n]+", data)])
+    odd = rng.choice([*map(json.dumps, ODD), *ODD_CELLS])
+    return data[: place.start()] + odd.encode() + data[place.end() :]
+
+
 def viewing(path, rng):
     return ["view", path, "--output-format", rng.choice(FORMATS), "--output-file", "out"]
 
@@ -157,25 +170,25 @@ def test_a_bug_in_a_reader_is_not_blamed_on_the_file(monkeypatch, make, reader):
     [
         b"TIMESTAMP,ContextTokens,GeneratedTokens\n2023-11-16 18:15:46.68,374,44\n2023-11-16 18:15:50.99,396,109\n",
         b"time_ms;input;output\n0,5;1.200;44\n20,25;396;109\n",
-        b'{"timestamp": 0, "input_length": 600, "output_length": 50, "hash_ids": [0, 1]}\n',
+        b'{"timestamp": 0, "input_length": 600, "output_length": 50, "hash_ids": [0, 1]}\n' * 2,
+        b"Date\tTime\tISL\tOSL\r\n11/16/2023\t6:15:46 PM\t374\t44\r\n11/17/2023\t6:15:50 AM\t396\t109\r\n",
     ],
-    ids=["clock times", "numbers", "json"],
+    ids=["clock times", "numbers", "json", "excel"],
 )
 def test_a_damaged_file_of_requests_gives_a_sound_load_or_one_clear_error(data):
     path = Path("requests")
     refused = 0
     for seed in range(10 * ROUNDS):
         rng = random.Random(seed)
-        digits = rng.choice(list(re.finditer(rb"\d+", data)))
-        odd = data[: digits.start()] + json.dumps(rng.choice(ODD)).encode() + data[digits.end() :]
-        path.write_bytes(damaged_bytes(data, rng) if seed % 3 == 0 else odd)
+        path.write_bytes((damaged_bytes if seed % 3 == 0 else damaged_cell)(data, rng))
         try:
             load = read_requests(path)
         except NeuronscopeError:
             refused += 1
         else:
             assert load.arrival_s[0] == 0 <= load.arrival_s[-1] < 366 * 86400, seed
-            assert load.prompt_tokens.min() >= 1, seed
+            assert (np.diff(load.arrival_s) >= 0).all(), seed
+            assert (load.prompt_tokens.min() >= 1, load.output_tokens.min() >= 0) == (True, True), seed
 
     assert refused
 

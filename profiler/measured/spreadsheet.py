@@ -58,10 +58,13 @@ def _is_blank(cells: list[str]) -> bool:
 
 
 def _is_comment(cells: list[str]) -> bool:
-    """A spreadsheet's error, such as #N/A or ####, starts as a comment does, but its row must not be dropped."""
+    """Tell a comment, or the fence around a table that was copied from Markdown.
+
+    A spreadsheet's error, such as #N/A or ####, starts as a comment does, but its row must not be dropped.
+    """
     is_error = re.fullmatch(r"#(N/A|[A-Z/0]+[!?])", cells[0].strip())
     is_too_wide = re.fullmatch(r"#{3,}", cells[0]) and not _is_blank(cells[1:])
-    return cells[0].startswith("#") and not is_error and not is_too_wide
+    return cells[0].startswith(("#", "```")) and not is_error and not is_too_wide
 
 
 def _numbered_rows(path: Path, text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:

@@ -1,6 +1,7 @@
 """Read a CSV of measured times, as spreadsheets save it."""
 
 import math
+import unicodedata
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -100,7 +101,7 @@ def _measurements_of(path: Path, line: int, record: dict[str, str], mark: str) -
     place = f"{path}, line {line}"
     if not record.get("args"):
         raise InputError(f"{place} has no args. Give the model and its options, or remove the row.")
-    family = (record.get("family") or "all").lower()
+    family = unicodedata.normalize("NFKC", record.get("family") or "all").lower()
     make = partial(Measurement, file=path, line=line, args=record["args"])
 
     served = []
