@@ -22,7 +22,9 @@ from zoo import write_config, write_model
 
 PAGES = {page.name: page for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
 # The first takes over a minute, and the others build C++ or time this machine. Each has a test of its own.
-TESTED_ELSEWHERE = re.compile(r"validate *(#|$)|model.py:custom|custom.nstrace|custom_op.load|--measure-host")
+TESTED_ELSEWHERE = re.compile(
+    r"validate *(#|$)|model.py:custom|custom.nstrace|custom_op.load|--measure-host|inspect .*_net.py"
+)
 
 
 def steps_of(text):

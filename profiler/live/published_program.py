@@ -23,6 +23,16 @@ class Publishable(Protocol):
     trace: Trace
 
 
+@dataclass(frozen=True, slots=True)
+class Placement:
+    """Where a script has put a program."""
+
+    cores: tuple[int, ...]
+    """These are positions among the cores of the process."""
+    replicas_run_together: bool
+    """Each call occupies every replica. Otherwise the replicas take calls in turn."""
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Figures:
     """The fields of a `ProgramState` that are cheap enough to work out at a program's first call."""
@@ -50,12 +60,14 @@ class Details:
 class PublishedProgram:
     """One program's entry in the snapshots. It does not keep the program alive."""
 
-    def __init__(self, emulated: Publishable, model_id: int) -> None:
+    def __init__(self, emulated: Publishable, model_id: int, placement: Placement | None = None) -> None:
         self.emulated = weakref.ref(emulated)
         self.model_id = model_id
         self.machine = _machine_of(emulated.program.device)
-        self.core_count = emulated.program.options.cores
-        self.figures = _figures_of(emulated)
+        self.placement = placement
+        self.core_count = max(placement.cores) + 1 if placement else emulated.program.options.cores
+        """The process must hold this many cores for it."""
+        self.figures = _figures_of(emulated, is_on_all_replicas=bool(placement and placement.replicas_run_together))
         self.details: Details | None = None
         self.used_s = time.monotonic()
 
@@ -122,19 +134,20 @@ def _machine_of(device: Device) -> Machine:
     )
 
 
-def _figures_of(emulated: Publishable) -> Figures:
+def _figures_of(emulated: Publishable, *, is_on_all_replicas: bool) -> Figures:
     (record,) = emulated.trace.manifest.programs
     assert record.model_flops is not None  # Only a measurement can lack it.
     working_ns = record.queued_ns or record.device_ns / record.stages
     working_share = min(working_ns / max(record.device_ns, 1), 1)
+    working_replicas = record.replicas if is_on_all_replicas else 1
     peak_bytes = emulated.program.peak_memory_bytes
     core_weight_bytes = min(emulated.program.weight_bytes // (record.ranks * record.stages), peak_bytes)
     return Figures(
         name=record.name,
         latency_s=record.latency_ns / NS_PER_S,
         device_s=record.device_ns / NS_PER_S,
-        model_flops=record.model_flops,
-        core_share=working_share / record.replicas,
+        model_flops=record.model_flops * working_replicas,
+        core_share=working_share * working_replicas / record.replicas,
         weight_bytes=emulated.program.weight_bytes,
         memory_bytes={"weights": core_weight_bytes, "tensors": peak_bytes - core_weight_bytes},
     )

@@ -10,13 +10,14 @@ from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
+from weakref import WeakKeyDictionary
 
 import psutil
 from filelock import FileLock
 
 from neuronscope.profiler.live.claims import claim_cores
 from neuronscope.profiler.live.ledger import Ledger, Period
-from neuronscope.profiler.live.published_program import Publishable, PublishedProgram, details_of
+from neuronscope.profiler.live.published_program import Placement, Publishable, PublishedProgram, details_of
 from neuronscope.traces.errors import FileError
 from neuronscope.traces.live.snapshots import (
     Claim,
@@ -50,6 +51,7 @@ class Publisher:
         self._entries: dict[int, PublishedProgram] = {}
         """The key is the `id` of the emulated program."""
         self._model_ids: dict[object, int] = {}
+        self._placements: WeakKeyDictionary[Publishable, Placement] = WeakKeyDictionary()
         self._next_ids = count(FIRST_MODEL_ID)
         self._claims: dict[Machine, Claim] = {}
         self._stopping = threading.Event()
@@ -69,6 +71,10 @@ class Publisher:
         if self._thread is None:
             self._start()
 
+    def place(self, program: Publishable, placement: Placement) -> None:
+        """Choose a program's cores, before its first call."""
+        self._placements[program] = placement
+
     def stop(self) -> None:
         """End the thread, which removes the snapshot."""
         self._stopping.set()
@@ -79,7 +85,8 @@ class Publisher:
         with self._lock:
             if model not in self._model_ids:
                 self._model_ids[model] = next(self._next_ids)
-            entry = self._entries[id(program)] = PublishedProgram(program, self._model_ids[model])
+            entry = PublishedProgram(program, self._model_ids[model], self._placements.get(program))
+            self._entries[id(program)] = entry
             if len(self._entries) > MAX_PROGRAMS:
                 least_recent = min(self._entries, key=lambda key: self._entries[key].used_s)
                 del self._entries[least_recent]
@@ -191,9 +198,11 @@ class Publisher:
     def _state(self, entry: PublishedProgram, recent_calls: int) -> ProgramState:
         """Models go to the process's cores in turn, as on the real runtime."""
         owned = self._claims[entry.machine].cores
+        claim = list(self._claims).index(entry.machine)
+        if entry.placement:
+            return entry.state(claim, tuple(owned[position] for position in entry.placement.cores), recent_calls)
         places = len(owned) // entry.core_count
         first = (entry.model_id - FIRST_MODEL_ID) % places * entry.core_count
-        claim = list(self._claims).index(entry.machine)
         return entry.state(claim, owned[first : first + entry.core_count], recent_calls)
 
 

@@ -128,18 +128,18 @@ class _Listener:
 
 
 @contextmanager
-def recording(session: Session, options: Options) -> Iterator[None]:
+def recording(session: Session, options: Options) -> Iterator[Watcher]:
     """Record the PyTorch code that runs inside this context into `session`."""
     if options.microbatches > 1:
         raise InputError("Plain code is recorded as it runs, in whole batches. Use microbatches with trace or run.")
     check_device(options)
     listener = _Listener(session, options)
     watcher = Watcher(listener, publisher().ledger)
-    session.before_record = watcher.flush
+    session.before_record = watcher.before_compiled_call
     active_sessions.append(session)
     try:
         with watcher.watching():
-            yield
+            yield watcher
     finally:
         active_sessions.remove(session)
         listener.on_update("none", set())  # This records the backward passes that no optimizer followed.

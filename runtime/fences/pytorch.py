@@ -305,33 +305,52 @@ class ModuleCalls:
     _lock = threading.Lock()
     _users = 0
     _original_call: ClassVar[Any]
+    _observer: ClassVar[Any]
+    _is_lifted = False
     _was_fastpath_enabled: ClassVar[bool]
 
     @classmethod
     @contextmanager
     def observed_by(cls, observer: ModuleObserver) -> Iterator[None]:
-        with cls._lock:
-            if cls._users == 0:
-                cls._install(observer)
-            cls._users += 1
+        cls._observer = observer
+        cls._change(users=1)
         try:
             yield
         finally:
-            with cls._lock:
-                cls._users -= 1
-                if cls._users == 0:
-                    cls._uninstall()
+            cls._change(users=-1)
 
     @classmethod
-    def _install(cls, observer: ModuleObserver) -> None:
-        original_call = torch.nn.Module.__call__
-        cls._original_call = original_call
-        cls._was_fastpath_enabled = torch.backends.mha.get_fastpath_enabled()
+    @contextmanager
+    def unobserved(cls) -> Iterator[None]:
+        """Put PyTorch's own `Module.__call__` back for a while, on all threads. The fast paths stay off."""
+        cls._is_lifted = True
+        cls._change(users=1)
+        try:
+            yield
+        finally:
+            cls._is_lifted = False
+            cls._change(users=-1)
+
+    @classmethod
+    def _change(cls, *, users: int) -> None:
+        with cls._lock:
+            if cls._users == 0:
+                cls._original_call = torch.nn.Module.__call__
+                cls._was_fastpath_enabled = torch.backends.mha.get_fastpath_enabled()
+            cls._users += users
+            if cls._users:
+                cls._install()
+            else:
+                cls._uninstall()
+
+    @classmethod
+    def _install(cls) -> None:
+        original_call = cls._original_call
 
         def observed_call(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            return observer(original_call, module, args, kwargs)
+            return cls._observer(original_call, module, args, kwargs)
 
-        torch.nn.Module.__call__ = observed_call  # type: ignore[method-assign]
+        torch.nn.Module.__call__ = original_call if cls._is_lifted else observed_call  # type: ignore[method-assign]
         torch.backends.mha.set_fastpath_enabled(False)
 
     @classmethod

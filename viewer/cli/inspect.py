@@ -106,7 +106,7 @@ def _deliver_recording(recording: Path, outputs: Outputs) -> None:
     if not recording.exists():
         say("Nothing was recorded: the script's process ended before a recording could be saved.", "yellow")
     elif recording.stat().st_size == 0:
-        say("Nothing was recorded: the script ran no PyTorch model in its own process.", "yellow")
+        say(f"Nothing was recorded: {recording.with_suffix('.txt').read_text()}", "yellow")
     else:
         from neuronscope.traces.store import load_trace
 
@@ -138,6 +138,7 @@ def inspect(
         recording = Path(folder, "recording.nstrace")
         settings = LaunchSettings(
             options=options,
+            given=tuple(compile_flags),
             advice=view_flags.advice,
             trace_path=os.fspath(recording),
             command=command_line(invocation.obj),

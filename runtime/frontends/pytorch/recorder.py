@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from neuronscope.runtime.fences.dynamo import leaving_modes
 from neuronscope.runtime.fences.pytorch import (
     ModuleCalls,
     ModuleObserver,
@@ -25,6 +26,7 @@ from neuronscope.runtime.frontends.pytorch.recording import Recording
 
 class _ThisThread(threading.local):
     mode: OperatorMode | None = None
+    function_mode: FunctionMode | None = None
 
 
 _thread = _ThisThread()
@@ -45,9 +47,10 @@ def recording_to(recording: Recording) -> Iterator[OperatorMode]:
             yield _thread.mode
         return
     mode = OperatorMode()
-    _thread.mode = mode
+    function_mode = FunctionMode(mode)
+    _thread.mode, _thread.function_mode = mode, function_mode
     try:
-        with ModuleCalls.observed_by(_on_module_call), mode.sending_to(recording), mode, FunctionMode(mode):
+        with ModuleCalls.observed_by(_on_module_call), mode.sending_to(recording), mode, function_mode:
             yield mode
     finally:
         _thread.mode = None
@@ -61,6 +64,21 @@ def not_recording() -> Iterator[None]:
     else:
         with _thread.mode.sending_to(None):
             yield
+
+
+@contextmanager
+def without_hooks() -> Iterator[None]:
+    """Take this thread's hooks off altogether. `torch.compile` compiles nothing under them, even if they are paused."""
+    mode, function_mode = _thread.mode, _thread.function_mode
+    if mode is None or function_mode is None:
+        yield
+        return
+    _thread.mode = None
+    try:
+        with leaving_modes(mode, function_mode):
+            yield
+    finally:
+        _thread.mode, _thread.function_mode = mode, function_mode
 
 
 def _on_module_call(call: Callable[..., Any], module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
@@ -78,6 +96,9 @@ def _on_module_call(call: Callable[..., Any], module: torch.nn.Module, args: Any
         with not_recording():
             return call(module, *args, **kwargs)
     is_paused = mode is not None and recording is None
+    if is_paused and isinstance(module, torch.jit.ScriptModule):
+        with without_hooks():  # TorchScript's optimizer fails under any mode, even one that only passes operators on.
+            return call(module, *args, **kwargs)
     if top_level_handlers and not is_paused and not in_backward_pass():
         return top_level_handlers[-1](call, module, args, kwargs)
     return call(module, *args, **kwargs)

@@ -69,6 +69,8 @@ class Watcher:
         self._stretch = self._new_stretch()
         self._recorded_any = False
         self._numbers = count()
+        self._compiled_calls = 0
+        self._is_stopped = False
 
     def _new_stretch(self) -> Recording:
         recording = Recording(GraphBuilder(keep_values=False, undeclared_kind="input"), watching=True)
@@ -88,10 +90,22 @@ class Watcher:
             yield
             self.flush(always=not self._recorded_any)
 
+    def stop(self) -> None:
+        """Record nothing more. The hooks stay, since this may be called from within any of them."""
+        self._is_stopped = True
+        self.flush()
+
+    def before_compiled_call(self) -> None:
+        self._compiled_calls += 1
+        self.flush()
+
     def flush(self, *, always: bool = False) -> None:
         """End the current stretch and start another. With `always`, it is reported even without a matmul."""
         self._recorded_any = True
         if current_recording() is not self._stretch:  # This is another thread, or a nested profile.
+            return
+        if self._is_stopped:
+            self._operator_mode.recording = None
             return
         ended = self._stretch
         ended.number = next(self._numbers)
@@ -140,6 +154,8 @@ class Watcher:
 
     def _on_call(self, call: Callable[..., Any], module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
         self.flush()
+        if self._is_stopped:
+            return call(module, *args, **kwargs)
         with self._emulating:
             return self._record_call(call, module, args, kwargs)
 
@@ -166,14 +182,19 @@ class Watcher:
         except Exception as error:  # Tensors that torch.func has wrapped, for example, have no storage to look at.
             recording.fail(error)
 
+        earlier_compiled_calls = self._compiled_calls
         with recording_to(recording):
             result = call(module, *args, **kwargs)
+        if self._is_stopped:
+            return result
         if recording.failure:
             warnings.warn(f"A call of {name_of(module)} is not in the profile. {recording.failure}", stacklevel=4)
             return result
 
         with not_recording():
             graph, outputs, _ = finish_call(recording, name_of(module), inputs, result, module, {})
+            if self._compiled_calls > earlier_compiled_calls and not model_flops(graph):
+                return result  # The module only wraps a compiled one, so what it adds is the host's work.
             batch = batch_of(leading_lengths(tensors, input_tree), graph)
             recording.graph = replace(graph, workload=Workload(batch=batch))
             recording.retract = self._listener.on_graph(recording.graph, outputs)
