@@ -7,12 +7,16 @@ from msgspec.structs import replace
 from neuronscope.profiler.live.publisher import publisher
 from neuronscope.profiler.recording.compiled_model import CompiledPath
 from neuronscope.profiler.recording.session import Session
+from neuronscope.profiler.running.step_costs import StepCosts
 from neuronscope.profiler.running.step_graphs import capture_step
 from neuronscope.profiler.running.step_shapes import LEAST_BUCKET, StepShape, bucket_for
+from neuronscope.runtime.compiler.program import Program
 from neuronscope.runtime.frontends.models.made_up_inputs import position_limit
 from neuronscope.runtime.frontends.models.stepping import Stepper
 from neuronscope.runtime.frontends.pytorch import trees
+from neuronscope.runtime.ir.graph import Graph
 from neuronscope.traces.errors import GuardError, InputError
+from neuronscope.traces.schema import Trace
 from neuronscope.traces.settings.options import Options
 
 
@@ -36,6 +40,7 @@ class Decoder:
         self._longest = longest
         self._session = session
         self._context = 0
+        self._costs = StepCosts(self._graph_of)
 
     def clamp_token(self, token: int) -> int:
         """Bring a token into this model's vocabulary, which may be padded to a smaller size than another model's."""
@@ -57,7 +62,7 @@ class Decoder:
         else:
             shape = StepShape("prefill", self.stepper.batch, width, context=width)
         (token,) = self._run_pass(shape, prompt + padding, last=len(prompt) - 1)
-        self.prefill_ns = self.paths[shape].record.latency_ns
+        self.prefill_ns = self._costs.cost(self._options, shape).time_ns
         self.settled_length = len(prompt)
         return token
 
@@ -69,16 +74,26 @@ class Decoder:
         context = max(self._context, bucket_for(self.settled_length + len(tokens), self._longest))
         shape = StepShape("decode", self.stepper.batch, len(tokens), context)
         chosen = self._run_pass(shape, tokens, parents=parents)
-        self.decode_ns += self.paths[shape].record.latency_ns
+        self.decode_ns += self._costs.cost(self._options, shape).time_ns
         return chosen
 
-    def path_for_timing(self, width: int, position: int) -> CompiledPath:
-        """Return the program that would take `width` tokens at this position, without running it."""
-        shape = StepShape("decode", self.stepper.batch, width, bucket_for(position + width, self._longest))
-        if shape not in self.paths:
-            inputs = self.stepper.inputs([0] * width, shape.context, position, spare_slots=width - 1)
-            self.paths[shape] = self._compile(shape, inputs, shape_only=True)
-        return self.paths[shape]
+    def pass_ns(self, width: int, position: int) -> int:
+        """Return the time of a pass that would take `width` tokens at this position, without running it."""
+        return self._costs.cost(self._options, self._shape_at(width, position)).time_ns
+
+    def pass_program(self, width: int, position: int) -> tuple[Program, Trace]:
+        return self._costs.program(self._options, self._shape_at(width, position))
+
+    def _shape_at(self, width: int, position: int) -> StepShape:
+        return StepShape("decode", self.stepper.batch, width, bucket_for(position + width, self._longest))
+
+    def _graph_of(self, shape: StepShape) -> Graph:
+        if shape in self.paths:
+            return self.paths[shape].graph
+        # Every position of a bucket has the same graph, but the last ones may be past the model's limit.
+        position = max(shape.context // 2 - shape.width, 1)
+        inputs = self.stepper.inputs([0] * shape.width, shape.context, position, spare_slots=shape.width - 1)
+        return capture_step(self.name, self.stepper, shape, inputs, shape_only=True).graph
 
     def _run_pass(
         self, shape: StepShape, tokens: list[int], *, last: int | None = None, parents: list[int] | None = None
@@ -99,7 +114,7 @@ class Decoder:
                     parents=parents,
                 )
                 if needs_compiling:
-                    self.paths[shape] = self._compile(shape, inputs, shape_only=stepper.is_shape_only)
+                    self._compile(shape, inputs)
                 if not stepper.is_shape_only:
                     chosen = self._execute(self.paths[shape], inputs)
                     stepper.cache = inputs["cache"]
@@ -120,6 +135,7 @@ class Decoder:
         tokens_by_sample = result if path.chooses_tokens else result.argmax(-1)
         return tokens_by_sample[0].tolist()
 
-    def _compile(self, shape: StepShape, inputs: dict[str, Any], *, shape_only: bool) -> CompiledPath:
-        captured = capture_step(self.name, self.stepper, shape, inputs, shape_only=shape_only)
-        return CompiledPath(captured, self._options, by_rows=shape.phase == "decode")
+    def _compile(self, shape: StepShape, inputs: dict[str, Any]) -> None:
+        captured = capture_step(self.name, self.stepper, shape, inputs, shape_only=self.stepper.is_shape_only)
+        path = self.paths[shape] = CompiledPath(captured, self._options, by_rows=shape.phase == "decode")
+        self._costs.add(self._options, shape, path.program, path.trace)

@@ -75,7 +75,7 @@ def summarize(
 def _greedy_tpot_s(target: Decoder, prompt_length: int, decoded_count: int) -> float:
     """Return the time for each token that plain greedy decoding of the same tokens would take."""
     positions = range(prompt_length, prompt_length + decoded_count)
-    total_ns = sum(target.path_for_timing(1, position).record.latency_ns for position in positions)
+    total_ns = sum(target.pass_ns(1, position) for position in positions)
     return total_ns / decoded_count / NS_PER_S
 
 
@@ -86,19 +86,20 @@ def _compare_guess_counts(
     target, *drafts = decoders
     chosen_count = plan.width - 1
     counts = sorted({0, *COMPARED_LENGTHS, chosen_count}) if plan.draft else [0, chosen_count]
-    draft_pass_ns = sum(draft.path_for_timing(1, position).record.latency_ns for draft in drafts)
-    greedy_pass_ns = target.path_for_timing(1, position).record.latency_ns
+    draft_pass_ns = sum(draft.pass_ns(1, position) for draft in drafts)
+    greedy_pass_ns = target.pass_ns(1, position)
     for count in counts:
-        path = target.path_for_timing(count + 1, position)
-        intensity, ridge = ProgramTables(path.trace, 0, 1).weight_matmuls or (None, None)
+        _, trace = target.pass_program(count + 1, position)
+        pass_ns = target.pass_ns(count + 1, position)
+        intensity, ridge = ProgramTables(trace, 0, 1).weight_matmuls or (None, None)
         # Look-ahead spreads its guesses over several n-grams, and only one of those can be accepted.
         guesses_in_a_row = min(count, plan.lookahead.depth) if plan.lookahead else count
         tokens_per_pass = expected_tokens(acceptance, guesses_in_a_row)
-        round_ns = path.record.latency_ns + draft_pass_ns * _expected_draft_passes(count, acceptance)
+        round_ns = pass_ns + draft_pass_ns * _expected_draft_passes(count, acceptance)
         yield GuessCount(
             guesses=count,
             is_chosen=count == chosen_count,
-            pass_s=path.record.latency_ns / NS_PER_S,
+            pass_s=pass_ns / NS_PER_S,
             intensity=intensity,
             ridge=ridge,
             tokens_per_pass=tokens_per_pass,

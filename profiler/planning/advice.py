@@ -12,7 +12,7 @@ from neuronscope.profiler.analysis.program import ProgramTables
 from neuronscope.profiler.planning.candidate import Candidate
 from neuronscope.profiler.planning.deployment import Deployment
 from neuronscope.profiler.planning.diagnoses import Diagnosed, suggestions_for
-from neuronscope.profiler.planning.step_costs import RefusedError
+from neuronscope.profiler.running.step_costs import RefusedError
 from neuronscope.runtime.compiler.quantize import shipped_formats
 from neuronscope.traces.settings.declaration import as_flags
 

@@ -1,6 +1,6 @@
 """One set-up of a model with one batch limit: its memory, the times of its steps, and how it serves a load."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from functools import cached_property
 from typing import NamedTuple
 
@@ -9,12 +9,13 @@ from msgspec.structs import replace
 from neuronscope.profiler.analysis.serving import Latencies, latencies_of
 from neuronscope.profiler.generation.acceptance import expected_tokens
 from neuronscope.profiler.planning.overhead import OVERHEAD_BAND, SAMPLING_PASSES
+from neuronscope.profiler.planning.pooled_costs import PooledCosts
 from neuronscope.profiler.planning.served_model import ServedModel
 from neuronscope.profiler.planning.server import Server
 from neuronscope.profiler.planning.simulation import tally
-from neuronscope.profiler.planning.step_costs import StepCost, StepCosts
 from neuronscope.profiler.planning.step_times import CompiledSteps, DynamicSteps, ShapeTime, StepTimes
 from neuronscope.profiler.planning.traffic import Share, Traffic
+from neuronscope.profiler.running.step_costs import StepCost
 from neuronscope.profiler.running.step_shapes import StepShape, buckets_below
 from neuronscope.runtime.emulator.cores.kinds import core_of
 from neuronscope.runtime.options import device_for
@@ -27,7 +28,7 @@ SAMPLE_REQUESTS = 1000
 class Pass(NamedTuple):
     """A program that a step runs, and how often."""
 
-    costs: StepCosts
+    costs: PooledCosts
     options: Options
     shape: StepShape
     calls: int = 1
@@ -68,7 +69,6 @@ class Deployment:
         self.max_batch = max_batch
         self.device = device_for(options)
         self._is_static = core_of(self.device).needs_static_shapes
-        self._saturated: dict[int, Outcome] = {}
 
     def passes(self, shape: StepShape) -> list[Pass]:
         """List the programs of one step. With a draft, a decode step is its guesses and the target's check of them."""
@@ -191,15 +191,27 @@ class Deployment:
     def foresee(self, shapes: set[StepShape]) -> None:
         for shape in sorted(shapes):
             for one in self.passes(shape):
-                one.costs.foresee(one.options, [one.shape])
+                one.costs.foresee(one.options, one.shape)
 
     def likely_shapes(self) -> set[StepShape]:
         """Find the shapes that a busy replica runs, by simulating one without their real times."""
         share = self.service.traffic.closed_share(self.max_batch, self.max_batch, count=0)
         return self._serve([share], lambda _: 1.0).shapes
 
-    def serve(self, traffic: Traffic, replicas: int, count: int) -> Outcome:
-        """Simulate a load that the replicas can keep up with, in about `count` requests."""
+    def _once(self, question: Hashable, answer: Callable[[], Outcome]) -> Outcome:
+        steps = tuple(one.costs.key_of(one.options, one.shape) for one in self.passes(self.largest_shape))
+        key = (steps, self.max_batch, self._slow_band, question)
+        if key not in self.model.outcomes:
+            self.model.outcomes[key] = answer()
+        outcome: Outcome = self.model.outcomes[key]
+        return outcome
+
+    def serve(self, replicas: int, count: int, scale: float = 1.0) -> Outcome:
+        """Simulate `scale` times the service's load, in about `count` requests. The replicas must keep up with it."""
+        traffic = self.service.traffic
+        return self._once((replicas, count, scale), lambda: self.serve_other(traffic.scaled(scale), replicas, count))
+
+    def serve_other(self, traffic: Traffic, replicas: int, count: int) -> Outcome:
         shares = traffic.shares(replicas, self.max_batch, count)
         outcome = self._serve(shares, self.step_s)
         offered_per_s = traffic.accepted_rate_per_s
@@ -212,15 +224,18 @@ class Deployment:
 
     def saturated(self, replicas: int) -> Outcome:
         """Simulate one of that many replicas while a request waits for each slot that comes free."""
-        sharing = replicas if self.service.has_prefix_cache else 1
-        if sharing not in self._saturated:
-            share = self.service.traffic.closed_share(self.max_batch, self.max_batch, SAMPLE_REQUESTS, sharing)
-            self._saturated[sharing] = self._serve([share], self.step_s)
-        return self._saturated[sharing]
+        return self._closed(self.max_batch, replicas if self.service.has_prefix_cache else 1)
 
     def alone(self) -> Outcome:
         """Simulate requests that each have a replica to themselves."""
-        return self._serve([self.service.traffic.closed_share(1, 1, SAMPLE_REQUESTS)], self.step_s)
+        return self._closed(1, 1)
+
+    def _closed(self, users: int, sharing: int) -> Outcome:
+        def answer() -> Outcome:
+            share = self.service.traffic.closed_share(users, users, SAMPLE_REQUESTS, sharing)
+            return self._serve([share], self.step_s)
+
+        return self._once((users, sharing), answer)
 
     def _serve(self, shares: list[Share], time_s: Callable[[StepShape], float]) -> Outcome:
         shapes = set()

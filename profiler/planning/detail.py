@@ -13,7 +13,6 @@ from neuronscope.profiler.planning.simulation import simulate
 from neuronscope.profiler.planning.sizing import Sizing
 from neuronscope.profiler.planning.step_times import DynamicSteps
 from neuronscope.profiler.planning.traffic import Traffic
-from neuronscope.profiler.running.estimate import estimate
 from neuronscope.profiler.running.step_shapes import StepShape
 
 KEPT_STEPS = 20_000
@@ -67,7 +66,7 @@ def _curve(sizing: Sizing) -> list[LoadPoint]:
         return []
     points = []
     for load, rate_per_s in loads:
-        outcome = deployment.serve(load, replicas, 2 * SAMPLE_REQUESTS)
+        outcome = deployment.serve_other(load, replicas, 2 * SAMPLE_REQUESTS)
         points.append(LoadPoint(rate_per_s or outcome.requests_per_s, *outcome.latencies))
     return points
 
@@ -103,5 +102,5 @@ def _programs(deployment: Deployment, history: History) -> list[StepProgram]:
             name = f"{one.shape.describe()}, batch {one.shape.batch}"
             if one.costs is deployment.model.draft_costs:
                 name = f"draft's {name}"
-            programs.append(StepProgram(name, estimate(one.costs.graphs.graph(one.shape), one.options)[1]))
+            programs.append(StepProgram(name, one.costs.program(one.options, one.shape)[1]))
     return programs

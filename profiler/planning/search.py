@@ -15,7 +15,7 @@ from neuronscope.profiler.planning.deployment import Deployment
 from neuronscope.profiler.planning.detail import detail_of
 from neuronscope.profiler.planning.served_model import ServedModel, load_served_model
 from neuronscope.profiler.planning.service import Service
-from neuronscope.profiler.planning.step_costs import RefusedError
+from neuronscope.profiler.running.step_costs import RefusedError
 from neuronscope.profiler.sweep.points import Grid, Setting, options_for
 from neuronscope.profiler.sweep.pool import Progress, workers
 from neuronscope.runtime.frontends.models.request import Request
@@ -34,12 +34,22 @@ def _refusing(candidate: Candidate) -> Iterator[None]:
 
 
 def _choose_batches(candidates: list[Candidate], usd_to_beat: dict[Market, float]) -> None:
+    """Try the powers of two, and then the limits between them for the set-ups that come near the cheapest."""
+    _try_batches(candidates, usd_to_beat, is_fine=False)
+    likely_usd = dict(usd_to_beat)
+    for candidate in candidates:
+        with _refusing(candidate):
+            likely_usd[candidate.market] = min(likely_usd.get(candidate.market, inf), candidate.likely_usd_per_hour)
+    _try_batches(candidates, likely_usd, is_fine=True)
+
+
+def _try_batches(candidates: list[Candidate], usd_to_beat: dict[Market, float], *, is_fine: bool) -> None:
     """Try batch limits in rounds. Each round first hands the workers all the steps that it can foresee."""
     while True:
         started: list[tuple[Candidate, Deployment]] = []
         for candidate in candidates:
             with _refusing(candidate):
-                deployment = candidate.next_deployment(usd_to_beat.get(candidate.market, inf))
+                deployment = candidate.next_deployment(usd_to_beat.get(candidate.market, inf), is_fine=is_fine)
                 if deployment:
                     deployment.foresee({deployment.largest_shape})
                     started.append((candidate, deployment))

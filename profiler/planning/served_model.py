@@ -1,14 +1,16 @@
 """Load the model that a service runs, and settle what the user left to it: the lengths and their limit."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Hashable
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
 from neuronscope.profiler.generation.loading import check_vocabulary
 from neuronscope.profiler.planning.load import Lengths
 from neuronscope.profiler.planning.overhead import OVERHEAD_BAND
+from neuronscope.profiler.planning.pooled_costs import PooledCosts
 from neuronscope.profiler.planning.service import Service
-from neuronscope.profiler.planning.step_costs import StepCosts
 from neuronscope.profiler.planning.traffic import Traffic
 from neuronscope.profiler.running.step_graphs import ForwardGraphs, GeneratingGraphs, is_made_to_generate
 from neuronscope.profiler.running.step_shapes import whole_tiles
@@ -26,12 +28,14 @@ class ServedModel:
     """A model with its service, in which the lengths and `max_len` are now known."""
 
     service: Service
-    costs: StepCosts
-    draft_costs: StepCosts | None = None
+    costs: PooledCosts
+    draft_costs: PooledCosts | None = None
     generates: bool
     fixed_batch: int | None = None
     """The model takes no other batch size than this."""
     notes: tuple[Note, ...] = ()
+    outcomes: dict[Hashable, Any] = field(default_factory=dict, init=False)
+    """Set-ups whose steps cost the same share their simulations of this service here."""
 
     @property
     def max_len(self) -> int:
@@ -93,7 +97,7 @@ def _generating(request: Request, service: Service) -> ServedModel:
             "for the server itself, as fitted to measured servers. `run` and `generate` leave that out."
         )
     )
-    costs, *draft_costs = (StepCosts(model) for model in models)
+    costs, *draft_costs = (PooledCosts(model) for model in models)
     return ServedModel(
         service=service, costs=costs, draft_costs=next(iter(draft_costs), None), generates=True, notes=tuple(notes)
     )
@@ -134,7 +138,7 @@ def _forward(request: Request, service: Service) -> ServedModel:
         raise InputError(f"The batch of {graphs.name} is fixed at {fixed_batch}. Leave out --max-batch.")
     service = _with_max_len(service, traffic, graphs.position_limit)
     return ServedModel(
-        service=service, costs=StepCosts(graphs), generates=False, fixed_batch=fixed_batch, notes=tuple(notes)
+        service=service, costs=PooledCosts(graphs), generates=False, fixed_batch=fixed_batch, notes=tuple(notes)
     )
 
 

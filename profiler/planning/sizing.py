@@ -1,7 +1,7 @@
 """Find how many instances of a set-up a load needs, and how much more load they could take."""
 
 from collections.abc import Callable
-from functools import cache, cached_property
+from functools import cached_property
 from math import ceil, floor
 
 from msgspec.structs import replace
@@ -16,6 +16,8 @@ MOST_INSTANCES = 10_000
 _EASY_UTILIZATION = 0.7
 """A set-up that no number of instances would help is shown at this share of its saturated rate, at most."""
 _SCALE_TOLERANCE = 0.02
+_MOST_LOWERINGS = 2000
+"""So many steps of the tolerance bring any scale back to 1."""
 
 
 class Sizing:
@@ -26,7 +28,6 @@ class Sizing:
         self._traffic = deployment.service.traffic
         self._targets = deployment.service.targets
         self._offered_per_s = self._traffic.accepted_rate_per_s
-        self._outcome = cache(self._serve)
 
     def replicas(self, instances: int) -> int:
         return instances * self.deployment.options.dp
@@ -41,8 +42,8 @@ class Sizing:
             return False
         return self._offered_per_s * scale >= self.saturated_per_s(instances) * (1 - 1e-9)
 
-    def _serve(self, instances: int, count: int, scale: float) -> Outcome:
-        return self.deployment.serve(self._traffic.scaled(scale), self.replicas(instances), count)
+    def _outcome(self, instances: int, count: int, scale: float) -> Outcome:
+        return self.deployment.serve(self.replicas(instances), count, scale)
 
     def holds(self, instances: int, count: int, scale: float = 1.0) -> bool:
         """Say whether the instances keep up with `scale` times the load, within any targets."""
@@ -93,6 +94,15 @@ class Sizing:
         utilization = (self._offered_per_s or 0) / self.saturated_per_s(instances)
         return 0, instances, max(tightest.ratio if tightest else 0, utilization)
 
+    @property
+    def is_held_back_by_full_batches(self) -> bool:
+        """One instance fewer would keep up, but miss the target for each token, which a lower batch limit may meet."""
+        fewer = self.likely_instances - 1
+        if self.miss_when_alone or not fewer or self.is_overloaded(fewer):
+            return False
+        miss = self._outcome(fewer, SAMPLE_REQUESTS, 1.0).latencies.miss(self._targets)
+        return miss is not None and miss.measure == "tpot_s"
+
     @cached_property
     def instances(self) -> int:
         if not self._targets.given or self.miss_when_alone:
@@ -104,11 +114,16 @@ class Sizing:
         least = 1.0
         while most > least * (1 + _SCALE_TOLERANCE):
             middle = (least * most) ** 0.5
-            if self.holds(instances, 2 * SAMPLE_REQUESTS, middle):
+            if self.holds(instances, SAMPLE_REQUESTS, middle):
                 least = middle
             else:
                 most = middle
-        return least
+
+        def lowered(steps: int) -> float:
+            return max(least / (1 + _SCALE_TOLERANCE) ** (steps - 1), 1.0)
+
+        # Short simulations miss rare queues, so the answer is lowered until it holds in a whole one.
+        return lowered(_fewest(lambda steps: self.holds(instances, REQUESTS, lowered(steps)), 1, _MOST_LOWERINGS))
 
     def _highest_rate_and_headroom(self, outcome: Outcome | None, miss: Miss | None) -> tuple[float | None, ...]:
         instances = self.instances
@@ -127,7 +142,7 @@ class Sizing:
             return rate_per_s * scale, scale - 1
         # Users past the slots only wait, which a target on the time between tokens would never notice.
         scale = self._highest_scale(instances, self.replicas(instances) * self.deployment.max_batch / users)
-        most = self._outcome(instances, 2 * SAMPLE_REQUESTS, scale) if scale > 1 else outcome
+        most = self._outcome(instances, REQUESTS, scale)
         return most.requests_per_s, round(users * scale) / users - 1
 
     def _instances_at_slow_end(self, band: float) -> int | None:

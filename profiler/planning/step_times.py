@@ -137,7 +137,7 @@ def _decode_batches_around(sequences: int, most: int) -> tuple[int, int]:
     lower, upper = 1, 8
     while upper < sequences:
         lower, upper = upper, 32 if upper == 8 else 2 * upper
-    return lower, min(upper, most)
+    return lower, min(upper, 1 << (most - 1).bit_length())
 
 
 def _interpolate(size: float, lower: int, upper: int, time_s: Callable[[int], float]) -> float:

@@ -83,7 +83,7 @@ def predictions_of(
     sizing = Sizing(deployment)
     is_overloaded = sizing.is_overloaded(1)
     # Only means are compared, and a made-up load gives those in fewer requests than `plan` takes for percentiles.
-    outcome = deployment.serve(traffic, sizing.replicas(1), REQUESTS if traffic.recording else count)
+    outcome = deployment.serve(sizing.replicas(1), REQUESTS if traffic.recording else count)
     times_s: dict[str, float | None] = {
         "ttft": outcome.latencies.ttft_s.mean,
         "tpot": outcome.latencies.tpot_s.mean,

@@ -106,7 +106,7 @@ def test_a_sliding_layer_keeps_its_window_and_room_for_guesses(tmp_path):
     (prefill,) = decoder.paths.values()
     assert [node.window for node in prefill.graph.nodes if "attention" in node.op] == [8]
     for width, slots in (1, 8), (4, 8 + 3):
-        program = decoder.path_for_timing(width, position=1000).program
+        program, _ = decoder.pass_program(width, position=1000)
         caches = [buffer for buffer in program.graph.buffers if buffer.kind == "cache" and buffer.dtype == "fp32"]
         weights = 2 * 32 * 32 + 2 * 32 * 16 + 3 * 32 * 48 + 32 * 100
 

@@ -1,35 +1,29 @@
-"""The cached map from a step's shape to the cost of its emulated program. Its workers need no PyTorch."""
+"""The cached map from a step's shape to its emulated program. `generate` and `plan` take every step's time from it."""
 
-from __future__ import annotations
-
-from collections.abc import Hashable, Iterable
-from concurrent.futures import Executor, Future
+from collections.abc import Callable, Hashable
 from functools import cache
 from math import ceil
-from typing import TYPE_CHECKING
 
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from neuronscope.profiler.running.estimate import compile_program, record_of, without_collection
+from neuronscope.profiler.running.estimate import compile_program, estimate, record_of, without_collection
 from neuronscope.profiler.running.fit import check_keep
 from neuronscope.profiler.running.step_shapes import StepShape
-from neuronscope.profiler.sweep.pool import result_of, stop_signals_blocked
+from neuronscope.runtime.compiler.program import Program
 from neuronscope.runtime.ir.graph import Graph
 from neuronscope.runtime.options import device_for
 from neuronscope.traces.errors import InputError, NeuronscopeError
-from neuronscope.traces.notes import decode_note, encode_note
+from neuronscope.traces.schema import ProgramRecord, Trace
 from neuronscope.traces.settings.options import Options
-
-if TYPE_CHECKING:
-    from neuronscope.profiler.running.step_graphs import StepGraphs
+from neuronscope.traces.units import NS_PER_S
 
 
 class StepCost(Struct, frozen=True, kw_only=True):
     """What one step takes. Memory is that of the fullest core."""
 
-    time_s: float
+    time_ns: int
     error_band: float | None
     peak_bytes: int
     cache_bytes: int
@@ -37,36 +31,39 @@ class StepCost(Struct, frozen=True, kw_only=True):
     capacity_bytes: int
     warnings: tuple[str, ...]
 
+    @property
+    def time_s(self) -> float:
+        return self.time_ns / NS_PER_S
+
 
 class RefusedError(InputError):
     """The compiler refuses a step under one set-up's options. Other set-ups may still work."""
 
 
-def _cost_of(graph: Graph, options: Options) -> StepCost | str:
+def cost_of(graph: Graph, options: Options) -> StepCost | str:
     """Compile and emulate a step. Return its cost, or the reason that it cannot run."""
     try:
         check_keep(graph, options)
         with without_collection():
             program = compile_program(graph, options)
-            record = record_of(program)
+            return _summed_up(program, record_of(program))
     except NeuronscopeError as error:
         return str(error)
+
+
+def _summed_up(program: Program, record: ProgramRecord) -> StepCost:
     cache_bytes = max(
         sum(placement.hbm_bytes for placement in stage.plan.placements.values() if placement.kind == "cache")
         for stage in program.stages
     )
     return StepCost(
-        time_s=record.latency_ns / 1e9,
+        time_ns=record.latency_ns,
         error_band=record.error_band,
         peak_bytes=program.peak_memory_bytes,
         cache_bytes=cache_bytes,
         capacity_bytes=program.memory_capacity_bytes,
         warnings=tuple(note.text for note in record.notes if note.is_warning),
     )
-
-
-def _cost_of_encoded(graph: bytes, options: Options) -> StepCost | str:
-    return _cost_of(msgspec.msgpack.decode(graph, type=Graph, dec_hook=decode_note), options)
 
 
 def _what_decides_cost(options: Options, weight_bytes: int) -> Hashable:
@@ -76,6 +73,8 @@ def _what_decides_cost(options: Options, weight_bytes: int) -> Hashable:
     if not is_host_short and device.supports_tp(options.ranks):  # Otherwise a warning names the instance.
         device = replace(device, name="", host_memory_bytes=None, tp_degrees=None)
     device = replace(device, usd_per_hour=None, price_date=None, price_kind=None)
+    if device.nodes == 1:
+        device = replace(device, network_bytes_per_s=None)
     if options.ranks * options.pp <= device.cores_per_chip:
         device = replace(device, cores=0, topology="ring", link_bytes_per_s=None)
     # Replicas meet only in a chip's memory.
@@ -84,45 +83,49 @@ def _what_decides_cost(options: Options, weight_bytes: int) -> Hashable:
 
 
 class StepCosts:
-    """The costs of one model's steps. With a pool, those that are foreseen are worked out side by side."""
+    """The costs of one model's steps. Each is compiled and emulated when it is first asked for."""
 
-    def __init__(self, graphs: StepGraphs, pool: Executor | None = None) -> None:
-        self.graphs = graphs
-        self.pool = pool
-        self._costs: dict[Hashable, StepCost | str | Future[StepCost | str]] = {}
-        self._key = cache(_what_decides_cost)
-        self._encoded = cache(lambda shape: msgspec.msgpack.encode(graphs.graph(shape), enc_hook=encode_note))
+    def __init__(self, graph_of: Callable[[StepShape], Graph]) -> None:
+        self._graph_of = graph_of
+        self._costs: dict[Hashable, StepCost | str] = {}
+        self._programs: dict[tuple[Options, StepShape], tuple[Program, Trace]] = {}
+        self._set_up_key = cache(_what_decides_cost)
         self._weight_bytes: int | None = None
 
     @property
     def emulated(self) -> int:
-        """This many programs have been asked for."""
+        """This many programs have been emulated."""
         return len(self._costs)
 
     def has(self, options: Options, shape: StepShape) -> bool:
-        return self._key_of(options, shape) in self._costs
-
-    def foresee(self, options: Options, shapes: Iterable[StepShape]) -> None:
-        if self.pool is None:
-            return
-        for shape in shapes:
-            key = self._key_of(options, shape)
-            if key not in self._costs:
-                encoded = self._encoded(shape)
-                with stop_signals_blocked():  # A local pool starts its workers on demand.
-                    self._costs[key] = self.pool.submit(_cost_of_encoded, encoded, options)
+        return self.key_of(options, shape) in self._costs
 
     def cost(self, options: Options, shape: StepShape) -> StepCost:
-        self.foresee(options, [shape])
-        key = self._key_of(options, shape)
-        found = self._costs.get(key) or _cost_of(self.graphs.graph(shape), options)
-        self._costs[key] = found = result_of(found) if isinstance(found, Future) else found
+        key = self.key_of(options, shape)
+        if key not in self._costs:
+            self._costs[key] = self._work_out(options, shape)
+        found = self._costs[key]
         if isinstance(found, str):
             raise RefusedError(found)
         return found
 
-    def _key_of(self, options: Options, shape: StepShape) -> Hashable:
+    def program(self, options: Options, shape: StepShape) -> tuple[Program, Trace]:
+        """Return a step's program with its whole trace, which takes more time and memory than its cost alone."""
+        if (options, shape) not in self._programs:
+            self.add(options, shape, *estimate(self._graph_of(shape), options))
+        return self._programs[options, shape]
+
+    def add(self, options: Options, shape: StepShape, program: Program, trace: Trace) -> None:
+        """Keep a step that has been emulated, as one is before it is executed."""
+        self._programs[options, shape] = program, trace
+        self._costs[self.key_of(options, shape)] = _summed_up(program, trace.manifest.programs[0])
+
+    def key_of(self, options: Options, shape: StepShape) -> Hashable:
+        """Return a key that is equal for steps that cost the same."""
         if self._weight_bytes is None:
-            buffers = self.graphs.graph(shape).buffers
+            buffers = self._graph_of(shape).buffers
             self._weight_bytes = sum(buffer.size_bytes for buffer in buffers if buffer.is_parameter)
-        return self._key(options, self._weight_bytes), shape
+        return self._set_up_key(options, self._weight_bytes), shape
+
+    def _work_out(self, options: Options, shape: StepShape) -> StepCost | str:
+        return cost_of(self._graph_of(shape), options)
