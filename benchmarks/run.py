@@ -10,6 +10,7 @@ NAMES = (
     "calls",
     "scaling",
     "long_trace",
+    "training",
     "advice",
     "sweep",
     "plan",

@@ -8,8 +8,9 @@ import pandas as pd
 
 from neuronscope.profiler.analysis.activities import Activity
 from neuronscope.profiler.analysis.program import ProgramTables
+from neuronscope.profiler.running.training_state import STATE_KINDS
 from neuronscope.runtime.hardware.device import Device
-from neuronscope.traces.settings.options import Options
+from neuronscope.traces.settings.options import MAX_GRAD_ACCUM, Options
 from neuronscope.traces.settings.workload import Workload
 from neuronscope.traces.units import format_seconds, format_share
 from neuronscope.traces.vocabulary import Vocabulary, vocabulary_of
@@ -17,7 +18,6 @@ from neuronscope.traces.vocabulary import Vocabulary, vocabulary_of
 NOTABLE_SHARE = 0.1
 """A problem that takes a smaller share of the latency than this is not worth a reader's attention."""
 _USABLE_MEMORY_SHARE = 0.9
-_KINDS_THAT_DO_NOT_GROW = ("weights", "gradients", "optimizer state")
 
 Change = dict[str, Any]
 """A change maps the names of options, or "batch", to their new values."""
@@ -85,13 +85,28 @@ class Subject:
         """Say how much of an activity's time these operators have, as in "40% of that"."""
         return part_of_that(self.share(activity, rows) / self.share(activity))
 
+    def with_batch(self, batch: int) -> Change:
+        """Return the change to this batch. In training it keeps the global batch, where accumulation can."""
+        return {"batch": batch} | self._same_global_batch(batch, self.options.dp)
+
+    def with_replicas(self, dp: int) -> Change:
+        """Return the change to this many replicas, likewise."""
+        return {"dp": dp} | self._same_global_batch(self.batch, dp)
+
+    def _same_global_batch(self, batch: int, dp: int) -> Change:
+        options = self.options
+        accumulated, rest = divmod(self.batch * options.dp * options.grad_accum, batch * dp)
+        if not self.is_training or rest or accumulated > MAX_GRAD_ACCUM or accumulated == options.grad_accum:
+            return {}
+        return {"grad_accum": accumulated}
+
     def fitting_batch(self, wanted: int) -> int:
         """Return `wanted` in whole microbatches if it seems to fit in memory.
 
         Otherwise, return the largest power of two times the present batch that does.
         """
         peak = self.tables.peak
-        fixed_bytes = sum(peak.bytes_by_kind.get(kind, 0) for kind in _KINDS_THAT_DO_NOT_GROW)
+        fixed_bytes = sum(peak.bytes_by_kind.get(kind, 0) for kind in STATE_KINDS)
         growing_bytes = max(peak.size_bytes - fixed_bytes, 1)
         available_bytes = (self.tables.summary.memory_capacity_bytes or 0) - fixed_bytes
         most_growth = _USABLE_MEMORY_SHARE * available_bytes / growing_bytes

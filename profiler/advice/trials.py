@@ -10,7 +10,7 @@ from neuronscope.profiler.advice.diagnoses.largest import largest_activity
 from neuronscope.profiler.advice.subject import Change, Diagnosis, Subject
 from neuronscope.profiler.analysis.program import ProgramTables
 from neuronscope.profiler.running.estimate import compile_program, record_of
-from neuronscope.profiler.running.loading import Recapture
+from neuronscope.profiler.running.least_change import Recapture
 from neuronscope.runtime.compiler.program import Program
 from neuronscope.runtime.compiler.quantize import shipped_formats
 from neuronscope.runtime.compiler.shard.experts import common_experts

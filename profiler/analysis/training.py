@@ -6,7 +6,9 @@ from math import ceil
 from neuronscope.profiler.analysis.causes import step_part_times
 from neuronscope.profiler.analysis.program import ProgramTables
 from neuronscope.profiler.analysis.summary import usd_for
+from neuronscope.traces.errors import InputError
 from neuronscope.traces.schema import ProgramRecord
+from neuronscope.traces.settings.workload import Workload
 from neuronscope.traces.units import NS_PER_S
 
 S_PER_DAY = 86_400
@@ -40,6 +42,19 @@ class TrainingFigures:
 
 def is_training(record: ProgramRecord) -> bool:
     return record.workload is not None and record.workload.phase == "train"
+
+
+def check_counts_tokens(name: str, workload: Workload, training_tokens: int | None) -> None:
+    """Raise if `--tokens` was given for anything but a training step with a known number of tokens."""
+    if training_tokens is None:
+        return
+    if workload.phase != "train":
+        raise InputError("--tokens gives the time and cost of training. Use --phase train, or --seq for a length.")
+    if not workload.seq:
+        raise InputError(
+            f"--tokens needs the tokens in a sample, and {name} has no known number. Leave it out, and go by the "
+            "samples a second. A function that builds a model can take `seq`."
+        )
 
 
 def _global_batch(record: ProgramRecord) -> int:

@@ -22,7 +22,7 @@ def run_single_call(
     outputs: list[torch.Tensor] = []
     error = None
     if job.with_values is None:
-        program, trace = estimate_fitting(job.graph, job.options)
+        program, trace = estimate_fitting(job.graph, job.options, job.recapture)
         because = f", because {job.why_shape_only}" if job.why_shape_only else ""
         note = Note(f"Shape-only{because}: no outputs were computed. The timing is the same as with weights.")
     else:

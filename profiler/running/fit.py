@@ -6,6 +6,8 @@ from msgspec.structs import replace
 
 from neuronscope.profiler.analysis.memory import peak_memory
 from neuronscope.profiler.running.estimate import compile_program, estimate
+from neuronscope.profiler.running.least_change import Recapture, least_change
+from neuronscope.profiler.running.training_state import STATE_KINDS
 from neuronscope.runtime.compiler.program import Program
 from neuronscope.runtime.hardware.catalog import find_device, gpu_instance_names, neuron_instance_names
 from neuronscope.runtime.ir.graph import Graph
@@ -15,7 +17,7 @@ from neuronscope.traces.errors import DoesNotFitError, InputError
 from neuronscope.traces.schema import Trace
 from neuronscope.traces.settings.declaration import as_flags
 from neuronscope.traces.settings.options import Options
-from neuronscope.traces.units import format_bytes
+from neuronscope.traces.units import describe_nodes, format_bytes
 from neuronscope.traces.vocabulary import vocabulary_of_kind
 
 
@@ -24,22 +26,22 @@ def check_keep(graph: Graph, options: Options) -> None:
     check_patterns("--keep", options.keep, {node.module for node in graph.nodes})
 
 
-def estimate_fitting(graph: Graph, options: Options) -> tuple[Program, Trace]:
+def estimate_fitting(graph: Graph, options: Options, recapture: Recapture | None = None) -> tuple[Program, Trace]:
     """Compile and emulate a graph, or raise an error that says where it would fit."""
     check_keep(graph, options)
     program, trace = estimate(graph, options)
     if not program.fits:
-        raise _does_not_fit(graph, program, trace)
+        raise _does_not_fit(graph, program, trace, recapture)
     return program, trace
 
 
-def check_fits(graph: Graph, options: Options) -> None:
+def check_fits(graph: Graph, options: Options, recapture: Recapture | None = None) -> None:
     """Raise if a graph does not fit. It is emulated only then, to explain what takes the memory."""
     if not compile_program(graph, options).fits:
-        estimate_fitting(graph, options)
+        estimate_fitting(graph, options, recapture)
 
 
-def _does_not_fit(graph: Graph, program: Program, trace: Trace) -> DoesNotFitError:
+def _does_not_fit(graph: Graph, program: Program, trace: Trace, recapture: Recapture | None) -> DoesNotFitError:
     peak = peak_memory(trace.tables["buffers"].to_pandas())
     always_named = ("weights",) if graph.workload.phase == "train" else ("weights", "cache", "activations")
     bytes_by_label = dict.fromkeys(always_named, 0)
@@ -47,19 +49,41 @@ def _does_not_fit(graph: Graph, program: Program, trace: Trace) -> DoesNotFitErr
         label = "activations" if kind in ("inputs", "outputs") else kind
         bytes_by_label[label] = bytes_by_label.get(label, 0) + size_bytes
     parts = ", ".join(f"{label} {format_bytes(size_bytes)}" for label, size_bytes in bytes_by_label.items())
-    smallest = smallest_fitting(graph, program)
-    if smallest:
-        set_up = {"instance": smallest.instance, "tp": smallest.tp}
-        if smallest.ep > 1:
-            set_up["ep"] = smallest.ep
-        remedy = f"The smallest set-up that fits is {as_flags(set_up)}"
+    if graph.workload.phase == "train":
+        state_bytes = sum(bytes_by_label.get(kind, 0) for kind in STATE_KINDS)
+        remedy = _training_remedy(graph, program, state_bytes, recapture)
     else:
-        remedy = f"{describe_no_fit(program)}. Use a smaller batch or sequence, or a narrower type"
-    core = vocabulary_of_kind(program.device.core_kind).core
+        remedy = _inference_remedy(graph, program)
+    device = program.device
+    core = vocabulary_of_kind(device.core_kind).core
     return DoesNotFitError(
-        f"{graph.name} does not fit on {program.device.name}. Its fullest {core} needs {format_bytes(peak.size_bytes)} "
-        f"({parts}), and has {describe_capacity(program)}. {remedy}"
+        f"{graph.name} does not fit on {describe_nodes(device.name, device.nodes)}. Its fullest {core} needs "
+        f"{format_bytes(peak.size_bytes)} ({parts}), and has {describe_capacity(program)}. {remedy}"
     )
+
+
+def _training_remedy(graph: Graph, program: Program, state_bytes: int, recapture: Recapture | None) -> str:
+    found = least_change(graph, program, state_bytes, recapture)
+    if found is None:
+        return (
+            "No sharding, recomputation or larger replica that was tried makes it fit. Use shorter or smaller inputs, "
+            "a narrower type, or a chip with more memory"
+        )
+    change, needed_bytes = found
+    return (
+        f"The least change that fits, in {format_bytes(needed_bytes)} and at the same global batch, is "
+        f"{as_flags(change)}"
+    )
+
+
+def _inference_remedy(graph: Graph, program: Program) -> str:
+    smallest = smallest_fitting(graph, program)
+    if smallest is None:
+        return f"{describe_no_fit(program)}. Use a smaller batch or sequence, or a narrower type"
+    set_up = {"instance": smallest.instance, "tp": smallest.tp}
+    if smallest.ep > 1:
+        set_up["ep"] = smallest.ep
+    return f"The smallest set-up that fits is {as_flags(set_up)}"
 
 
 def describe_no_fit(program: Program) -> str:

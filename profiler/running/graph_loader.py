@@ -39,6 +39,10 @@ class GraphLoader:
             self._last = LazyModel(request)
         return self._last
 
+    def takes_batch(self, request: Request) -> bool:
+        is_stored = isinstance(request.reference, StoredProgram)
+        return not is_stored and self._model(dataclasses.replace(request, batch=None)).takes_batch
+
     def _load(self, request: Request, microbatches: int) -> tuple[Graph, Options]:
         """Return the graph, with the options that a stored program brings, or else the default ones."""
         reference = request.reference

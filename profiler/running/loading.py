@@ -1,6 +1,6 @@
 """Load a MODEL with its options and inputs, as `run`, `compile`, `capture` and `debug` do first."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,6 +9,7 @@ from neuronscope.profiler.running.fit import check_fits
 from neuronscope.profiler.running.graph_loader import check_suits_stored_program
 from neuronscope.profiler.running.huge_batch import check_batch
 from neuronscope.profiler.running.lazy_model import LazyModel, Progress
+from neuronscope.profiler.running.least_change import Recapture
 from neuronscope.profiler.running.weights_or_shapes import load_model
 from neuronscope.runtime.frontends.models.reference import StoredProgram
 from neuronscope.runtime.frontends.models.request import Request
@@ -18,9 +19,6 @@ from neuronscope.traces.settings.options import Options
 
 if TYPE_CHECKING:
     from neuronscope.runtime.frontends.pytorch.call import Captured
-
-Recapture = Callable[[int, int], Graph]
-"""Such a function captures the same model at another batch size and number of microbatches."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,7 +69,7 @@ def prepare(
         progress,
         microbatches=options.microbatches,
         must_be_quick=must_be_quick,
-        check=lambda graph: check_fits(graph, options),
+        check=lambda graph: check_fits(graph, options, recapture if model.takes_batch else None),
         unrounded="*" if for_reference else options.keep,
     )
     return Job(

@@ -7,6 +7,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from neuronscope.profiler.sweep.rows import SweepRow
 from neuronscope.runtime.frontends.models.request import Request
 from neuronscope.runtime.hardware.catalog import INSTANCE_GROUPS, gpu_instance_names, instance_names
 from neuronscope.runtime.hardware.device import Device
@@ -15,7 +16,7 @@ from neuronscope.runtime.ir.storage import FORMATS
 from neuronscope.runtime.options import check_device, device_for, hardware_for, parse_options
 from neuronscope.traces.errors import InputError
 from neuronscope.traces.kinds import CoreKind
-from neuronscope.traces.settings.declaration import declared_options
+from neuronscope.traces.settings.declaration import as_flags, declared_options
 from neuronscope.traces.settings.options import Options, parse_prices
 from neuronscope.traces.units import MIB
 
@@ -47,7 +48,7 @@ class Grid:
 
     def __init__(self, lists: Mapping[str, Sequence[Any]], *, searches_degrees: bool = False) -> None:
         """Degrees that are not given are searched for a group of instances, and with `searches_degrees` for any."""
-        parsed = {name: _distinct_values(name, values) for name, values in lists.items() if name != "price"}
+        parsed = {name: distinct_values(name, values) for name, values in lists.items() if name != "price"}
         instances = parsed.get("instance", [])
         groups = [name for name in instances if name in INSTANCE_GROUPS]
         self.group_members = {name for group in groups for name in INSTANCE_GROUPS[group]()} - set(instances)
@@ -116,6 +117,11 @@ def core_kind_of(setting: Setting) -> CoreKind:
     return _whole_device(options).core_kind
 
 
+def blank_row(setting: Setting) -> SweepRow:
+    given = given_options(setting)
+    return SweepRow(args=as_flags(given), core_kind=core_kind_of(setting), options=given)
+
+
 def _without_lnc_on_gpus(settings: list[Setting]) -> list[Setting]:
     """Beside Neuron instances, `--lnc` is meant for those. A GPU has no logical cores, so it runs once, without it."""
     gpus = gpu_instance_names()
@@ -133,7 +139,7 @@ def _combinations(lists: Mapping[str, Sequence[Any]]) -> list[Setting]:
     return [dict(zip(lists, values, strict=True)) for values in product(*lists.values())]
 
 
-def _distinct_values(name: str, values: Sequence[Any]) -> list[Any]:
+def distinct_values(name: str, values: Sequence[Any]) -> list[Any]:
     """Check the values of one option, and drop those that only respell an earlier one."""
     parsed = [_DECLARED[name].parse(name, value) for value in values]
     if name == "instance":

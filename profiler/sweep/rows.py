@@ -35,6 +35,12 @@ class SweepRow(Struct, frozen=True, kw_only=True):
     """The reason says why the set-up does not fit, or is invalid."""
     warnings: tuple[str, ...] = ()
     core_kind: CoreKind | None = None
+    mfu: float | None = None
+    tokens_per_s: float | None = None
+    """Only a training step has this. Its `throughput_per_s` counts samples."""
+    run_days: float | None = None
+    run_usd: float | None = None
+    """Training on `--tokens` takes this long, and costs this much."""
     options: dict[str, Any] = {}
 
     @property
@@ -56,6 +62,9 @@ class Sweep(Struct, frozen=True, kw_only=True):
     """The best row comes first."""
     max_latency_s: float | None
     is_complete: bool
+    global_batch: int | None = None
+    """With this, the rows are the layouts of a training step that a search tried."""
+    training_tokens: int | None = None
 
     @property
     def deployable(self) -> list[SweepRow]:

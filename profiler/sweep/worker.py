@@ -13,9 +13,11 @@ from msgspec.structs import replace
 
 from neuronscope.profiler.analysis.program import ProgramTables
 from neuronscope.profiler.analysis.tables import Analysis
+from neuronscope.profiler.analysis.training import is_training, tokens_per_s, training_run
 from neuronscope.profiler.running.chains import chain_trace, compile_chain, fullest_of
-from neuronscope.profiler.running.estimate import compile_program
+from neuronscope.profiler.running.estimate import compile_program, record_of
 from neuronscope.profiler.running.fit import check_keep, describe_capacity
+from neuronscope.profiler.sweep.layout_search import Outcome
 from neuronscope.profiler.sweep.rows import SweepRow
 from neuronscope.runtime.compiler.program import Program
 from neuronscope.runtime.emulator.record import emulate
@@ -25,7 +27,7 @@ from neuronscope.runtime.options import device_for
 from neuronscope.traces.errors import NeuronscopeError
 from neuronscope.traces.notes import Note, decode_note
 from neuronscope.traces.settings.options import Options
-from neuronscope.traces.units import format_bytes
+from neuronscope.traces.units import NS_PER_S, format_bytes
 from neuronscope.traces.vocabulary import vocabulary_of_kind
 
 
@@ -73,8 +75,25 @@ def _warnings(main: ProgramTables, notes: Sequence[Note], unmodelled_ops: Sequen
     return tuple(warnings)
 
 
-def evaluate(graph: bytes, options: Options, row: SweepRow) -> SweepRow:
+def evaluate(graph: bytes, options: Options, row: SweepRow, training_tokens: int | None = None) -> SweepRow:
     """Fill in a row with the figures of an encoded graph under these options, or with the reason it cannot run."""
+    return _evaluated(graph, options, row, training_tokens)[0]
+
+
+def evaluate_layout(
+    graph: bytes, options: Options, row: SweepRow, training_tokens: int | None
+) -> tuple[SweepRow, Outcome]:
+    """Fill in a row, and tell the search how long the step takes even if it does not fit."""
+    row, program = _evaluated(graph, options, row, training_tokens)
+    if program is None:
+        return row, Outcome(None)
+    step_s = row.latency_s if row.fits else record_of(program).latency_ns / NS_PER_S
+    return row, Outcome(step_s, row.fits, program.peak_memory_bytes)
+
+
+def _evaluated(
+    graph: bytes, options: Options, row: SweepRow, training_tokens: int | None
+) -> tuple[SweepRow, Program | None]:
     try:
         device = device_for(options)
         row = replace(row, is_tp_supported=device.supports_tp(options.ranks))
@@ -82,11 +101,16 @@ def evaluate(graph: bytes, options: Options, row: SweepRow) -> SweepRow:
         program = compile_program(_decoded(graph), options)
         row = _with_memory(row, program)
         if not program.fits:
-            return row
-        tables = ProgramTables(emulate(program), 0, 1)
+            return row, program
+        tables = ProgramTables(emulate(program).with_program(training_tokens=training_tokens), 0, 1)
     except NeuronscopeError as error:
-        return replace(row, reason=str(error))
-    summary = tables.summary
+        return replace(row, reason=str(error)), None
+    return _with_figures(row, tables), program
+
+
+def _with_figures(row: SweepRow, tables: ProgramTables) -> SweepRow:
+    summary, record = tables.summary, tables.record
+    run = training_run(record)
     return replace(
         row,
         fits=True,
@@ -94,13 +118,17 @@ def evaluate(graph: bytes, options: Options, row: SweepRow) -> SweepRow:
         throughput_per_s=summary.throughput_per_s,
         throughput_unit=summary.throughput_unit,
         usd_per_million=summary.usd_per_million,
-        usd_per_hour=device.usd_per_hour,
-        price_date=device.price_date,
-        price_kind=device.price_kind,
+        usd_per_hour=record.hardware.usd_per_hour,
+        price_date=record.hardware.price_date,
+        price_kind=record.hardware.price_kind,
         error_band=summary.error_band,
         bound=_bound(tables.memory_bound_share),
         memory_bound_share=tables.memory_bound_share,
-        warnings=_warnings(tables, tables.record.notes, summary.unmodelled_ops),
+        warnings=_warnings(tables, record.notes, summary.unmodelled_ops),
+        mfu=summary.mfu,
+        tokens_per_s=tokens_per_s(record) if is_training(record) else None,
+        run_days=run.days if run else None,
+        run_usd=run.usd if run else None,
     )
 
 

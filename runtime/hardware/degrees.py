@@ -11,13 +11,18 @@ from neuronscope.traces.units import plural
 from neuronscope.traces.vocabulary import vocabulary_of_kind
 
 
-def check_degrees(device: Device, options: Options) -> None:
-    """Raise unless the nodes can be joined, have the cores that the degrees need, and are all used."""
+def check_network(device: Device, options: Options) -> None:
+    """Raise unless the nodes can be joined."""
     if device.nodes > 1 and device.network_bytes_per_s is None:
         raise InputError(
             f"--nodes {device.nodes} needs a network for collectives, and none is known for {device.name}. "
             f"{_sentence(_other_nodes(device, options))}"
         )
+
+
+def check_degrees(device: Device, options: Options) -> None:
+    """Raise unless the nodes can be joined, have the cores that the degrees need, and are all used."""
+    check_network(device, options)
     if nodes_needed(device, options) == device.nodes:
         return
     degrees = {"tp": options.tp, "ep": options.ep, "pp": options.pp, "dp": options.dp}

@@ -34,7 +34,7 @@ def compile_model(
 
         job = prepare(request, compile_flags, progress, must_be_quick=False)
         progress("Compiling")
-        program, _ = estimate_fitting(job.captured.graph, job.options)
+        program, _ = estimate_fitting(job.captured.graph, job.options, job.recapture)
     save_program(job.captured, job.options, path)
     kernels = [kernel for stage in program.stages for kernel in stage.kernels]
     operators = [operator for kernel in kernels for operator in kernel]

@@ -37,6 +37,9 @@ TraceOutput = Annotated[
     str | None,
     Option("-o", "--output", metavar="PATH", help="The trace. Default: named after the model."),
 ]
+TrainingTokens = Annotated[
+    str | None, Option("--tokens", metavar="COUNT", help="Give the days and dollars to train on this many, such as 1T.")
+]
 Open = Annotated[bool, Option("--open", help="Open the report in a browser.")]
 ShapeOnly = Annotated[bool | None, typer_option(Request, "shape_only")]
 ModelFlags = Annotated[dict[str, Any], FlagsOf(Request)]

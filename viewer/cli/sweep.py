@@ -8,9 +8,9 @@ from neuronscope.runtime.frontends.models.reference import parse_model
 from neuronscope.runtime.frontends.models.request import Request
 from neuronscope.traces.files import write_text
 from neuronscope.traces.settings.options import Options
-from neuronscope.traces.units import parse_seconds
+from neuronscope.traces.units import parse_count, parse_seconds
 from neuronscope.viewer.cli.declared_flags import FlagsOf
-from neuronscope.viewer.cli.flags import Model, Open
+from neuronscope.viewer.cli.flags import Model, Open, TrainingTokens
 from neuronscope.viewer.cli.inputs import device_files, model_files
 from neuronscope.viewer.cli.messages import counting
 from neuronscope.viewer.cli.outputs import (
@@ -31,6 +31,11 @@ def sweep(
     model_lists: Annotated[dict[str, list[Any]], FlagsOf(Request, takes_lists=True)],
     compile_lists: Annotated[dict[str, list[Any]], FlagsOf(Options, takes_lists=True)],
     max_latency: Annotated[str | None, typer.Option(metavar="TIME", help="The target, such as 30ms.")] = None,
+    global_batch: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="With --phase train, find the fastest layout for this many samples a step."),
+    ] = None,
+    tokens: TrainingTokens = None,
     scheduler: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run on this Dask cluster.")] = None,
     output: Annotated[
         str | None, typer.Option("-o", "--output", "--csv", metavar="PATH", help="The rows as CSV, or as .json.")
@@ -46,10 +51,13 @@ def sweep(
     Each option takes a list with commas between. `--instance all` tries every Neuron instance at sensible degrees,
     `gpu` every GPU instance, and `all,gpu` says which kind is cheaper.
     Replicas fill each instance, unless --dp is given.
+    With --phase train and --global-batch, it searches the degrees, the batch, --zero and --recompute for the --nodes.
     """
     from neuronscope.profiler.sweep.points import Grid
 
-    grid = Grid(model_lists | compile_lists)
+    lists = model_lists | compile_lists
+    grid = Grid(lists)
+    training_tokens = None if tokens is None else parse_count("--tokens", tokens)
     max_latency_s = None if max_latency is None else parse_seconds("--max-latency", max_latency)
     stem = f"{parse_model(model).output_stem}-sweep"
     table = optional_output_path(output, f"{stem}.csv")
@@ -60,13 +68,19 @@ def sweep(
     check_outputs(table, page, reading=reading, prints_json=as_json)
 
     from neuronscope.profiler.sweep import search
+    from neuronscope.profiler.sweep.training import LayoutSweep
     from neuronscope.viewer.export import sweep as sweep_export
     from neuronscope.viewer.report.sweep import render_sweep
     from neuronscope.viewer.terminal.blocks import make_console
     from neuronscope.viewer.terminal.sweep import print_sweep
 
+    set_ups = (
+        search.GridSweep(model, grid, training_tokens)
+        if global_batch is None
+        else LayoutSweep(model, lists, global_batch, training_tokens)
+    )
     with counting() as progress:
-        result = search.sweep(model, grid, max_latency_s, scheduler, progress)
+        result = search.sweep(set_ups, max_latency_s, scheduler, progress)
     if table:
         write_text(table, sweep_export.as_json(result) if table.suffix == ".json" else sweep_export.as_csv(result))
     if page:

@@ -13,10 +13,10 @@ _MS_PER_S = 1000
 
 
 def render_sweep(sweep: Sweep, command: str) -> str:
-    names = SetupNames(sweep.rows)
+    names = sweep_wording.names_of(sweep)
     curves = sweep.batch_curves[:MAX_CURVES]
     return render_page(
-        "sweep.html",
+        "layouts.html" if sweep.global_batch else "sweep.html",
         sweep=sweep,
         command=command,
         names=names,

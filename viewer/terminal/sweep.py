@@ -13,16 +13,19 @@ from neuronscope.viewer.wording.labels import BOUND_COLOURS
 from neuronscope.viewer.wording.sweep import SetupNames
 
 ROWS_IN_A_SECTION = 12
+_TEXT_COLUMNS = ("On", "With", "Savings")
 
 
 def print_sweep(console: Console, sweep: Sweep) -> None:
-    names = SetupNames(sweep.rows)
+    names = sweep_wording.names_of(sweep)
     console.print(plain(sweep.name, "bold") + plain(f", {plural(len(sweep.rows), 'set-up')}  {names.common}", "dim"))
     origin = Text(f"  ({sweep_wording.describe_origin(sweep)})", "dim")
     console.print(Text("\n") + plain(sweep_wording.verdict(sweep), "bold") + origin)
     _print_finalists(console, finalists(sweep))
     for title, rows in sweep_wording.rankings_by_title(sweep).items():
-        if rows:
+        if rows and sweep.global_batch:
+            console.print(_layouts_section(title, rows, sweep))
+        elif rows:
             console.print(_ranking_section(title, rows, names))
     refused = refused_rows(sweep)
     if refused:
@@ -61,6 +64,16 @@ def _ranking_section(title: str, rows: list[SweepRow], names: SetupNames) -> Gro
             Text(sweep_wording.describe_cost(row), "dim" if row.usd_per_million is None else "bold"),
             Text(row.bound, BOUND_COLOURS[row.bound]) if row.bound else Text("-", "dim"),
         )
+    return _shortened_section(title, table, len(rows))
+
+
+def _layouts_section(title: str, rows: list[SweepRow], sweep: Sweep) -> Group:
+    shown = rows[:ROWS_IN_A_SECTION]
+    cells = sweep_wording.layout_rows(sweep, shown)
+    columns = [Column(name, overflow="fold") if name in _TEXT_COLUMNS else number_column(name) for name in cells[0]]
+    table = make_table(*columns, number_column("Band"))
+    for row, own in zip(shown, cells, strict=True):
+        table.add_row(*map(plain, own.values()), _band_cell(row))
     return _shortened_section(title, table, len(rows))
 
 

@@ -21,13 +21,15 @@ from neuronscope.profiler.analysis.sweep import (
     unpriced_instances,
     unsupported_rows,
 )
+from neuronscope.profiler.sweep.layouts import SEARCHED_OPTIONS
 from neuronscope.profiler.sweep.rows import Sweep, SweepRow
 from neuronscope.traces.notes import Note, Severity
 from neuronscope.traces.settings.declaration import as_flags
 from neuronscope.traces.units import format_number, format_seconds, format_usd, plural
 from neuronscope.viewer.wording import contest as contest_wording
-from neuronscope.viewer.wording import prices
+from neuronscope.viewer.wording import layouts, prices
 from neuronscope.viewer.wording.contest import BOUND_MARK, KIND_NAMES, ONLY_A_BOUND
+from neuronscope.viewer.wording.training import RUN_ASSUMPTION, describe_run, describe_tokens
 
 # The values of these options, such as "int8" or "decode", are clear without the option's name.
 _SELF_EXPLANATORY = ("quantize", "dtype", "phase", "attention")
@@ -55,6 +57,29 @@ class SetupNames:
         return f"{name} ({BOUND_MARK})" if row.is_roofline_bound else name
 
 
+class LayoutNames(SetupNames):
+    """The names of the layouts of a training step."""
+
+    def __init__(self, sweep: Sweep) -> None:
+        super().__init__(sweep.rows)
+        self._sweep = sweep
+        fixed = {name: value for name, value in self._shared.items() if name not in ("instance", "nodes", "dp")}
+        self.common = as_flags({"global_batch": sweep.global_batch} | fixed)
+
+    def others(self, row: SweepRow | PlanRow) -> str:
+        """List what sets a row apart, other than its hardware and its layout."""
+        return self.options(row, "nodes", *SEARCHED_OPTIONS)
+
+    def name(self, row: SweepRow | PlanRow, *_without: str) -> str:
+        assert isinstance(row, SweepRow)
+        rented = layouts.describe_rented(row) if layouts.compares_hardware(self._sweep) else ""
+        return ", ".join(filter(None, (rented, self.others(row), layouts.describe_layout(row, self._sweep))))
+
+
+def names_of(sweep: Sweep) -> SetupNames:
+    return LayoutNames(sweep) if sweep.global_batch else SetupNames(sweep.rows)
+
+
 def _shared_options(rows: Sequence[SweepRow | PlanRow]) -> dict[str, Any]:
     if not rows:
         return {}
@@ -70,14 +95,45 @@ def _describe_option(name: str, value: Any) -> str:
         return str(value)
     if name in _ABBREVIATIONS:
         return f"{name.upper()} {value}"
+    if isinstance(value, bool):
+        return f"{'' if value else 'no '}{name.replace('_', '-')}"
     return f"{name.replace('_', '-')} {value}"
 
 
 def verdict(sweep: Sweep) -> str:
     """Give the answer: how Neuron and GPUs compare where both compete, and otherwise the best set-up."""
     answer = _describe_contest(sweep, finalists(sweep)) or _describe_best(sweep)
-    remarks = (_describe_beaten_kind(sweep), _describe_leading_bound(sweep))
+    remarks = (_describe_run(sweep), _describe_beaten_kind(sweep), _describe_leading_bound(sweep))
     return " ".join([answer, *filter(None, remarks)])
+
+
+def _describe_run(sweep: Sweep) -> str | None:
+    best = best_row(sweep)
+    if best is None or best.run_days is None or sweep.training_tokens is None:
+        return None
+    where = f" on {layouts.describe_rented(best)}" if layouts.compares_hardware(sweep) else ""
+    return f"{describe_tokens(sweep.training_tokens)} take {describe_run(best.run_days, best.run_usd)}{where}."
+
+
+def _describe_best_layout(sweep: Sweep, best: SweepRow) -> str:
+    """On one cluster the fastest layout is also the cheapest. Among several, both are named."""
+    layout = f"{layouts.describe_degrees(best)}: {layouts.describe_pace(best)}"
+    if not layouts.compares_hardware(sweep):
+        return f"The fastest layout that fits on {layouts.describe_rented(best)} is {layout}."
+    fastest = max(sweep.eligible, key=lambda row: row.throughput_per_s or 0)
+    if fastest is best or best.usd_per_million is None:
+        both = "fastest" if best.usd_per_million is None else "fastest and cheapest"
+        return f"The {both} layout that fits is on {layouts.describe_rented(best)}, {layout}."
+    return (
+        f"The cheapest layout that fits is on {layouts.describe_rented(best)}, {layout}. The fastest is on "
+        f"{layouts.describe_rented(fastest)}, at {format_seconds(fastest.latency_s)} a step."
+    )
+
+
+def layout_rows(sweep: Sweep, rows: Sequence[SweepRow]) -> list[dict[str, str]]:
+    """Return the cells of a table of layouts."""
+    names = LayoutNames(sweep)
+    return layouts.table_rows(sweep, rows, [names.others(row) for row in rows])
 
 
 def _describe_contest(sweep: Sweep, rows: Sequence[SweepRow]) -> str | None:
@@ -97,7 +153,7 @@ def _describe_beaten_kind(sweep: Sweep) -> str | None:
     quickest = quickest_row(sweep, kind)
     if quickest is None:
         return f"No {KIND_NAMES[kind]} set-up could be run."
-    name, latency = SetupNames(sweep.rows).name(quickest), format_seconds(quickest.latency_s)
+    name, latency = names_of(sweep).name(quickest), format_seconds(quickest.latency_s)
     return f"No {KIND_NAMES[kind]} set-up meets the target: the quickest is {name}, at {latency}."
 
 
@@ -122,12 +178,14 @@ def _describe_best(sweep: Sweep) -> str:
         return "No set-up that fits has a --tp that AWS's runtime supports."
     if quickest is None:
         return "No set-up could be run." if sweep.rows else "No set-up was finished."
-    names = SetupNames(sweep.rows)
+    names = names_of(sweep)
     within = "" if sweep.max_latency_s is None else f" within {format_seconds(sweep.max_latency_s)}"
     best = best_row(sweep)
     if best is None:
         latency = format_seconds(quickest.latency_s)
         return f"No set-up answers{within}. The quickest is {names.name(quickest)}, at {latency}."
+    if sweep.global_batch:
+        return _describe_best_layout(sweep, best)
     speed = describe_speed(best)
     if best.usd_per_million is None:
         return f"No set-up{within} has a known price. The most throughput comes from {names.name(best)}: {speed}."
@@ -176,7 +234,11 @@ def caveats(sweep: Sweep) -> list[Caveat]:
     if not sweep.is_complete:
         done = plural(len(sweep.rows), "set-up")
         found.append(Caveat(f"Interrupted: these are the {done} that were done.", "warning"))
-    if sweep.rows and not sweep.deployable:
+    if sweep.global_batch and sweep.deployable:
+        found += [Caveat(layouts.EXPLAIN_SAVINGS), Caveat(layouts.describe_search(sweep))]
+    elif sweep.global_batch:
+        found.append(Caveat("Try more --nodes, or an instance with more memory."))
+    elif sweep.rows and not sweep.deployable:
         found.append(Caveat("Try --instance all or --instance gpu, which find the parallel degrees by themselves."))
     found += _caveats_of_finalists(sweep)
     best = best_row(sweep)
@@ -184,7 +246,7 @@ def caveats(sweep: Sweep) -> list[Caveat]:
         found.append(Caveat(prices.NOT_COMPARABLE, "warning"))
     on_demand = best_on_demand_row(sweep)
     if best is not None and best.price_kind == "Capacity Block" and on_demand is not None:
-        name = SetupNames(sweep.rows).name(on_demand)
+        name = names_of(sweep).name(on_demand)
         found.append(Caveat(f"The cheapest on demand is {name}: {_describe_unit_cost(on_demand)}."))
     unpriced = unpriced_instances(sweep)
     if unpriced:
@@ -227,7 +289,10 @@ def _caveats_of_best(sweep: Sweep, best: SweepRow) -> list[Caveat]:
 
 def describe_prices(sweep: Sweep) -> str:
     """Say what the costs cover, and where the prices come from."""
-    scope = "Throughput and cost are those of the whole instance."
+    has_nodes = any(row.options.get("nodes", 1) > 1 for row in sweep.rows)
+    scope = f"Throughput and cost are those of {'all the nodes' if has_nodes else 'the whole instance'}."
+    if sweep.training_tokens:
+        scope += f" A run is timed {RUN_ASSUMPTION}."
     sources = price_sources(sweep)
     parts = prices.describe_rates(sources.kinds_and_dates)
     if sources.own_instances:
@@ -247,7 +312,8 @@ def describe_crossing(curve: Sequence[SweepRow]) -> str:
 
 def rankings_by_title(sweep: Sweep) -> dict[str, list[SweepRow]]:
     """Return the set-ups that fit, under the titles of their tables. A table may be empty."""
-    tables = {"Cheapest first": sweep.eligible}
+    is_one_cluster = sweep.global_batch and not layouts.compares_hardware(sweep)
+    tables = {"Fastest first" if is_one_cluster else "Cheapest first": sweep.eligible}
     if sweep.max_latency_s is not None:
         target = format_seconds(sweep.max_latency_s)
         tables = {f"Within {target}, cheapest first": sweep.eligible, f"Slower than {target}": slower_rows(sweep)}

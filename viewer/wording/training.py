@@ -2,10 +2,18 @@
 
 from neuronscope.profiler.analysis.training import S_PER_DAY, TrainingFigures, TrainingRun
 from neuronscope.traces.schema import ProgramRecord
-from neuronscope.traces.units import format_count, format_number, format_seconds, format_usd, plural
+from neuronscope.traces.units import format_number, format_seconds, format_usd, plural
 from neuronscope.viewer.wording.figures import Figure
 
 RUN_ASSUMPTION = "with no time for restarts, checkpoints or evaluation"
+
+
+def describe_tokens(tokens: int) -> str:
+    """Write a count of tokens as people type it, such as "1.5T tokens"."""
+    for suffix, size in ("T", 10**12), ("B", 10**9), ("M", 10**6):
+        if tokens >= size:
+            return f"{tokens / size:,g}{suffix} tokens"
+    return plural(tokens, "token")
 
 
 def describe_days(days: float) -> str:
@@ -17,16 +25,18 @@ def describe_days(days: float) -> str:
     return format_seconds(seconds)
 
 
-def describe_run(run: TrainingRun) -> str:
-    """Give a run's time and cost, as in "47.1 days, $778,000"."""
-    if run.usd is None:
-        return describe_days(run.days)
-    return f"{describe_days(run.days)}, {format_usd(float(f'{run.usd:.3g}'))}"
+def describe_run_usd(usd: float | None) -> str:
+    return format_usd(None if usd is None else float(f"{usd:.3g}"))
+
+
+def describe_run(days: float, usd: float | None) -> str:
+    """Give a run's time and cost, as in "47.1 days and $778,000"."""
+    return describe_days(days) if usd is None else f"{describe_days(days)} and {describe_run_usd(usd)}"
 
 
 def run_figure(run: TrainingRun, band: str) -> Figure:
     remark = f"{band}; {plural(run.steps, 'step')}, {RUN_ASSUMPTION}"
-    return Figure(f"{format_count(run.tokens)} tokens", describe_run(run), remark)
+    return Figure(describe_tokens(run.tokens), describe_run(run.days, run.usd), remark)
 
 
 def throughput_figure(figures: TrainingFigures, record: ProgramRecord) -> Figure:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from neuronscope.profiler.advice.diagnoses import host, kernels, memory, parallelism, precision, target
+from neuronscope.profiler.advice.diagnoses import host, kernels, memory, parallelism, precision, target, training
 from neuronscope.profiler.advice.subject import Diagnosis, Subject
 
 DIAGNOSES: tuple[Callable[[Subject], Iterator[Diagnosis]], ...] = (
@@ -20,7 +20,12 @@ DIAGNOSES: tuple[Callable[[Subject], Iterator[Diagnosis]], ...] = (
     kernels.tile_padding,
     parallelism.collectives,
     parallelism.expert_layout,
-    parallelism.weight_updates,
+    training.weight_updates,
+    training.replicated_optimizer,
+    training.sharded_weights,
+    training.recomputation,
+    training.replicated_tokens,
+    training.bubbles,
     parallelism.unbalanced_stages,
     parallelism.pipeline_bubbles,
     host.launch_overhead,

@@ -56,7 +56,7 @@ def _larger_batch(subject: Subject, activity: Activity, evidence: str) -> Diagno
         "Use a larger batch, to share each weight that is streamed",
         evidence,
         activity=activity,
-        change={"batch": batch} if batch > subject.batch else None,
+        change=subject.with_batch(batch) if batch > subject.batch else None,
     )
 
 
@@ -127,7 +127,7 @@ def spills(subject: Subject) -> Iterator[Diagnosis]:
             "Large activations spill; smaller inputs would stay on chip",
             evidence,
             activity=Activity.SPILLS,
-            change={"batch": half_batch} if half_batch else None,
+            change=subject.with_batch(half_batch) if half_batch else None,
             reported_without_gain=True,
             must_raise_throughput=True,
         )

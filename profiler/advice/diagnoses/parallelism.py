@@ -1,4 +1,4 @@
-"""Diagnoses of how the work is spread over cores, pipeline stages and training steps."""
+"""Diagnoses of how the work is spread over cores and pipeline stages."""
 
 from collections.abc import Iterator
 from math import gcd
@@ -7,7 +7,6 @@ from statistics import fmean
 from neuronscope.profiler.advice.subject import NOTABLE_SHARE, Change, Diagnosis, Subject
 from neuronscope.profiler.analysis.activities import Activity
 from neuronscope.runtime.ops import names_where
-from neuronscope.traces.settings.options import MAX_GRAD_ACCUM
 from neuronscope.traces.units import format_seconds, plural
 
 
@@ -23,7 +22,7 @@ def idle_cores(subject: Subject) -> Iterator[Diagnosis]:
     )
     possible_replicas = available_cores // (options.ranks * options.pp)
     if possible_replicas > options.dp:
-        yield Diagnosis(f"Run replicas on the idle {cores}", evidence, change={"dp": possible_replicas})
+        yield Diagnosis(f"Run replicas on the idle {cores}", evidence, change=subject.with_replicas(possible_replicas))
     layers = subject.tables.ops.query("model_flops > 0 and weight_bytes > 0")
     layer_share = subject.tables.share_of_rows(float(layers["time_s"].sum()))
     collective_share = subject.share(Activity.COLLECTIVES)
@@ -78,7 +77,9 @@ def expert_layout(subject: Subject) -> Iterator[Diagnosis]:
 def collectives(subject: Subject) -> Iterator[Diagnosis]:
     """Suggest trading tensor parallelism for replicas, where its collectives are slow."""
     options = subject.options
-    rows = subject.tables.ops.query("limiter == 'link' and op in ('neuronscope.all_reduce', 'neuronscope.all_gather')")
+    ops = subject.tables.ops
+    in_layers = names_where(lambda entry: entry.mesh_axis == "tp" and bool(entry.collective) and not entry.is_update)
+    rows = ops[(ops["limiter"] == "link") & ops["op"].isin(in_layers)]
     if subject.share(Activity.COLLECTIVES, rows) < NOTABLE_SHARE:
         return
     cores = f"{subject.words.core}s"
@@ -89,33 +90,14 @@ def collectives(subject: Subject) -> Iterator[Diagnosis]:
         f"{plural(len(rows), 'collective')} among {options.ranks} {cores}, "
         f"of {format_seconds(rows['time_s'].mean())} on average.",
         activity=Activity.COLLECTIVES,
-        change=_split_over(subject, smaller_tp) | {"dp": options.ranks * options.dp // smaller_tp},
+        change=_split_over(subject, smaller_tp) | subject.with_replicas(options.ranks * options.dp // smaller_tp),
         reported_without_gain=True,
-    )
-
-
-def weight_updates(subject: Subject) -> Iterator[Diagnosis]:
-    """Suggest gradient accumulation, where updating the weights is a large part of a training step."""
-    ops = subject.tables.ops
-    updates = ops[ops["op"].isin(names_where(lambda entry: entry.is_update))]
-    shares = {activity: subject.share(activity, updates) for activity in (Activity.OPTIMIZER, Activity.COLLECTIVES)}
-    if sum(shares.values()) < NOTABLE_SHARE:
-        return
-    activity = max(shares, key=shares.__getitem__)
-    evidence = subject.describe_cost(activity)
-    if activity is Activity.COLLECTIVES:
-        evidence += f" {subject.describe_part(activity, updates)} is averaging the gradients."
-    yield Diagnosis(
-        "Accumulate gradients, to update the weights less often",
-        f"{evidence} It is paid once a step, whatever the batch. Accumulating makes the effective batch larger.",
-        activity=activity,
-        change={"grad_accum": min(4 * subject.options.grad_accum, MAX_GRAD_ACCUM)},
     )
 
 
 def unbalanced_stages(subject: Subject) -> Iterator[Diagnosis]:
     """Suggest tensor parallelism in place of a pipeline whose slowest stage holds the others up."""
-    if not _is_unbalanced(subject):
+    if subject.is_training or not _is_unbalanced(subject):
         return
     slowest = max(subject.tables.stages, key=lambda stage: stage.busy_s)
     fastest = min(subject.tables.stages, key=lambda stage: stage.busy_s)
@@ -131,7 +113,7 @@ def unbalanced_stages(subject: Subject) -> Iterator[Diagnosis]:
 def pipeline_bubbles(subject: Subject) -> Iterator[Diagnosis]:
     """Suggest more microbatches, or no pipeline, where the stages wait for one another."""
     options = subject.options
-    if subject.share(Activity.BUBBLES) < NOTABLE_SHARE:
+    if subject.is_training or subject.share(Activity.BUBBLES) < NOTABLE_SHARE:
         return
     most_microbatches = min(subject.batch, 2 * max(options.pp, options.microbatches))
     counts = [count for count in range(options.microbatches + 1, most_microbatches + 1) if subject.batch % count == 0]

@@ -53,7 +53,7 @@ def test_an_answer_that_mixes_kinds_of_price_says_so():
 
 
 def test_too_few_cores_does_not_send_an_unsupported_degree_to_a_larger_instance():
-    with pytest.raises(InputError, match="supports there: 1, 2, 8, 16, 32"):
+    with pytest.raises(InputError, match="supports a --tp of 1, 2, 8, 16, 32"):
         check_device(parse_options({"instance": "trn1.2xlarge", "tp": 4}))
 
 
