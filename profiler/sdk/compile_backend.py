@@ -4,6 +4,7 @@ PyTorch imports this module when it first meets the name `neuronscope`, which `p
 """
 
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import wraps
@@ -15,7 +16,7 @@ from neuronscope.profiler.recording.session import active_sessions
 from neuronscope.profiler.sdk.compiled_region import CompiledRegion
 from neuronscope.profiler.sdk.compiler_flags import read_compiler_flags
 from neuronscope.profiler.sdk.process import current_process, sdk_process
-from neuronscope.runtime.fences.dynamo import Backend, Wrap, backends_named, wrap_compiled_calls
+from neuronscope.runtime.fences.dynamo import Backend, Wrap, backends_named, with_recurrent_layers, wrap_compiled_calls
 from neuronscope.runtime.fences.pytorch import ModuleCalls
 from neuronscope.runtime.frontends.pytorch.call import name_of, owner_of
 from neuronscope.runtime.frontends.pytorch.recorder import current_recording, without_hooks
@@ -27,6 +28,7 @@ from neuronscope.traces.settings.options import Options
 class _ThisThread(threading.local):
     model_name: str | None = None
     """The thread is inside a call of this compiled model."""
+    has_run_a_region = False
 
 
 _thread = _ThisThread()
@@ -61,8 +63,14 @@ def neuron_backend(
     return _region(graph, parsed, [*notes, *more_notes])
 
 
-def _region(graph: torch.fx.GraphModule, options: Options, notes: list[Note]) -> CompiledRegion:
-    return CompiledRegion(graph, _thread.model_name or "compiled", options, notes)
+def _region(graph: torch.fx.GraphModule, options: Options, notes: list[Note]) -> Callable[..., Any]:
+    region = CompiledRegion(graph, _thread.model_name or "compiled", options, notes)
+
+    def run(*arguments: Any) -> Any:
+        _thread.has_run_a_region = True
+        return region(*arguments)
+
+    return run
 
 
 def offering_backends(*, with_aws_names: bool) -> AbstractContextManager[None]:
@@ -116,12 +124,19 @@ def _past_the_profile(compiled: Callable[..., Any], model: Any) -> Callable[...,
             return compiled(*args, **kwargs)
         for session in active_sessions:
             session.before_record()
-        _thread.model_name = name
+        _thread.model_name, _thread.has_run_a_region = name, False
         try:
-            with without_hooks(), _Compiling.allowed():
-                return compiled(*args, **kwargs)
+            with without_hooks(), _Compiling.allowed(), with_recurrent_layers():
+                result = compiled(*args, **kwargs)
         finally:
             _thread.model_name = None
+        if not _thread.has_run_a_region:
+            warnings.warn(
+                f"torch.compile found no graph in {name}, so it ran on the host, and is not in the profile. "
+                "fullgraph=True says why, and neuronscope.trace needs no such graph.",
+                stacklevel=2,
+            )
+        return result
 
     return call
 

@@ -2,11 +2,12 @@
 
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial, wraps
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
+from multiprocessing import spawn
 from types import ModuleType
 from typing import Any
 
@@ -14,9 +15,10 @@ import torch
 
 from neuronscope.profiler.sdk import placement, tracing, weights
 from neuronscope.profiler.sdk.compile_backend import offering_backends
-from neuronscope.profiler.sdk.process import Process, as_current
+from neuronscope.profiler.sdk.process import Process, as_current, current_process
 from neuronscope.profiler.sdk.traced_module import load_onto_cores, traced_modules_in
 from neuronscope.traces.errors import NeuronscopeError
+from neuronscope.traces.settings.options import Options
 
 PACKAGE = "torch_neuronx"
 _PLACEMENT = (
@@ -149,12 +151,46 @@ def offering_sdk(process: Process) -> Iterator[None]:
         yield
 
 
+class _OfferToChild:
+    """Unpickling this offers the SDK in the process that does so, for as long as it lives."""
+
+    def __init__(self, process: Process) -> None:
+        self._settings = process.options, process.given
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _offer_for_good, self._settings
+
+
+_lasting = ExitStack()
+
+
+def _offer_for_good(options: Options, given: tuple[str, ...]) -> None:
+    _lasting.enter_context(offering_sdk(Process(options=options, given=given, say=partial(print, file=sys.stderr))))
+
+
+@contextmanager
+def _offering_to_children() -> Iterator[None]:
+    """A worker that `multiprocessing` spawns imports the script again. It first unpickles these data."""
+    original = spawn.get_preparation_data
+
+    def get_preparation_data(name: str) -> dict[str, Any]:
+        process = current_process()
+        is_needed = process is not None and (process.uses_sdk or PACKAGE in sys.modules)
+        return original(name) | ({"neuronscope": _OfferToChild(process)} if process and is_needed else {})
+
+    spawn.get_preparation_data = get_preparation_data
+    try:
+        yield
+    finally:
+        spawn.get_preparation_data = original
+
+
 @contextmanager
 def _offering_package() -> Iterator[None]:
     finder = _Finder()
     sys.meta_path.append(finder)
     try:
-        with _placing_what_is_loaded():
+        with _placing_what_is_loaded(), _offering_to_children():
             yield
     finally:
         sys.meta_path.remove(finder)

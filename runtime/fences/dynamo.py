@@ -67,7 +67,9 @@ def wrap_compiled_calls(wrap_for: Callable[[Backend], Wrap | None]) -> None:
             return decorate
 
         def decorate_and_wrap(model: Any) -> Any:
-            compiled = decorate(model)
+            # `Module.compile` passes a method of PyTorch's own, which Dynamo skips unless a frame calls it.
+            is_method = isinstance(getattr(model, "__self__", None), torch.nn.Module)
+            compiled = decorate(torch._dynamo.external_utils.wrap_inline(model) if is_method else model)
             if compiled is model or isinstance(compiled, type):
                 return compiled
             if not isinstance(compiled, torch.nn.Module):
@@ -78,6 +80,11 @@ def wrap_compiled_calls(wrap_for: Callable[[Backend], Wrap | None]) -> None:
         return decorate_and_wrap
 
     torch._dynamo.optimize = optimize
+
+
+def with_recurrent_layers() -> Any:
+    """Return a context in which Dynamo puts recurrent layers into its graphs. By default it leaves them to PyTorch."""
+    return torch._dynamo.config.patch(allow_rnn=True)
 
 
 def _plain_path(source: str) -> list[str]:

@@ -60,6 +60,17 @@ def test_training_computes_as_pytorch_does_and_says_what_is_not_timed(backend):
     torch.testing.assert_close(model.state_dict(), reference.state_dict())
 
 
+def test_a_layer_that_dynamo_skips_is_compiled_and_a_call_without_a_graph_is_told(backend):
+    layer = nn.Linear(6, 5)
+    layer.compile(backend=backend)
+    with neuronscope.profile(advice=False) as run, torch.no_grad():
+        layer(torch.randn(4, 6))
+        with pytest.warns(UserWarning, match="found no graph"):
+            torch.compile(lambda x: x, backend=backend)(1)
+
+    assert [program.summary.model_flops for program in run.programs] == [2 * 4 * 6 * 5]
+
+
 @pytest.mark.usefixtures("backend")
 def test_under_inspect_aws_names_its_backend_neuron(inspecting):
     def function(x):
