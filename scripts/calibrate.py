@@ -1,6 +1,6 @@
 """Fit the constants that the makers do not publish to the reference measurements, and work out the error bands.
 
-    .venv/bin/python scripts/calibrate.py [neuron] [gpu] [serving]
+    .venv/bin/python scripts/calibrate.py [neuron] [gpu] [serving] [training]
 
 It rewrites runtime/hardware/calibrated.toml, the tables of docs/accuracy.md and its plot, in a few minutes.
 """
@@ -19,11 +19,12 @@ from calibration.neuron import calibrate_neuron
 from calibration.outcome import Outcome
 from calibration.plot import plot
 from calibration.serving import calibrate_serving
+from calibration.training import calibrate_training
 from neuronscope.runtime.hardware.catalog import read_data
 
 ROOT = Path(__file__).parents[1]
 HEADER = "# Calibrated: written by scripts/calibrate.py. device.py and error_band.py say what each figure means."
-KINDS = {"neuron": calibrate_neuron, "gpu": calibrate_gpu, "serving": calibrate_serving}
+KINDS = {"neuron": calibrate_neuron, "gpu": calibrate_gpu, "serving": calibrate_serving, "training": calibrate_training}
 
 
 def write_constants(outcome: Outcome) -> None:
@@ -33,7 +34,7 @@ def write_constants(outcome: Outcome) -> None:
     tables["constants"] |= outcome.constants
     tables["bands"] |= msgspec.to_builtins(outcome.bands)
     path.write_text(f"{HEADER}\n\n{tomlkit.dumps(tables)}")
-    read_data.cache_clear()  # The servers' fit builds on the constants that were just written.
+    read_data.cache_clear()  # The later fits build on the constants that were just written.
 
 
 def write_page(outcome: Outcome) -> None:

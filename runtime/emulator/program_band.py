@@ -16,7 +16,9 @@ def program_band(
     reason = _why_unlike_any_measurement(program)
     if reason:
         return None, reason
-    return error_band(program.device, shares_by_kind(program, works, execution))
+    return error_band(
+        program.device, shares_by_kind(program, works, execution), is_training=program.graph.workload.phase == "train"
+    )
 
 
 def _why_unlike_any_measurement(program: Program) -> str | None:
@@ -31,11 +33,14 @@ def _why_unlike_any_measurement(program: Program) -> str | None:
     if not all(counted.work.modelled for counted in operators):
         return "the time of its unmodelled operators is unknown"
     is_gpu = program.device.core_kind == "gpu"
-    if program.graph.workload.phase == "train":
-        if is_gpu:
-            return "no training step on a GPU was compared with hardware"
-        return "only two training steps were compared with hardware, both on Trn1, and both took longer there"
-    if options.pp > 1 or options.microbatches > 1:
+    is_training = program.graph.workload.phase == "train"
+    if is_training and is_gpu:
+        return "no training step on a GPU was compared with hardware"
+    if options.zero == 3 and options.dp > 1:
+        return "no training step with --zero 3 was measured"
+    if is_training and options.ranks > program.device.node_cores:
+        return "no training step with --tp across nodes was measured"
+    if not is_training and (options.pp > 1 or options.microbatches > 1):
         return "no pipeline of GPUs was measured" if is_gpu else "only one pipeline was measured, on Inf1"
     if not (options.fusion and options.overlap):
         return "nothing was measured without fusion or overlap"

@@ -35,6 +35,8 @@ class Collective(Struct, frozen=True, gc=False):
     group: Group
     in_background: bool = False
     """Replicas exchange gradients and weights on a queue of their own, beside the kernels and other collectives."""
+    is_partly_hidden: bool = False
+    """In training, a tensor-parallel collective runs partly beside the matmuls around it."""
 
 
 class KernelWork(Struct, frozen=True, cache_hash=True):
@@ -51,6 +53,7 @@ class KernelWork(Struct, frozen=True, cache_hash=True):
     fallback: HostFallback | None = None
     awaits: tuple[int, ...] = ()
     """The kernel is the first to need the collectives that come these many kernels before it."""
+    is_training: bool = False
 
 
 class Timing(Struct, frozen=True, kw_only=True):

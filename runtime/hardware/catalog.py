@@ -62,7 +62,8 @@ def constants_from(fitted: Mapping[str, Mapping[str, float]], device: Device) ->
     else:
         published = read_data("chips.toml")["constants"]
     values = dict(published)
-    for table in ("gpu" if device.core_kind == "gpu" else "v2", device.generation or "", device.chip):
+    shared_tables = ("gpu",) if device.core_kind == "gpu" else ("v2", "training")
+    for table in (*shared_tables, device.generation or "", device.chip):
         values |= fitted.get(table, {})
     return Constants(**values)
 

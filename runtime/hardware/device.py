@@ -60,6 +60,10 @@ class Constants(Struct, frozen=True, forbid_unknown_fields=True):
     network_hop_us: float = 0.0
     network_efficiency: float = 1.0
     """A message takes this long from one node to another, and a collective reaches this share of the network's rate."""
+    training_efficiency: float = 1.0
+    """A kernel of a training step reaches this share of the rate that it has in a program compiled for inference."""
+    exposed_collective_share: float = 1.0
+    """In training, the core waits for this share of a tensor-parallel collective. Matmuls beside it hide the rest."""
     host_gflops: float = 50.0
     host_memory_gb_per_s: float = 10.0
     """Operators on the host run at these two rates. They are assumed, as about what one server core sustains."""

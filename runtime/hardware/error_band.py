@@ -40,9 +40,10 @@ class Evidence(Struct, frozen=True, omit_defaults=True):
     """These GPUs were measured."""
 
 
-def evidence_for(device: Device) -> Evidence:
+def evidence_for(device: Device, *, is_training: bool = False) -> Evidence:
     is_gpu = device.core_kind == "gpu"
-    table = read_data("calibrated.toml")["bands"].get("gpu" if is_gpu else device.generation, {})
+    name = "gpu" if is_gpu else device.generation
+    table = read_data("calibrated.toml")["bands"].get(f"{name}_training" if is_training else name, {})
     evidence = msgspec.convert(table, Evidence)
     return Evidence() if is_gpu and device.chip not in evidence.gpus else evidence
 
@@ -70,14 +71,14 @@ def mixed_band(shares: Mapping[str, float], kinds: Mapping[str, KindOfWork]) -> 
     return covered + sum(uncovered.values())
 
 
-def error_band(device: Device, shares: Mapping[str, float]) -> tuple[float | None, str]:
+def error_band(device: Device, shares: Mapping[str, float], *, is_training: bool = False) -> tuple[float | None, str]:
     """Return the relative error to expect and what it rests on, or else None and the reason that there is none.
 
     `shares` divide the program's time among kinds of work.
     """
-    evidence = evidence_for(device)
+    evidence = evidence_for(device, is_training=is_training)
     if not evidence.architectures:
-        return None, f"nothing was measured on {device.core}"
+        return None, f"{'no training step' if is_training else 'nothing'} was measured on {device.core}"
     if evidence.architectures < MIN_ARCHITECTURES:
         return None, f"too little was measured on {device.core}: {plural(evidence.architectures, 'architecture')}"
 
@@ -86,8 +87,9 @@ def error_band(device: Device, shares: Mapping[str, float]) -> tuple[float | Non
         largest = [f"{kind} ({format_share(shares[kind])} of the time)" for kind in list(uncovered)[:2]]
         return None, f"measurements do not cover this much of {' or '.join(largest)}"
     where, left_out = ("GPUs", "GPU") if evidence.gpus else (device.core, "architecture")
+    measured = "training steps" if is_training else "measurements"
     basis = (
-        f"it follows from this program's kinds of work, and {evidence.rows_inside} of {evidence.rows} measurements on "
+        f"it follows from this program's kinds of work, and {evidence.rows_inside} of {evidence.rows} {measured} on "
         f"{where} fell within theirs when their {left_out} was left out of the fit. Real software was slower in "
         f"{evidence.rows_slower} of the other {evidence.rows - evidence.rows_inside}"
     )

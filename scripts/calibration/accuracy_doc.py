@@ -24,8 +24,7 @@ class Results(NamedTuple):
     architectures: Sequence[str]
     """This names the architecture of each of those rows."""
     points: Sequence[Prediction]
-    training: Sequence[Prediction]
-    """No fit uses the rows of these two."""
+    """No fit uses these rows."""
     constants: Mapping[str, Mapping[str, float]]
     evidence: Evidence
 
@@ -44,7 +43,6 @@ def neuron_tables(results: Results) -> dict[str, str]:
         "worst": _predictions_table(worst),
         "others": _predictions_table(prediction for prediction in fitted if prediction.row not in unseen_rows),
         "points": _predictions_table(results.points),
-        "training": _predictions_table(results.training),
         "constants": constants_table(results.constants),
     }
 
@@ -54,7 +52,7 @@ def markdown_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> s
     return "\n".join(f"| {' | '.join(map(str, row))} |" for row in (header, rule, *rows))
 
 
-def _short_arguments(prediction: Prediction) -> list[str]:
+def short_arguments(prediction: Prediction) -> list[str]:
     """Return the words of a row's arguments that are worth showing. The first names the model."""
     return re.sub(_NOISE, "", prediction.row.args).split()
 
@@ -62,7 +60,7 @@ def _short_arguments(prediction: Prediction) -> list[str]:
 def _predictions_table(predictions: Iterable[Prediction]) -> str:
     rows = []
     for prediction in predictions:
-        set_up = " ".join(_short_arguments(prediction))
+        set_up = " ".join(short_arguments(prediction))
         measured = f"{prediction.row.measured_ms:.4g}"
         rows.append((f"`{set_up}`", measured, f"{prediction.predicted_ms:.4g}", f"{prediction.error:+.0%}"))
     return markdown_table(["Set-up", "Measured (ms)", "Predicted (ms)", "Error"], rows)
@@ -84,7 +82,7 @@ def _architectures_table(results: Results) -> str:
         by_architecture.setdefault(architecture, []).append(prediction)
     rows = []
     for predictions in by_architecture.values():
-        models = ", ".join(sorted({_short_arguments(prediction)[0] for prediction in predictions}))
+        models = ", ".join(sorted({short_arguments(prediction)[0] for prediction in predictions}))
         errors = [prediction.error for prediction in predictions]
         rows.append(
             (models, len(errors), f"{median(map(abs, errors)):.1%}", f"{min(errors):+.0%} to {max(errors):+.0%}")

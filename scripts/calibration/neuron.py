@@ -8,7 +8,7 @@ from calibration.bands import Unseen, evidence_from
 from calibration.cases import Case, Values, as_tables, load_cases
 from calibration.fit import Fit, Unknown
 from calibration.outcome import Outcome
-from neuronscope.profiler.validation.measurements import FITTED_ROWS, SINGLE_POINTS, TRAINING_ROWS
+from neuronscope.profiler.validation.measurements import FITTED_ROWS, SINGLE_POINTS
 from neuronscope.runtime.hardware.error_band import Evidence
 
 # The generations are fitted in this order. Later ones inherit NeuronCore-v2's values, and refit fewer constants than
@@ -71,7 +71,6 @@ def calibrate_neuron() -> Outcome:
         unseen_architectures=list(map(Case.predict, cases, without_architecture)),
         architectures=[case.architecture for case in cases],
         points=[case.predict(values) for case in load_cases([SINGLE_POINTS])],
-        training=[case.predict(values) for case in load_cases([TRAINING_ROWS])],
         constants=as_tables(values),
         evidence=evidence["v2"],
     )

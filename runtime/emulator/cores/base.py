@@ -15,7 +15,7 @@ from neuronscope.runtime.compiler.fuse import Kernel
 from neuronscope.runtime.compiler.memory import TILE_SHARE
 from neuronscope.runtime.compiler.program import Stage
 from neuronscope.runtime.emulator.host_fallback import HostFallback, activity_durations_ns, find_fallbacks
-from neuronscope.runtime.emulator.links import link_time
+from neuronscope.runtime.emulator.links import LinkTime, link_time
 from neuronscope.runtime.emulator.timing import Collective, EngineStep, KernelWork, Timing
 from neuronscope.runtime.emulator.traffic import kernel_traffic
 from neuronscope.runtime.hardware.device import Device
@@ -121,7 +121,11 @@ class Core(ABC):
         )
         if work.collective:
             return self._time_collective(work.collective, timing)
-        return replace(timing, stall_ns=self.stall_ns(work, timing))
+        stall_ns = self.stall_ns(work, timing)
+        if work.is_training:
+            inference_ns = max(load_ns + store_ns, compute_ns) + stall_ns
+            stall_ns += round(inference_ns / self.device.constants.training_efficiency) - inference_ns
+        return replace(timing, stall_ns=stall_ns)
 
     # The compiler calls these two to divide a program into pipeline stages.
 
@@ -149,7 +153,9 @@ class Core(ABC):
             node = kernel[0].node
             link_step = EngineStep(position=0, engine="link", ideal_ns=0, dtype=node.output.dtype)
             return KernelWork((link_step,), transfers, tile_bytes, collective=_collective_of(node, graph, options))
-        return KernelWork(self.engine_steps(kernel, graph), transfers, tile_bytes)
+        return KernelWork(
+            self.engine_steps(kernel, graph), transfers, tile_bytes, is_training=stage.plan.passes is not None
+        )
 
     def _step_spans_ns(self, work: KernelWork) -> list[tuple[int, int]]:
         """Return when each step starts and ends.
@@ -176,6 +182,10 @@ class Core(ABC):
     def _time_collective(self, collective: Collective, transfers: Timing) -> Timing:
         """Add the time on the links to that of a collective's transfers."""
         time = link_time(collective, self.device)
+        # The schedule has only the part that holds the core up. That share is known only for the links inside a node.
+        if collective.is_partly_hidden and collective.group.ranks <= self.device.node_cores:
+            share = self.device.constants.exposed_collective_share
+            time = LinkTime(time.latency_ns * share, time.moving_ns * share)
         total_ns = ceil(time.total_ns)
         if collective.in_background:
             # Its bytes trickle out at the links' pace, which is a small share of what DMA and HBM can move.
@@ -214,7 +224,9 @@ def _collective_of(node: Node, graph: Graph, options: Options) -> Collective:
     # The whole buffer is the result of a gather, and the operand of a scatter.
     whole = node.operands if entry.collective == "reduce_scatter" else node.written
     size_bytes = sum(graph.buffers[view.buffer].size_bytes for view in whole)
-    return Collective(entry.collective, size_bytes, group_along(entry.mesh_axis, options), _is_in_background(node))
+    is_partly_hidden = graph.workload.phase == "train" and entry.mesh_axis == "tp" and options.overlap
+    group = group_along(entry.mesh_axis, options)
+    return Collective(entry.collective, size_bytes, group, _is_in_background(node), is_partly_hidden)
 
 
 def _is_in_background(collective: Node) -> bool:
