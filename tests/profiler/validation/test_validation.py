@@ -24,6 +24,7 @@ LIMITS = {
     "neuron tpot": 0.15,
     "neuron ttft": 0.20,
     "gpu tpot": 0.15,
+    "training": 0.10,
 }
 
 
@@ -50,7 +51,7 @@ def test_emulated_time_is_within_its_limits_of_real_silicon(cli, serving_figures
     single_calls = [row for row in rows if "--output-tokens" not in row["args"]]
     banded = [row for row in single_calls if row["family"] not in ("inf1", "training") and "trn2" not in row["args"]]
 
-    assert len(rows) == 82 + 30 + 6 + 120 + 2 + serving_figures
+    assert len(rows) == 82 + 30 + 6 + 120 + 10 + serving_figures
     for family, limit in LIMITS.items():
         assert document["median_abs_error"][family] <= limit, family
     assert max(abs(row["error"]) for row in rows if row["family"] == "kernel") <= 0.5
