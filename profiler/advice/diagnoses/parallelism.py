@@ -84,11 +84,12 @@ def collectives(subject: Subject) -> Iterator[Diagnosis]:
         return
     cores = f"{subject.words.core}s"
     smaller_tp = _widest_tp(subject, options.ranks - 1)
+    runs = options.grad_accum * options.microbatches  # A row's time covers all of its runs.
     yield Diagnosis(
         f"Split each layer over fewer {cores}, to spend less on collectives",
         f"{subject.describe_cost(Activity.COLLECTIVES)} {subject.describe_part(Activity.COLLECTIVES, rows)} is "
-        f"{plural(len(rows), 'collective')} among {options.ranks} {cores}, "
-        f"of {format_seconds(rows['time_s'].mean())} on average.",
+        f"{plural(len(rows) * runs, 'collective')} among {options.ranks} {cores}, "
+        f"of {format_seconds(rows['time_s'].mean() / runs)} on average.",
         activity=Activity.COLLECTIVES,
         change=_split_over(subject, smaller_tp) | subject.with_replicas(options.ranks * options.dp // smaller_tp),
         reported_without_gain=True,
