@@ -178,14 +178,13 @@ def _layouts(given: Step, device: Device) -> Iterator[Step]:
     yield given
     options = given.options
     yield from _larger_replicas(given, options, device)
-    larger_instances = iter(_larger_instances(device))
-    while not _is_made_for_clusters(device):
-        instance = next(larger_instances, None)
-        if instance is None:
-            return
-        device = instance
-        options = replace(options, instance=device.name, device_text=None, price=None, nodes=1)
-        yield from _larger_replicas(given, options, device)
+    for instance in _instances_to_offer(device):
+        if _is_made_for_clusters(device) and (instance.chip != device.chip or device.nodes > 1):
+            break
+        if _node_bytes(instance) > _node_bytes(device):
+            device = instance
+            options = replace(options, instance=device.name, device_text=None, price=None)
+            yield from _larger_replicas(given, options, device)
     for replica in _replicas(options, device):
         nodes = nodes_needed(device, replica)
         if options.nodes < nodes <= MAX_NODES:
@@ -197,17 +196,14 @@ def _is_made_for_clusters(device: Device) -> bool:
     return device.nodes > 1 or (has_network and device.node_cores > device.cores_per_chip)
 
 
-def _larger_instances(device: Device) -> list[Device]:
-    """List the instances with more memory, the smallest first: GPUs for a GPU, and otherwise Trainium.
-
-    A Trainium instance is offered only those with the same chip.
-    """
+def _instances_to_offer(device: Device) -> list[Device]:
+    """List the GPU instances for a GPU, and otherwise the Trainium ones: those with its chip first, then by size."""
     if device.core_kind == "gpu":
-        instances = [find_device(name) for name in gpu_instance_names()]
+        names = gpu_instance_names()
     else:
-        trainium = [find_device(name) for name in neuron_instance_names() if name.startswith("trn")]
-        instances = [find_device(each.name, device.lnc) for each in trainium if each.chip == device.chip] or trainium
-    return sorted((each for each in instances if _node_bytes(each) > _node_bytes(device)), key=_node_bytes)
+        names = [name for name in neuron_instance_names() if name.startswith("trn")]
+    priced = [instance for instance in map(find_device, names) if instance.usd_per_hour is not None]
+    return sorted(priced, key=lambda instance: (instance.chip != device.chip, _node_bytes(instance)))
 
 
 def _node_bytes(device: Device) -> int:
