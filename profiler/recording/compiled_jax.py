@@ -4,7 +4,7 @@ import threading
 from typing import Any
 
 from neuronscope.profiler.recording.compiled_model import CompiledModel
-from neuronscope.runtime.frontends.jax.function import JaxFunction, to_jax
+from neuronscope.runtime.frontends.jax.function import JaxFunction
 from neuronscope.runtime.frontends.pytorch.call import Captured
 from neuronscope.runtime.frontends.pytorch.recorder import not_recording
 from neuronscope.traces.settings.options import Options
@@ -24,4 +24,4 @@ class CompiledJax(CompiledModel):
                 inputs = self._function.inputs_for(args, kwargs)
             outputs = super().__call__(**inputs)
         with not_recording():
-            return self._function.output_tree.unflatten(map(to_jax, outputs))
+            return self._function.result_of(outputs)

@@ -1,11 +1,13 @@
 """Every use of JAX's internals, so that an upgrade has one file to check.
 
 These are `jax.extend`, the source and debug information of a jaxpr, and the names and parameters of the primitives
-that hold other jaxprs. The parameters of the remaining primitives follow the public functions of `jax.lax`.
+that hold other jaxprs or draw random bits. The parameters of the remaining primitives follow the public functions of
+`jax.lax`.
 """
 
 import os
 from collections.abc import Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -105,3 +107,52 @@ def is_library_function(jaxpr: Any) -> bool:
     """Return whether a jaxpr was traced from one of JAX's own functions, such as `jax.nn.relu`."""
     defined_at = jaxpr.debug_info.func_src_info or ""
     return any(prefix in defined_at for prefix in _LIBRARY_PREFIXES)
+
+
+def is_sampler(body: Any) -> bool:
+    """Return whether a body was traced from one of the functions of `jax.random`."""
+    jaxpr, _ = jaxpr_and_constants(body)
+    return str(_JAX_FOLDER / "_src" / "random") in (jaxpr.debug_info.func_src_info or "")
+
+
+def generator_of(key_dtype: Any) -> Any:
+    """Return the functions with which one kind of key is seeded and split, and gives bits."""
+    return key_dtype._impl
+
+
+def random_body_of(equation: Any) -> Any | None:
+    """Return a jaxpr that spells out a primitive on keys in integer arithmetic. Return None for any other primitive."""
+    name = equation.primitive.name
+    if name not in ("random_seed", "random_split", "random_fold_in", "random_bits"):
+        return None
+    params = equation.params
+    generator = params.get("impl") or generator_of(equation.invars[0].aval.dtype)
+    operands = tuple((atom.aval.shape, atom.aval.dtype) for atom in equation.invars)
+    # The last argument is only part of the cache's key: this setting changes the numbers that a key gives.
+    is_partitionable = jax.config.jax_threefry_partitionable
+    return _random_body(name, generator, operands, params.get("shape"), params.get("bit_width"), is_partitionable)
+
+
+@lru_cache(maxsize=256)
+def _random_body(name: str, generator: Any, operands: Any, shape: Any, bit_width: Any, _is_partitionable: bool) -> Any:
+    def as_key(words: Any) -> Any:
+        return jax.random.wrap_key_data(words, impl=generator.name)
+
+    def for_one(key_or_seed: Any, message: Any = None) -> Any:
+        if name == "random_seed":
+            return as_key(generator.seed(key_or_seed))
+        words = jax.random.key_data(key_or_seed)
+        if name == "random_split":
+            return as_key(generator.split(words, shape))
+        if name == "random_fold_in":
+            return as_key(generator.fold_in(words, message))
+        return generator.random_bits(words, bit_width, shape)
+
+    def for_all(*arrays: Any) -> Any:
+        common_shape = jax.numpy.broadcast_shapes(*(array.shape for array in arrays))
+        function = for_one
+        for _ in common_shape:
+            function = jax.vmap(function)
+        return function(*(jax.numpy.broadcast_to(array, common_shape) for array in arrays))
+
+    return jax.make_jaxpr(for_all)(*(jax.ShapeDtypeStruct(*operand) for operand in operands))

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from neuronscope.runtime.frontends.jax.lowering import Lowering, torch_dtype
+from neuronscope.runtime.frontends.jax.arrays import is_key, to_jax, to_torch
+from neuronscope.runtime.frontends.jax.lowering import Lowering
 from neuronscope.runtime.frontends.pytorch.call import name_of, positional_names
 from neuronscope.traces.errors import CaptureError, InputError, describe
 from neuronscope.traces.notes import Note
@@ -22,24 +23,13 @@ def _is_array(leaf: Any) -> bool:
     return hasattr(leaf, "shape") and hasattr(leaf, "dtype")
 
 
-def to_torch(array: Any) -> torch.Tensor:
-    """Copy an array to a tensor. An array without values becomes a meta tensor."""
-    if jax.dtypes.issubdtype(array.dtype, jax.dtypes.extended):
-        raise InputError("A random key cannot be compiled. Draw the numbers outside the function, and pass them in.")
-    dtype = jax.dtypes.canonicalize_dtype(array.dtype)
-    if isinstance(array, jax.ShapeDtypeStruct):
-        return torch.empty(array.shape, dtype=torch_dtype(dtype), device="meta")
-    values = np.array(array, dtype, order="C")
-    if dtype.kind == "V":  # NumPy's own types lack BF16, so the bits cross as integers.
-        values = values.view(f"i{dtype.itemsize}")
-    return torch.from_numpy(values).view(torch_dtype(dtype))
+def _is_key_array(leaf: Any) -> bool:
+    """JAX's older keys are plain pairs of uint32."""
+    return _is_array(leaf) and (is_key(leaf.dtype) or (leaf.dtype == np.uint32 and leaf.shape == (2,)))
 
 
-def to_jax(tensor: torch.Tensor) -> Any:
-    """Copy a tensor to an array. A meta tensor becomes an array without values."""
-    if tensor.is_meta:
-        return jax.ShapeDtypeStruct(tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."))
-    return jax.numpy.from_dlpack(tensor.clone(memory_format=torch.contiguous_format))
+def _is_numbers(leaf: Any) -> bool:
+    return _is_array(leaf) and not _is_key_array(leaf)
 
 
 def _weight_arguments(named: dict[str, Any]) -> list[str]:
@@ -48,8 +38,8 @@ def _weight_arguments(named: dict[str, Any]) -> list[str]:
     An argument holds weights if its name says so, or if it is a tree of arrays and another argument looks like data.
     At least one argument must be left as an input.
     """
-    with_arrays = [name for name, value in named.items() if any(map(_is_array, jax.tree.leaves(value)))]
-    like_data = {name for name, value in named.items() if _is_array(value) or _DATA_NAME.search(name)}
+    with_arrays = [name for name, value in named.items() if any(map(_is_numbers, jax.tree.leaves(value)))]
+    like_data = {name for name, value in named.items() if _is_numbers(value) or _DATA_NAME.search(name)}
     weights = [name for name in with_arrays if _WEIGHT_NAME.search(name) or (like_data and name not in like_data)]
     return weights if len(weights) < len(with_arrays) else []
 
@@ -74,12 +64,16 @@ class JaxFunction(nn.Module):
         tensors = {path: to_torch(self._leaves[path]) for path in self._array_paths}
 
         self._jaxpr, output_shapes = self._trace(function, len(args), list(kwargs))
-        self.output_tree = jax.tree.structure(output_shapes)
+        self._output_shapes, self._output_tree = jax.tree.flatten(output_shapes)
         constants = {f"constant {number}": to_torch(array) for number, array in enumerate(self._jaxpr.consts)}
         self._constant_paths = list(constants)
 
-        self.example = {path: tensor for path, tensor in tensors.items() if path.partition("/")[0] not in weights}
-        """The arrays that are not weights are the module's inputs."""
+        self.example = {
+            path: tensor
+            for path, tensor in tensors.items()
+            if path.partition("/")[0] not in weights or _is_key_array(self._leaves[path])
+        }
+        """The arrays that are not weights are the module's inputs. So is any key, or its draws would be constants."""
         for path, tensor in (tensors | constants).items():
             if path not in self.example:
                 setattr(self, _attribute_name(path), nn.Parameter(tensor, requires_grad=tensor.is_floating_point()))
@@ -136,6 +130,11 @@ class JaxFunction(nn.Module):
         self._leaves = leaves
         return {path: to_torch(leaves[path]) for path in self.example}
 
+    def result_of(self, outputs: list[torch.Tensor]) -> Any:
+        """Return a call's outputs as the function does."""
+        pairs = zip(outputs, self._output_shapes, strict=True)
+        return self._output_tree.unflatten(to_jax(tensor, declared.dtype) for tensor, declared in pairs)
+
     def _can_replace(self, path: str, old: Any, new: Any) -> bool:
         """Return whether the jaxpr still holds for a new leaf. The compiled model checks the shapes of inputs."""
         if not _is_array(old):
@@ -154,4 +153,4 @@ class JaxFunction(nn.Module):
 
         constants = [tensor_at(path) for path in self._constant_paths]
         arguments = [tensor_at(path) for path in self._array_paths]
-        return Lowering(self.float_type.dtype).run(self._jaxpr.jaxpr, constants, arguments)
+        return Lowering(self.float_type.dtype).run_function(self._jaxpr.jaxpr, constants, arguments)

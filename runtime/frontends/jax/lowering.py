@@ -21,9 +21,13 @@ from neuronscope.runtime.fences.jax import (
     control_flow_of,
     is_library_function,
     is_literal,
+    is_sampler,
     jaxpr_and_constants,
+    random_body_of,
     scope_names,
 )
+from neuronscope.runtime.frontends.jax.arrays import is_key, to_torch, torch_dtype
+from neuronscope.runtime.frontends.jax.bits import BLIND_TO_SIGN, SIGNED, reinterpret, unsigned_value
 from neuronscope.runtime.frontends.jax.primitives import PRIMITIVES
 from neuronscope.runtime.frontends.pytorch.locations import short_path
 from neuronscope.runtime.frontends.pytorch.recorder import current_recording
@@ -37,13 +41,6 @@ Scope = tuple[str, ...]
 """The names of the scopes around an equation become the parts of its module path."""
 
 
-def torch_dtype(dtype: Any) -> torch.dtype:
-    found = getattr(torch, str(dtype), None)
-    if not isinstance(found, torch.dtype):
-        raise CaptureError(f"JAX's type {dtype} is not supported. Use a plain floating-point or integer type.")
-    return found
-
-
 def _find_source(equation: Any) -> str:
     """Return the user's line for an equation. There is none if one of JAX's own functions was traced directly."""
     found = calling_line(equation)
@@ -51,6 +48,16 @@ def _find_source(equation: Any) -> str:
         return ""
     filename, line = found
     return "" if filename.startswith(_THIS_FOLDER) else f"{short_path(filename)}:{line}"
+
+
+def _held_dtype(jax_dtype: Any) -> torch.dtype:
+    """Return the type of the tensors that hold one of JAX's types while a jaxpr runs."""
+    dtype = torch_dtype(jax_dtype)
+    return SIGNED.get(dtype, dtype)
+
+
+def _is_unsigned(atom: Any) -> bool:
+    return torch_dtype(atom.aval.dtype) in SIGNED
 
 
 class Lowering:
@@ -61,6 +68,18 @@ class Lowering:
         self._sources: dict[int, str] = {}
         """Source lines are cached by the `id` of their equation, since a loop runs each equation many times."""
         self._unrolled_steps = 0
+
+    def run_function(self, jaxpr: Any, constants: Tensors, arguments: Tensors) -> Tensors:
+        """Run the outermost jaxpr, whose tensors have JAX's own unsigned types."""
+
+        def held(tensors: Tensors) -> Tensors:
+            return [tensor.view(SIGNED[tensor.dtype]) if tensor.dtype in SIGNED else tensor for tensor in tensors]
+
+        outputs = self.run(jaxpr, held(constants), held(arguments))
+        return [
+            reinterpret(output, torch_dtype(atom.aval.dtype)) if _is_unsigned(atom) else output
+            for output, atom in zip(outputs, jaxpr.outvars, strict=True)
+        ]
 
     def run(
         self, jaxpr: Any, constants: Tensors, arguments: Tensors, scope: Scope = (), fixed_source: str | None = None
@@ -90,11 +109,15 @@ class Lowering:
         return self._sources[id(equation)]
 
     def _dtype(self, jax_dtype: Any) -> torch.dtype:
-        return self._float_type if jax_dtype == np.float32 else torch_dtype(jax_dtype)
+        return self._float_type if jax_dtype == np.float32 else _held_dtype(jax_dtype)
 
     def _constant(self, value: Any, jax_dtype: Any) -> torch.Tensor:
-        values = np.asarray(value)
         dtype = self._dtype(jax_dtype)
+        if is_key(jax_dtype):
+            return to_torch(value)
+        values = np.asarray(value)
+        if torch_dtype(jax_dtype) in SIGNED:
+            values = values.astype(jax_dtype).view(f"i{dtype.itemsize}")
         if values.ndim:
             return torch.tensor(values.tolist(), dtype=dtype).reshape(values.shape)
         number = values.item()
@@ -105,7 +128,11 @@ class Lowering:
     def _run_equation(self, equation: Any, operands: Tensors, scope: Scope, source: str) -> Tensors:
         match control_flow_of(equation):
             case None:
+                if (body := random_body_of(equation)) is not None:
+                    return self._call(body, operands, scope, source, is_jaxs_own=True)
                 return self._run_primitive(equation, operands, source)
+            case Call(body) if self._float_type != torch.float32 and is_sampler(body):
+                return self._sample_in_fp32(equation, body, operands, scope, source)
             case Call(body):
                 return self._call(body, operands, scope, source)
             case Cond(branches):
@@ -122,20 +149,45 @@ class Lowering:
             raise _unsupported(name, source)
         dtypes = [self._dtype(variable.aval.dtype) for variable in equation.outvars]
         params = SimpleNamespace(**equation.params, result_dtype=dtypes[0] if dtypes else None)
+        if name == "bitcast_convert_type":
+            params.declared_dtypes = [_held_dtype(atom.aval.dtype) for atom in (*equation.invars, *equation.outvars)]
         try:
+            if name not in BLIND_TO_SIGN:
+                operands = [
+                    unsigned_value(operand) if _is_unsigned(atom) else operand
+                    for operand, atom in zip(operands, equation.invars, strict=True)
+                ]
             returned = PRIMITIVES[name](params, *operands)
         except NotImplementedError as error:
             raise _unsupported(name, source, str(error)) from None
         results = returned if isinstance(returned, list | tuple) else [returned]
+        # A float beyond the signed type's range would not wrap around, as an integer does.
+        results = [
+            result.long() if result.is_floating_point() and _is_unsigned(variable) else result
+            for result, variable in zip(results, equation.outvars, strict=True)
+        ]
         return [result.to(dtype) for result, dtype in zip(results, dtypes, strict=True)]
 
-    def _call(self, body: Any, arguments: Tensors, scope: Scope, source: str) -> Tensors:
+    def _sample_in_fp32(self, equation: Any, body: Any, operands: Tensors, scope: Scope, source: str) -> Tensors:
+        """Draw as JAX does, and cast afterwards. In 16 bits a uniform number can round to 1, whose normal is Inf."""
+        arguments = [
+            operand.to(_held_dtype(atom.aval.dtype)) for operand, atom in zip(operands, equation.invars, strict=True)
+        ]
+        narrow_type, self._float_type = self._float_type, torch.float32
+        results = self._call(body, arguments, scope, source)
+        self._float_type = narrow_type
+        return [
+            result.to(self._dtype(variable.aval.dtype))
+            for result, variable in zip(results, equation.outvars, strict=True)
+        ]
+
+    def _call(self, body: Any, arguments: Tensors, scope: Scope, source: str, *, is_jaxs_own: bool = False) -> Tensors:
         jaxpr, values = jaxpr_and_constants(body)
         constants = [
             self._constant(value, variable.aval.dtype) for value, variable in zip(values, jaxpr.constvars, strict=True)
         ]
         # JAX traces each of its own functions once for all calls, so the lines inside one belong to the first call.
-        fixed_source = source if is_library_function(jaxpr) else None
+        fixed_source = source if is_jaxs_own or is_library_function(jaxpr) else None
         return self.run(jaxpr, constants, arguments, scope, fixed_source)
 
     def _run_while(self, loop: While, operands: Tensors, scope: Scope, source: str) -> Tensors:

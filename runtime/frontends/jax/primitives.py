@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from neuronscope.runtime.frontends.jax import indexing, windows
+from neuronscope.runtime.frontends.jax import bits, indexing, windows
 
 
 def _divide(x: Tensor, y: Tensor) -> Tensor:
@@ -23,7 +23,7 @@ def _divide(x: Tensor, y: Tensor) -> Tensor:
 
 _SAME_NAME = (
     "abs neg sign floor ceil exp exp2 expm1 log log1p sqrt rsqrt square sin cos tan asin acos atan atan2 sinh cosh "
-    "tanh asinh acosh atanh erf erfc lgamma digamma add sub mul pow eq ne lt le gt ge real imag complex"
+    "tanh asinh acosh atanh erf erfc lgamma digamma add sub mul pow eq ne lt le gt ge real imag complex nextafter"
 )
 _ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
     "add_any": torch.add,
@@ -174,6 +174,7 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
     **{name: partial(_apply_elementwise, function) for name, function in _ELEMENTWISE.items()},
     **{name: partial(_apply_reduction, function) for name, function in _REDUCTIONS.items()},
     **{name: partial(_apply_cumulative, function) for name, function in _CUMULATIVE.items()},
+    **bits.PRIMITIVES,
     **indexing.PRIMITIVES,
     **windows.PRIMITIVES,
     "dot_general": _dot_general,

@@ -18,11 +18,14 @@ def _pad(x: Tensor, padding: Sequence[tuple[int, int]], value: float = 0) -> Ten
 
 def _convolution(params: Any, x: Tensor, weight: Tensor) -> Tensor:
     spatial_axis_count = x.dim() - 2
-    if params.batch_group_count > 1 or not 1 <= spatial_axis_count <= 3:
-        raise NotImplementedError("with batch groups, or with more than three axes")
+    if not 1 <= spatial_axis_count <= 3:
+        raise NotImplementedError("with more than three axes")
     layout = params.dimension_numbers
     x = x.permute(layout.lhs_spec)
     weight = weight.permute(layout.rhs_spec)
+    if params.batch_group_count > 1:  # These come from the gradient of grouped filters, and become groups of channels.
+        x = x.unflatten(0, (params.batch_group_count, -1)).transpose(0, 1).flatten(1, 2)
+        params.feature_group_count = params.batch_group_count
     if set(params.lhs_dilation) == {1}:
         result = _plain_convolution(params, x, weight)
     else:
@@ -71,43 +74,80 @@ def _transposed_convolution(params: Any, x: Tensor, weight: Tensor) -> Tensor:
     return _pad(full, rest)[strided]
 
 
-def _reduce_window(kind: str, params: Any, x: Tensor) -> Tensor:
-    """Take the sum, max or min of each window. PyTorch has no min pooling, so that is the max of the negated input."""
-    window = params.window_dimensions
-    strides = params.window_strides
-    pooled_axes = [axis for axis in range(x.dim()) if window[axis] * strides[axis] > 1]
-    is_dilated = any(step != 1 for step in (*params.base_dilation, *params.window_dilation))
-    if len(pooled_axes) > 3 or is_dilated:
-        raise NotImplementedError("with dilation, or over more than three axes")
+class _Pooling:
+    """The windows of a pooling. PyTorch pools over the two or three axes that follow a batch and a channel axis."""
+
+    def __init__(self, params: Any, x: Tensor) -> None:
+        window, strides = params.window_dimensions, params.window_strides
+        self._axes = [axis for axis in range(x.dim()) if window[axis] * strides[axis] > 1]
+        dilations = (*getattr(params, "base_dilation", ()), *getattr(params, "window_dilation", ()))
+        if len(self._axes) > 3 or any(step != 1 for step in dilations):
+            raise NotImplementedError("with dilation, or over more than three axes")
+        self._last_axes = list(range(x.dim() - len(self._axes), x.dim()))
+        self._other_lengths = [
+            length + sum(params.padding[axis]) for axis, length in enumerate(x.shape) if axis not in self._axes
+        ]
+        self._filler = [1] * max(2 - len(self._axes), 0)
+        self._sizes = self._filler + [window[axis] for axis in self._axes]
+        self._strides = self._filler + [strides[axis] for axis in self._axes]
+
+    def as_planes(self, x: Tensor) -> Tensor:
+        moved = x.movedim(self._axes, self._last_axes)
+        batch = self._other_lengths[0] if self._other_lengths else 1
+        return moved.reshape((batch, -1, *self._filler, *moved.shape[len(self._other_lengths) :]))
+
+    def from_planes(self, planes: Tensor) -> Tensor:
+        lengths = planes.shape[2 + len(self._filler) :]
+        return planes.reshape((*self._other_lengths, *lengths)).movedim(self._last_axes, self._axes)
+
+    def sums(self, planes: Tensor) -> Tensor:
+        average_pool = functional.avg_pool3d if len(self._sizes) == 3 else functional.avg_pool2d
+        return average_pool(planes, self._sizes, self._strides, divisor_override=1)
+
+    def largest(self, planes: Tensor, *, return_indices: bool = False) -> Any:
+        """An index counts the elements of a plane, and is that of the first of equal values, as in JAX."""
+        max_pool: Callable[..., Any] = functional.max_pool3d if len(self._sizes) == 3 else functional.max_pool2d
+        return max_pool(planes, self._sizes, self._strides, return_indices=return_indices)
+
+
+def _planes_to_pool(kind: str, params: Any, pooling: _Pooling, x: Tensor) -> Tensor:
+    """PyTorch has no min pooling, so that is the max of the negated input."""
     values = x if x.is_floating_point() else x.float()
     if kind == "min":
         values = -values
-    values = _pad(values, params.padding, 0 if kind == "sum" else -math.inf)
+    return pooling.as_planes(_pad(values, params.padding, 0 if kind == "sum" else -math.inf))
 
-    # PyTorch pools over the last two or three axes, which follow a batch axis and a channel axis.
-    other_axis_count = x.dim() - len(pooled_axes)
-    last_axes = list(range(other_axis_count, x.dim()))
-    moved = values.movedim(pooled_axes, last_axes)
-    other_lengths = moved.shape[:other_axis_count]
-    batch = other_lengths[0] if other_lengths else 1
-    filler = [1] * max(2 - len(pooled_axes), 0)
-    planes = moved.reshape((batch, -1, *filler, *moved.shape[other_axis_count:]))
-    pool_sizes = filler + [window[axis] for axis in pooled_axes]
-    pool_strides = filler + [strides[axis] for axis in pooled_axes]
-    pooled = _pool(kind, planes, pool_sizes, pool_strides)
 
-    pooled_lengths = pooled.shape[2 + len(filler) :]
-    result = pooled.reshape((*other_lengths, *pooled_lengths)).movedim(last_axes, pooled_axes)
+def _reduce_window(kind: str, params: Any, x: Tensor) -> Tensor:
+    """Take the sum, max or min of each window."""
+    pooling = _Pooling(params, x)
+    planes = _planes_to_pool(kind, params, pooling, x)
+    result = pooling.from_planes(pooling.sums(planes) if kind == "sum" else pooling.largest(planes))
     return -result if kind == "min" else result
 
 
-def _pool(kind: str, planes: Tensor, sizes: list[int], strides: list[int]) -> Tensor:
-    is_3d = len(sizes) == 3
-    if kind == "sum":
-        average_pool = functional.avg_pool3d if is_3d else functional.avg_pool2d
-        return average_pool(planes, sizes, strides, divisor_override=1)
-    max_pool = functional.max_pool3d if is_3d else functional.max_pool2d
-    return max_pool(planes, sizes, strides)
+def _chosen_elements(params: Any, pooling: _Pooling, x: Tensor) -> tuple[torch.Size, Tensor]:
+    """Return the shape of the padded planes, and the index of the element that each window chose."""
+    planes = _planes_to_pool("max" if params.select_prim.name == "ge" else "min", params, pooling, x)
+    _, indices = pooling.largest(planes, return_indices=True)
+    return planes.shape, indices
+
+
+def _select_and_scatter_add(params: Any, gradient: Tensor, x: Tensor) -> Tensor:
+    """Add each window's gradient to the element that it chose. This is the backward pass of max or min pooling."""
+    pooling = _Pooling(params, x)
+    shape, indices = _chosen_elements(params, pooling, x)
+    zeros = torch.zeros(shape, dtype=gradient.dtype).flatten(2)
+    sums = zeros.scatter_add(2, indices.flatten(2), pooling.as_planes(gradient).flatten(2))
+    return _pad(pooling.from_planes(sums.reshape(shape)), [(-low, -high) for low, high in params.padding])
+
+
+def _select_and_gather_add(params: Any, tangent: Tensor, x: Tensor) -> Tensor:
+    """Take the tangent of the element that each window chose. This is the same derivative in forward mode."""
+    pooling = _Pooling(params, x)
+    _, indices = _chosen_elements(params, pooling, x)
+    chosen = pooling.as_planes(_pad(tangent, params.padding)).flatten(2).gather(2, indices.flatten(2))
+    return pooling.from_planes(chosen.reshape(indices.shape))
 
 
 PRIMITIVES: dict[str, Callable[..., Any]] = {
@@ -115,4 +155,6 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
     "reduce_window_sum": partial(_reduce_window, "sum"),
     "reduce_window_max": partial(_reduce_window, "max"),
     "reduce_window_min": partial(_reduce_window, "min"),
+    "select_and_scatter_add": _select_and_scatter_add,
+    "select_and_gather_add": _select_and_gather_add,
 }

@@ -40,6 +40,18 @@ FUNCTIONS = {
         for start, function in ((-jnp.inf, lax.max), (jnp.inf, lax.min), (0.0, lax.add))
         for window in ((1, 3, 2, 1), (1, 2, 1, 1))
     ],
+    "derivatives of pooling": lambda x: [
+        derivative
+        for pool in (
+            lambda y: lax.reduce_window(y, -jnp.inf, lax.max, (1, 3, 2, 1), (1, 2, 1, 1), "SAME"),
+            lambda y: lax.reduce_window(y, jnp.inf, lax.min, (1, 1, 2, 1), (1, 1, 2, 1), "VALID"),
+        )
+        # Rounding makes ties, of which the first must get the whole gradient.
+        for derivative in (jax.vjp(pool, x.round())[1](pool(x)), jax.jvp(pool, (x,), (jnp.sin(x),))[1])
+    ],
+    "gradient of grouped filters": lambda x: jax.grad(
+        lambda w: (lax.conv_general_dilated(x, w, (2, 1), "SAME", None, None, NHWC, 2) ** 2).sum()
+    )(random(3, 2, 2, 6)),
     "reductions": lambda x: (
         x.sum((0, 2)),
         x.max(),
@@ -103,6 +115,26 @@ def test_outputs_equal_jaxs(name):
         assert (one.shape, one.dtype) == (other.shape, other.dtype)
         np.testing.assert_allclose(one, other, rtol=1e-4, atol=1e-5)
     assert run.summary.unmodelled_ops == []
+
+
+def test_random_numbers_are_jaxs_own_for_each_key():
+    def function(key, older_key):
+        keys = jax.random.split(jax.random.fold_in(key, 7), 3)
+        floats = jax.vmap(lambda one: jax.random.normal(one, (2, 3)))(keys)
+        return floats, keys[1], jax.random.bits(older_key, (3,)), jax.random.randint(key, (5,), -3, 10**9)
+
+    compiled = neuronscope.trace(function, (jax.random.key(0), jax.random.PRNGKey(0)))
+    arguments = jax.random.key(1), jax.random.PRNGKey(2)
+    with neuronscope.profile(advice=False) as run:
+        floats, *exact = compiled(*arguments)
+    wanted_floats, *wanted = jax.jit(function)(*arguments)
+
+    np.testing.assert_allclose(floats, wanted_floats, rtol=1e-4)
+    assert all(one.dtype == other.dtype and (one == other).all() for one, other in zip(exact, wanted, strict=True))
+    assert run.summary.unmodelled_ops == []
+    assert "host" not in set(run.ops["limiter"])
+    with pytest.raises(neuronscope.NeuronscopeError, match="'rbg' are not supported"):
+        neuronscope.trace(jax.random.uniform, jax.random.key(0, impl="rbg"))
 
 
 def mlp(params, x):
