@@ -7,8 +7,8 @@ from msgspec.structs import replace
 from neuronscope.profiler.live.publisher import publisher
 from neuronscope.profiler.recording.compiled_model import CompiledPath
 from neuronscope.profiler.recording.session import Session
+from neuronscope.profiler.running.step_capture import capture_step
 from neuronscope.profiler.running.step_costs import StepCosts
-from neuronscope.profiler.running.step_graphs import capture_step
 from neuronscope.profiler.running.step_shapes import LEAST_BUCKET, StepShape, bucket_for
 from neuronscope.runtime.compiler.program import Program
 from neuronscope.runtime.frontends.models.made_up_inputs import position_limit

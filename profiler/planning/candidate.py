@@ -136,15 +136,16 @@ class Candidate:
         return [1, batch * 2, batch // 2]
 
     def _confirmed_sizing(self) -> Sizing:
-        """Short simulations choose the limit. If a whole one then needs more instances, another limit may not."""
+        """Of the limits that need the fewest instances in a whole simulation, return that with the most headroom."""
         best = self.sizing
         if not best.deployment.fits or not self.model.service.targets.given or best.promise[0]:
             return best
-        for batch in sorted(self._tried, key=self._promise):
-            other = self._tried[batch]
-            if self._promise(batch)[:2] < (0, best.instances) and other.instances < best.instances:
-                best = other
-        return best
+        near = [sizing for batch, sizing in self._tried.items() if self._promise(batch)[:2] <= (0, best.instances)]
+        instances = min(sizing.instances for sizing in near)
+        fewest = [sizing for sizing in near if sizing.instances == instances]
+        if len(fewest) == 1:
+            return fewest[0]
+        return max(fewest, key=lambda sizing: (sizing.likely_scale, sizing is best))
 
     def row(self) -> PlanRow:
         """End the search, and return the row of the batch limit that it chose."""

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from neuronscope.profiler.generation.loading import check_vocabulary
 from neuronscope.profiler.planning.load import Lengths
 from neuronscope.profiler.planning.overhead import OVERHEAD_BAND
 from neuronscope.profiler.planning.pooled_costs import PooledCosts
 from neuronscope.profiler.planning.service import Service
 from neuronscope.profiler.planning.traffic import Traffic
+from neuronscope.profiler.running.graph_cache import ModelCache
 from neuronscope.profiler.running.step_graphs import ForwardGraphs, GeneratingGraphs, is_made_to_generate
 from neuronscope.profiler.running.step_shapes import whole_tiles
 from neuronscope.runtime.frontends.models.request import DEFAULT_TOKENS, Request
@@ -75,7 +75,7 @@ def _generating(request: Request, service: Service) -> ServedModel:
     models = [GeneratingGraphs(request)]
     if service.speculation:
         models.append(GeneratingGraphs(replace(request, model=service.speculation.draft, revision=None)))
-        check_vocabulary(models[0].source, models[1].source)
+        _check_draft(*models)
         if not all(model.can_go_back for model in models):
             raise InputError("A recurrent state cannot forget a wrong guess. Leave out --draft.")
         acceptance = format_share(service.speculation.acceptance)
@@ -101,6 +101,16 @@ def _generating(request: Request, service: Service) -> ServedModel:
     return ServedModel(
         service=service, costs=costs, draft_costs=next(iter(draft_costs), None), generates=True, notes=tuple(notes)
     )
+
+
+def _check_draft(target: GeneratingGraphs, draft: GeneratingGraphs) -> None:
+    def check() -> None:
+        from neuronscope.profiler.generation.loading import check_vocabulary
+
+        check_vocabulary(target.capturer.source, draft.capturer.source)
+
+    requests = (target.request, draft.request)
+    ModelCache(*requests).answer(("same vocabulary", requests), None, check)
 
 
 def _forward(request: Request, service: Service) -> ServedModel:

@@ -109,21 +109,31 @@ class Sizing:
             return self.likely_instances
         return _fewest(lambda count: self.holds(count, REQUESTS), self.likely_instances, self._most_instances)
 
-    def _highest_scale(self, instances: int, most: float) -> float:
-        """Find by what factor the load could grow before a target is missed. The load itself meets them."""
-        least = 1.0
+    @cached_property
+    def likely_scale(self) -> float:
+        """Find from short simulations by what factor the load could grow before the instances miss a target."""
+        instances, users = self.instances, self._traffic.users
+        least = most = 1.0
+        if users:
+            # Users past the slots only wait, which a target on the time between tokens would never notice.
+            most = self.replicas(instances) * self.deployment.max_batch / users
+        elif self._offered_per_s:
+            most = self.saturated_per_s(instances) / self._offered_per_s
         while most > least * (1 + _SCALE_TOLERANCE):
             middle = (least * most) ** 0.5
             if self.holds(instances, SAMPLE_REQUESTS, middle):
                 least = middle
             else:
                 most = middle
+        return least
+
+    def _highest_scale(self) -> float:
+        """Short simulations miss rare queues, so their factor is lowered until it holds in a whole one."""
 
         def lowered(steps: int) -> float:
-            return max(least / (1 + _SCALE_TOLERANCE) ** (steps - 1), 1.0)
+            return max(self.likely_scale / (1 + _SCALE_TOLERANCE) ** (steps - 1), 1.0)
 
-        # Short simulations miss rare queues, so the answer is lowered until it holds in a whole one.
-        return lowered(_fewest(lambda steps: self.holds(instances, REQUESTS, lowered(steps)), 1, _MOST_LOWERINGS))
+        return lowered(_fewest(lambda steps: self.holds(self.instances, REQUESTS, lowered(steps)), 1, _MOST_LOWERINGS))
 
     def _highest_rate_and_headroom(self, outcome: Outcome | None, miss: Miss | None) -> tuple[float | None, ...]:
         instances = self.instances
@@ -137,11 +147,9 @@ class Sizing:
             return saturated_per_s, max(headroom, 0) if users else headroom
         if outcome is None or miss or rate_per_s is None:
             return None, None
+        scale = self._highest_scale()
         if not users:
-            scale = self._highest_scale(instances, saturated_per_s / rate_per_s)
             return rate_per_s * scale, scale - 1
-        # Users past the slots only wait, which a target on the time between tokens would never notice.
-        scale = self._highest_scale(instances, self.replicas(instances) * self.deployment.max_batch / users)
         most = self._outcome(instances, REQUESTS, scale)
         return most.requests_per_s, round(users * scale) / users - 1
 

@@ -94,6 +94,7 @@ def plan(
         reading.append(Path(service_flags.requests))
     check_outputs(table, page, timeline, reading=reading, prints_json=as_json)
 
+    from neuronscope.profiler.planning import search
     from neuronscope.viewer.export import plan_csv, plan_json
     from neuronscope.viewer.export.plan_chrome import export_service_trace
     from neuronscope.viewer.report.plan import render_plan
@@ -101,9 +102,6 @@ def plan(
     from neuronscope.viewer.terminal.plan import print_plan
 
     with counting() as progress:
-        progress("Loading PyTorch", 0, 0)
-        from neuronscope.profiler.planning import search
-
         result = search.plan(
             model, grid, service, progress, scheduler=scheduler, wants_detail=bool(page or timeline), advice=advice
         )

@@ -91,7 +91,7 @@ def test_even_arrivals_need_as_many_instances_as_requests_overlap(served):
 
 def test_neuron_needs_a_whole_slot_for_each_of_the_batch_and_a_gpu_takes_what_is_left(served):
     model = served(rate="1")
-    config = model.costs.graphs.source.text_config
+    config = model.costs.graphs.capturer.source.text_config
     slot_bytes = 2 * 128 * config.num_key_value_heads * config.head_dim * 4 + 8  # FP32 keys and values, and a position.
     one, many = (Deployment(model, Options(), batch) for batch in (1, 9))
     gpu = Deployment(model, Options(instance="g5.xlarge"), 9)
