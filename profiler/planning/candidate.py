@@ -140,7 +140,8 @@ class Candidate:
         best = self.sizing
         if not best.deployment.fits or not self.model.service.targets.given or best.promise[0]:
             return best
-        near = [sizing for batch, sizing in self._tried.items() if self._promise(batch)[:2] <= (0, best.instances)]
+        most = max(best.instances, best.likely_instances)  # A whole simulation may need fewer than a short one.
+        near = [sizing for batch, sizing in self._tried.items() if self._promise(batch)[:2] <= (0, most)]
         instances = min(sizing.instances for sizing in near)
         fewest = [sizing for sizing in near if sizing.instances == instances]
         if len(fewest) == 1:
