@@ -11,7 +11,7 @@ from neuronscope.runtime.frontends.models.huggingface import HuggingFaceSource
 from neuronscope.runtime.frontends.models.loader import find_source
 from neuronscope.runtime.frontends.models.made_up_inputs import main_input_name, position_limit
 from neuronscope.runtime.frontends.models.prompts import Prompt, make_prompt
-from neuronscope.runtime.frontends.models.reference import ExportedProgram, PythonFunction, StoredProgram
+from neuronscope.runtime.frontends.models.reference import ExportedProgram, ForeignModel, PythonFunction, StoredProgram
 from neuronscope.runtime.frontends.models.request import NoWeightsError, Request, why_no_weights
 from neuronscope.runtime.frontends.models.tokenizer import find_tokenizer
 from neuronscope.traces.errors import InputError
@@ -44,7 +44,7 @@ class Loaded:
 
 def _source(request: Request) -> HuggingFaceSource:
     # The kind is checked first, because loading a Python file or a .pt2 runs its code.
-    if not isinstance(request.reference, PythonFunction | ExportedProgram | StoredProgram):
+    if not isinstance(request.reference, PythonFunction | ExportedProgram | StoredProgram | ForeignModel):
         source = find_source(dataclasses.replace(request, phase="decode"))
         if isinstance(source, HuggingFaceSource):
             return source

@@ -44,7 +44,7 @@ def _interpreter(name: str) -> str:
 
 def _split_command(command: list[str]) -> tuple[list[str], list[str]]:
     """Return the interpreter with its own flags, and the script, `-m` module or `-c` code with its arguments."""
-    if command[0].endswith(".py"):
+    if command[0].lower().endswith(".py"):
         command = [sys.executable, *command]
     if not Path(command[0]).name.lower().startswith("python"):
         raise InputError(f"inspect runs Python scripts, and '{command[0]}' is not Python. Call it {_USAGE}.")

@@ -62,11 +62,12 @@ def layout_of(request: Request) -> Layout | None:
     return Layout.TRANSFORMERS
 
 
-def require_extra(package: str, request: Request, layout: Layout) -> None:
-    """Raise if the package that reads a layout is not installed. Its extra has the same name."""
-    if importlib.util.find_spec(package) is None:
+def require_extra(package: str, request: Request, kind: str, also: tuple[str, ...] = ()) -> None:
+    """Raise if the package that reads a kind of MODEL is not installed. Its extra, of the same name, has `also` too."""
+    missing = [name for name in (package, *also) if importlib.util.find_spec(name) is None]
+    if missing:
         raise InputError(
-            f"{request.model} is {layout.value}, which needs {package}. Install it with "
+            f"{request.model} is {kind}, which needs {missing[0]}. Install it with "
             f"`pip install 'neuronscope[{package}]'`."
         )
 

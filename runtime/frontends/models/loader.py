@@ -13,8 +13,11 @@ from neuronscope.runtime.frontends.models.reference import (
     MODEL_FORMS,
     Demo,
     ExportedProgram,
+    ForeignModel,
     HubId,
+    KerasFile,
     LocalFolder,
+    OnnxFile,
     PythonFunction,
 )
 from neuronscope.runtime.frontends.models.request import DIFFUSION_OPTIONS, Request, Source, Unrounded
@@ -38,7 +41,7 @@ def find_source(request: Request) -> Source:
         )
     if layout is not Layout.COMPONENT:
         request.check_not_given(*DIFFUSION_OPTIONS, reason="it is not a diffusion model")
-        if not request.uses_cache:
+        if not request.uses_cache and not isinstance(reference, ForeignModel):
             request.check_not_given("image_size", reason="it is not a diffusion model, and only prefill reads an image")
     if isinstance(reference, Demo):
         return FactorySource("demo", demo, request)
@@ -47,6 +50,8 @@ def find_source(request: Request) -> Source:
         return FactorySource(f"{reference.path.name}:{reference.function}", function, request)
     if isinstance(reference, ExportedProgram):
         return ExportedSource(reference.path, request)
+    if isinstance(reference, ForeignModel):
+        return _foreign_source(reference, request)
     if isinstance(reference, LocalFolder | HubId):
         return _published_source(reference, layout, request)
     raise InputError(
@@ -55,15 +60,37 @@ def find_source(request: Request) -> Source:
     )
 
 
+def _foreign_source(reference: ForeignModel, request: Request) -> Source:
+    """Return the loader of another framework's file. Each needs an extra, so it is imported only here."""
+    if isinstance(reference, KerasFile):
+        require_extra("keras", request, "a Keras model")
+        from neuronscope.runtime.frontends.models.keras_file import KerasSource
+
+        return KerasSource(reference.path, request)
+    if isinstance(reference, OnnxFile):
+        require_extra("onnx", request, "an ONNX model")
+        from neuronscope.runtime.frontends.onnx.reading import read_model
+
+        model = read_model(reference.path)
+    else:
+        require_extra("tensorflow", request, "a TensorFlow SavedModel", also=("tf2onnx", "onnx"))
+        from neuronscope.runtime.frontends.tensorflow.saved_model import read_saved_model
+
+        model = read_saved_model(reference.folder, trusts_code=request.trust_remote_code)
+    from neuronscope.runtime.frontends.models.onnx_file import OnnxSource
+
+    return OnnxSource(model, request)
+
+
 def _published_source(reference: LocalFolder | HubId, layout: Layout | None, request: Request) -> Source:
     """Return the loader of a folder or an id. Each library takes seconds to import, so only its own models wait."""
     if layout is Layout.ADAPTER:
-        require_extra("peft", request, layout)
+        require_extra("peft", request, layout.value)
         from neuronscope.runtime.frontends.models.adapter import AdapterSource
 
         return AdapterSource(reference, request)
     if layout is Layout.COMPONENT:
-        require_extra("diffusers", request, layout)
+        require_extra("diffusers", request, layout.value)
         from neuronscope.runtime.frontends.models.diffusion.lone_component import ComponentSource
 
         return ComponentSource(reference, request)
@@ -77,7 +104,7 @@ def load_chain(request: Request, progress: Progress) -> Chain | None:
     reference = request.reference
     if not isinstance(reference, LocalFolder | HubId) or layout_of(request) is not Layout.PIPELINE:
         return None
-    require_extra("diffusers", request, Layout.PIPELINE)
+    require_extra("diffusers", request, Layout.PIPELINE.value)
     progress(f"Reading {request.model}")
     from neuronscope.runtime.frontends.models.diffusion.pipeline import PipelineLoader
 

@@ -6,14 +6,13 @@ from typing import Any
 import torch
 
 from neuronscope.runtime.frontends.models.model_files import read_model_json
-from neuronscope.runtime.frontends.models.request import DEFAULT_TOKENS, Built, Request
+from neuronscope.runtime.frontends.models.request import DEFAULT_IMAGE_SIDE, DEFAULT_TOKENS, Built, Request
 from neuronscope.runtime.frontends.models.tokenizer import tokenizer_for_prompt
 from neuronscope.runtime.frontends.pytorch.call import has_meta_weights
 from neuronscope.traces.errors import InputError
 from neuronscope.traces.notes import Note
 from neuronscope.traces.settings.workload import Workload
 
-DEFAULT_IMAGE_SIDE = 224
 DEFAULT_AUDIO_SAMPLES = 16_000
 _BYTE_VALUES = 256
 """A model with no vocabulary reads bytes or characters."""

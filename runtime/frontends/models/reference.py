@@ -1,10 +1,15 @@
 """What a MODEL argument names. This is the only place that tells its kinds apart, and it needs no PyTorch."""
 
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
 
-MODEL_FORMS = "a Hugging Face id, a folder with a config.json, file.py:name, a .nsprog or a .pt2"
+MODEL_FORMS = (
+    "a Hugging Face id, a folder with a config.json, file.py:name, a .nsprog, .pt2, .onnx or .keras file, or a "
+    "TensorFlow SavedModel"
+)
+SAVED_MODEL_GRAPH = "saved_model.pb"
 
 
 @dataclass(frozen=True)
@@ -55,6 +60,21 @@ class StoredProgram(_Named):
     """A `.nsprog` file that `compile` wrote."""
 
 
+class OnnxFile(_Named):
+    """A `.onnx` file."""
+
+
+class KerasFile(_Named):
+    """A `.keras` file."""
+
+
+@dataclass(frozen=True)
+class SavedModel(_Named):
+    """A TensorFlow SavedModel, named by its folder or by the graph in it."""
+
+    folder: Path
+
+
 @dataclass(frozen=True)
 class LocalFolder(_Named):
     """A Hugging Face model on this machine, named by its folder or by the configuration in it."""
@@ -70,7 +90,11 @@ class OtherFile(_Named):
     """A file of a kind that cannot be run. Loading it is an error."""
 
 
-ModelReference = Demo | PythonFunction | ExportedProgram | StoredProgram | LocalFolder | HubId | OtherFile
+ForeignModel = OnnxFile | KerasFile | SavedModel
+"""These files declare the shapes of their inputs, and may leave some of them open."""
+ModelReference = (
+    Demo | PythonFunction | ExportedProgram | StoredProgram | ForeignModel | LocalFolder | HubId | OtherFile
+)
 
 
 def parse_model(text: str | None) -> ModelReference:
@@ -88,6 +112,14 @@ def parse_model(text: str | None) -> ModelReference:
         return PythonFunction(text, path, function="")
     if name.endswith(".pt2"):
         return ExportedProgram(text, path)
+    if name == SAVED_MODEL_GRAPH:
+        return SavedModel(text, path, folder=path.parent)
+    if path.is_dir() and (path / SAVED_MODEL_GRAPH).is_file():
+        return SavedModel(text, path, folder=path)
+    if name.endswith(".onnx") and not path.is_dir():
+        return OnnxFile(text, path)
+    if name.endswith(".keras") and not path.is_dir():
+        return KerasFile(text, path)
     if path.is_dir():
         return LocalFolder(text, path, folder=path)
     if not path.is_file():
@@ -99,5 +131,6 @@ def parse_model(text: str | None) -> ModelReference:
 
 def output_stem_of(text: str) -> str:
     """Make a name for result files from a MODEL or a script, such as `bert-base-uncased` or `mlp-build`."""
-    name = re.sub(r"\.(py|nsprog|pt2)\b", "", Path(text).resolve().name, flags=re.IGNORECASE)
+    # Links are not followed, because those in the Hub's cache lead to files that are named by a hash.
+    name = re.sub(r"\.(py|nsprog|pt2|onnx|keras)\b", "", Path(os.path.normpath(Path(text).absolute())).name, flags=re.I)
     return re.sub(r"[^\w.-]+", "-", name).strip("-.") or "profile"

@@ -25,6 +25,7 @@ from neuronscope.traces.settings.workload import PHASES, Workload
 
 MODEL_DTYPES = ("fp32", "bf16", "fp16")
 DEFAULT_TOKENS = 128
+DEFAULT_IMAGE_SIDE = 224
 DIFFUSION_OPTIONS = ("steps", "guidance")
 MAX_STEPS = 1000
 MAX_PIXELS = 2**27
@@ -91,7 +92,7 @@ class Request:
         str | None, Option("A branch, tag or commit of a model on the Hub.", "NAME", when_unset="main")
     ] = None
     trust_remote_code: Annotated[
-        bool, Switch("Let a Hugging Face model run its own Python code.", has_negative=False)
+        bool, Switch("Let a Hugging Face, Keras or TensorFlow model run its own code.", has_negative=False)
     ] = False
 
     def __post_init__(self) -> None:

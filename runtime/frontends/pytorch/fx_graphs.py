@@ -1,12 +1,11 @@
 """Run a graph of `torch.fx`, telling the recording where in the model each of its operators came from."""
 
-import re
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from neuronscope.runtime.frontends.pytorch.locations import short_path
+from neuronscope.runtime.frontends.pytorch.locations import model_line_in
 from neuronscope.runtime.frontends.pytorch.recorder import current_recording
 
 
@@ -14,16 +13,6 @@ def _module_of(node: torch.fx.Node) -> str:
     """Return the path of the innermost module that ran a node."""
     paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
     return paths[-1] if paths else ""
-
-
-def _source_line_of(node: torch.fx.Node) -> str:
-    """Return the innermost line of a node's stack, preferring the user's code to PyTorch's."""
-    frames = re.findall(r'File "(.+)", line (\d+)', node.meta.get("stack_trace") or "")
-    lines = [f"{short_path(file)}:{line}" for file, line in frames]
-    own_lines = [line for line in lines if not line.startswith("torch/")]
-    if own_lines:
-        return own_lines[-1]
-    return lines[-1] if lines else ""
 
 
 class LocatingInterpreter(torch.fx.Interpreter):
@@ -37,5 +26,5 @@ class LocatingInterpreter(torch.fx.Interpreter):
 
     def run_node(self, n: torch.fx.Node) -> Any:
         if recording := current_recording():
-            recording.locations.fixed = self._plain_path(_module_of(n)), _source_line_of(n)
+            recording.locations.fixed = self._plain_path(_module_of(n)), model_line_in(n.meta.get("stack_trace") or "")
         return super().run_node(n)

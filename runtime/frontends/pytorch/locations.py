@@ -1,5 +1,6 @@
 """Find where in the model, and where in its source, an operator was called."""
 
+import re
 import sys
 from functools import cache
 from pathlib import PurePath
@@ -31,6 +32,15 @@ def is_model_code(frame: FrameType) -> bool:
 
 def describe_line(frame: FrameType, line: int) -> str:
     return f"{short_path(frame.f_code.co_filename)}:{line}"
+
+
+def model_line_in(stack_trace: str) -> str:
+    """Return the innermost line of a stack that an exporter saved, preferring the user's code to PyTorch's."""
+    lines = [f"{short_path(file)}:{line}" for file, line in re.findall(r'File "(.+)", line (\d+)', stack_trace)]
+    own_lines = [line for line in lines if not line.startswith("torch/")]
+    if own_lines:
+        return own_lines[-1]
+    return lines[-1] if lines else ""
 
 
 class Locations:

@@ -6,9 +6,12 @@ from neuronscope.runtime.frontends.models.reference import (
     Demo,
     ExportedProgram,
     HubId,
+    KerasFile,
     LocalFolder,
+    OnnxFile,
     OtherFile,
     PythonFunction,
+    SavedModel,
     StoredProgram,
     parse_model,
 )
@@ -18,6 +21,8 @@ from neuronscope.runtime.frontends.models.reference import (
 def _a_folder_with_a_config(_in_an_empty_folder_with_a_fixed_seed):
     Path("rows/bert").mkdir(parents=True)
     Path("rows/bert/config.json").touch()
+    Path("rows/saved").mkdir()
+    Path("rows/saved/saved_model.pb").touch()
     Path("notes.txt").touch()
 
 
@@ -29,6 +34,9 @@ def _a_folder_with_a_config(_in_an_empty_folder_with_a_fixed_seed):
         ("mlp.PY", PythonFunction, Path("mlp.PY"), "mlp"),
         ("mlp.PT2", ExportedProgram, Path("mlp.PT2"), "mlp"),
         ("mlp.NSPROG", StoredProgram, Path("mlp.NSPROG"), "mlp"),
+        ("mlp.ONNX", OnnxFile, Path("mlp.ONNX"), "mlp"),
+        ("mlp.Keras", KerasFile, Path("mlp.Keras"), "mlp"),
+        ("rows/saved", SavedModel, Path("rows/saved"), "saved"),
         ("rows/bert/", LocalFolder, Path("rows/bert"), "bert"),
         ("rows/bert/config.json", LocalFolder, Path("rows/bert/config.json"), "config.json"),
         ("google-t5/t5-small", HubId, Path("google-t5/t5-small"), "t5-small"),
