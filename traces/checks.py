@@ -12,6 +12,7 @@ from neuronscope.traces.notes import encode_note
 from neuronscope.traces.schema import (
     COUNT_COLUMNS,
     ENGINES,
+    INFERRED_COLUMNS,
     LANES,
     OPTIONAL_TEXT_COLUMNS,
     STEP_PARTS,
@@ -20,13 +21,14 @@ from neuronscope.traces.schema import (
 )
 
 MAX_FIGURE = 2**62
-_MAY_BE_NULL = {*COUNT_COLUMNS, *OPTIONAL_TEXT_COLUMNS}
+_MAY_BE_NULL = {*COUNT_COLUMNS, *OPTIONAL_TEXT_COLUMNS, *INFERRED_COLUMNS}
 _CHOICES = {
     "lane": LANES,
     "limiter": (*LANES, "overhead"),
     "engine": ENGINES,
     "space": ("hbm", "sbuf"),
     "step_part": STEP_PARTS,
+    "inferred_bound": ("memory",),
 }
 _UNBOUNDED_FIELDS = ("debugging", "error")
 """In these fields, a tensor's values and a cosine may be negative, and a type's limit or an error may be huge."""

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from neuronscope.traces.debugging import Debugging, OutputError
 from neuronscope.traces.kinds import CoreKind, PriceKind
 from neuronscope.traces.notes import Note
+from neuronscope.traces.recordings import Collective, Rank, Step
 from neuronscope.traces.settings.options import Options
 from neuronscope.traces.settings.workload import Workload
 from neuronscope.traces.units import NS_PER_S
@@ -65,6 +66,13 @@ class Measured(Struct, frozen=True, kw_only=True):
     busy_shares: dict[str, float] | None = None
     metrics: dict[str, float | int | str] = {}
     """The metrics are AWS's summary, as it was read."""
+    marked_steps: tuple[Step, ...] = ()
+    collectives: tuple[Collective, ...] = ()
+    ranks: tuple[Rank, ...] = ()
+    straggler: int | None = None
+    """The rest of a folder's trace describes this rank or, without a straggler, the first."""
+    peak_memory_bytes: int | None = None
+    reserved_memory_bytes: int | None = None
 
 
 class Finding(Struct, frozen=True, kw_only=True):
@@ -255,11 +263,13 @@ _FLOP_COLUMNS = ("model_flops", "flops", "engine_flops", "tensor_flops", "padded
 _BYTE_COLUMNS = ("min_bytes", "hbm_bytes", "weight_bytes", "cache_bytes", "spill_bytes", "written_bytes")
 COUNT_COLUMNS = _FLOP_COLUMNS + _BYTE_COLUMNS
 OPTIONAL_TEXT_COLUMNS = ("source", "shapes", "dtype", "limiter", "engine", "engine_dtype", "host_reason", "step_part")
+INFERRED_COLUMNS = ("inferred_kind", "inferred_bound")
+"""Only a measurement fills these, and a stored trace need not have them."""
 
 # docs/formats.md describes each column.
 TABLES: dict[str, pa.Schema] = {
     "ops": _columns(
-        text=["op", "module", *OPTIONAL_TEXT_COLUMNS],
+        text=["op", "module", *OPTIONAL_TEXT_COLUMNS, *INFERRED_COLUMNS],
         whole=["row", "kernel", "stage", "ranks", *COUNT_COLUMNS, "start_ns", "duration_ns", "time_ns"],
         flag=["modelled"],
     ),

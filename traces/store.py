@@ -14,7 +14,7 @@ from neuronscope.traces.errors import FileError
 from neuronscope.traces.files import MANIFEST, PathLike, as_damage, member, open_container, read_member, replace_file
 from neuronscope.traces.migration import ADDED_IN_FORMAT_2, from_format_1
 from neuronscope.traces.notes import encode_note
-from neuronscope.traces.schema import FORMAT, TABLES, Manifest, Trace
+from neuronscope.traces.schema import FORMAT, INFERRED_COLUMNS, TABLES, Manifest, Trace
 from neuronscope.traces.units import GIB
 
 MAX_ROWS = 50_000_000
@@ -81,7 +81,7 @@ def _read_table(archive: zipfile.ZipFile, name: str, path: PathLike, absent: Seq
     with as_damage(*PARQUET_ERRORS):
         table = read_parquet(pa.BufferReader(stored), f"{name} of {path}", schema.names)
         for column in schema.names:
-            if column in absent:
+            if column in absent or (column in INFERRED_COLUMNS and column not in table.column_names):
                 table = table.append_column(column, pa.nulls(len(table)))
         table = table.select(schema.names).cast(schema)
         table.validate(full=True)  # Reading alone does not check that text is UTF-8.

@@ -52,6 +52,7 @@ def listing_of(program: ProgramTables) -> Listing:
 def _as_one_row(groups: pd.DataFrame) -> pd.DataFrame:
     """Return one row that stands for all these groups, or no row if there are none."""
     unknown = dict.fromkeys(("shapes", "source", "bound", "limiter", "ridge", "intensity", "fused_into", "step_part"))
+    unknown["inferred_kind"] = None
     return groups.head(1).assign(
         op=OTHERS_ROW, module="", count=groups["count"].sum(), total_s=groups["total_s"].sum(), **unknown
     )

@@ -10,6 +10,7 @@ import pandas as pd
 from neuronscope.profiler.analysis.debugging import modules_to_spare, support_caveat
 from neuronscope.profiler.analysis.images import ImageFigures
 from neuronscope.profiler.analysis.program import ProgramTables
+from neuronscope.profiler.analysis.recorded import recorded_section
 from neuronscope.profiler.analysis.records import records_of
 from neuronscope.profiler.analysis.training import training_figures
 from neuronscope.traces.debugging import Debugging
@@ -40,6 +41,7 @@ def run_document(
         "error_band_basis": record.error_band_basis,
         "notes": [str(note) for note in record.notes],
     }
+    document |= recorded_section(record)
     training = training_figures(main)
     if training:
         document["training"] = asdict(training)

@@ -31,6 +31,7 @@ PUBLIC_COLUMNS = [
     "roof_flops",
     "fused_into",
     "step_part",
+    "inferred_kind",
 ]
 CAUSES = ("compute", "memory", "communication", "overhead")
 UNCLASSIFIED = "unclassified"
@@ -78,7 +79,7 @@ def operator_table(ops: pd.DataFrame, program: ProgramRecord) -> pd.DataFrame:
         time_s=ops["time_ns"].astype(float) / NS_PER_S,
     )
     like_operators = ops.groupby(
-        ["op", "folded", "shapes", "bound", "fused_into", "step_part"], dropna=False, sort=False
+        ["op", "folded", "shapes", "bound", "fused_into", "step_part", "inferred_kind"], dropna=False, sort=False
     )
     return ops.assign(group=like_operators.ngroup())
 
@@ -105,6 +106,8 @@ def _bound(ops: pd.DataFrame, intensity: pd.Series, ridge: pd.Series, has_bound:
     is_memory_bound = ridge.isna() | (intensity < ridge)
     bound = pd.Series(np.where(is_memory_bound, "memory", "compute"), index=ops.index, dtype=object)
     bound[~has_bound | (ops["limiter"] == "host")] = None
+    is_inferred = ops["inferred_bound"].notna()
+    bound[is_inferred] = ops.loc[is_inferred, "inferred_bound"]
     bound[ops["limiter"] == "link"] = "communication"
     return bound
 

@@ -103,6 +103,8 @@ class ProgramTables:
     @property
     def memory_share(self) -> float:
         """This is the peak memory as a share of a core's capacity. It is 0 for a measurement."""
+        if self.record.measured:
+            return 0
         return (self.summary.peak_memory_bytes or 0) / (self.summary.memory_capacity_bytes or 1)
 
     @property

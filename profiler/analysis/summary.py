@@ -64,7 +64,7 @@ def summarize(program: ProgramRecord, ops: pd.DataFrame, peak_memory_bytes: int)
         parameters=program.parameters,
         weight_bytes=program.weight_bytes,
         hbm_bytes=hbm_bytes,
-        peak_memory_bytes=None if measured else peak_memory_bytes,
+        peak_memory_bytes=measured.peak_memory_bytes if measured else peak_memory_bytes,
         memory_capacity_bytes=hardware.memory_bytes,
         mfu=_mfu(program, ops, core_seconds),
         mbu=stated_mbu(program) or _mbu(hardware, hbm_bytes, core_seconds),

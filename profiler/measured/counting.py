@@ -3,16 +3,19 @@
 import json
 from collections.abc import Iterator
 from itertools import count, zip_longest
+from math import prod
 from typing import Any
 
-from msgspec import Struct, field
+from msgspec import Struct, convert, field
 
+from neuronscope.profiler.measured.kineto import Size
 from neuronscope.profiler.measured.signatures import applied_op, signature_of
 from neuronscope.runtime.emulator.operator_rows import Row
 from neuronscope.runtime.ir.graph import Argument, Buffer, Node, View, dense_strides, views_in
 from neuronscope.runtime.ops import min_bytes, work_of
 from neuronscope.runtime.ops.signature import Signature
 from neuronscope.runtime.ops.work import Matmul, computed_share
+from neuronscope.traces.settings.dtypes import SIZE_BYTES
 
 _DTYPES = {
     "float": "fp32",
@@ -21,13 +24,24 @@ _DTYPES = {
     "c10::BFloat16": "bf16",
     "c10::Float8_e4m3fn": "fp8_e4m3",
     "c10::Float8_e5m2": "fp8_e5m2",
+    "c10::Float8_e4m3fnuz": "fp8_e4m3fnuz",
+    "c10::Float8_e5m2fnuz": "fp8_e5m2fnuz",
+    "c10::Float8_e8m0fnu": "fp8_e8m0",
     "c10::complex<float>": "complex64",
+    "c10::complex<double>": "complex128",
     "bool": "bool",
     "signed char": "int8",
     "unsigned char": "uint8",
-    "short int": "int16",
     "int": "int32",
-    **dict.fromkeys(("long", "long int", "long long", "__int64"), "int64"),
+    "unsigned int": "uint32",
+    # GCC, Clang and MSVC each spell these in their own way.
+    **dict.fromkeys(("short int", "short"), "int16"),
+    **dict.fromkeys(("short unsigned int", "unsigned short"), "uint16"),
+    **dict.fromkeys(("long", "long int", "long long", "long long int", "__int64"), "int64"),
+    **dict.fromkeys(
+        ("long unsigned int", "unsigned long", "unsigned long long", "long long unsigned int", "unsigned __int64"),
+        "uint64",
+    ),
 }
 MAX_COUNT = 2**56
 """A larger count can only come from a damaged file, and sums of such counts would overflow a 64-bit column."""
@@ -45,19 +59,35 @@ class RecordedInputs(Struct):
     values: list[str] = field(name="Concrete Inputs", default=[])
 
 
-def count_operator(op: str, recorded: RecordedInputs, list_dtype: str) -> Row:
+def dtype_named(cpp_type: str) -> str | None:
+    """Return our name for a type of the profiler's. On Windows, a class's name follows the word `struct`."""
+    return _DTYPES.get(cpp_type.removeprefix("struct "))
+
+
+def recorded_tensors(recorded: RecordedInputs, list_dtype: str | None = None) -> list[View]:
+    """Return the tensors that a call was given. The list is empty unless all their types and sizes are known."""
+    try:
+        return [view for argument in _arguments(recorded, list_dtype) for view in views_in(argument)]
+    except (TypeError, ValueError, OverflowError):
+        return []
+
+
+def count_operator(op: str, recorded: RecordedInputs, list_dtype: str | None) -> Row:
     """Return those columns of an operator's row that can be known.
 
-    The profiler gives no type for a list of tensors, so `list_dtype` is assumed.
+    The profiler gives no type for a list of tensors. `list_dtype` is that type, where other events show it.
     """
     if recorded.shapes is None:
         return {}
     try:
         arguments = list(_arguments(recorded, list_dtype))
         views = [view for argument in arguments for view in views_in(argument)]
-        row: Row = {"shapes": _describe_shapes(views)}
+        row: Row = {"shapes": describe_shapes(views)}
     except (TypeError, ValueError, OverflowError):
         return {}
+    if op.startswith("triton_"):  # Inductor passes a kernel its results too, so the tensors are all that it moves.
+        size_bytes = sum(_distinct_bytes(view) for view in views)
+        return row | {"min_bytes": size_bytes} if 0 < size_bytes < MAX_COUNT else row
     signature = signature_of(op)
     if signature is None:
         return row
@@ -70,25 +100,36 @@ def count_operator(op: str, recorded: RecordedInputs, list_dtype: str) -> Row:
         return row  # An argument that the rule needs was not recorded.
 
 
-def _arguments(recorded: RecordedInputs, list_dtype: str) -> Iterator[Argument]:
+def _distinct_bytes(view: View) -> int:
+    """An axis with a stride of 0 repeats its elements."""
+    lengths = (length for length, stride in zip(view.shape, view.strides, strict=True) if stride or not length)
+    return prod(lengths) * SIZE_BYTES[view.dtype]
+
+
+def _arguments(recorded: RecordedInputs, list_dtype: str | None) -> Iterator[Argument]:
     buffers = count()
     columns = zip_longest(recorded.shapes or (), recorded.types, recorded.strides, recorded.values)
     for shape, kind, strides, text in columns:
-        if kind in _DTYPES:
-            yield _view(next(buffers), shape, strides, _DTYPES[kind])
-        elif kind == "TensorList":
-            views = tuple(_view(next(buffers), item, None, list_dtype) for item in shape)
-            yield views or None
-        else:
+        dtype = dtype_named(kind or "")
+        if dtype:
+            yield _view(next(buffers), shape, strides, dtype)
+        elif not shape:
             yield _parse_value(text)
+        elif kind == "TensorList" and list_dtype:
+            yield tuple(_view(next(buffers), item, None, list_dtype) for item in shape)
+        else:
+            raise ValueError(f"the type of a {kind} is unknown")
 
 
-def _view(buffer: int, shape: list[int], strides: Any, dtype: str) -> View:
+def _view(buffer: int, shape: Any, strides: Any, dtype: str) -> View:
+    # A tool that rewrites a trace may save 128 as 128.0 or "128".
+    shape = convert(shape, tuple[Size, ...], strict=False)
     if not strides or len(strides) != len(shape):
-        strides = dense_strides(tuple(shape))
+        strides = dense_strides(shape)
+    strides = convert(strides, tuple[int, ...], strict=False)
     # In a graph, an axis of length 1 has stride 0.
     strides = tuple(stride if length > 1 else 0 for length, stride in zip(shape, strides, strict=True))
-    return View(buffer, tuple(shape), strides, dtype)
+    return View(buffer, shape, strides, dtype)
 
 
 def _parse_value(text: str | None) -> Any:
@@ -100,7 +141,7 @@ def _parse_value(text: str | None) -> Any:
     return tuple(value) if isinstance(value, list) else value
 
 
-def _describe_shapes(views: list[View]) -> str | None:
+def describe_shapes(views: list[View]) -> str | None:
     shown = [str(view) for view in views[:MAX_SHAPES_SHOWN]]
     if len(views) > MAX_SHAPES_SHOWN:
         shown.append("…")

@@ -1,22 +1,31 @@
-"""The events of a PyTorch profiler trace, and which operator each belongs to."""
+"""The events of a PyTorch profiler trace, by what they stand for. Kineto's ActivityType.h names the categories."""
 
-import re
-from collections import defaultdict
-from collections.abc import Iterator
+from collections import Counter
+from dataclasses import dataclass, field
 from functools import cache
-from typing import Annotated
+from operator import attrgetter
+from sys import intern
+from typing import Annotated, Literal
 
 import msgspec
-from msgspec import Meta, Raw, Struct, field
+from msgspec import Meta, Raw, Struct
 
-from neuronscope.profiler.measured.signatures import signature_of
+Role = Literal["operator", "scope", "launch", "allocation", "device", "device scope", "no work", "unknown"]
 
-OPERATOR_CATEGORIES = ("cpu_op", "Operator")
-LAUNCH_CATEGORIES = ("cuda_runtime", "cuda_driver", "Runtime")
-DEVICE_CATEGORIES = ("kernel", "Kernel", "gpu_memcpy", "Memcpy", "gpu_memset", "Memset")
-_SCOPE_CATEGORIES = ("user_annotation", "python_function")
-_BACKWARD_PREFIX = "autograd::engine::evaluate_function"
+STEP_PREFIX = "ProfilerStep"
+_ROLES: dict[str, Role] = {
+    **dict.fromkeys(("cpu_op", "operator"), "operator"),
+    **dict.fromkeys(("user_annotation", "python_function"), "scope"),
+    **dict.fromkeys(("runtime", "hpu_op"), "launch"),
+    **dict.fromkeys(("kernel", "gpu_memcpy", "memcpy", "gpu_memset", "memset", "mtia_ccp_events"), "device"),
+    "gpu_user_annotation": "device scope",
+    **dict.fromkeys(("cuda_sync", "cuda_event", "overhead"), "no work"),
+}
+_MTIA_WAITS = ("event_wait", "event_record")
+_PHASES_WITHOUT_CONTENT = frozenset("Mstf")
+"""In Chrome's format, these are the names of tracks and the arrows between events."""
 _Microseconds = Annotated[float, Meta(ge=-1e17, le=1e17)]
+Size = Annotated[int, Meta(ge=0, le=2**56)]
 
 
 class Event(Struct, gc=False):
@@ -38,41 +47,73 @@ class Links(Struct, gc=False):
 
     correlation: int | None = None
     """A kernel has the same correlation id as its launch."""
-    device: int | None = None
-    bytes: Annotated[int, Meta(ge=0, le=2**56)] | None = None
-    sequence: int | None = field(name="Sequence number", default=None)
+    external_id: int | None = msgspec.field(name="External id", default=None)
+    """In newer traces, a kernel has the same external id as its operator."""
+    device: int | str | None = None
+    bytes: Size | None = None
+    size: Size | None = None
+    """MTIA gives a copy's bytes under this name."""
+    sequence: int | None = msgspec.field(name="Sequence number", default=None)
     """Autograd gives a backward operator the same sequence number as its forward one."""
 
 
 class Gpu(Struct, rename="camel"):
+    """A GPU or another accelerator, as its driver describes it."""
+
     id: int = 0
     name: str = ""
-    total_global_mem: int = 0
+    total_global_mem: Size = 0
     num_sms: int = 0
+    compute_major: int = 0
+    compute_minor: int = 0
+
+
+class Job(Struct):
+    """The process's place in a distributed job."""
+
+    rank: int | None = None
+    world_size: int | None = None
+    pg_count: int | None = None
+    """The job has this many process groups."""
 
 
 class TraceFile(Struct, rename="camel"):
-    trace_events: list[Event] | None = None
-    device_properties: list[Gpu] = []
+    trace_events: list[Raw] | None = None
+    device_properties: list[Gpu | None] | None = None
+    distributed_info: Job | None = None
+
+
+@dataclass
+class Events:
+    """A file's events, by what they stand for."""
+
+    host: list[Event] = field(default_factory=list)
+    """These are operators, scopes, launches and allocations, in order of start."""
+    device: list[Event] = field(default_factory=list)
+    steps: list[Event] = field(default_factory=list)
+    unread_counts: Counter[tuple[str, Role]] = field(default_factory=Counter)
+    unread_us: dict[tuple[str, Role], float] = field(default_factory=dict)
+    """The events that were not read are counted and timed by their label, and by whether they may be work."""
+    unknown_pids: set[int | str] = field(default_factory=set)
+    """These processes have events of an unknown category. Each device is a process of its own."""
+
+    def leave_unread(self, label: str, role: Role, duration_us: float = 0) -> None:
+        self.unread_counts[label, role] += 1
+        self.unread_us[label, role] = self.unread_us.get((label, role), 0) + duration_us
 
 
 links_of = msgspec.json.Decoder(Links, strict=False).decode
+_decode_event = msgspec.json.Decoder(Event, strict=False).decode
 
 
-class Frame(Struct, gc=False):
-    """An operator, a scope or a launch on a thread's stack."""
-
-    event: Event
-    module: str = ""
-    source: str | None = None
-    operator: Event | None = None
-    """The frame's work belongs to the outermost operator that can be counted, or else to the innermost of all."""
-    is_countable: bool = False
-    """An operator can be counted if it has a signature, from which its FLOPs and bytes follow."""
-
-    @property
-    def end_us(self) -> float:
-        return self.event.ts + self.event.dur
+@cache
+def role_of(category: str) -> Role:
+    """Say what the events of a category stand for. Each backend, such as `xpu` or `privateuse1`, has its own calls."""
+    if category == "[memory]":
+        return "allocation"
+    if category.endswith(("_runtime", "_driver")):
+        return "launch"
+    return _ROLES.get(category.lower(), "unknown")
 
 
 @cache
@@ -81,80 +122,61 @@ def dotted_name(name: str) -> str:
     return name.replace("::", ".", 1) if name.count("::") == 1 else name
 
 
-@cache
-def _parse_scope(category: str, name: str) -> tuple[str, str | None]:
-    """Return what a scope adds to the module's path, and its source line if it is a function outside PyTorch."""
-    if category == "user_annotation":
-        return ("" if name.startswith("ProfilerStep") else name), None
-    if name.startswith("nn.Module: "):  # "nn.Module: Linear_3" adds "Linear.3".
-        return re.sub(r"_(\d+)$", r".\1", name.removeprefix("nn.Module: ")), None
-    function = re.match(r"(?!torch/)(?P<file>[^<].*)\((?P<line>\d+)\): ", name)
-    if function is None:
-        return "", None
-    return "", f"{function['file']}:{function['line']}"
+def sort_events(file: TraceFile) -> Events:
+    """Decode the file's events, and take them out of it. Equal names and ids become one object, to save memory."""
+    events = Events()
+    launches: list[Event] = []
+    device_steps: list[Event] = []
+    ids: dict[int | str, int | str] = {}
+    texts = file.trace_events or []
+    file.trace_events = None
+    for event in map(_decode_event, texts):
+        if event.ph in _PHASES_WITHOUT_CONTENT:
+            continue
+        event.name = name = intern(event.name)
+        event.cat = intern(event.cat)
+        event.pid = ids.setdefault(event.pid, event.pid)
+        event.tid = ids.setdefault(event.tid, event.tid)
+        role = role_of(event.cat)
+        if event.ph != "X" or event.dur < 0:  # "X" marks an event that has a duration.
+            _add_without_duration(event, events)
+        elif role == "operator" or role == "scope":
+            is_step = name.startswith(STEP_PREFIX)
+            (events.steps if is_step else events.host).append(event)
+        elif role == "launch":
+            launches.append(event)
+        elif role == "device" and name in _MTIA_WAITS:
+            events.leave_unread(name, "no work", event.dur)
+        elif role == "device":
+            events.device.append(event)
+        elif role == "device scope":  # It repeats a scope of the host.
+            if name.startswith(STEP_PREFIX):
+                device_steps.append(event)
+        elif event.cat != "Trace":  # That one spans the whole recording.
+            events.leave_unread(event.cat or "no category", role, event.dur)
+            if role == "unknown":
+                events.unknown_pids.add(event.pid)
+
+    # Among events that start together, the longest is the outermost, and a launch is the innermost.
+    events.host.sort(key=_duration_us, reverse=True)
+    events.host += launches
+    events.steps = events.steps or device_steps
+    for listed in events.host, events.device, events.steps:
+        listed.sort(key=_start_us)
+    return events
 
 
-def _enter_scope(frame: Frame) -> None:
-    name, source = _parse_scope(frame.event.cat, frame.event.name)
-    if name:
-        frame.module = f"{frame.module}.{name}" if frame.module else name
-    if source:
-        frame.source = source
+def _add_without_duration(event: Event, events: Events) -> None:
+    if event.name == "[memory]":
+        event.cat = event.name
+        event.dur = 0
+        events.host.append(event)
+    elif event.ph in ("i", "I", "C"):
+        if event.cat or event.ph == "C":  # The profiler marks its own start and end by instants with no category.
+            events.leave_unread(event.cat or "counters", "no work")
+    else:
+        events.leave_unread(f"{event.cat or 'no category'} without a duration", "unknown")
 
 
-def _enter_operator(frame: Frame, forward_frames: dict[int, Frame]) -> None:
-    """Make the frame's event its operator, and give a backward operator the module and source of its forward one.
-
-    `forward_frames` holds the forward operators so far, by their sequence numbers.
-    """
-    event = frame.event
-    if not frame.is_countable:
-        frame.operator = event
-        frame.is_countable = signature_of(dotted_name(event.name)) is not None
-    if event.name.startswith(_BACKWARD_PREFIX):
-        forward_frame = forward_frames.get(links_of(event.args).sequence or 0)
-        if forward_frame is not None:
-            frame.module = forward_frame.module
-            frame.source = forward_frame.source
-    elif frame.module or frame.source:
-        sequence = links_of(event.args).sequence
-        if sequence is None:
-            return
-        # A node such as MmBackward0 has the same number, and must not replace its forward operator.
-        is_backward_node = event.name.rstrip("0123456789").endswith("Backward")
-        if not (is_backward_node and sequence in forward_frames):
-            forward_frames[sequence] = frame
-
-
-def _has_ended_before(frame: Frame, event: Event) -> bool:
-    """Times are rounded, so neighbours may touch or overlap a little. The event's middle decides where it lies."""
-    end_us = frame.end_us
-    return end_us < event.ts + event.dur / 2 or (end_us <= event.ts and event.dur > 0)
-
-
-def _start_order(event: Event) -> tuple[float, bool, float]:
-    """Among events that start together, the longest is the outermost, and a launch is the innermost."""
-    return event.ts, event.cat in LAUNCH_CATEGORIES, -event.dur
-
-
-def stack_frames(events: list[Event]) -> Iterator[tuple[Frame, Frame]]:
-    """Yield the frame of each operator, scope and launch in order of start, with the innermost frame around it."""
-    categories = {*OPERATOR_CATEGORIES, *LAUNCH_CATEGORIES, *_SCOPE_CATEGORIES}
-    host_events = [event for event in events if event.cat in categories]
-    host_events.sort(key=_start_order)
-    stacks_by_thread: dict[object, list[Frame]] = defaultdict(list)
-    forward_frames: dict[int, Frame] = {}
-    root = Frame(Event())
-    for event in host_events:
-        stack = stacks_by_thread[event.pid, event.tid]
-        while stack and _has_ended_before(stack[-1], event):
-            stack.pop()
-        outer = stack[-1] if stack else root
-        frame = Frame(event, outer.module, outer.source, outer.operator, outer.is_countable)
-        if event.cat in _SCOPE_CATEGORIES:
-            _enter_scope(frame)
-            stack.append(frame)
-        elif event.cat in OPERATOR_CATEGORIES:
-            _enter_operator(frame, forward_frames)
-            stack.append(frame)
-        yield frame, outer
+_start_us = attrgetter("ts")
+_duration_us = attrgetter("dur")

@@ -5,7 +5,8 @@ import json
 import re
 import shlex
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,8 +16,10 @@ import msgspec
 from neuronscope.profiler.measured.aws_parquet import read_aws_parquet
 from neuronscope.profiler.measured.aws_summary import read_aws_summary
 from neuronscope.profiler.measured.aws_tables import table_files
-from neuronscope.profiler.measured.kineto import Event, TraceFile
+from neuronscope.profiler.measured.kineto import Job
 from neuronscope.profiler.measured.pytorch import read_pytorch_trace
+from neuronscope.profiler.measured.ranks import RankFile, read_ranks
+from neuronscope.profiler.measured.unescaped import decode_trace_file
 from neuronscope.runtime.hardware.device import Device
 from neuronscope.runtime.options import device_for, parse_options
 from neuronscope.traces.errors import DamageError, FileError
@@ -26,6 +29,7 @@ from neuronscope.traces.store import load_trace
 from neuronscope.traces.units import GIB, MIB
 
 MAX_UNPACKED_BYTES = GIB
+_UNPACKED_AT_ONCE_BYTES = 128 * MIB
 _KINDS = "a .nstrace file, a PyTorch profiler trace, or the summary-json or Parquet export of AWS's profiler"
 _MAX_SUMMARY_BYTES = 16 * MIB
 _MAIN_AWS_TABLES = ("Summary", "Instruction", "FrameworkInstruction", "ActiveTime")
@@ -44,8 +48,14 @@ def open_trace(file: PathLike, instance: PathLike | None = None) -> Trace:
     path = Path(file)
     device = None if instance is None else device_for(parse_options({"instance": instance}))
     _check_not_aws_binary(path)
-    try:
+    with _naming_failures(path):
         return _read_by_content(path, device)
+
+
+@contextmanager
+def _naming_failures(path: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise FileError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
     except DamageError as error:
@@ -74,34 +84,54 @@ def _read_by_content(path: Path, device: Device | None) -> Trace:
         return load_trace(path)
     if magic == _PARQUET_MAGIC:  # One table of an export stands for its folder.
         return _read_folder(path.parent, device)
-    # An event's arguments are decoded only when they are needed, so the decoder may fail at any point in here.
-    with as_damage(*_JSON_ERRORS):
-        build_trace = _parse_json(path, device, is_gzip=magic.startswith(_GZIP_MAGIC))
-    return build_trace()
+    opened = _read_json(path, device)
+    if opened is None:
+        raise FileError(f"{path} is not {_KINDS}. Name one of those.")
+    return opened.trace
 
 
 def _read_folder(folder: Path, device: Device | None) -> Trace:
-    if not any(table_files(folder, table) for table in _MAIN_AWS_TABLES):
-        raise FileError(f"{folder} holds no tables of AWS's profiler, such as Summary.parquet. Name {_KINDS}.")
-    return read_aws_parquet(folder, device)
+    if any(table_files(folder, table) for table in _MAIN_AWS_TABLES):
+        return read_aws_parquet(folder, device)
+    trace = read_ranks(folder, partial(_read_member, device=device))
+    if trace is None:
+        raise FileError(
+            f"{folder} holds no tables of AWS's profiler, such as Summary.parquet, and no PyTorch profiler traces. "
+            f"Name {_KINDS}."
+        )
+    return trace
 
 
-def _parse_json(path: Path, device: Device | None, *, is_gzip: bool) -> Callable[[], Trace]:
+def _read_member(path: Path, device: Device | None) -> RankFile | None:
+    """Read one file of a folder. An error names that file."""
+    with _naming_failures(path):
+        return _read_json(path, device)
+
+
+def _read_json(path: Path, device: Device | None) -> RankFile | None:
+    """Read a JSON file. Return None if it is no kind of measurement."""
+    # An event's arguments are decoded only when they are needed, so the decoder may fail at any point in here.
+    with as_damage(*_JSON_ERRORS):
+        parsed = _parse_json(path, device)
+    if parsed is None:
+        return None
+    build_trace, job = parsed
+    return RankFile(build_trace(), job)
+
+
+def _parse_json(path: Path, device: Device | None) -> tuple[Callable[[], Trace], Job] | None:
     """Return a function that builds the trace, so that the file's bytes can leave memory first."""
-    data = _as_utf8(_read_unpacked(path, is_gzip=is_gzip))
-    first_character = data[:4096].lstrip()[:1]
-    if first_character == b"[":
-        events = msgspec.json.decode(data, type=list[Event], strict=False)
-        return read_pytorch_trace(TraceFile(events), path.name, device)
-    if first_character == b"{":
-        file = msgspec.json.decode(data, type=TraceFile, strict=False)
-        if file.trace_events is not None:
-            return read_pytorch_trace(file, path.name, device)
-        if len(data) < _MAX_SUMMARY_BYTES:
-            document = msgspec.json.decode(data)
-            if _is_aws_summary(document):
-                return partial(read_aws_summary, document, path.name, device)
-    raise FileError(f"{path} is not {_KINDS}. Name one of those.")
+    data = _as_utf8(_read_unpacked(path))
+    if data[:4096].lstrip()[:1] not in (b"[", b"{"):
+        return None
+    file = decode_trace_file(data, path)
+    if file.trace_events is not None:
+        return read_pytorch_trace(file, path.name, device), file.distributed_info or Job()
+    if len(data) < _MAX_SUMMARY_BYTES:
+        document = msgspec.json.decode(data)
+        if _is_aws_summary(document):
+            return partial(read_aws_summary, document, path.name, device), Job()
+    return None
 
 
 def _is_aws_summary(document: dict[str, Any]) -> bool:
@@ -118,23 +148,23 @@ def _as_utf8(data: bytes) -> bytes:
     return data.decode(json.detect_encoding(data), "replace").encode()
 
 
-def _read_unpacked(path: Path, *, is_gzip: bool) -> bytes:
-    """Return the file's content. Its unpacked size is checked before any of it is kept in memory."""
+def _read_unpacked(path: Path) -> bytes:
+    """Return the file's content. A large file's unpacked size is checked before it is kept in memory."""
+    with path.open("rb") as file:
+        is_gzip = file.read(2) == _GZIP_MAGIC
     size_bytes = path.stat().st_size
     if is_gzip and size_bytes <= MAX_UNPACKED_BYTES:
-        size_bytes = _unpacked_size_bytes(path)
+        with as_damage(*_GZIP_ERRORS), gzip.open(path) as file:
+            start = file.read(min(_UNPACKED_AT_ONCE_BYTES, MAX_UNPACKED_BYTES))
+            size_bytes = len(start)
+            while size_bytes <= MAX_UNPACKED_BYTES and (chunk := file.read(MIB)):
+                size_bytes += len(chunk)
+        if size_bytes == len(start):
+            return start
+        del start
     if size_bytes > MAX_UNPACKED_BYTES:
         raise FileError(
             f"{path} unpacks to more than the limit of {MAX_UNPACKED_BYTES // GIB} GiB. Record fewer steps."
         )
     with as_damage(*_GZIP_ERRORS), gzip.open(path) if is_gzip else path.open("rb") as file:
         return file.read(size_bytes)
-
-
-def _unpacked_size_bytes(path: Path) -> int:
-    """Count the bytes in a gzip file, stopping once they are past the limit."""
-    size_bytes = 0
-    with as_damage(*_GZIP_ERRORS), gzip.open(path) as file:
-        while size_bytes <= MAX_UNPACKED_BYTES and (chunk := file.read(MIB)):
-            size_bytes += len(chunk)
-    return size_bytes

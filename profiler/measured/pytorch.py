@@ -1,130 +1,192 @@
-"""Read a PyTorch profiler trace, of a GPU or a CPU, as one execution."""
+"""Read a PyTorch profiler trace, of a device or of a CPU, as one execution."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
 import pandas as pd
+from msgspec.structs import replace
 
-from neuronscope.profiler.measured.kineto import DEVICE_CATEGORIES, OPERATOR_CATEGORIES, Event, Gpu, TraceFile, links_of
+from neuronscope.profiler.measured import pytorch_notes
+from neuronscope.profiler.measured.allocations import Allocations
+from neuronscope.profiler.measured.collectives import Collectives, is_host_collective
+from neuronscope.profiler.measured.gpus import properties_of, recognise
+from neuronscope.profiler.measured.kineto import Event, Events, Gpu, Job, TraceFile, role_of, sort_events
 from neuronscope.profiler.measured.pytorch_cpu import collect_cpu_rows
-from neuronscope.profiler.measured.pytorch_gpu import GpuEvent, built_in_device_name, collect_gpu_rows
-from neuronscope.profiler.measured.pytorch_rows import RowCollector, Span
+from neuronscope.profiler.measured.pytorch_gpu import collect_device_rows, describe_ties, device_event, tie_to_host
+from neuronscope.profiler.measured.pytorch_rows import Call, RowCollector, rows_of
+from neuronscope.profiler.measured.stacks import Frame, stack_frames
+from neuronscope.profiler.measured.steps import Mark, step_notes, steps_of
 from neuronscope.profiler.measured.timeline import measured_hardware, measured_trace
-from neuronscope.runtime.emulator.operator_rows import Row
 from neuronscope.runtime.hardware.device import Device
-from neuronscope.runtime.options import device_for, parse_options
 from neuronscope.traces.errors import DamageError, FileError
 from neuronscope.traces.notes import Note
 from neuronscope.traces.schema import Measured, ProgramRecord, Trace
-from neuronscope.traces.units import plural
 
 MAX_RECORDING_S = 7 * 86_400
 _NS_PER_US = 1000
 _LANE_PRIORITY = ("kernels", "dma", "link")
 
 
+@dataclass
+class _Reading:
+    """All that is kept of a file. It refers to no event, since an event keeps the file's bytes in memory."""
+
+    name: str
+    device: Device | None
+    collector: RowCollector
+    collectives: Collectives
+    allocations: Allocations = field(default_factory=Allocations)
+    recorded_on: str = "a CPU"
+    device_id: int | str | None = None
+    """The id is None where the times are the host's."""
+    capacity_bytes: int | None = None
+    marks: list[Mark] = field(default_factory=list)
+    host_edges_us: tuple[float, ...] = ()
+    """The host's operators lie between these two times, if there are any."""
+    notes: list[Note] = field(default_factory=list)
+
+
 def read_pytorch_trace(file: TraceFile, name: str, device: Device | None) -> Callable[[], Trace]:
     """Return a function that builds the trace, so that the caller can first let the file leave memory."""
-    # In Chrome's trace format, "X" marks an event that has a duration.
-    events = [event for event in file.trace_events or () if event.ph == "X" and event.dur >= 0]
-    gpu_events = [GpuEvent(event, links_of(event.args)) for event in events if event.cat in DEVICE_CATEGORIES]
+    events = sort_events(file)
     collector = RowCollector()
-    if gpu_events:
-        gpu, notes = _collect_busiest_gpu(file, events, gpu_events, collector)
-        device = device or _built_in_device(gpu)
-        recorded_on = gpu.name
+    reading = _Reading(name, device, collector, Collectives(collector, file.distributed_info or Job()))
+    gpus = [gpu for gpu in file.device_properties or () if gpu]
+    if events.device:
+        _read_device(events, gpus, reading)
     else:
-        collect_cpu_rows(events, collector)
-        notes = []
-        recorded_on = "a CPU"
-    if not collector.spans:
+        _read_host(events, gpus, reading)
+    unread = pytorch_notes.unread_notes(events)
+    if not collector.calls:
         raise FileError(
-            f"{name} is not a .nstrace file, and holds no PyTorch operators or kernels. Record it with torch.profiler."
+            f"{name} is not a .nstrace file, and holds no PyTorch operators or kernels. "
+            + "".join(f"{note} " for note in unread)
+            + "Record it with torch.profiler."
         )
 
-    notes.extend(_roofline_notes(device, has_shapes=collector.has_shapes, is_gpu=bool(gpu_events)))
-    steps = _count_steps(events)
-    if steps:
-        notes.append(Note(f"The figures are for the whole recording, of {plural(steps, 'step')}."))
+    reading.notes += unread
+    reading.marks = [Mark(event.name, event.ts, event.dur) for event in events.steps]
+    operators = [event for event in events.host if role_of(event.cat) == "operator"]
+    if operators:
+        reading.host_edges_us = (operators[0].ts, max(event.ts + event.dur for event in operators))
+    return partial(_build_trace, reading)
 
-    first_us = min(span.start_us for span in collector.spans)
-    last_us = max(span.end_us for span in collector.spans)
-    device_ns = max(round((last_us - first_us) * _NS_PER_US), 1)
+
+def _host_frames(events: Events, reading: _Reading) -> Iterator[tuple[Event, Frame]]:
+    """Yield the operators, scopes and launches. The host's collectives and the allocations are collected on the way."""
+    for event, frame in stack_frames(events.host):
+        if event.cat == "[memory]":
+            reading.allocations.add(event, frame)
+            continue
+        if is_host_collective(event):
+            reading.collectives.add(event, frame, event.ts)
+        yield event, frame
+
+
+def _read_device(events: Events, gpus: list[Gpu], reading: _Reading) -> None:
+    """Collect the rows of the device with the most events."""
+    items = [device_event(event) for event in events.device]
+    ids = [item.event.pid if item.links.device is None else item.links.device for item in items]
+    counts_by_id = Counter(ids)
+    reading.device_id, _ = counts_by_id.most_common(1)[0]
+    if len(counts_by_id) > 1:
+        items = [item for item, device_id in zip(items, ids, strict=True) if device_id == reading.device_id]
+        reading.notes.append(pytorch_notes.other_devices_note(counts_by_id))
+
+    gpu = properties_of(reading.device_id, gpus) or Gpu()
+    reading.recorded_on = gpu.name or "an unknown device"
+    reading.capacity_bytes = gpu.total_global_mem or None
+    if reading.device is None:
+        reading.device, note = recognise(gpu)
+        if note:
+            reading.notes.append(note)
+
+    launches = ((event, frame) for event, frame in _host_frames(events, reading) if event is not frame.event)
+    tie_to_host(items, launches, events.host)
+    collect_device_rows(items, reading.collector, reading.collectives)
+    reading.notes.append(describe_ties(items))
+    reading.notes += pytorch_notes.roofline_notes(reading.device, reading.collector, is_cpu=False)
+
+
+def _read_host(events: Events, gpus: list[Gpu], reading: _Reading) -> None:
+    """Collect the rows of a CPU, or of a host whose accelerator left no events that can be read."""
+    only_launches = pytorch_notes.drives_a_device(events)
+    collect_cpu_rows(_host_frames(events, reading), reading.collector, with_launches=only_launches)
+    if only_launches:
+        reading.recorded_on = f"the host of {gpus[0].name if gpus and gpus[0].name else 'an accelerator'}"
+        reading.device = None
+        reading.notes.append(pytorch_notes.ONLY_THE_HOST)
+    else:
+        reading.notes += pytorch_notes.roofline_notes(reading.device, reading.collector, is_cpu=True)
+
+
+def _build_trace(reading: _Reading) -> Trace:
+    collector = reading.collector
+    positions: dict[Call, int] = {}
+    repeats = np.array([positions.setdefault(call, len(positions)) for call in collector.calls])
+    calls = list(positions)
+    first_us = min(collector.span_starts_us)
+    spans = _spans(collector, calls, repeats, first_us)
+    device_ns = max(int(spans["end_ns"].max()), 1)
+    edges_ns = [0, device_ns, *(round((edge_us - first_us) * _NS_PER_US) for edge_us in reading.host_edges_us)]
+    _check_length_us((max(edges_ns) - min(edges_ns)) / _NS_PER_US)
+
+    hardware = measured_hardware(reading.device, reading.device.name if reading.device else reading.recorded_on)
     record = ProgramRecord(
-        name=name,
-        hardware=measured_hardware(device, device.name if device else recorded_on),
-        model_flops=sum(row.get("model_flops") or 0 for row in collector.rows) if collector.has_shapes else None,
-        launch_ns=max(_recording_ns(events, first_us, last_us) - device_ns, 0),
+        name=reading.name,
+        hardware=replace(hardware, memory_bytes=reading.capacity_bytes or hardware.memory_bytes),
+        model_flops=_model_flops(collector),
+        launch_ns=max(edges_ns) - min(edges_ns) - device_ns,
         device_ns=device_ns,
-        notes=tuple(notes),
-        measured=Measured(tool="pytorch", steps=steps or None),
     )
-    return partial(_build_trace, record, collector.rows, collector.spans, first_us)
+    trace = measured_trace(record, rows_of(calls), spans, _LANE_PRIORITY, repeats=repeats)
+    ops = trace.tables["ops"].slice(0, len(repeats))
 
-
-def _collect_busiest_gpu(
-    file: TraceFile, events: list[Event], gpu_events: list[GpuEvent], collector: RowCollector
-) -> tuple[Gpu, list[Note]]:
-    """Collect the rows of the GPU with the most events. Return that GPU, and notes for the user."""
-    counts_by_gpu = Counter(item.links.device for item in gpu_events)
-    busiest_id, _ = counts_by_gpu.most_common(1)[0]
-    notes = []
-    if len(counts_by_gpu) > 1:
-        notes.append(Note(f"It has {len(counts_by_gpu)} GPUs, and only the one with the most kernels is shown."))
-    own_events = [item for item in gpu_events if item.links.device == busiest_id]
-    notes.append(collect_gpu_rows(events, own_events, collector))
-    gpu = next((gpu for gpu in file.device_properties if gpu.id == busiest_id), Gpu(name="an unknown GPU"))
-    return gpu, notes
-
-
-def _built_in_device(gpu: Gpu) -> Device | None:
-    name = built_in_device_name(gpu)
-    return None if name is None else device_for(parse_options({"instance": name}))
-
-
-def _roofline_notes(device: Device | None, *, has_shapes: bool, is_gpu: bool) -> Iterator[Note]:
-    """Say what the roofline rests on, or why there is none."""
-    if not has_shapes:
-        yield Note.warning(
-            "the trace has no shapes, so FLOPs, bytes and bounds are unknown. Record it with record_shapes=True."
-        )
-        return
-    if device is None:
-        if is_gpu:
-            remedy = "name a GPU or a device file"
-        else:
-            remedy = "write a device file with `neuron-profile ls --measure-host`, and name it"
-        yield Note.warning(
-            f"the device's peaks are unknown, so nothing is on a roofline. To get one, {remedy} with --instance."
-        )
-    yield Note(
-        "Intensity rests on min_bytes, the least that an operator must move, since the file has no traffic. "
-        "Causes follow from the bounds."
+    steps = steps_of(reading.marks, np.asarray(collector.issued_us), ops)
+    memory = reading.allocations.memory(reading.device_id, first_us, device_ns)
+    notes = [*reading.notes, *pytorch_notes.above_roof_notes(ops, spans, hardware), *step_notes(steps, ops)]
+    if memory:
+        trace = Trace(trace.manifest, trace.tables | {"buffers": memory.buffers})
+    elif len(reading.allocations):
+        notes.append(Note("The file records allocations, but none in the memory of this device."))
+    measured = Measured(
+        tool="pytorch",
+        steps=len(steps) or None,
+        marked_steps=steps,
+        collectives=reading.collectives.totals(),
+        peak_memory_bytes=memory.peak_bytes if memory else None,
+        reserved_memory_bytes=memory.reserved_bytes if memory else None,
     )
+    return trace.with_program(notes=tuple(notes), measured=measured)
 
 
-def _count_steps(events: list[Event]) -> int:
-    """A step may be marked on the GPU as well as on the host, and only the host's mark is counted."""
-    return sum(1 for event in events if event.name.startswith("ProfilerStep") and event.cat != "gpu_user_annotation")
-
-
-def _recording_ns(events: list[Event], first_us: float, last_us: float) -> int:
-    """Return the length of the device's work, from `first_us` to `last_us`, widened to hold the host's operators."""
-    for event in events:
-        if event.cat in OPERATOR_CATEGORIES:
-            first_us = min(first_us, event.ts)
-            last_us = max(last_us, event.ts + event.dur)
-    length_us = last_us - first_us
+def _check_length_us(length_us: float) -> None:
     if length_us > MAX_RECORDING_S * 1e6:
         raise DamageError("its events lie more than a week apart")
-    return round(length_us * _NS_PER_US)
 
 
-def _build_trace(record: ProgramRecord, rows: list[Row], spans: list[Span], first_us: float) -> Trace:
-    table = pd.DataFrame(spans)
-    for edge in ("start", "end"):
-        offsets_us = table.pop(f"{edge}_us") - first_us
-        table[f"{edge}_ns"] = (offsets_us * _NS_PER_US).round().astype(np.int64)
-    return measured_trace(record, rows, table, _LANE_PRIORITY)
+def _spans(collector: RowCollector, calls: list[Call], repeats: np.ndarray, first_us: float) -> pd.DataFrame:
+    rows = np.asarray(collector.span_rows)
+    starts_us = np.asarray(collector.span_starts_us) - first_us
+    ends_us = starts_us + np.asarray(collector.span_lengths_us)
+    _check_length_us(ends_us.max())
+    lanes = pd.array([call.facts.limiter or "kernels" for call in calls], dtype="str")
+    return pd.DataFrame(
+        {
+            "row": rows,
+            "lane": lanes.take(repeats[rows]),
+            "start_ns": (starts_us * _NS_PER_US).round().astype(np.int64),
+            "end_ns": (ends_us * _NS_PER_US).round().astype(np.int64),
+        }
+    )
+
+
+def _model_flops(collector: RowCollector) -> int | None:
+    """Return the FLOPs that could be counted. They are unknown, and not 0, if no matmul that ran could be."""
+    flops = sum(call.facts.model_flops or 0 for call in collector.calls)
+    if not flops and (not collector.has_shapes or any(call.facts.may_hide_matmuls for call in collector.calls)):
+        return None
+    return flops

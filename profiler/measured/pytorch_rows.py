@@ -1,66 +1,122 @@
-"""The rows and spans that are collected from a PyTorch profiler trace, whether of a GPU or of a CPU."""
+"""The rows and spans that are collected from a PyTorch profiler trace, whether of a device or of a CPU."""
 
-import re
-from typing import Any, NamedTuple
+from array import array
 
 import msgspec
+from msgspec import Raw, Struct, field
 
 from neuronscope.profiler.measured.counting import RecordedInputs, count_operator
-from neuronscope.profiler.measured.kineto import Frame, dotted_name
+from neuronscope.profiler.measured.kineto import Event, dotted_name
+from neuronscope.profiler.measured.stacks import Place
 from neuronscope.runtime.emulator.operator_rows import Row
+from neuronscope.traces.recordings import MULTIPLYING_KINDS
 
-COLLECTIVE_NAME = re.compile(r"nccl|rccl|^c10d[.:]|^gloo[.:]", re.IGNORECASE)
+
+class Facts(Struct, frozen=True, cache_hash=True, gc=False, omit_defaults=True):
+    """What is known of a call's work. The fields are columns of the table of operators."""
+
+    op: str
+    modelled: bool
+    limiter: str | None = None
+    shapes: str | None = None
+    dtype: str | None = None
+    engine: str | None = None
+    engine_dtype: str | None = None
+    model_flops: int | None = None
+    flops: int | None = None
+    tensor_flops: int | None = None
+    engine_flops: int | None = None
+    min_bytes: int | None = None
+    inferred_kind: str | None = None
+    inferred_bound: str | None = None
+
+    @property
+    def is_counted(self) -> bool:
+        return self.flops is not None
+
+    @property
+    def lacks_count(self) -> bool:
+        """A collective has nothing to count."""
+        return not self.is_counted and self.limiter != "link"
+
+    @property
+    def may_hide_matmuls(self) -> bool:
+        return self.lacks_count and (self.inferred_kind is None or self.inferred_kind in MULTIPLYING_KINDS)
 
 
-class Span(NamedTuple):
-    """A stretch of time for which one row kept one lane busy."""
+class Call(Struct, frozen=True, gc=False):
+    """A row, apart from its times. Most rows repeat, in each layer or step."""
 
-    row: int
-    lane: str
-    start_us: float
-    end_us: float
+    facts: Facts
+    place: Place
+
+
+class _UnparsedInputs(Struct, gc=False):
+    """The fields of `RecordedInputs` as text, by which a call that was already counted is recognised."""
+
+    shapes: Raw = field(name="Input Dims", default=Raw(b"null"))
+    types: Raw = field(name="Input type", default=Raw(b"[]"))
+    strides: Raw = field(name="Input Strides", default=Raw(b"[]"))
+    values: Raw = field(name="Concrete Inputs", default=Raw(b"[]"))
+
+
+_unparsed_inputs_of = msgspec.json.Decoder(_UnparsedInputs).decode
+inputs_of = msgspec.json.Decoder(RecordedInputs).decode
 
 
 class RowCollector:
     """A collector of the rows of the table of operators, and of the spans in which they ran."""
 
     def __init__(self) -> None:
-        self.rows: list[Row] = []
-        self.spans: list[Span] = []
+        self.calls: list[Call] = []
+        self.issued_us = array("d")
+        """The host asked for each row's work at this time."""
+        self.span_rows = array("q")
+        self.span_starts_us = array("d")
+        self.span_lengths_us = array("d")
         self.has_shapes = False
-        self._row_by_event_id: dict[int, int] = {}
-        self._columns_by_call: dict[bytes, Row] = {}
-        # The profiler records no dtype for a list of tensors, so that of the latest matmul is assumed.
-        self._list_dtype = "fp32"
+        self._counted: dict[tuple[str, bytes, str | None], Facts] = {}
 
-    def add_row(self, op: str, frame: Frame | None, **columns: Any) -> int:
+    def add_row(self, facts: Facts, place: Place, issued_us: float) -> int:
         """Add a row, and return its index."""
-        index = len(self.rows)
-        row: Row = {"op": op, "kernel": index, "modelled": True}
-        if frame is not None:
-            row["module"] = frame.module
-            row["source"] = frame.source
-        self.rows.append(row | columns)
-        return index
+        self.calls.append(Call(facts, place))
+        self.issued_us.append(issued_us)
+        return len(self.calls) - 1
 
-    def row_of_operator(self, frame: Frame) -> int:
-        """Return the index of the row of the frame's operator. The row is added when it is first asked for."""
-        event = frame.operator
-        assert event is not None
-        if id(event) not in self._row_by_event_id:
-            op = dotted_name(event.name)
-            columns = self._count(op, msgspec.json.decode(event.args, type=RecordedInputs))
-            self._row_by_event_id[id(event)] = self.add_row(op, frame, modelled=frame.is_countable, **columns)
-        return self._row_by_event_id[id(event)]
+    def add_span(self, row: int, start_us: float, length_us: float) -> None:
+        self.span_rows.append(row)
+        self.span_starts_us.append(start_us)
+        self.span_lengths_us.append(length_us)
 
-    def _count(self, op: str, recorded: RecordedInputs) -> Row:
-        """Return the FLOPs, bytes and shapes of a call. Most calls repeat, so each distinct one is counted once."""
-        if recorded.shapes is not None:
-            self.has_shapes = True
-        call = msgspec.json.encode((op, recorded, self._list_dtype))
-        if call not in self._columns_by_call:
-            self._columns_by_call[call] = count_operator(op, recorded, self._list_dtype)
-        columns = self._columns_by_call[call]
-        if columns.get("engine") == "tensor":
-            self._list_dtype = columns["dtype"]
-        return columns
+    def count(self, operator: Event, *, is_countable: bool, list_dtype: str | None) -> Facts:
+        """Return the FLOPs, bytes and shapes of a call. Each distinct call is counted once."""
+        inputs = msgspec.json.encode(_unparsed_inputs_of(operator.args))
+        key = (operator.name, inputs, list_dtype if b"TensorList" in inputs else None)
+        if key not in self._counted:
+            recorded = inputs_of(inputs)
+            if recorded.shapes is not None:
+                self.has_shapes = True
+            op = dotted_name(operator.name)
+            self._counted[key] = Facts(op, is_countable, **count_operator(op, recorded, list_dtype))
+        return self._counted[key]
+
+    def distinct_facts(self) -> list[Facts]:
+        return list(dict.fromkeys(call.facts for call in self.calls))
+
+
+def rows_of(calls: list[Call]) -> list[Row]:
+    """Return the columns of some distinct calls.
+
+    In a recording of training, all that is not backward or the optimizer's is forward, unless a scope marks that pass.
+    """
+    parts = {call.place.step_part for call in calls}
+    unmarked_part = None if "forward" in parts else "forward"
+    rows = []
+    for call in calls:
+        row: Row = msgspec.to_builtins(call.facts)
+        row["module"] = ".".join(call.place.path)
+        row["source"] = call.place.source
+        if "backward" in parts:
+            row["step_part"] = "collective" if call.facts.limiter == "link" else call.place.step_part or unmarked_part
+        rows.append(row)
+    return rows

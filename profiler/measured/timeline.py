@@ -19,27 +19,35 @@ _ACTIVITY_BY_LANE = {"dma": "copy", "link": "transfer"}
 
 
 def measured_trace(
-    record: ProgramRecord, rows: list[Row], spans: pd.DataFrame | None, priority: Sequence[str] = ()
+    record: ProgramRecord,
+    rows: list[Row],
+    spans: pd.DataFrame | None,
+    priority: Sequence[str] = (),
+    *,
+    repeats: np.ndarray | None = None,
 ) -> Trace:
     """Return the trace of one measured execution.
 
     `spans` has the columns `row`, `lane`, `start_ns` and `end_ns`. Without it, `rows` holds one row, which gets all
-    the time. Where spans overlap, the time goes to the lane that comes first in `priority`.
+    the time. Where spans overlap, the time goes to the lane that comes first in `priority`. With `repeats`, `rows`
+    lists like rows once, `repeats` gives each row's position in that list, and each row is a kernel of its own.
     """
+    ops = make_table("ops", [_ROW_DEFAULTS | row for row in rows])
+    if repeats is not None:
+        ops = _with_columns(ops.take(repeats), kernel=np.arange(len(repeats)))
+    whole = {"start_ns": 0, "duration_ns": record.device_ns}
     if spans is None:
-        times = [_times(record.device_ns, start_ns=0, duration_ns=record.device_ns)]
+        ops = make_table("ops", [_ROW_DEFAULTS | rows[0] | whole | {"time_ns": record.device_ns}])
         intervals = make_table("intervals", [])
     else:
-        times = _times_of_rows(spans, len(rows), priority)
+        times = _times_of_rows(spans, len(ops), priority)
         # A last row takes the gaps, in which no lane was busy.
-        gaps_ns = record.device_ns - sum(row_times["time_ns"] for row_times in times)
-        times.append(_times(gaps_ns, start_ns=0, duration_ns=record.device_ns))
-        next_kernel = max(row["kernel"] for row in rows) + 1
-        rows = [*rows, {"op": OVERHEAD_ROW, "limiter": "overhead", "kernel": next_kernel}]
+        gaps = {"op": OVERHEAD_ROW, "limiter": "overhead", "kernel": int(ops["kernel"].to_numpy().max()) + 1}
+        gaps["time_ns"] = record.device_ns - int(times["time_ns"].sum())
+        ops = pa.concat_tables([_with_columns(ops, **times), make_table("ops", [_ROW_DEFAULTS | gaps | whole])])
         intervals = _intervals_table(spans)
-    ops = [_ROW_DEFAULTS | row | {"row": index} | times[index] for index, row in enumerate(rows)]
     tables = {
-        "ops": make_table("ops", ops),
+        "ops": _with_columns(ops, row=np.arange(len(ops))),
         "intervals": intervals,
         "buffers": make_table("buffers", []),
         "executions": make_table("executions", [{"program": 0}]),
@@ -47,23 +55,19 @@ def measured_trace(
     return Trace(Manifest(origin="measured", programs=(record,)), tables)
 
 
-def _times(time_ns: int, *, start_ns: int, duration_ns: int) -> Row:
-    return {"time_ns": time_ns, "start_ns": start_ns, "duration_ns": duration_ns}
+def _with_columns(table: pa.Table, **columns: np.ndarray) -> pa.Table:
+    for name, values in columns.items():
+        table = table.set_column(table.column_names.index(name), name, pa.array(values, pa.int64()))
+    return table
 
 
-def _times_of_rows(spans: pd.DataFrame, row_count: int, priority: Sequence[str]) -> list[Row]:
+def _times_of_rows(spans: pd.DataFrame, row_count: int, priority: Sequence[str]) -> dict[str, np.ndarray]:
     """Return each row's own time, its start, and its duration up to its last end. A row with no span gets zeros."""
     spans_by_row = spans.groupby("row")
     starts_ns = spans_by_row["start_ns"].min()
     ends_ns = spans_by_row["end_ns"].max()
-    columns = [
-        column.reindex(range(row_count), fill_value=0).tolist()
-        for column in (_exclusive_ns(spans, priority), starts_ns, ends_ns - starts_ns)
-    ]
-    return [
-        _times(time_ns, start_ns=start_ns, duration_ns=duration_ns)
-        for time_ns, start_ns, duration_ns in zip(*columns, strict=True)
-    ]
+    columns = {"time_ns": _exclusive_ns(spans, priority), "start_ns": starts_ns, "duration_ns": ends_ns - starts_ns}
+    return {name: column.reindex(range(row_count), fill_value=0).to_numpy() for name, column in columns.items()}
 
 
 def _exclusive_ns(spans: pd.DataFrame, priority: Sequence[str]) -> pd.Series:

@@ -88,8 +88,21 @@ declare_measured(
     Signature("grad query key value _ _ _ _ _ _ dropout_p is_causal", _rebuild_backward),
 )
 declare_measured(
-    "_scaled_dot_product_efficient_attention_backward _scaled_dot_product_cudnn_attention_backward",
-    Signature("grad query key value", _rebuild_backward),
+    "_scaled_dot_product_efficient_attention_backward",
+    Signature("grad query key value _ _ _ _ _ dropout_p _ is_causal", _rebuild_backward),
+)
+declare_measured(
+    "_scaled_dot_product_cudnn_attention_backward",
+    Signature("grad query key value _ _ _ _ _ _ _ _ _ dropout_p is_causal", _rebuild_backward),
+)
+# XPU and PrivateUse1 devices have these two.
+declare_measured(
+    "_scaled_dot_product_fused_attention_overrideable",
+    Signature("query key value attn_mask dropout_p is_causal", _rebuild),
+)
+declare_measured(
+    "_scaled_dot_product_fused_attention_overrideable_backward",
+    Signature("grad query key value _ _ _ _ _ _ _ _ dropout_p is_causal", _rebuild_backward),
 )
 
 

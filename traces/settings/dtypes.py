@@ -13,6 +13,7 @@ _TYPES = {
     "fp8_e5m2": (1, "float8_e5m2"),
     "fp8_e4m3fnuz": (1, "float8_e4m3fnuz"),
     "fp8_e5m2fnuz": (1, "float8_e5m2fnuz"),
+    "fp8_e8m0": (1, "float8_e8m0fnu"),
     "mxfp8": (1, "float8_e4m3fn"),
     "complex64": (8, "complex64"),
     "complex128": (16, "complex128"),

@@ -10,6 +10,7 @@ import pandas as pd
 from neuronscope.profiler.analysis.memory import memory_curve
 from neuronscope.profiler.analysis.operators import PUBLIC_COLUMNS
 from neuronscope.profiler.analysis.program import ProgramTables
+from neuronscope.profiler.analysis.recorded import steps_with_work
 from neuronscope.profiler.analysis.records import records_of
 from neuronscope.profiler.analysis.stages import is_condensed
 from neuronscope.profiler.analysis.tables import Analysis
@@ -113,12 +114,18 @@ class _ExecutionWriter:
         senders = {0: _Sender(host_track, self._offset_ns)}
         for stage, in_stage in intervals.sort_values("start_ns", kind="stable").groupby("stage"):
             process = f"{describe_cores(program.record, stage)} ({program.origin})"
+            self._add_recorded_steps(process)
             self._add_step_parts(process, stage)
             self._add_tracks(process, in_stage)
             senders = self._add_microbatches(process, stage, in_stage, senders)
             self._add_lane_slices(process, in_stage)
             self._add_memory_counters(process, stage)
             self._add_bandwidth_counter(process, in_stage)
+
+    def _add_recorded_steps(self, process: str) -> None:
+        for step in steps_with_work(self._program.record):
+            start_ns, end_ns = self._offset_ns + step.start_ns, self._offset_ns + step.end_ns
+            self._chrome.add_slice(process, "Steps", step.name, start_ns, end_ns, cat="step")
 
     def _add_step_parts(self, process: str, stage: int) -> None:
         """Mark the forward, backward, optimizer and collective time of a training step, on the stage's first track."""

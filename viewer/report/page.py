@@ -23,6 +23,7 @@ from neuronscope.viewer.report.chart_data import chart_data, drift_chart_data
 from neuronscope.viewer.wording import advice, breakdowns, debugging, generation, labels, precision, settings, summary
 from neuronscope.viewer.wording import diff as diff_wording
 from neuronscope.viewer.wording import images as image_wording
+from neuronscope.viewer.wording import recorded as recorded_wording
 
 MAX_DETAILED_PROGRAMS = 6
 """A long generation loop has a program for each length. Only those with the most time get charts."""
@@ -59,6 +60,7 @@ def _environment() -> jinja2.Environment:
         "generation_wording": generation,
         "image_wording": image_wording,
         "precision_wording": precision,
+        "recorded_wording": recorded_wording,
         "settings_wording": settings,
         "summary_wording": summary,
         "support_caveat": support_caveat,

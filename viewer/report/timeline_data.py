@@ -7,6 +7,7 @@ import pandas as pd
 from neuronscope.profiler.analysis.condensed import Listing
 from neuronscope.profiler.analysis.modules import bound_or_limiter
 from neuronscope.profiler.analysis.program import ProgramTables
+from neuronscope.profiler.analysis.recorded import steps_with_work
 from neuronscope.profiler.analysis.timeline import (
     LaneUtilization,
     intervals_by_lane,
@@ -14,13 +15,14 @@ from neuronscope.profiler.analysis.timeline import (
     utilization_by_lane,
 )
 from neuronscope.traces.schema import STEP_PARTS
-from neuronscope.traces.units import format_seconds
+from neuronscope.traces.units import NS_PER_S, format_seconds
 from neuronscope.traces.vocabulary import vocabulary_of
 from neuronscope.viewer.report.columns import encode_column
 from neuronscope.viewer.wording import labels
 
 MAX_INTERVALS = 30_000
 MAX_INTERVALS_IF_CONDENSED = 6_000
+MAX_STEP_MARKS = 500
 MAX_STEP_SPANS = 3_000
 UTILIZATION_PERIODS = 200
 
@@ -29,10 +31,18 @@ def timeline_data(program: ProgramTables, listing: Listing) -> dict[str, Any]:
     busy = utilization_by_lane(program, UTILIZATION_PERIODS)
     return {
         "lanes": _lanes(program, listing),
+        "steps": _steps(program),
         "timeline_legend": _legend(program),
         "utilization": _strips(program, busy.overall),
         "stage_utilization": [_strips(program, lanes) for lanes in busy.by_stage],
     }
+
+
+def _steps(program: ProgramTables) -> list[dict[str, Any]]:
+    return [
+        {"name": step.name, "start_ns": step.start_ns, "duration": format_seconds(step.duration_ns / NS_PER_S)}
+        for step in steps_with_work(program.record)[:MAX_STEP_MARKS]
+    ]
 
 
 def _lanes(program: ProgramTables, listing: Listing) -> list[dict[str, Any]]:

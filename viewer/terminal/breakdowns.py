@@ -10,6 +10,7 @@ from neuronscope.runtime.ops.work import split
 from neuronscope.traces.units import NS_PER_S, format_seconds, format_share
 from neuronscope.viewer.terminal.blocks import INDENT, fitted_table, indented, plain, section
 from neuronscope.viewer.wording import breakdowns as wording
+from neuronscope.viewer.wording import recorded as recorded_wording
 from neuronscope.viewer.wording.summary import describe_busy
 
 _MAX_BAR_WIDTH = 76
@@ -26,6 +27,7 @@ def breakdown_sections(program: ProgramTables, width: int, *, textured: bool) ->
         lines += _flowed((Text(f"{name} {share}") for name, share in activities), width)
     lines.append(Text(f"Busy on the device, with overlap: {describe_busy(program)}", "dim"))
     sections.append(section("Time by activity" if activities else "Lanes", *lines))
+    sections += [_recorded_section(table, width) for table in recorded_wording.tables(program)]
     if program.stages:
         sections.append(_stages_section(program, width))
     return sections
@@ -55,6 +57,12 @@ def _flowed(items: Iterable[Text], width: int) -> list[Text]:
         else:
             lines.append(item)
     return lines
+
+
+def _recorded_section(table: recorded_wording.Listed, width: int) -> Group:
+    name = next(iter(table.rows[0]))
+    rows = [{**row, name: plain(row[name])} for row in table.rows]
+    return section(table.title, fitted_table(rows, width, shrink=name), Text(table.remark, "dim"))
 
 
 def _stages_section(program: ProgramTables, width: int) -> Group:

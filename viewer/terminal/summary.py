@@ -35,7 +35,8 @@ from neuronscope.viewer.wording import advice as advice_wording
 from neuronscope.viewer.wording import labels
 from neuronscope.viewer.wording import precision as precision_wording
 from neuronscope.viewer.wording import summary as summary_wording
-from neuronscope.viewer.wording.operators import describe_fusion, explain_intensity
+from neuronscope.viewer.wording.operators import describe_fusion, describe_recorded, explain_intensity
+from neuronscope.viewer.wording.recorded import describe_straggler
 from neuronscope.viewer.wording.settings import describe_hardware, describe_workload
 
 TOP_OPERATORS = 10
@@ -88,6 +89,9 @@ def _heading(program: ProgramTables, width: int) -> list[Text]:
     bounds = summary_wording.describe_bounds(program)
     if bounds:
         lines.append(Text(bounds))
+    straggler = describe_straggler(program.record)
+    if straggler:
+        lines.append(Text(straggler))
     target = advice_wording.describe_target(program)
     if target:
         lines.append(Text(target, "green" if program.record.meets_target else "red"))
@@ -127,7 +131,7 @@ def _operator_cells(group: dict[str, Any], program: ProgramTables, *, is_wide: b
     return {
         "Time": format_seconds(group["total_s"]),
         "Share": format_share(program.share_of_rows(group["total_s"])),
-        "Operator": shorten(plain(labels.counted_op(group["op"], group["count"])), _OPERATOR_WIDTH),
+        "Operator": _operator_name(group, program),
         "Module": plain(labels.describe_module(group["module"])),
         "Bound": Text(shown_bound, labels.BOUND_COLOURS.get(bound, "yellow")),
         "Intensity": labels.describe_intensity(group["intensity"], group["ridge"], bound),
@@ -135,9 +139,18 @@ def _operator_cells(group: dict[str, Any], program: ProgramTables, *, is_wide: b
     }
 
 
+def _operator_name(group: dict[str, Any], program: ProgramTables) -> Text:
+    """A measured kernel's name says most at its start."""
+    name = plain(labels.counted_op(group["op"], group["count"]))
+    if not program.record.measured or len(name) <= _OPERATOR_WIDTH:
+        return shorten(name, _OPERATOR_WIDTH)
+    count = labels.counted_op("", group["count"])
+    return name[: _OPERATOR_WIDTH - len(count) - 1] + Text("…", "dim") + count
+
+
 def _operator_remark(group: dict[str, Any]) -> Text | None:
     """Give the two figures that the intensity divides, and the kernel that the operator rides in."""
-    remarks = []
+    remarks = describe_recorded(group)
     if group["ridge"] is not None:
         each = " each" if group["count"] > 1 else ""
         traffic = f"over {format_bytes(group['roof_bytes'])}" if group["roof_bytes"] != 0 else "and no traffic"

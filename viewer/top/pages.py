@@ -101,7 +101,7 @@ def operator_detail(program: ProgramTables, group: dict[str, Any]) -> Group:
 
 def memory_page(program: ProgramTables, width: int, height: int) -> RenderableType:
     """Return the curves of HBM and SBUF, and as many of the largest buffers as fit under them."""
-    if program.record.measured:
+    if program.record.measured and program.buffers.empty:
         return Text("Unknown: the file does not record memory.")
     curve_height = max(height // 3, 5)
     curves = draw_memory(program, "hbm", width, curve_height) + draw_memory(program, "sbuf", width, curve_height)

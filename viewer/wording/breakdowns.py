@@ -57,6 +57,9 @@ def breakdowns(program: ProgramTables) -> list[Breakdown]:
         bars.append(Breakdown("Time by limiter", f"what each operator waited for most; {whole}", limiters))
     step_parts = _segments(step_part_times(program), labels.LIMITER_COLOURS | labels.STEP_PART_COLOURS, words)
     step_parts = [part._replace(label=_STEP_PART_NAMES.get(part.label, part.label)) for part in step_parts]
+    if program.record.measured:  # A recording also has work outside the passes, such as loading a batch.
+        names = {"overhead": "other work, or idle"}
+        step_parts = [part._replace(label=names.get(part.label, part.label)) for part in step_parts if part.time_s]
     bars.insert(0, Breakdown("Time by part of the step", whole, step_parts))
     return [bar for bar in bars if bar.segments]
 

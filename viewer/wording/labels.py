@@ -64,6 +64,9 @@ MEMORY_COLOURS = {
     "saved activations": "#f0a878",
     "activations": "#D55E00",
     "tiles": "#b4bac4",
+    # A measurement does not say what a buffer holds.
+    "allocated earlier": "#5d6b98",
+    "allocated while recording": "#D55E00",
 }
 MAX_NAMES = 8
 
@@ -126,4 +129,4 @@ def describe_unmodelled(names: list[str], origin: str = "emulated") -> str:
     listed = ", ".join(names[:MAX_NAMES])
     if len(names) > MAX_NAMES:
         listed += f", and {len(names) - MAX_NAMES} more"
-    return f"Operators without a cost rule, whose time is unclassified: {listed}."
+    return f"Operators without a cost rule, whose FLOPs are unknown: {listed}."

@@ -17,6 +17,15 @@ def describe_fusion(op: Operator) -> str | None:
     return f"fused into {short_op(op['fused_into'])}" if op["fused_into"] else None
 
 
+def describe_recorded(op: Operator) -> list[str]:
+    """Give a measured kernel's inferred kind, and the bytes and rate of one that has no place on the roofline."""
+    remarks = [f"{op['inferred_kind']} (inferred)"] if op["inferred_kind"] else []
+    if op["hbm_bytes"] is None and op["ridge"] is None and op["min_bytes"] and op["duration_s"]:
+        moved = f"{format_bytes(op['min_bytes'])} at {format_bandwidth(op['min_bytes'] / op['duration_s'])}"
+        remarks.append(f"the slowest moves {moved}" if op.get("count", 1) > 1 else moved)
+    return remarks
+
+
 def explain_intensity(words: Vocabulary) -> str:
     return (
         f"Intensity is one operator's FLOPs over its {words.memory} traffic. Under its {words.any_engine} ridge, it is "
@@ -32,6 +41,11 @@ def explain_bound(op: Operator, record: ProgramRecord) -> str:
         if is_measured:
             return "Time in which no operator ran."
         return "The device's start and finish, and the gaps between kernels."
+    if op["inferred_kind"]:
+        bound = (
+            "Such a kernel does few FLOPs for each byte: memory-bound." if op["bound"] else "Its bound needs shapes."
+        )
+        return f"It could not be counted, and its kind, {op['inferred_kind']}, is inferred from its name. {bound}"
     if op["bound"] is None and is_measured:
         return "Its bound is unknown: that needs its FLOPs, its bytes and the device's peaks."
     if op["limiter"] == "host":
@@ -111,6 +125,8 @@ def detail_rows(op: Operator, record: ProgramRecord, busy_s: Mapping[str, float]
         rows["Ridge"] = f"{division} = {format_number(op['ridge'])} FLOP/byte ({engine})"
     if op["min_bytes"] and op["hbm_bytes"] is not None:
         rows["Traffic"] = f"{format_bytes(op['hbm_bytes'])}; unfused, it would move {format_bytes(op['min_bytes'])}"
+    if recorded := describe_recorded(op):
+        rows["Kernel"] = "; ".join(recorded)
     busy = [f"{words.lanes[lane]} {format_seconds(time_s)}" for lane, time_s in busy_s.items() if time_s]
     if busy:
         rows["Busy"] = " · ".join(busy)

@@ -9,6 +9,7 @@ from neuronscope.profiler.analysis.causes import (
     unclassified_share,
 )
 from neuronscope.profiler.analysis.program import ProgramTables
+from neuronscope.profiler.analysis.recorded import inferred_bound_s, inferred_kinds, uncounted_matmuls_s
 from neuronscope.profiler.analysis.summary import core_mbu, stated_mbu
 from neuronscope.profiler.analysis.training import is_training, training_figures, training_run
 from neuronscope.traces.schema import ProgramRecord
@@ -24,6 +25,7 @@ from neuronscope.traces.units import (
     format_usd,
 )
 from neuronscope.traces.vocabulary import vocabulary_of
+from neuronscope.viewer.wording import recorded as recorded_wording
 from neuronscope.viewer.wording import training as training_wording
 from neuronscope.viewer.wording.figures import Figure
 from neuronscope.viewer.wording.labels import BOUND_NAMES
@@ -36,7 +38,7 @@ def verdict(program: ProgramTables) -> str:
     """Return a headline such as "Fits. 4.1 ms a token; 71% of it is streaming weights"."""
     workload = program.record.workload
     if workload is None:
-        return _measured_verdict(program)
+        return recorded_wording.step_verdict(program.record) or _measured_verdict(program)
     if not program.whole_s:
         return "The program does no work."
     fit = "Does not fit" if program.exceeds_memory else "Fits"
@@ -58,6 +60,8 @@ def describe_bounds(program: ProgramTables) -> str | None:
     sentence = f"{format_share(first.share)} of the device's time is {BOUND_NAMES[first.name]}"
     for other in others:
         sentence += f", and {format_share(other.share)} is {BOUND_NAMES[other.name]}"
+    if program.record.measured and (inferred_s := inferred_bound_s(program)):
+        sentence += f". The bound of {format_share(program.share_of_rows(inferred_s))} is inferred from kernels' names"
     if not program.record.measured and (waited_s := fallback_s(program)):
         device = format_seconds(program.summary.device_time_s)
         sentence += f". For {format_seconds(waited_s)} of its {device}, the device waits for the host"
@@ -118,7 +122,9 @@ def describe_unclassified(program: ProgramTables) -> str | None:
     share = unclassified_share(program)
     if share is None:
         return None
-    return f"{format_share(share)} of the operators' time could not be classified, and its FLOPs may be missing."
+    sentence = f"{format_share(share)} of the operators' time has no known bound, and its FLOPs may be missing."
+    kinds = [f"{format_seconds(kind.unbound_s)} is {kind.kind}" for kind in inferred_kinds(program) if kind.unbound_s]
+    return f"{sentence} Of it, by the kernels' names, {' and '.join(kinds)}." if kinds else sentence
 
 
 def describe_busy(program: ProgramTables) -> str:
@@ -164,6 +170,9 @@ def figure_rows(program: ProgramTables) -> list[Figure]:
 
 
 def latency_figure(program: ProgramTables) -> Figure:
+    step = recorded_wording.step_figure(program)
+    if step:
+        return step
     remark = f"{describe_band(program.record)}; {format_seconds(program.summary.device_time_s)} on the device"
     name = "Step time" if is_training(program.record) else "Latency"
     return Figure(name, format_seconds(program.summary.latency_s), remark)
@@ -212,6 +221,8 @@ def mfu_figure(program: ProgramTables) -> Figure:
         dtypes = program.matmul_dtypes
         if len(dtypes) == 1 and dtypes[0] in peaks:
             remark += f"; {_describe_reach(program, f'{format_flops(peaks[dtypes[0]])}/s')}"
+        if uncounted_s := uncounted_matmuls_s(program):
+            remark = f"too low, since {format_seconds(uncounted_s)} of matmuls have no shapes; {remark}"
     return Figure("MFU", format_share(summary.mfu), remark)
 
 
@@ -245,9 +256,9 @@ def describe_memory_kinds(program: ProgramTables) -> str:
 
 def _memory_figure(program: ProgramTables) -> Figure:
     summary, record = program.summary, program.record
-    value = UNKNOWN
-    if not record.measured:
-        value = f"{format_bytes(summary.peak_memory_bytes)} of {format_bytes(summary.memory_capacity_bytes)}"
+    if record.measured:
+        return recorded_wording.memory_figure(record)
+    value = f"{format_bytes(summary.peak_memory_bytes)} of {format_bytes(summary.memory_capacity_bytes)}"
     remark = describe_memory_kinds(program)
     if program.exceeds_memory:
         remark = f"DOES NOT FIT; {remark}"

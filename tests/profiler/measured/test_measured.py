@@ -51,7 +51,7 @@ def test_kernels_are_tied_to_operators_and_put_on_the_roofline():
 
 
 def test_an_unknown_gpu_has_no_bounds_until_it_is_named(cli):
-    path = gpu_trace("NVIDIA H100 PCIe")
+    path = gpu_trace("NVIDIA H100 NVL")
     unknown = cli("view", path, "--output-format", "json").json()
     named = cli("view", path, "--output-format", "json", "--instance", "H100").json()
 

@@ -29,6 +29,20 @@ const timeline = {
     return { x: [], y: [], customdata: [], mode: "lines", line, hovertemplate: "%{customdata[1]}<extra></extra>" };
   },
 
+  // Mark where each step of a recording starts. Only as many are named as have room.
+  stepMarks() {
+    const { steps } = state.program;
+    const every = Math.ceil(steps.length / (isNarrow() ? 2 : 8));
+    const line = { color: colour("muted"), width: 1, dash: "dot" };
+    return {
+      shapes: steps.map(({ start_ns }) => ({ type: "line", x0: start_ns / this.ns, x1: start_ns / this.ns, yref: "paper", y0: 0, y1: 1, line })),
+      annotations: steps.filter((_, index) => index % every === 0).map(({ name, start_ns, duration }) => ({
+        x: start_ns / this.ns, xanchor: "left", y: 1, yref: "paper", yanchor: "bottom", showarrow: false,
+        text: `${asText(name.replace("ProfilerStep", ""))} <b>${duration}</b>`,
+      })),
+    };
+  },
+
   draw() {
     const stage = chosenStage(this.menu);
     const { device_ns } = state.program;
@@ -63,9 +77,11 @@ const timeline = {
 
     const [lanePixels, busyPixels] = [lanes.length * this.barPixels * 1.6, utilization.length * 17];
     const height = lanePixels + busyPixels + 26;
+    const topPixels = state.program.steps.length ? 26 : 10;
     plot(this.chart, traces, {
-      height: height + 44,
-      margin: { l: 10, r: 20, t: 10, b: 34 },
+      ...this.stepMarks(),
+      height: height + topPixels + 34,
+      margin: { l: 10, r: 20, t: topPixels, b: 34 },
       xaxis: { ...settings, anchor: "y2" },
       yaxis: axis({
         domain: [1 - lanePixels / height, 1], range: [lanes.length - 0.5, -0.5], fixedrange: true, showgrid: false,

@@ -5,8 +5,10 @@ from numpy.typing import NDArray
 from rich.text import Text
 
 from neuronscope.profiler.analysis.program import ProgramTables
+from neuronscope.profiler.analysis.recorded import steps_with_work
 from neuronscope.profiler.analysis.records import records_of
 from neuronscope.profiler.analysis.utilization import busy_until_ns
+from neuronscope.traces.recordings import Step
 from neuronscope.traces.schema import LANES, OVERHEAD_ROW, STEP_PARTS
 from neuronscope.traces.units import format_share
 from neuronscope.traces.vocabulary import vocabulary_of
@@ -30,6 +32,8 @@ def draw_timeline(program: ProgramTables, start_ns: float, end_ns: float, width:
     lane_height = max(min((height - 6) // max(len(stages_and_lanes), 1), _MAX_LANE_HEIGHT), 1)
 
     lines = [_describe_kernel_at(program, (start_ns + end_ns) / 2)]
+    if steps := steps_with_work(program.record):
+        lines.append(_step_line(steps, edges_ns))
     if program.step_parts:
         lines.extend(_step_part_lines(program, edges_ns))
     for stage, lane in stages_and_lanes:
@@ -40,6 +44,17 @@ def draw_timeline(program: ProgramTables, start_ns: float, end_ns: float, width:
     lines.append(Text(" " * (MARGIN + columns // 2) + "▲", "bold"))
     lines.append(time_axis(columns, start_ns, end_ns))
     return lines
+
+
+def _step_line(steps: list[Step], edges_ns: NDArray[np.float64]) -> Text:
+    """Mark where each step of a recording starts, with as much of its number as has room."""
+    columns = len(edges_ns) - 1
+    marks = ""
+    for step in sorted(steps, key=lambda step: step.start_ns):
+        column = int(np.searchsorted(edges_ns, step.start_ns, side="right")) - 1
+        if 0 <= column < columns:
+            marks = f"{marks[:column]:{column}}│{step.name.removeprefix('ProfilerStep')}"
+    return Text.assemble(margin("Steps"), plain(marks[:columns], "dim"))
 
 
 def _step_part_lines(program: ProgramTables, edges_ns: NDArray[np.float64]) -> list[Text]:
