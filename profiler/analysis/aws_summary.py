@@ -14,20 +14,23 @@ import pandas as pd
 from neuronscope.profiler.analysis.program import ProgramTables
 from neuronscope.profiler.analysis.tables import Analysis
 from neuronscope.profiler.analysis.utilization import busy_until_ns
-from neuronscope.traces.schema import ENGINES, ProgramRecord
+from neuronscope.traces.schema import ENGINES, Hardware, ProgramRecord
 from neuronscope.traces.units import NS_PER_S
 
 Metrics = dict[str, Any]
+METRIC_PREFIX_BY_LANE = {engine: f"{engine}_engine" for engine in ENGINES} | {"dma": "dma", "link": "cc_op"}
 
 
 def aws_summary(analysis: Analysis) -> dict[str, Metrics]:
     """Return an entry for each program. The program with the most time comes first."""
-    entries = {}
+    entries: dict[str, Metrics] = {}
     for program in analysis.by_time:
         record = program.record
-        metrics = _measured_metrics(record) if record.measured else _emulated_metrics(program)
+        metrics = _measured_metrics(record) if record.measured else emulated_metrics(program)
         metrics["origin"] = program.origin
         digest = hashlib.sha1(record.name.encode()).hexdigest()
+        while f"n_{digest}" in entries:  # The programs of one model's shapes share its name.
+            digest = hashlib.sha1(digest.encode()).hexdigest()
         entries[f"n_{digest}"] = dict(sorted(metrics.items()))
     return entries
 
@@ -42,7 +45,7 @@ def _measured_metrics(record: ProgramRecord) -> Metrics:
     return metrics
 
 
-def _emulated_metrics(program: ProgramTables) -> Metrics:
+def emulated_metrics(program: ProgramTables) -> Metrics:
     """Return the metrics of one core of the slowest stage."""
     record = program.record
     stage = int(program.ops.groupby("stage")["time_ns"].sum().idxmax())
@@ -58,6 +61,11 @@ def _emulated_metrics(program: ProgramTables) -> Metrics:
     if program.summary.unmodelled_ops:
         metrics["unmodelled_ops"] = program.summary.unmodelled_ops
     return metrics
+
+
+def stack_bytes_per_s(hardware: Hardware) -> float:
+    """Return the bandwidth of one HBM stack, or 0 if it is unknown."""
+    return (hardware.chip_bandwidth_bytes_per_s or 0) / hardware.memory_stacks
 
 
 def _memory_metrics(ops: pd.DataFrame, intervals: pd.DataFrame, buffers: pd.DataFrame) -> Metrics:
@@ -80,7 +88,7 @@ def _roofline_metrics(record: ProgramRecord, ops: pd.DataFrame) -> Metrics:
     hardware = record.hardware
     peaks = hardware.peak_flops_per_s["tensor"]
     peak_flops_per_s = max(peaks.get("bf16", 0), peaks.get("fp16", 0)) or max(peaks.values())  # A T4 has only FP16.
-    stack_bytes_per_s = (hardware.chip_bandwidth_bytes_per_s or 0) / hardware.memory_stacks
+    bandwidth_bytes_per_s = stack_bytes_per_s(hardware)
     model_flops = int(ops["model_flops"].sum())
     hardware_flops = int(ops["tensor_flops"].sum())
     traffic_bytes = int(ops["hbm_bytes"].sum())
@@ -88,28 +96,29 @@ def _roofline_metrics(record: ProgramRecord, ops: pd.DataFrame) -> Metrics:
 
     metrics: Metrics = {
         "model_flops": model_flops,
-        "peak_flops_bandwidth_ratio": peak_flops_per_s / hardware.lnc / stack_bytes_per_s,
+        "peak_flops_bandwidth_ratio": peak_flops_per_s / hardware.lnc / bandwidth_bytes_per_s,
     }
     if traffic_bytes:
-        ridge = peak_flops_per_s / stack_bytes_per_s
+        ridge = peak_flops_per_s / bandwidth_bytes_per_s
         metrics["mm_arithmetic_intensity"] = hardware_flops / traffic_bytes
         metrics["mfu_max_achievable_estimated_percent"] = min(model_flops / traffic_bytes / ridge, 1.0)
     if total_s:
         metrics["mfu_estimated_percent"] = model_flops / (peak_flops_per_s * total_s)
         metrics["mfu_inst_estimated_percent"] = hardware_flops / (peak_flops_per_s * total_s)
-        metrics["mbu_estimated_percent"] = traffic_bytes / (stack_bytes_per_s * total_s)
+        metrics["mbu_estimated_percent"] = traffic_bytes / (bandwidth_bytes_per_s * total_s)
     return metrics
 
 
 def _activity_metrics(record: ProgramRecord, intervals: pd.DataFrame) -> Metrics:
     """Return how long each engine, DMA and the collectives were active. The device must have taken some time."""
     metrics: Metrics = {}
-    lanes_by_name = {f"{engine}_engine": [engine] for engine in ENGINES}
-    lanes_by_name["dma"] = ["dma"]
-    lanes_by_name["total"] = [*ENGINES, "dma", "link"]
-    if record.ranks * record.stages > 1:
-        lanes_by_name["cc_op"] = ["link"]
-        metrics["cc_op_count"] = int((intervals["lane"] == "link").sum())
+    lanes_by_name = {prefix: [lane] for lane, prefix in METRIC_PREFIX_BY_LANE.items()}
+    lanes_by_name["total"] = list(METRIC_PREFIX_BY_LANE)
+    collectives = int((intervals["lane"] == "link").sum())
+    if collectives or record.ranks * record.stages > 1:
+        metrics["cc_op_count"] = collectives
+    else:
+        del lanes_by_name["cc_op"]
 
     total_s = record.device_ns / NS_PER_S
     for name, lanes in lanes_by_name.items():

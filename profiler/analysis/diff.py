@@ -10,6 +10,7 @@ import pandas as pd
 
 from neuronscope.profiler.analysis.comparisons import Comparison, compare
 from neuronscope.profiler.analysis.contest import Contest, Offer, bands_overlap, contest_of
+from neuronscope.profiler.analysis.like_for_like import Figures, figures_beside
 from neuronscope.profiler.analysis.modules import fold_modules
 from neuronscope.profiler.analysis.operators import CAUSES, UNCLASSIFIED
 from neuronscope.profiler.analysis.program import ProgramTables
@@ -171,11 +172,16 @@ class Diff:
         kinds = {side.record.hardware.price_kind for side in (self.before, self.after)}
         return len(kinds - {None}) > 1
 
+    @cached_property
+    def like_for_like(self) -> tuple[Figures, Figures]:
+        """These are the two sides' figures, each on the terms that it shares with the other."""
+        return figures_beside(self.before, self.after), figures_beside(self.after, self.before)
+
     @property
     def figures(self) -> dict[str, Comparison]:
         """These are the headline figures that both kinds of side can have, by their names in `Summary`."""
-        before, after = self.before.summary, self.after.summary
-        figures = {"latency_s": compare(before.latency_s, after.latency_s, prefer="lower")}
+        before, after = (side.summary for side in self.like_for_like)
+        figures = {"latency_s": compare(before.latency_s, after.latency_s, prefer="lower")} if self.knows_host else {}
         if self.has_measurement:
             figures["device_time_s"] = compare(before.device_time_s, after.device_time_s, prefer="lower")
             figures["model_flops"] = compare(before.model_flops, after.model_flops, prefer=None)
@@ -195,10 +201,11 @@ class Diff:
     @property
     def busy_times_s(self) -> dict[str, Comparison]:
         """These are the busy times of the lanes that both sides have."""
+        before, after = self.like_for_like
         return {
-            lane: compare(_busy_s(self.before, lane), _busy_s(self.after, lane), prefer="lower")
+            lane: compare(_busy_s(before, lane), _busy_s(after, lane), prefer="lower")
             for lane in LANES
-            if lane in self.before.busy_shares and lane in self.after.busy_shares
+            if lane in before.busy_shares and lane in after.busy_shares
         }
 
     @property
@@ -269,8 +276,8 @@ def _steps_of(program: ProgramTables) -> int:
     return measured.steps if measured and measured.steps else 1
 
 
-def _busy_s(program: ProgramTables, lane: str) -> float:
-    return program.busy_shares[lane] * program.summary.device_time_s
+def _busy_s(side: Figures, lane: str) -> float:
+    return side.busy_shares[lane] * side.summary.device_time_s
 
 
 def _by_module(program: ProgramTables, *, by_type: bool) -> pd.DataFrame:

@@ -9,6 +9,7 @@ from neuronscope.profiler.analysis.comparisons import Comparison, compare
 from neuronscope.profiler.analysis.contest import Offer
 from neuronscope.profiler.analysis.diff import Diff, offer_of, total_by_module_and_kind
 from neuronscope.profiler.analysis.job import Job
+from neuronscope.profiler.analysis.like_for_like import counterpart, is_device_profile
 from neuronscope.profiler.analysis.program import ProgramTables
 
 
@@ -17,12 +18,21 @@ def diff_of(before: Job, after: Job) -> Diff:
 
     A measurement of one program repeats it to steady the figures, so it is compared call against call.
     """
+    if is_device_profile(before.main) or is_device_profile(after.main):
+        return _diff_of_counterparts(before, after)
     sides = before, after
     has_measurement = any(job.manifest.origin == "measured" for job in sides)
     is_job = any((len(job.programs) if has_measurement else job.calls) > 1 for job in sides)
     if is_job:
         return JobDiff(before.main, after.main, sides)
     return Diff(before.main, after.main)
+
+
+def _diff_of_counterparts(before: Job, after: Job) -> Diff:
+    """AWS's profiles are each of one call on one core, so they are no job, and one is set against its like."""
+    if len(after.programs) < len(before.programs):
+        return Diff(counterpart(after.main, before.programs), after.main)
+    return Diff(before.main, counterpart(before.main, after.programs))
 
 
 @dataclass(frozen=True)

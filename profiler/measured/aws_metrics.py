@@ -9,12 +9,11 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from neuronscope.profiler.analysis.aws_summary import METRIC_PREFIX_BY_LANE
 from neuronscope.runtime.hardware.catalog import find_device, neuron_instance_names
 from neuronscope.runtime.hardware.device import Device
-from neuronscope.traces.schema import ENGINES
 
 Metrics = Mapping[str, Any]
-METRIC_PREFIX_BY_LANE = {engine: f"{engine}_engine" for engine in ENGINES} | {"dma": "dma", "link": "cc_op"}
 _PEAK_TOLERANCE = 0.02
 """The profiler's peaks are this close to the published ones: a stack of Trainium2 has 716 GB/s there, not 725."""
 

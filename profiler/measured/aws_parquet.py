@@ -8,9 +8,10 @@ from typing import Any
 import pandas as pd
 from msgspec.structs import replace
 
+from neuronscope.profiler.analysis.aws_summary import METRIC_PREFIX_BY_LANE
 from neuronscope.profiler.analysis.records import records_of
 from neuronscope.profiler.measured import aws_work
-from neuronscope.profiler.measured.aws_metrics import METRIC_PREFIX_BY_LANE, hbm_bytes, number_in
+from neuronscope.profiler.measured.aws_metrics import hbm_bytes, number_in
 from neuronscope.profiler.measured.aws_rows import DMA_LAYER, merge_touching_spans, rows_and_spans, within_active_times
 from neuronscope.profiler.measured.aws_summary import aws_record
 from neuronscope.profiler.measured.aws_tables import read_table

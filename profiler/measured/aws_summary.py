@@ -29,8 +29,6 @@ def read_aws_summary(document: dict[str, Any], name: str, device: Device | None)
             f"{name} is the summary of a system profile, which has no device metrics. Export that of a device profile: "
             "`neuron-explorer view -n model.neff -s profile.ntff --output-format summary-json`."
         )
-    if any(metrics.get("origin") == "emulated" for metrics in cores):
-        raise FileError(f"{name} is an export of an emulated run, not a measurement. Open its .nstrace.")
     traces = []
     for number, metrics in enumerate(cores, 1):
         record, row = aws_record(metrics, name if len(cores) == 1 else _entry_name(name, number, metrics), device)

@@ -45,6 +45,16 @@ _JSON_ERRORS = (msgspec.DecodeError, RecursionError)
 
 def open_trace(file: PathLike, instance: PathLike | None = None) -> Trace:
     """Open a file or folder as a trace. `instance` gives a measurement its roofline; a `.nstrace` keeps its own."""
+    trace = open_for_diff(file, instance)
+    if any(
+        record.measured and record.measured.metrics.get("origin") == "emulated" for record in trace.manifest.programs
+    ):
+        raise FileError(f"{file} is an export of an emulated run, not a measurement. Open its .nstrace.")
+    return trace
+
+
+def open_for_diff(file: PathLike, instance: PathLike | None) -> Trace:
+    """Open the summary-json of an estimate too, which any view but `diff` would call a measurement."""
     path = Path(file)
     device = None if instance is None else device_for(parse_options({"instance": instance}))
     _check_not_aws_binary(path)

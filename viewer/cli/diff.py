@@ -36,11 +36,13 @@ def _as_json(result: "Diff") -> str:
     from neuronscope.profiler.analysis.document import JSON_FORMAT, price_keys
     from neuronscope.profiler.analysis.job_diff import JobDiff
     from neuronscope.profiler.analysis.job_document import job_totals
+    from neuronscope.profiler.analysis.like_for_like import origin_of
     from neuronscope.profiler.analysis.records import records_of
 
     document: dict[str, Any] = {"format": JSON_FORMAT, "latency_change": result.latency_change}
-    for name, side in (("before", result.before), ("after", result.after)):
-        document[name] = {"origin": side.origin, "summary": asdict(side.summary), "busy_shares": side.busy_shares}
+    sides = zip(("before", "after"), (result.before, result.after), result.like_for_like, strict=True)
+    for name, side, (summary, busy_shares) in sides:
+        document[name] = {"origin": origin_of(side), "summary": asdict(summary), "busy_shares": busy_shares}
         hardware = side.record.hardware
         document[name] |= {"instance": hardware.instance, "is_roofline_bound": is_roofline_bound(side)}
         document[name] |= price_keys(hardware)
@@ -71,12 +73,12 @@ def diff(
     check_outputs(page, reading=trace_files(before) + trace_files(after) + device_files(instance), prints_json=as_json)
     from neuronscope.profiler.analysis.job_diff import diff_of
     from neuronscope.profiler.analysis.tables import Analysis
-    from neuronscope.profiler.measured.open_file import open_trace
+    from neuronscope.profiler.measured.open_file import open_for_diff
     from neuronscope.viewer.report.page import render_diff
     from neuronscope.viewer.terminal.diff import print_diff
     from neuronscope.viewer.wording.diff import subject_of
 
-    result = diff_of(Analysis(open_trace(before, instance)).job, Analysis(open_trace(after, instance)).job)
+    result = diff_of(Analysis(open_for_diff(before, instance)).job, Analysis(open_for_diff(after, instance)).job)
     names = (str(before), str(after))
     if as_json:
         print(_as_json(result))

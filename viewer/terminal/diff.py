@@ -30,16 +30,17 @@ _OPERATOR_WIDTH = 22
 
 
 def print_diff(console: Console, diff: Diff, names: tuple[str, str]) -> None:
-    for letter, name, (ran, program, workload) in zip("AB", names, diff_wording.describe_sides(diff), strict=True):
+    sides = diff_wording.name_sides(diff, ("A", "B"))
+    for side, name, (ran, program, workload) in zip(sides, names, diff_wording.describe_sides(diff), strict=True):
         subject = f", {ran} on {program.record.hardware.instance}"
-        console.print(Text(f"{letter}: ", "dim") + plain(name, "bold") + plain(subject))
+        console.print(Text(f"{side}: ", "dim") + plain(name, "bold") + plain(subject))
         console.print(plain(f"   {workload}", "dim"))
     origins = f"  ({diff_wording.describe_origins(diff)})\n"
     console.print(Text.assemble("\n", plain(diff_wording.verdict(diff), "bold"), (origins, "dim")))
-    console.print(indented(_figure_table(diff_wording.figure_rows(diff))))
+    console.print(indented(_figure_table(diff_wording.figure_rows(diff), sides)))
     modules = diff_wording.module_rows(diff)
     if modules:
-        body: list[RenderableType] = [_figure_table(modules[:ROWS_IN_A_SECTION])]
+        body: list[RenderableType] = [_figure_table(modules[:ROWS_IN_A_SECTION], sides)]
         if len(modules) > ROWS_IN_A_SECTION:
             body.append(Text(f"and {len(modules) - ROWS_IN_A_SECTION} more; --html lists them", "dim"))
         console.print(section("Time by module", *body))
@@ -55,9 +56,10 @@ def print_diff(console: Console, diff: Diff, names: tuple[str, str]) -> None:
     }
     for title, changed in ops_by_title.items():
         if not changed.empty:
-            console.print(_operators_section(title, changed, console.width))
+            console.print(_operators_section(title, changed, sides, console.width))
 
     for remark in (
+        diff_wording.explain_terms(diff),
         diff_wording.explain_total(diff),
         diff_wording.explain_matching(diff),
         diff_wording.explain_prices(diff),
@@ -69,15 +71,15 @@ def print_diff(console: Console, diff: Diff, names: tuple[str, str]) -> None:
         console.print(Text("\n") + plain(warning, "yellow"))
 
 
-def _figure_table(rows: list[ComparedFigure]) -> Table:
-    table = make_table(Column(overflow="fold"), number_column("A"), number_column("B"), number_column("Change"))
+def _figure_table(rows: list[ComparedFigure], sides: tuple[str, str]) -> Table:
+    table = make_table(Column(overflow="fold"), *map(number_column, sides), number_column("Change"))
     for row in rows:
         table.add_row(plain(row.name), row.before, row.after, Text(row.change, DIRECTION_STYLES[row.direction]))
     return table
 
 
-def _operators_section(title: str, ops: pd.DataFrame, width: int) -> Group:
-    rows = [_operator_cells(op) for op in records_of(ops.head(ROWS_IN_A_SECTION))]
+def _operators_section(title: str, ops: pd.DataFrame, sides: tuple[str, str], width: int) -> Group:
+    rows = [_operator_cells(op, sides) for op in records_of(ops.head(ROWS_IN_A_SECTION))]
     body: list[RenderableType] = [fitted_table(rows, width - INDENT, shrink="Module")]
     if len(ops) > ROWS_IN_A_SECTION:
         rest = ops.iloc[ROWS_IN_A_SECTION:]
@@ -86,15 +88,15 @@ def _operators_section(title: str, ops: pd.DataFrame, width: int) -> Group:
     return section(title, *body)
 
 
-def _operator_cells(op: dict[str, Any]) -> dict[str, str | Text]:
+def _operator_cells(op: dict[str, Any], sides: tuple[str, str]) -> dict[str, str | Text]:
     if op["bound_changed"]:
         bounds = [op["bound_before"], op["bound_after"]]
     else:
         bounds = [op["bound_after"] or op["bound_before"]]
     return {
         "Change": diff_wording.describe_change(op["change_s"]),
-        "A": diff_wording.describe_time(op["before_s"]),
-        "B": diff_wording.describe_time(op["after_s"]),
+        sides[0]: diff_wording.describe_time(op["before_s"]),
+        sides[1]: diff_wording.describe_time(op["after_s"]),
         "Operator": shorten(plain(labels.counted_op(op["op"], op["count"])), _OPERATOR_WIDTH),
         "Module": plain(labels.describe_module(op["module"])),
         "Bound": Text(" → ").join(Text(bound, labels.BOUND_COLOURS[bound]) for bound in bounds if bound),

@@ -1,7 +1,10 @@
 """The comparison of two programs or jobs, in words."""
 
+import math
+
 from neuronscope.profiler.analysis.diff import HOST_ROW, OVERLAP_ROW, Diff, idle_cores, is_roofline_bound
 from neuronscope.profiler.analysis.job_diff import JobDiff
+from neuronscope.profiler.analysis.like_for_like import is_device_profile, origin_of
 from neuronscope.profiler.analysis.program import ProgramTables
 from neuronscope.traces.units import (
     NS_PER_S,
@@ -32,10 +35,21 @@ def _sides(diff: Diff) -> dict[str, ProgramTables]:
     return {"A": diff.before, "B": diff.after}
 
 
+def name_sides(diff: Diff, usual: tuple[str, str]) -> tuple[str, str]:
+    """Name an estimate and a measurement as such. Any other pair keeps a view's `usual` names."""
+    first, second = ("Measured" if origin_of(side) == "measured" else "Estimated" for side in _sides(diff).values())
+    return usual if first == second else (first, second)
+
+
+def _describe_run(side: ProgramTables) -> str:
+    is_export = side.record.measured is not None and origin_of(side) == "emulated"
+    return "exported from an estimate" if is_export else describe_workload(side)
+
+
 def describe_sides(diff: Diff) -> list[tuple[str, ProgramTables, str]]:
     """Return what each side ran, with its main program and the words for its workload."""
     if not isinstance(diff, JobDiff):
-        return [(side.record.name, side, describe_workload(side)) for side in _sides(diff).values()]
+        return [(side.record.name, side, _describe_run(side)) for side in _sides(diff).values()]
     return [(name_modules(job), job.main, describe_calls(job)) for job in diff.jobs]
 
 
@@ -85,19 +99,28 @@ def _describe_time_change(diff: Diff) -> str:
     if cause and not diff.has_measurement:
         cause = _describe_emulated_cause(cause, _words(diff))
     mostly = f", mostly in {cause}" if cause else ""
-    sentence = f"{subject} is {format_share(abs(diff.latency_change))} {direction}, {before} to {after}{mostly}."
+    change = f"{format_share(abs(diff.latency_change))} {direction}"
+    first, second = name_sides(diff, ("A", "B"))
+    if first == "A":
+        sentence = f"{subject} is {change}, {before} to {after}{mostly}."
+    else:
+        sentence = (
+            f"{subject} is {change} as {second.lower()} than as {first.lower()}, {after} against {before}{mostly}."
+        )
+        first, second = f"the {first.lower()} side", f"the {second.lower()} one"
     before_steps, after_steps = diff.steps
     if before_steps != after_steps:
-        sentence += f" They are not alike: A holds {plural(before_steps, 'step')}, and B {after_steps}."
+        sentence += f" They are not alike: {first} holds {plural(before_steps, 'step')}, and {second} {after_steps}."
     if isinstance(diff, JobDiff) and diff.new_tokens and diff.new_tokens[0] != diff.new_tokens[1]:
         sentence += f" They are not alike: A made {plural(diff.new_tokens[0], 'token')}, and B {diff.new_tokens[1]:,}."
     return sentence
 
 
 def describe_origins(diff: Diff) -> str:
-    first, second = (BOUND_MARK if is_roofline_bound(side) else side.origin for side in _sides(diff).values())
+    first, second = (BOUND_MARK if is_roofline_bound(side) else origin_of(side) for side in _sides(diff).values())
     if first != second:
-        return f"{first} against {second}"
+        pair = f"{first} against {second}"
+        return pair.replace("emulated", "estimated") if "measured" in pair else pair
     return f"both {first}s" if first == BOUND_MARK else f"both {first}"
 
 
@@ -162,6 +185,19 @@ def explain_matching(diff: Diff) -> str | None:
     return None
 
 
+def explain_terms(diff: Diff) -> str | None:
+    """Say how an estimate was restated to stand beside AWS's profile."""
+    sides = _sides(diff).values()
+    if not any(map(is_device_profile, sides)) or all(side.record.measured for side in sides):
+        return None
+    (estimate,) = (side.record for side in sides if side.record.measured is None)
+    core = "one core of the slowest stage" if estimate.stages > 1 else "one core"
+    return (
+        f"Both sides are as AWS's profiler counts: one call on {core}, without the host, with MFU against the BF16 "
+        "peak and MBU against a whole HBM stack."
+    )
+
+
 def explain_total(diff: Diff) -> str | None:
     """Say what the rows add up to, and what those that are not operators stand for."""
     if diff.ops.empty:
@@ -177,9 +213,19 @@ def paired_breakdowns(diff: Diff) -> list[tuple[str, Breakdown]]:
     """Return the bars of both sides with their side's name, so that bars of one kind lie together."""
     if isinstance(diff, JobDiff):  # The bars divide one call.
         return []
-    bars = [("Before", bar) for bar in breakdowns(diff.before)] + [("After", bar) for bar in breakdowns(diff.after)]
+    sides = zip(name_sides(diff, ("Before", "After")), _sides(diff).values(), strict=True)
+    bars = [
+        (name, bar) for name, side in sides for bar in breakdowns(side) if diff.knows_host or _is_of_device(bar, side)
+    ]
     titles = [bar.title for _, bar in bars]
+    if not diff.knows_host:
+        bars = [(name, bar) for name, bar in bars if titles.count(bar.title) == 2]
     return sorted(bars, key=lambda item: titles.index(item[1].title))
+
+
+def _is_of_device(bar: Breakdown, side: ProgramTables) -> bool:
+    """Tell whether a bar divides the device's time alone, and holds none of the host's."""
+    return math.isclose(sum(segment.time_s for segment in bar.segments), side.summary.device_time_s, rel_tol=1e-6)
 
 
 def explain_prices(diff: Diff) -> str | None:

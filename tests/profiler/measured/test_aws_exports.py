@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import neuronscope
-from helpers import ROOT
+from helpers import ROOT, mlp, recorded
 from measurements import METRICS
 from neuronscope.profiler.measured.open_file import open_trace
 
@@ -187,6 +187,46 @@ def test_awss_command_lines_work(cli):
     text = cli("view", "-n", "model.nsprog", "-s", "profile.nstrace", "--output-format", "summary-text").out
     assert "the execution failed" in text
     assert "capture -n model.nsprog" in cli("view", "-n", "model.nsprog", status=2).err
+
+
+def own_summary(cli, **changes):
+    """Export the estimate's summary, and change it into a measurement with these metrics."""
+    (metrics,) = cli("view", "estimate.nstrace", "--output-format", "summary-json").json().values()
+    return summary_file(**metrics | {"origin": None} | changes)
+
+
+@pytest.mark.parametrize(
+    ("options", "changes"),
+    [
+        ({"instance": "inf2.24xlarge", "tp": 4}, {}),
+        ({"instance": "trn2.3xlarge", "lnc": 1, "pp": 2}, {"mbu_estimated_percent": None}),
+        ({"instance": "g5.xlarge"}, {"origin": "emulated"}),
+    ],
+)
+def test_an_estimate_does_not_differ_from_its_own_summary(cli, options, changes):
+    recorded(mlp(), torch.randn(4, 64), **options).save("estimate.nstrace")
+    document = cli("diff", "estimate.nstrace", own_summary(cli, **changes), "--json").json()
+    before, after = document["before"], document["after"]
+
+    assert (document["latency_change"], after["origin"]) == (0, changes.get("origin", "measured"))
+    assert before["busy_shares"] == pytest.approx(after["busy_shares"])
+    for name in "device_time_s", "model_flops", "hbm_bytes", "mfu", "mbu":
+        assert before["summary"][name] == pytest.approx(after["summary"][name]), name
+
+
+def test_a_diff_names_its_sides_and_takes_the_profile_that_is_most_like_the_estimate(cli):
+    run = recorded(mlp(), torch.randn(4, 64))
+    run.save("estimate.nstrace")
+    flops, time_s = run.summary.model_flops, run.summary.device_time_s
+    profiles = [(100 * flops, 50 * time_s), (flops, 1.5 * time_s), (flops, 1.4 * time_s)]
+    document = {f"n_{core}": {"model_flops": a, "total_time": b} for core, (a, b) in enumerate(profiles)}
+    Path("cores.json").write_text(json.dumps(document))
+    text = " ".join(cli("diff", "estimate.nstrace", "cores.json", "--html", "diff.html").out.split())
+
+    assert "Device time is 50% higher as measured than as estimated" in text
+    assert ("Estimated Measured Change" in text, "profile 2" in text, "Latency" in text) == (True, True, False)
+    assert 'class="breakdown"' not in Path("diff.html").read_text()  # The estimate's bars would hold the host's time.
+    assert "not a measurement" in cli("view", own_summary(cli, origin="emulated"), status=2).err
 
 
 @pytest.mark.skipif(not SAMPLES.is_dir(), reason="the sample files belong to others, and are not in the project")

@@ -169,7 +169,8 @@ def test_every_view_opens_it_and_says_measured(cli, browser, source):
 
     assert errors == []
     assert not {"None", "nan", "NaN", "estimate", "undefined"} & set(page.inner_text("main").split())
-    assert "emulated against measured" in cli("diff", "emulated.nstrace", path, "--html", "diff.html").out
+    compared = cli("diff", "emulated.nstrace", path, "--html", "diff.html").out
+    assert "estimated against measured" in " ".join(compared.split())
     assert cli("diff", "stored.nstrace", path, "--json").json()["latency_change"] == 0
     assert cli("view", path, "--output-format", "csv").out.startswith("program,op")
 

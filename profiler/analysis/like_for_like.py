@@ -1,0 +1,67 @@
+"""Restate an estimate as AWS's profiler would give it, so that the two can be compared.
+
+A device profile is one execution of one graph on one core. Its MFU is against the BF16 peak whatever the type, and its
+MBU against a whole HBM stack. An estimate's own summary covers all its cores, at their own peaks.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from neuronscope.profiler.analysis.aws_summary import METRIC_PREFIX_BY_LANE, emulated_metrics, stack_bytes_per_s
+from neuronscope.profiler.analysis.program import ProgramTables
+from neuronscope.profiler.analysis.summary import Summary, stated_mbu
+
+
+class Figures(NamedTuple):
+    summary: Summary
+    busy_shares: dict[str, float]
+
+
+def is_device_profile(program: ProgramTables) -> bool:
+    return program.record.measured is not None and program.record.measured.tool == "aws"
+
+
+def origin_of(program: ProgramTables) -> str:
+    """The summary that was exported from an estimate has the form of a device profile, but is still emulated."""
+    measured = program.record.measured
+    return "emulated" if measured and measured.metrics.get("origin") == "emulated" else program.origin
+
+
+def figures_beside(program: ProgramTables, other: ProgramTables) -> Figures:
+    """Return a program's figures on the terms that it shares with the other."""
+    summary = program.summary
+    if is_device_profile(program):
+        stack_bytes = stack_bytes_per_s(program.record.hardware) * summary.device_time_s
+        if not stated_mbu(program.record) and stack_bytes and summary.hbm_bytes is not None:
+            summary = dataclasses.replace(summary, mbu=summary.hbm_bytes / stack_bytes)
+    elif is_device_profile(other) and program.record.measured is None:
+        return _as_device_profile(program, has_model_flops=other.summary.model_flops is not None)
+    return Figures(summary, program.busy_shares)
+
+
+def _as_device_profile(program: ProgramTables, *, has_model_flops: bool) -> Figures:
+    """A profile without model FLOPs takes its MFU from the Tensor engine's instructions."""
+    metrics = emulated_metrics(program)
+    summary = dataclasses.replace(
+        program.summary,
+        model_flops=metrics["model_flops"],
+        hbm_bytes=metrics["hbm_read_bytes"] + metrics["hbm_write_bytes"],
+        weight_bytes=metrics["weight_size_bytes"],
+        mfu=metrics.get("mfu_estimated_percent" if has_model_flops else "mfu_inst_estimated_percent"),
+        mbu=metrics.get("mbu_estimated_percent"),
+    )
+    shares = {lane: metrics.get(f"{prefix}_active_time_percent") for lane, prefix in METRIC_PREFIX_BY_LANE.items()}
+    return Figures(summary, {lane: share for lane, share in shares.items() if share is not None})
+
+
+def counterpart(target: ProgramTables, programs: Sequence[ProgramTables]) -> ProgramTables:
+    """Choose the program whose core does the FLOPs nearest the target's. Of equals, it takes the most time."""
+
+    def distance(program: ProgramTables) -> tuple[float, int]:
+        flops = figures_beside(program, target).summary.model_flops
+        target_flops = figures_beside(target, program).summary.model_flops
+        ratio = max(flops / target_flops, target_flops / flops) if flops and target_flops else float("inf")
+        return ratio, -program.total_ns
+
+    return programs[0] if len(programs) == 1 else min(programs, key=distance)
