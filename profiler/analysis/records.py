@@ -2,9 +2,20 @@
 
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 
 def records_of(table: pd.DataFrame) -> list[dict[str, Any]]:
     """Return a table's rows as dictionaries of plain Python values, with None for whatever is unknown."""
-    return list(table.astype(object).where(table.notna(), None).to_dict("records"))
+    names = list(table.columns)
+    columns = [_plain_values(column) for _, column in table.items()]
+    return [dict(zip(names, values, strict=True)) for values in zip(*columns, strict=True)]
+
+
+def _plain_values(column: pd.Series) -> list[Any]:
+    known = column.notna().tolist()
+    values = [value if is_known else None for value, is_known in zip(column.tolist(), known, strict=True)]
+    if column.dtype != object:
+        return values
+    return [value.item() if isinstance(value, np.generic) else value for value in values]

@@ -2,18 +2,20 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from neuronscope.runtime.compiler.fuse import CountedNode, Kernel
 from neuronscope.runtime.compiler.program import Program
 from neuronscope.runtime.emulator.critical_path import Blame, blame_kernels
 from neuronscope.runtime.emulator.execution import Execution
 from neuronscope.runtime.emulator.timing import EngineStep, KernelWork, Timing
+from neuronscope.runtime.emulator.traffic import Transfer
 from neuronscope.runtime.ir.graph import Node
 from neuronscope.runtime.ops.work import is_multiplication, split
 from neuronscope.traces.schema import COUNT_COLUMNS, OVERHEAD_ROW
 
 Row = dict[str, Any]
+_Part = TypeVar("_Part", EngineStep, Transfer)
 _MAX_SHAPES_SHOWN = 6
 
 
@@ -71,10 +73,12 @@ def _kernel_rows(kernel: Kernel, work: KernelWork, timing: Timing, blame: Blame,
     busy_ns = _busy_ns(len(kernel), work, timing)
     times_ns = _share_time_ns(blame, busy_ns, work, timing)
     is_limited_by_dma = blame.is_dma and not work.collective
+    engines = _busiest_engines(busy_ns)
+    steps, transfers = _by_position(work.steps, len(kernel)), _by_position(work.transfers, len(kernel))
     for position, operator in enumerate(kernel):
         node = operator.node
-        engine, engine_dtype = _own_engine([step for step in work.steps if step.position == position])
-        counts = _counts(operator, position, work, engine)
+        engine, engine_dtype = _own_engine(steps[position])
+        counts = _counts(operator, steps[position], transfers[position], engine)
         row: Row = {name: None if count is None else count * repeats for name, count in counts.items()}
         yield row | {
             "op": node.op,
@@ -84,11 +88,19 @@ def _kernel_rows(kernel: Kernel, work: KernelWork, timing: Timing, blame: Blame,
             "dtype": _computing_dtype(operator),
             "engine": engine,
             "engine_dtype": engine_dtype,
-            "limiter": "dma" if is_limited_by_dma else _busiest_engine(busy_ns, position),
+            "limiter": "dma" if is_limited_by_dma else engines[position],
             "time_ns": times_ns[position] * repeats,
             "modelled": operator.work.modelled,
             "host_reason": node.host_reason,
         }
+
+
+def _by_position(parts: Sequence[_Part], operators: int) -> list[list[_Part]]:
+    """Return each operator's own steps or transfers."""
+    own: list[list[_Part]] = [[] for _ in range(operators)]
+    for part in parts:
+        own[part.position].append(part)
+    return own
 
 
 def _share_time_ns(blame: Blame, busy_ns: list[Counter[str]], work: KernelWork, timing: Timing) -> list[int]:
@@ -131,16 +143,17 @@ def _busy_ns(operators: int, work: KernelWork, timing: Timing) -> list[Counter[s
     return busy_ns
 
 
-def _busiest_engine(busy_ns: list[Counter[str]], position: int) -> str:
-    """Name an operator's busiest engine. One that uses none takes its kernel's, and failing that, DMA."""
-    by_engine = busy_ns[position] or sum(busy_ns, Counter())
-    return max(by_engine, key=by_engine.__getitem__, default="dma")
+def _busiest_engines(busy_ns: list[Counter[str]]) -> list[str]:
+    """Name each operator's busiest engine. One that uses none takes its kernel's, and failing that, DMA."""
+    kernel_ns = sum(busy_ns, Counter[str]())
+    kernel_engine = max(kernel_ns, key=kernel_ns.__getitem__, default="dma")
+    return [max(by_engine, key=by_engine.__getitem__, default=kernel_engine) for by_engine in busy_ns]
 
 
-def _counts(operator: CountedNode, position: int, work: KernelWork, own_engine: str | None) -> dict[str, int | None]:
+def _counts(
+    operator: CountedNode, steps: list[EngineStep], transfers: list[Transfer], own_engine: str | None
+) -> dict[str, int | None]:
     """Return the `COUNT_COLUMNS` of one run of an operator. Its FLOPs are unknown if it has no cost rule."""
-    steps = [step for step in work.steps if step.position == position]
-    transfers = [transfer for transfer in work.transfers if transfer.position == position]
     is_modelled = operator.work.modelled
     return {
         "model_flops": round(operator.work.model_flops * operator.node.unique_share) if is_modelled else None,

@@ -9,7 +9,7 @@ from neuronscope.runtime.compiler.fuse import Kernel
 from neuronscope.runtime.compiler.memory import MemoryPlan
 from neuronscope.runtime.hardware.device import ARRAY_SIZE
 from neuronscope.runtime.ir.graph import Graph
-from neuronscope.runtime.ops import Access, unread_bytes
+from neuronscope.runtime.ops import Access, BytesRead
 from neuronscope.runtime.ops.work import Work, ceil_div
 from neuronscope.traces.settings.dtypes import SIZE_BYTES
 
@@ -71,7 +71,7 @@ def kernel_traffic(kernel: Kernel, graph: Graph, plan: MemoryPlan, index: int) -
     transfers = []
     held_bytes = plan.tile_bytes
     written: set[int] = set()
-    already_read: list[Access] = []
+    already_read = BytesRead()
     last_writer = {access.view: position for position, operator in enumerate(kernel) for access in operator.writes}
     for position, operator in enumerate(kernel):
         work = operator.work
@@ -89,7 +89,7 @@ def kernel_traffic(kernel: Kernel, graph: Graph, plan: MemoryPlan, index: int) -
             if access.view.distinct_elements == graph.buffers[buffer].elements:
                 written.add(buffer)
             else:  # The rest of the buffer must still be loaded if the kernel reads it.
-                already_read.append(access)
+                already_read.hold(access)
             size_bytes = _off_chip_bytes(access.size_bytes, buffer, plan)
             if size_bytes and last_writer[access.view] == position:
                 kind = _kind_of(buffer, graph, plan)
@@ -100,15 +100,12 @@ def kernel_traffic(kernel: Kernel, graph: Graph, plan: MemoryPlan, index: int) -
     return tuple(transfers), min(held_bytes, moved_bytes)
 
 
-def _new_loads(reads: list[Access], already_read: list[Access], graph: Graph, plan: MemoryPlan) -> list[_Load]:
+def _new_loads(reads: list[Access], already_read: BytesRead, graph: Graph, plan: MemoryPlan) -> list[_Load]:
     """Find the parts of `reads` that are neither on chip nor read earlier in the kernel. Extend `already_read`."""
     loads = []
     for access in reads:
         buffer = access.view.buffer
-        new_bytes = unread_bytes(already_read, access.view, access.size_bytes, graph.buffers[buffer])
-        if not new_bytes:
-            continue
-        already_read.append(Access(access.argument, access.view, new_bytes))
+        new_bytes = already_read.read(access.view, access.size_bytes, graph.buffers[buffer])
         size_bytes = _off_chip_bytes(new_bytes, buffer, plan)
         if size_bytes:
             loads.append(_Load(access, size_bytes))

@@ -41,9 +41,7 @@ class View(Struct, frozen=True, tag="view", omit_defaults=True, gc=False):
     @property
     def span(self) -> int:
         """Count the buffer's elements from the view's first to its last, gaps included."""
-        if 0 in self.shape:
-            return 0
-        return 1 + sum((length - 1) * stride for length, stride in zip(self.shape, self.strides, strict=True))
+        return _span(self.shape, self.strides)
 
     @property
     def innermost_axis(self) -> int | None:
@@ -59,7 +57,14 @@ class View(Struct, frozen=True, tag="view", omit_defaults=True, gc=False):
         return f"{self.dtype}{list(self.shape)}"
 
 
-# A model has few layouts, and every pass asks about them, so these two remember their answers.
+# A model has few layouts, and every pass asks about them, so these remember their answers.
+
+
+@lru_cache(maxsize=4096)
+def _span(shape: Shape, strides: Shape) -> int:
+    if 0 in shape:
+        return 0
+    return 1 + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
 
 
 @lru_cache(maxsize=4096)

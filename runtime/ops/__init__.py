@@ -21,13 +21,14 @@ from neuronscope.runtime.ops import (  # noqa: F401  (importing a family declare
     reduction,
     rounding,
 )
-from neuronscope.runtime.ops.accesses import Access, accesses_of, min_bytes, reads_of, unread_bytes
+from neuronscope.runtime.ops.accesses import Access, BytesRead, accesses_of, min_bytes, reads_of
 from neuronscope.runtime.ops.costing import model_flops, work_of
 from neuronscope.runtime.ops.entry import Operator
 from neuronscope.runtime.ops.registry import forward_operator_of, names_where, operator_named, operator_of
 
 __all__ = [
     "Access",
+    "BytesRead",
     "Operator",
     "accesses_of",
     "forward_operator_of",
@@ -37,6 +38,5 @@ __all__ = [
     "operator_named",
     "operator_of",
     "reads_of",
-    "unread_bytes",
     "work_of",
 ]

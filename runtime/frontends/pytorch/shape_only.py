@@ -123,9 +123,17 @@ class ShapeRunner:
 
     def _infer(self, func: Any, info: OpInfo, named: dict[str, Any]) -> InferredResults:
         key = (func, tuple(named), _cache_key(tuple(named.values())))
-        if key not in self._inferred:
-            self._inferred[key] = infer_results(func, info, named)
-        return self._inferred[key]
+        if key in self._inferred:
+            return self._inferred[key]
+        operands = tensors_in(named.values())
+        placed_key = (key, *[tensor.storage_offset() for tensor in operands])
+        if placed_key in self._inferred:
+            return self._inferred[placed_key]
+        inferred = infer_results(func, info, named)
+        # A loop takes another slice in each step, whose offset matters only to a result that is a view of it.
+        gives_views = any(_is_new_view(layout, operands, in_place=bool(info.mutates)) for layout in inferred.layouts)
+        self._inferred[placed_key if gives_views else key] = inferred
+        return inferred
 
     def _has_large_result(self, func: Any, info: OpInfo, named: dict[str, Any]) -> bool:
         try:
@@ -183,12 +191,20 @@ class ShapeRunner:
 
 
 def _cache_key(value: Any) -> Any:
-    """Reduce an argument to all that the layout of a result can depend on."""
+    """Reduce an argument to all that the layout of a result can depend on, apart from offsets."""
     if isinstance(value, torch.Tensor):
-        return value.shape, value.stride(), value.storage_offset(), value.dtype
+        return value.shape, value.stride(), value.dtype
     if isinstance(value, list | tuple):
         return tuple(map(_cache_key, value))
     return type(value), value
+
+
+def _is_new_view(layout: ResultLayout | None, operands: list[torch.Tensor], *, in_place: bool) -> bool:
+    """Whether a result lies in an operand's memory, and is not just that operand with new values."""
+    if layout is None or layout.aliased_operand is None:
+        return False
+    operand = operands[layout.aliased_operand]
+    return not in_place or operand.shape != layout.shape or operand.stride() != layout.strides
 
 
 def _make_result(layout: ResultLayout | None, operands: list[torch.Tensor], *, in_place: bool) -> Any:
