@@ -53,6 +53,14 @@ def check_trace(trace: Trace) -> None:
     op_counts = np.array([len(rows) for rows in op_rows], dtype=int)
     has_operator = intervals["row"].to_numpy() < op_counts[intervals["program"].to_numpy()]
     _require(has_operator.all(), "an interval has no operator")
+    _check_loops(trace)
+
+
+def _check_loops(trace: Trace) -> None:
+    calls = len(trace.tables["executions"])
+    for loop in trace.manifest.loops:
+        _require(trace.manifest.origin == "emulated", "a measurement has a loop")
+        _require(loop.to_first_token and max(loop.to_first_token + loop.later) < calls, "a loop lacks its calls")
 
 
 def _require(condition: object, problem: str) -> None:
@@ -103,6 +111,8 @@ def _check_record(record: ProgramRecord, ops: pa.Table) -> None:
     for finding in record.findings or ():
         if finding.change:
             _require(finding.latency_s, "a finding has no latency")
+        if finding.job:
+            _require(finding.job.time_s and finding.job.replicas, "a finding has no time for the job")
     for peaks in record.hardware.peak_flops_per_s.values():
         _require(all(peaks.values()), "a peak is 0")
 

@@ -11,6 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from neuronscope.traces.debugging import Debugging, OutputError
+from neuronscope.traces.jobs import CallForm, JobOutcome, Loop
 from neuronscope.traces.kinds import CoreKind, PriceKind
 from neuronscope.traces.notes import Note
 from neuronscope.traces.recordings import Collective, Rank, Step
@@ -89,6 +90,8 @@ class Finding(Struct, frozen=True, kw_only=True):
     caveat: str | None = None
     activity: str | None = None
     """The finding speaks to the time of this activity, such as "streaming weights", if to any one."""
+    job: JobOutcome | None = None
+    """With several programs, the change was tried on all, and `gain` is the job's. `latency_s` is the main one's."""
 
 
 class Precision(Struct, frozen=True, kw_only=True):
@@ -114,6 +117,8 @@ class ProgramRecord(Struct, frozen=True, kw_only=True):
     options: Options | None = None
     workload: Workload | None = None
     """A measurement has neither options nor a workload."""
+    form: CallForm | None = None
+    """Only a program that a session recorded has a form."""
     items: int | None = None
     unit: str | None = None
     """One execution handles `items` of this unit."""
@@ -248,6 +253,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
     generation: Generation | None = None
     debugging: Debugging | None = None
     diffusion: Diffusion | None = None
+    loops: tuple[Loop, ...] = ()
 
 
 def _columns(*, text: Sequence[str] = (), whole: Sequence[str] = (), flag: Sequence[str] = ()) -> pa.Schema:

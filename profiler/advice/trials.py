@@ -2,6 +2,7 @@
 
 from functools import cache, cached_property
 from math import floor
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -28,7 +29,7 @@ LEAST_TRADED_GAIN = 1.05
 _MAX_BATCH_RETRIES = 3
 
 
-class _Trials:
+class Trials:
     """A program that can be compiled and emulated again with a change."""
 
     def __init__(self, graph: Graph, program: Program, recapture: Recapture | None) -> None:
@@ -44,7 +45,10 @@ class _Trials:
         return self._recapture is not None or not changes_shapes
 
     def emulate(self, change: Change) -> ProgramRecord:
-        """Return the record of the changed program. Raise `DoesNotFitError` if it is too large for the device."""
+        return record_of(self.compile(change))
+
+    def compile(self, change: Change) -> Program:
+        """Return the changed program. Raise `DoesNotFitError` if it is too large for the device."""
         changed_options = {name: value for name, value in change.items() if name != "batch"}
         options = parse_options(changed_options, self._program.options)
         graph = self._graph
@@ -59,10 +63,17 @@ class _Trials:
                 program = replace(program, resident_bytes=(max(self._program.resident_bytes),) * options.pp)
         if not program.fits:
             raise DoesNotFitError
-        return record_of(program)
+        return program
 
 
-def _within_target(change: Change, baseline: ProgramRecord, trials: _Trials) -> tuple[Change, ProgramRecord]:
+class Gains(NamedTuple):
+    """A change makes the latency this many times shorter, and the throughput this many times higher."""
+
+    latency: float
+    throughput: float
+
+
+def _within_target(change: Change, baseline: ProgramRecord, trials: Trials) -> tuple[Change, ProgramRecord]:
     """Emulate a change. If it is a batch that misses the latency target, look for a smaller one that meets it."""
     tried = trials.emulate(change)
     target_s = baseline.max_latency_s
@@ -83,14 +94,14 @@ def _within_target(change: Change, baseline: ProgramRecord, trials: _Trials) -> 
     return change, tried
 
 
-def _untried(diagnosis: Diagnosis) -> Finding:
+def untried_finding(diagnosis: Diagnosis) -> Finding:
     activity = diagnosis.activity.value if diagnosis.activity else None
     return Finding(title=diagnosis.title, evidence=diagnosis.evidence, activity=activity)
 
 
-def _try_diagnosis(diagnosis: Diagnosis, baseline: ProgramRecord, trials: _Trials) -> Finding | None:
+def _try_diagnosis(diagnosis: Diagnosis, baseline: ProgramRecord, trials: Trials) -> Finding | None:
     """Return the finding with what its change gives, or None if the diagnosis turns out not to be worth telling."""
-    untried = _untried(diagnosis)
+    untried = untried_finding(diagnosis)
     if diagnosis.change is None or not trials.can_try(diagnosis.change):
         return untried
     try:
@@ -101,45 +112,64 @@ def _try_diagnosis(diagnosis: Diagnosis, baseline: ProgramRecord, trials: _Trial
         return untried
 
     flags = as_flags(change)
-    latency_gain = baseline.latency_ns / tried.latency_ns
-    throughput_gain = (tried.throughput_per_s or 0) / (baseline.throughput_per_s or 1)
-    best_gain = max(latency_gain, throughput_gain)
-    deciding_gain = throughput_gain if diagnosis.must_raise_throughput else best_gain
-    is_trade = min(latency_gain, throughput_gain) < 1 / LEAST_GAIN
+    gains = Gains(
+        latency=baseline.latency_ns / tried.latency_ns,
+        throughput=(tried.throughput_per_s or 0) / (baseline.throughput_per_s or 1),
+    )
+    finding = judged(diagnosis, flags, gains, tried)
+    if finding is None or finding.latency_s is None:
+        return finding
+    if baseline.max_latency_s is not None and finding.latency_s > baseline.max_latency_s:
+        if gains.latency < LEAST_GAIN:
+            return None
+        latency = format_seconds(finding.latency_s)
+        return replace(untried, caveat=f"{flags} was tried, and at {latency} still misses the target.")
+    if change != diagnosis.change and baseline.meets_target:
+        return replace(finding, caveat=f"The target limits the batch. {finding.caveat or ''}".strip())
+    return finding
+
+
+def judged(diagnosis: Diagnosis, flags: str, gains: Gains, tried: ProgramRecord) -> Finding | None:
+    """Return the finding of a change that was tried. It recommends the change only if that gains enough."""
+    untried = untried_finding(diagnosis)
+    deciding_gain = gains.throughput if diagnosis.must_raise_throughput else max(gains)
+    is_trade = min(gains) < 1 / LEAST_GAIN
     if deciding_gain < (LEAST_TRADED_GAIN if is_trade else LEAST_GAIN):
         if diagnosis.reported_without_gain:
             gain = "nothing" if deciding_gain < LEAST_GAIN else "too little for its cost"
             return replace(untried, caveat=f"{flags} was tried, and gains {gain}.")
         return None
-    latency_s = tried.latency_ns / NS_PER_S
-    if baseline.max_latency_s is not None and latency_s > baseline.max_latency_s:
-        if latency_gain < LEAST_GAIN:
-            return None
-        return replace(
-            untried, caveat=f"{flags} was tried, and at {format_seconds(latency_s)} still misses the target."
-        )
-    caveat = _caveat(diagnosis, latency_gain, throughput_gain)
-    if change != diagnosis.change and baseline.meets_target:
-        caveat = f"The target limits the batch. {caveat or ''}".strip()
     return replace(
         untried,
         change=flags,
-        latency_s=latency_s,
+        latency_s=tried.latency_ns / NS_PER_S,
         throughput_per_s=tried.throughput_per_s,
-        gain=best_gain,
-        caveat=caveat,
+        gain=max(gains),
+        caveat=_caveat(diagnosis, gains),
     )
 
 
-def _caveat(diagnosis: Diagnosis, latency_gain: float, throughput_gain: float) -> str | None:
+def _caveat(diagnosis: Diagnosis, gains: Gains) -> str | None:
     sentences = []
-    if latency_gain < 1 / LEAST_GAIN:
+    if gains.latency < 1 / LEAST_GAIN:
         sentences.append("It trades latency for throughput.")
-    if throughput_gain < 1 / LEAST_GAIN:
+    if gains.throughput < 1 / LEAST_GAIN:
         sentences.append("It trades throughput for latency.")
     if diagnosis.costs_accuracy:
         sentences.append("It may cost accuracy.")
     return " ".join(sentences) or None
+
+
+def subject_of(graph: Graph, program: Program, tables: ProgramTables) -> Subject:
+    return Subject(
+        tables,
+        program.options,
+        graph.workload,
+        program.device,
+        frozenset(shipped_formats(graph)),
+        graph.cache_format,
+        experts=common_experts(program.graph),
+    )
 
 
 def with_findings(graph: Graph, program: Program, trace: Trace, recapture: Recapture | None = None) -> Trace:
@@ -150,22 +180,14 @@ def with_findings(graph: Graph, program: Program, trace: Trace, recapture: Recap
     tables = ProgramTables(trace, 0, 1)
     if not tables.record.latency_ns:
         return trace.with_program(findings=())
-    subject = Subject(
-        tables,
-        program.options,
-        graph.workload,
-        program.device,
-        frozenset(shipped_formats(graph)),
-        graph.cache_format,
-        experts=common_experts(program.graph),
-    )
+    subject = subject_of(graph, program, tables)
     diagnoses = [diagnosis for diagnose in DIAGNOSES for diagnosis in diagnose(subject)]
-    trials = _Trials(graph, program, recapture)
+    trials = Trials(graph, program, recapture)
     tried = (_try_diagnosis(diagnosis, tables.record, trials) for diagnosis in diagnoses)
     findings = [finding for finding in tried if finding is not None]
     if all(finding.activity != tables.largest_activity.value for finding in findings):
         diagnosis = largest_activity(subject)
-        findings.append(_try_diagnosis(diagnosis, tables.record, trials) or _untried(diagnosis))
+        findings.append(_try_diagnosis(diagnosis, tables.record, trials) or untried_finding(diagnosis))
     findings.sort(key=lambda finding: -(finding.gain or 0))
     return trace.with_program(findings=tuple(findings))
 

@@ -55,6 +55,8 @@ def _compare_finding(before: float | None, after: float | None, *, prefer: Liter
 def findings_in_reading_order(program: ProgramTables) -> list[Finding]:
     """Put the findings on the largest activity first. Otherwise they keep their order, which is by gain."""
     findings = program.record.findings or ()
+    if any(finding.job for finding in findings):  # The largest activity of one program says little about a job.
+        return list(findings)
     return sorted(findings, key=lambda finding: finding.activity != program.largest_activity.value)
 
 

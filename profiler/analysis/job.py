@@ -8,6 +8,8 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
+from neuronscope.profiler.analysis.buckets import Bucketing, recommend_buckets
+from neuronscope.profiler.analysis.loops import LoopFigures, loop_figures
 from neuronscope.profiler.analysis.program import ProgramTables
 from neuronscope.profiler.analysis.summary import usd_for
 from neuronscope.traces.errors import InputError
@@ -21,6 +23,8 @@ class ModuleCalls:
 
     name: str
     programs: Sequence[ProgramTables]
+    phase: str | None = None
+    """If this is given, the programs are only those of one phase."""
 
     @property
     def calls(self) -> int:
@@ -35,9 +39,27 @@ class ModuleCalls:
         latencies_s = [program.whole_s for program in self.programs]
         return min(latencies_s), max(latencies_s)
 
+    @property
+    def heaviest(self) -> ProgramTables:
+        return max(self.programs, key=lambda program: program.total_ns)
+
+    @property
+    def by_phase(self) -> list["ModuleCalls"]:
+        """The phases come in the order of their first calls."""
+        programs_by_phase: dict[str, list[ProgramTables]] = {}
+        for program in self.programs:
+            programs_by_phase.setdefault(phase_of(program.record), []).append(program)
+        return [ModuleCalls(self.name, programs, phase) for phase, programs in programs_by_phase.items()]
+
+
+def phase_of(record: ProgramRecord) -> str:
+    return record.workload.phase if record.workload else "forward"
+
 
 def module_of(record: ProgramRecord, manifest: Manifest) -> str:
     """Name the module that a program is a shape of. A trace that does not say has it in the program's name."""
+    if record.form:
+        return record.form.module
     if manifest.generation:
         return record.name.rpartition(": ")[0] or record.name
     return re.sub(r" #\d+$", "", record.name)
@@ -59,6 +81,7 @@ class Job:
         self.programs = programs
         self.call_order = call_order
         self.calls = len(call_order)
+        self.latencies_ns = np.array([program.record.latency_ns for program in programs], dtype=np.int64)
         self.time_ns = sum(program.total_ns for program in programs)
         self.time_s = self.time_ns / NS_PER_S
         self.device_ns = sum(program.calls * program.record.device_ns for program in programs)
@@ -130,18 +153,55 @@ class Job:
     def compilations(self) -> int | None:
         return len(self._compiled) or None
 
+    @cached_property
+    def bucketings(self) -> list[Bucketing]:
+        """`generate` pads to buckets itself, so it gets no recommendation."""
+        return [] if self.manifest.generation else recommend_buckets(self._compiled)
+
+    @property
+    def bucketed_compilations(self) -> int:
+        """This many compilations are left with the recommended buckets."""
+        saved = sum(len(found.programs) - len(found.recommended.buckets) for found in self.bucketings)
+        return len(self._compiled) - saved
+
+    @property
+    def padding_s(self) -> float:
+        """The recommended buckets add this much to the job."""
+        return sum(found.recommended.padding_s for found in self.bucketings)
+
+    @cached_property
+    def loops(self) -> list[LoopFigures]:
+        """There is an entry for each module that plain code generated with, and the one with most steps is first."""
+        return self._loops_with(self.latencies_ns)
+
+    def _loops_with(self, latencies_ns: np.ndarray) -> list[LoopFigures]:
+        records = [program.record for program in self.programs]
+        return loop_figures(self.manifest.loops, records, self.module_names, latencies_ns, self.call_order)
+
     @property
     def token_times_s(self) -> tuple[float | None, float | None]:
         """These are the times to the first token and for each later one, if the job generates."""
-        generated = self.manifest.generation
+        generated = self.manifest.generation or next(iter(self.loops), None)
         return (generated.ttft_s, generated.tpot_s) if generated else (None, None)
+
+    def token_times_with(self, latencies_ns: np.ndarray) -> tuple[float | None, float | None]:
+        """Return what `token_times_s` would be if the programs had these latencies."""
+        generation = self.manifest.generation
+        if generation is None:
+            loops = self._loops_with(latencies_ns)
+            return (loops[0].ttft_s, loops[0].tpot_s) if loops else (None, None)
+        totals_s = latencies_ns * [program.calls for program in self.programs] / NS_PER_S
+        is_prefill = np.array([phase_of(program.record) == "prefill" for program in self.programs])
+        later_tokens = generation.new_tokens - 1
+        tpot_s = float(totals_s[~is_prefill].sum()) / later_tokens if later_tokens else None
+        return float(totals_s[is_prefill].sum()), tpot_s
 
     @cached_property
     def executions(self) -> pd.DataFrame:
         """The table lists every call, one after another on the emulated clock."""
         records = [program.record for program in self.programs]
         names = np.array([record.name for record in records], dtype=object)[self.call_order]
-        latency_ns = np.array([record.latency_ns for record in records], dtype=np.int64)[self.call_order]
+        latency_ns = self.latencies_ns[self.call_order]
         device_ns = np.array([record.device_ns for record in records])[self.call_order]
         return pd.DataFrame(
             {

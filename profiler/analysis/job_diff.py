@@ -11,6 +11,7 @@ from neuronscope.profiler.analysis.diff import Diff, offer_of, total_by_module_a
 from neuronscope.profiler.analysis.job import Job
 from neuronscope.profiler.analysis.like_for_like import counterpart, is_device_profile
 from neuronscope.profiler.analysis.program import ProgramTables
+from neuronscope.traces.jobs import JobOutcome
 
 
 def diff_of(before: Job, after: Job) -> Diff:
@@ -33,6 +34,19 @@ def _diff_of_counterparts(before: Job, after: Job) -> Diff:
     if len(after.programs) < len(before.programs):
         return Diff(counterpart(after.main, before.programs), after.main)
     return Diff(before.main, counterpart(before.main, after.programs))
+
+
+def job_outcome(outcome: JobOutcome, job: Job) -> dict[str, Comparison]:
+    """Compare a job with what a finding's change gave. Besides its time, only what changes is given."""
+    ttft_s, tpot_s = job.token_times_s
+    figures = {
+        "time_s": compare(job.time_s, outcome.time_s, prefer="lower"),
+        "ttft_s": compare(ttft_s, outcome.ttft_s, prefer="lower"),
+        "tpot_s": compare(tpot_s, outcome.tpot_s, prefer="lower"),
+    }
+    if outcome.replicas != job.replicas:
+        figures["jobs_per_s"] = compare(job.replicas / job.time_s, outcome.replicas / outcome.time_s, prefer="higher")
+    return {name: pair for name, pair in figures.items() if name == "time_s" or pair.ratio not in (None, 1)}
 
 
 @dataclass(frozen=True)

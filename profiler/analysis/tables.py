@@ -51,6 +51,17 @@ class Analysis:
     def job(self) -> Job:
         return Job(self.trace.manifest, self.programs, self._call_order)
 
+    @property
+    def leads_with_job(self) -> bool:
+        """Views show the whole before any one call. A diffusion pipeline has its own figures for that.
+
+        A measurement's programs may have run side by side, and its calls are repeats that steady the figures.
+        """
+        manifest = self.trace.manifest
+        if manifest.origin == "measured" or manifest.diffusion:
+            return False
+        return manifest.generation is not None or self.job.calls > 1
+
     @cached_property
     def image(self) -> ImageFigures | None:
         """These are the figures of a diffusion pipeline as a whole. Any other trace has none."""

@@ -122,7 +122,7 @@ class Decoder:
             live.note(path, self, "completed")
         self._context = shape.context
         self.passes += 1
-        self._session.record(path, lambda: path)
+        self._session.record(path, lambda: path, module=self.name)
         return chosen
 
     def _execute(self, path: CompiledPath, inputs: dict[str, Any]) -> list[int]:

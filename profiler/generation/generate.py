@@ -57,8 +57,7 @@ def generate(
 
     progress("Comparing with other ways", 0, 0)
     generation = summarize(plan, loaded, decoders, new_tokens, counter.acceptance)
-    trace = session.trace(command)
-    return Trace(replace(trace.manifest, generation=generation), trace.tables)
+    return session.trace(command, generation=generation)
 
 
 def _make_decoders(loaded: Loaded, plan: Plan, options: Options, longest: int, session: Session) -> list[Decoder]:

@@ -1,6 +1,5 @@
 """What the publisher knows of each program that this process has called."""
 
-import time
 import weakref
 from dataclasses import dataclass
 from typing import Protocol
@@ -69,7 +68,6 @@ class PublishedProgram:
         """The process must hold this many cores for it."""
         self.figures = _figures_of(emulated, is_on_all_replicas=bool(placement and placement.replicas_run_together))
         self.details: Details | None = None
-        self.used_s = time.monotonic()
 
     def state(self, claim: int, cores: tuple[int, ...], recent_calls: int) -> ProgramState:
         figures = self.figures

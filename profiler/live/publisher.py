@@ -6,10 +6,12 @@ import os
 import threading
 import time
 import traceback
+from collections import Counter
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
+from typing import cast
 from weakref import WeakKeyDictionary
 
 import psutil
@@ -18,6 +20,7 @@ from filelock import FileLock
 from neuronscope.profiler.live.claims import claim_cores
 from neuronscope.profiler.live.ledger import Ledger, Period
 from neuronscope.profiler.live.published_program import Placement, Publishable, PublishedProgram, details_of
+from neuronscope.profiler.live.stand_ins import StandIns
 from neuronscope.traces.errors import FileError
 from neuronscope.traces.live.snapshots import (
     Claim,
@@ -31,7 +34,6 @@ from neuronscope.traces.live.snapshots import (
 )
 
 PERIOD_S = 0.4
-MAX_PROGRAMS = 32
 FIRST_MODEL_ID = 10_001
 # Listing a program's operators takes tens of milliseconds, and a generation loop makes a program at each step.
 PROGRAMS_LISTED_AT_ONCE = 4
@@ -66,7 +68,6 @@ class Publisher:
         entry = self._entries.get(id(program))
         if entry is None or entry.emulated() is not program:  # A new program may have a dead one's `id`.
             entry = self._add(program, model)
-        entry.used_s = time.monotonic()
         self.ledger.add(entry, outcome, entry.figures.latency_s if outcome in _REACHED_THE_DEVICE else None)
         if self._thread is None:
             self._start()
@@ -87,9 +88,6 @@ class Publisher:
                 self._model_ids[model] = next(self._next_ids)
             entry = PublishedProgram(program, self._model_ids[model], self._placements.get(program))
             self._entries[id(program)] = entry
-            if len(self._entries) > MAX_PROGRAMS:
-                least_recent = min(self._entries, key=lambda key: self._entries[key].used_s)
-                del self._entries[least_recent]
         return entry
 
     def _start(self) -> None:
@@ -135,40 +133,50 @@ class Publisher:
 
     def _publish(self, folder: Path) -> None:
         recent, clock_s, outcomes = self.ledger.close_period()
-        entries = self._current_entries(recent)
+        known = self._known_entries(recent)
+        entries = _entries_to_show(known, recent)
+        stand_ins = StandIns(known)
         busiest_first = sorted(entries, key=lambda entry: -recent.calls[entry] * entry.figures.device_s)
+        # The time for listing goes first to programs that no other can stand in for.
+        for entry in busiest_first:
+            if stand_ins.nearest(entry) is None and self._add_details(entry):
+                stand_ins.add(entry)
         for entry in busiest_first:
             self._add_details(entry)
 
+        def snapshot() -> Snapshot:
+            states = tuple(self._state(entry, recent.calls[entry], stand_ins) for entry in entries)
+            return self._snapshot(states, recent, clock_s, outcomes)
+
         short_of_cores = [entry for entry in entries if not self._has_cores_for(entry)]
         if not short_of_cores:
-            write_snapshot(folder, self._snapshot(entries, recent, clock_s, outcomes))
+            write_snapshot(folder, snapshot())
             return
         # Other processes see a claim only once it is in a snapshot, so the lock is held until that is written.
         with FileLock(folder / "cores.lock", timeout=1, mode=0o600):
             self._claim_cores_for(short_of_cores, folder)
-            write_snapshot(folder, self._snapshot(entries, recent, clock_s, outcomes))
+            write_snapshot(folder, snapshot())
 
-    def _current_entries(self, recent: Period) -> list[PublishedProgram]:
-        """Forget the programs that are gone and had no recent call, and return the rest in their models' order."""
+    def _known_entries(self, recent: Period) -> list[PublishedProgram]:
+        """Return the programs that are alive or had a recent call, in their models' order."""
         with self._lock:
-            self._entries = {
-                key: entry for key, entry in self._entries.items() if entry.emulated() or recent.calls[entry]
-            }
-            return sorted(self._entries.values(), key=lambda entry: entry.model_id)
+            self._entries = {key: entry for key, entry in self._entries.items() if entry.emulated()}
+            known = dict.fromkeys([*self._entries.values(), *cast(Counter[PublishedProgram], recent.calls)])
+        return sorted(known, key=lambda entry: entry.model_id)
 
-    def _add_details(self, entry: PublishedProgram) -> None:
-        """List a program's operators if that has not been done, and if listing has not taken too much time so far."""
+    def _add_details(self, entry: PublishedProgram) -> bool:
+        """List a program's operators, unless that is done or listing has taken too much time. Say whether it did."""
         emulated = entry.emulated()
         if entry.details is not None or emulated is None:
-            return
+            return False
         allowed_s = LISTING_SHARE_OF_TIME * (time.monotonic() - self._started_s)
         if self._listed_programs >= PROGRAMS_LISTED_AT_ONCE and self._listing_s >= allowed_s:
-            return
+            return False
         started_s = time.thread_time()
         entry.details = details_of(emulated.trace)
         self._listed_programs += 1
         self._listing_s += time.thread_time() - started_s
+        return True
 
     def _has_cores_for(self, entry: PublishedProgram) -> bool:
         claim = self._claims.get(entry.machine)
@@ -181,7 +189,7 @@ class Publisher:
             self._claims[entry.machine] = claim_cores(entry.machine, entry.core_count, others)
 
     def _snapshot(
-        self, entries: list[PublishedProgram], recent: Period, clock_s: float, outcomes: dict[str, int]
+        self, programs: tuple[ProgramState, ...], recent: Period, clock_s: float, outcomes: dict[str, int]
     ) -> Snapshot:
         return Snapshot(
             pid=os.getpid(),
@@ -192,18 +200,28 @@ class Publisher:
             outcomes=outcomes,
             recent_s=recent.clock_s,
             recent_outcomes=dict(recent.outcomes),
-            programs=tuple(self._state(entry, recent.calls[entry]) for entry in entries),
+            programs=programs,
         )
 
-    def _state(self, entry: PublishedProgram, recent_calls: int) -> ProgramState:
+    def _state(self, entry: PublishedProgram, recent_calls: int, stand_ins: StandIns) -> ProgramState:
+        claim = list(self._claims).index(entry.machine)
+        return stand_ins.filled_in(entry, entry.state(claim, self._cores_of(entry), recent_calls))
+
+    def _cores_of(self, entry: PublishedProgram) -> tuple[int, ...]:
         """Models go to the process's cores in turn, as on the real runtime."""
         owned = self._claims[entry.machine].cores
-        claim = list(self._claims).index(entry.machine)
         if entry.placement:
-            return entry.state(claim, tuple(owned[position] for position in entry.placement.cores), recent_calls)
+            return tuple(owned[position] for position in entry.placement.cores)
         places = len(owned) // entry.core_count
         first = (entry.model_id - FIRST_MODEL_ID) % places * entry.core_count
-        return entry.state(claim, owned[first : first + entry.core_count], recent_calls)
+        return owned[first : first + entry.core_count]
+
+
+def _entries_to_show(known: list[PublishedProgram], recent: Period) -> list[PublishedProgram]:
+    """Return the programs with recent calls, and each model's largest, which stands for its memory."""
+    by_size = sorted(known, key=lambda entry: sum(entry.figures.memory_bytes.values()))
+    largest = {entry.model_id: entry for entry in by_size}
+    return [entry for entry in known if recent.calls[entry] or largest[entry.model_id] is entry]
 
 
 _current = Publisher()

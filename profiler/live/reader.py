@@ -228,10 +228,17 @@ class _DeviceUse:
         return cores
 
     def operators(self) -> list[LiveOperator]:
-        operators = []
+        """Add up the load of each operator over the programs of one name. The busiest gives its other figures."""
+        alike: dict[tuple[str | None, ...], list[LiveOperator]] = {}
         for program in self._snapshot.programs:
             if rate := self.calls_per_s(program):
-                operators += [LiveOperator(program.name, group, rate * group.time_s) for group in program.operators]
+                for group in program.operators:
+                    key = program.name, group.op, group.module, group.fused_into
+                    alike.setdefault(key, []).append(LiveOperator(program.name, group, rate * group.time_s))
+        operators = []
+        for items in alike.values():
+            busiest = max(items, key=lambda item: item.load)
+            operators.append(LiveOperator(busiest.model, busiest.group, sum(item.load for item in items)))
         return operators
 
     def _cores_of(self, program: ProgramState) -> list[int]:

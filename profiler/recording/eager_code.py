@@ -12,9 +12,11 @@ from msgspec.structs import replace
 from neuronscope.profiler.advice.trials import Advised
 from neuronscope.profiler.live.outcomes import outcome_of
 from neuronscope.profiler.live.publisher import publisher
+from neuronscope.profiler.recording.loops import LoopFollower
 from neuronscope.profiler.recording.session import Session, active_sessions
 from neuronscope.profiler.running.estimate import check_compiles, estimate
 from neuronscope.runtime.frontends.pytorch.steps import Forward
+from neuronscope.runtime.frontends.pytorch.token_passes import TokenPass
 from neuronscope.runtime.frontends.pytorch.watch import Watcher
 from neuronscope.runtime.ir.graph import Graph
 from neuronscope.runtime.ops import work_of
@@ -49,7 +51,7 @@ class _Step(NamedTuple):
     optimizers: dict[object, str]
     """This names the optimizer of each weight's storage."""
     is_clipped: bool
-    recorded_as: Hashable
+    position: int
 
 
 class _Listener:
@@ -65,17 +67,30 @@ class _Listener:
         """This counts the backward passes of each forward graph since the last update."""
         self._forwards: dict[bytes, Forward] = {}
         self._last_step: _Step | None = None
+        self._loops = LoopFollower(session)
 
-    def on_graph(self, graph: Graph, outputs: list[torch.Tensor]) -> Callable[[], None]:
+    def on_graph(
+        self, graph: Graph, outputs: list[torch.Tensor], token_pass: TokenPass | None = None
+    ) -> Callable[[], None]:
         """Record a forward call, and return a function that takes it back if it proves to be part of a step."""
         key = _identity(graph)
+        options = self._forward_options
         is_known_step = key in self._trained and any(tensor.requires_grad for tensor in outputs)
-        self._record(key, graph, self._forward_options, None if is_known_step else outcome_of(outputs))
+        outcome = None if is_known_step else outcome_of(outputs)
+        as_pass = replace(graph, workload=token_pass.workload) if token_pass else graph
+        if token_pass and token_pass.is_step:
+            position = self._record((key, as_pass.workload), as_pass, options, outcome)
+        else:
+            position = self._record(key, graph, options, outcome)
+
+        def mark_prefill() -> None:
+            self._session.rerecord(position, (key, as_pass.workload), lambda: _emulate(as_pass, options))
 
         def retract() -> None:
             self._trained.add(key)
-            self._session.retract(key)
+            self._session.retract(position)
 
+        self._loops.follow(position, token_pass, mark_prefill)
         return retract
 
     def on_backward(self, forward: Forward) -> None:
@@ -102,7 +117,7 @@ class _Listener:
         """Record the last step again, if a further optimizer has now updated other weights of it."""
         last = self._last_step
         if last is not None and any(storage not in last.optimizers for storage in optimizers):
-            self._session.retract(last.recorded_as)
+            self._session.retract(last.position)
             self._record_step(
                 last.forward_key, last.passes, optimizers | last.optimizers, is_clipped or last.is_clipped, None
             )
@@ -116,15 +131,20 @@ class _Listener:
         main_optimizer = next((name for name in names.values() if name != "none"), "none")
         options = replace(self._options, optimizer=main_optimizer, grad_accum=passes * self._options.grad_accum)
         step_key = (key, options, is_clipped, *names.values())
-        self._last_step = _Step(key, passes, optimizers, is_clipped, step_key)
-        self._record(step_key, replace(graph, buffers=buffers, clips_gradients=is_clipped), options, outcome)
+        step = replace(graph, buffers=buffers, clips_gradients=is_clipped)
+        self._last_step = _Step(key, passes, optimizers, is_clipped, self._record(step_key, step, options, outcome))
 
-    def _record(self, key: Hashable, graph: Graph, options: Options, outcome: str | None) -> None:
-        """Add an execution to the session. It is shown live too, unless `outcome` is None."""
-        emulated = self._session.record(key, lambda: Advised(graph, *estimate(graph, options)))
+    def _record(self, key: Hashable, graph: Graph, options: Options, outcome: str | None) -> int:
+        """Add an execution to the session, and return its position. It is shown live too, unless `outcome` is None."""
+        position = self._session.record(key, lambda: _emulate(graph, options))
         if outcome:
-            model = (graph.name, emulated.program.parameters)
-            publisher().note(emulated, model, outcome)
+            emulated = self._session.program_at(position)
+            publisher().note(emulated, (graph.name, emulated.program.parameters), outcome)
+        return position
+
+
+def _emulate(graph: Graph, options: Options) -> Advised:
+    return Advised(graph, *estimate(graph, options))
 
 
 @contextmanager

@@ -2,26 +2,28 @@
 
 import threading
 from collections.abc import Callable, Hashable
-from typing import Protocol, TypeVar, cast
+from dataclasses import dataclass
 
 import numpy as np
+from msgspec.structs import replace
 
+from neuronscope.profiler.advice.job_trials import job_findings
+from neuronscope.profiler.advice.trials import Advised
+from neuronscope.profiler.recording.forms import FormNamer
 from neuronscope.traces.combine import combine
-from neuronscope.traces.schema import Trace
+from neuronscope.traces.jobs import CallForm, Loop
+from neuronscope.traces.schema import Generation, Trace
+
+_RETRACTED = -1
 
 
-class Emulated(Protocol):
-    """A session needs only this of an emulated program."""
+@dataclass(slots=True)
+class LoopSpan:
+    """Where a loop that generates lies among a session's executions. Only those of its own thread belong to it."""
 
-    @property
-    def trace(self) -> Trace: ...
-
-    @property
-    def advised_trace(self) -> Trace:
-        """Return the trace with findings, which take longer to work out."""
-
-
-E = TypeVar("E", bound=Emulated)
+    start: int
+    prefill: int
+    last_step: int
 
 
 class Session:
@@ -31,44 +33,94 @@ class Session:
         self._advice = advice
         self._lock = threading.Lock()
         self._numbers: dict[Hashable, int] = {}
-        self._programs: list[Emulated] = []
-        self.executions: list[int] = []
-        """This holds the number of each execution's program."""
+        self._programs: list[Advised] = []
+        self._forms: list[CallForm] = []
+        self._namer = FormNamer()
+        self._executions: list[int] = []
+        """An execution that is taken back keeps its position here."""
+        self._threads: list[int] = []
+        self.loops: list[LoopSpan] = []
         self.changes = 0
         """This grows with every change, so that a reader can tell whether its trace is out of date."""
         self.before_record: Callable[[], None] = lambda: None
         """A compiled model calls this first, so that the plain code before it is recorded before it."""
 
-    def record(self, key: Hashable, emulate: Callable[[], E]) -> E:
-        """Add one execution. Timing is deterministic, so each distinct program is emulated once."""
-        with self._lock:
-            if key not in self._numbers:
-                self._programs.append(emulate())
-                self._numbers[key] = len(self._programs) - 1
-            self.executions.append(self._numbers[key])
-            self.changes += 1
-            return cast(E, self._programs[self._numbers[key]])
+    @property
+    def executions(self) -> list[int]:
+        """This lists the number of each execution's program."""
+        return [number for number in self._executions if number != _RETRACTED]
 
-    def retract(self, key: Hashable) -> None:
-        """Take back the last execution of a program."""
+    def record(self, key: Hashable, emulate: Callable[[], Advised], *, module: str | None = None) -> int:
+        """Add one execution, and return its position. `module` names the model, if the program's name does not."""
         with self._lock:
-            number = self._numbers[key]
-            latest_first = reversed(range(len(self.executions)))
-            last = next(index for index in latest_first if self.executions[index] == number)
-            del self.executions[last]
+            self._executions.append(self._number_of(key, emulate, module))
+            self._threads.append(threading.get_ident())
+            self.changes += 1
+            return len(self._executions) - 1
+
+    def rerecord(self, position: int, key: Hashable, emulate: Callable[[], Advised]) -> None:
+        """Make an execution one of another program, unless it has been taken back."""
+        with self._lock:
+            if self._executions[position] != _RETRACTED:
+                self._executions[position] = self._number_of(key, emulate, None)
+                self.changes += 1
+
+    def retract(self, position: int) -> None:
+        with self._lock:
+            self._executions[position] = _RETRACTED
             self.changes += 1
 
-    def trace(self, command: str | None = None, *, advice: bool = True) -> Trace:
-        """Combine the executions into one trace. Only the program with the most time in all gets findings."""
+    def program_at(self, position: int) -> Advised:
+        return self._programs[self._executions[position]]
+
+    def _number_of(self, key: Hashable, emulate: Callable[[], Advised], module: str | None) -> int:
+        """Timing is deterministic, so each distinct program is emulated once."""
+        if key not in self._numbers:
+            emulated = emulate()
+            self._forms.append(self._namer.form_of(emulated, module))
+            self._programs.append(emulated)
+            self._numbers[key] = len(self._programs) - 1
+        return self._numbers[key]
+
+    def trace(self, command: str | None = None, *, advice: bool = True, generation: Generation | None = None) -> Trace:
+        """Combine the executions into one trace. The program with the most time in all holds the findings."""
         with self._lock:
-            executions = np.array(self.executions, dtype=int)
-            used, order, calls = np.unique(executions, return_inverse=True, return_counts=True)
-            traces = [self._programs[number].trace for number in used]
+            executions = np.array(self._executions, dtype=int)
+            kept = executions[executions != _RETRACTED]
+            used, first_calls = np.unique(kept, return_index=True)
+            used = used[np.argsort(first_calls)]
+            positions = {number: position for position, number in enumerate(used.tolist())}
+            traces = [self._programs[number].trace.with_program(form=self._forms[number]) for number in used]
+            trace = combine(traces, [positions[number] for number in kept.tolist()], command)
+            trace = Trace(replace(trace.manifest, loops=self._loops(executions), generation=generation), trace.tables)
             if traces and advice and self._advice:
-                latencies_ns = [trace.manifest.programs[0].latency_ns for trace in traces]
-                main = int(np.argmax(calls * latencies_ns))
-                traces[main] = self._programs[used[main]].advised_trace
-            return combine(traces, order.tolist(), command)
+                return job_findings(trace, [self._programs[number] for number in used])
+            return trace
+
+    def _loops(self, executions: np.ndarray) -> tuple[Loop, ...]:
+        """List each loop's calls. A loop that runs within a larger model's, as a draft's does, is part of that one."""
+        is_kept = executions != _RETRACTED
+        places = np.cumsum(is_kept) - 1
+        threads = np.array(self._threads, dtype=np.uint64)
+
+        def calls(first: int, last: int, thread: np.uint64) -> tuple[int, ...]:
+            span = slice(first, last + 1)
+            return tuple(places[span][is_kept[span] & (threads[span] == thread)].tolist())
+
+        spans = [span for span in self.loops if is_kept[span.prefill]]
+        spans.sort(key=lambda span: -self.program_at(span.prefill).program.parameters)
+        loops = []
+        taken: set[int] = set()
+        for span in spans:
+            thread = threads[span.prefill]
+            loop = Loop(
+                to_first_token=calls(span.start, span.prefill, thread),
+                later=calls(span.prefill + 1, span.last_step, thread),
+            )
+            if loop.to_first_token[-1] not in taken:
+                loops.append(loop)
+                taken.update(loop.to_first_token, loop.later)
+        return tuple(sorted(loops, key=lambda loop: loop.to_first_token))
 
 
 active_sessions: list[Session] = []

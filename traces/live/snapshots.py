@@ -15,6 +15,8 @@ from neuronscope.traces.errors import FileError
 from neuronscope.traces.kinds import CoreKind
 
 FOLDER_VARIABLE = "NEURONSCOPE_LIVE_DIR"
+NOT_LISTED = "(not listed yet)"
+"""This operator stands for all those of a program that its process has had no time to list."""
 
 
 class Machine(Struct, frozen=True, order=True):

@@ -18,6 +18,7 @@ from neuronscope.traces.schema import Finding, Trace
 from neuronscope.traces.store import save_trace
 from neuronscope.viewer.export.chrome import export_chrome_trace
 from neuronscope.viewer.report.page import render_report
+from neuronscope.viewer.wording import job as job_wording
 from neuronscope.viewer.wording import summary as summary_wording
 
 
@@ -73,7 +74,7 @@ class Run:
 
     @property
     def findings(self) -> list[Finding]:
-        """The findings say what to change in the program with the most time, largest gain first."""
+        """The findings say what to change, largest gain first. With several programs, the gain is the whole job's."""
         return list(self._analysis.main.record.findings or ())
 
     def save(self, path: PathLike) -> None:
@@ -99,7 +100,9 @@ class Run:
         analysis = self._analysis
         if not analysis.programs:
             return "<Run: nothing recorded>"
-        main = analysis.main
+        main, job = analysis.main, analysis.job
+        if analysis.leads_with_job:
+            return f"<Run of {job_wording.name_modules(job)} ({main.origin}): {job_wording.verdict(job)}>"
         return f"<Run of {main.record.name} ({main.origin}): {summary_wording.verdict(main)}>"
 
 

@@ -23,6 +23,7 @@ from neuronscope.viewer.report.chart_data import chart_data, drift_chart_data
 from neuronscope.viewer.wording import advice, breakdowns, debugging, generation, labels, precision, settings, summary
 from neuronscope.viewer.wording import diff as diff_wording
 from neuronscope.viewer.wording import images as image_wording
+from neuronscope.viewer.wording import job as job_wording
 from neuronscope.viewer.wording import recorded as recorded_wording
 
 MAX_DETAILED_PROGRAMS = 6
@@ -59,6 +60,7 @@ def _environment() -> jinja2.Environment:
         "diff_wording": diff_wording,
         "generation_wording": generation,
         "image_wording": image_wording,
+        "job_wording": job_wording,
         "precision_wording": precision,
         "recorded_wording": recorded_wording,
         "settings_wording": settings,
@@ -98,6 +100,8 @@ def render_report(analysis: Analysis) -> str:
         "report.html",
         manifest=analysis.trace.manifest,
         main=analysis.main,
+        job=analysis.job,
+        leads_with_job=analysis.leads_with_job,
         image=analysis.image,
         programs=programs[:MAX_LISTED_PROGRAMS],
         unlisted=totals_of(programs[MAX_LISTED_PROGRAMS:]),

@@ -10,7 +10,6 @@ from neuronscope.viewer.wording import generation as generation_wording
 
 
 def render_generation(generation: Generation, hardware: Hardware) -> Group:
-    """Render a generation. It ends with a line that introduces the main program's summary."""
     title = plain(generation_wording.describe_method(generation), "bold") + plain(f" on {hardware.instance}")
     parts: list[RenderableType] = [title]
     if generation.text is not None:
@@ -24,7 +23,6 @@ def render_generation(generation: Generation, hardware: Hardware) -> Group:
     if generation.notes:
         parts.append(Text())
         parts.append(bullets([plain(note, "dim") for note in generation.notes]))
-    parts.append(Text("\nThe program with the most time:", "dim"))
     return Group(*parts)
 
 

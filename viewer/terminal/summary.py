@@ -31,6 +31,7 @@ from neuronscope.viewer.terminal.breakdowns import breakdown_sections
 from neuronscope.viewer.terminal.debugging import render_debugging
 from neuronscope.viewer.terminal.generation import render_generation
 from neuronscope.viewer.terminal.images import render_image
+from neuronscope.viewer.terminal.job import job_lead_in, render_job, render_job_parts
 from neuronscope.viewer.wording import advice as advice_wording
 from neuronscope.viewer.wording import labels
 from neuronscope.viewer.wording import precision as precision_wording
@@ -59,8 +60,8 @@ def render_summary(analysis: Analysis, program: ProgramTables, width: int, *, te
         return render_debugging(manifest.debugging, program, width)
 
     parts: list[RenderableType] = []
-    if manifest.generation and program is analysis.main:
-        parts.append(render_generation(manifest.generation, record.hardware))
+    if analysis.leads_with_job and program is analysis.main:
+        parts += _job_sections(analysis, width)
     if analysis.image and program is analysis.main:
         parts.append(render_image(analysis.image))
     parts += _heading(program, width)
@@ -69,12 +70,28 @@ def render_summary(analysis: Analysis, program: ProgramTables, width: int, *, te
         parts.append(_precision_section(record.precision, program))
     parts += breakdown_sections(program, width - INDENT, textured=textured)
     parts.append(_operators_section(program, width - INDENT))
-    if record.findings:
-        parts.append(_findings_section(program))
-    if analysis.job.calls > 1 and not analysis.image:
+    if record.findings and not _has_job_findings(analysis):
+        parts.append(_findings_section(program, analysis))
+    if analysis.job.calls > 1 and not analysis.image and not analysis.leads_with_job:
         parts.append(_programs_section(analysis, program))
     parts.append(_notes_section(analysis, program))
     return Group(*parts)
+
+
+def _job_sections(analysis: Analysis, width: int) -> list[RenderableType]:
+    """Return all that is said of the whole job, and then the line that introduces one call."""
+    job, generation = analysis.job, analysis.trace.manifest.generation
+    parts: list[RenderableType] = [
+        render_generation(generation, job.main.record.hardware) if generation else render_job(job, width),
+        render_job_parts(job),
+    ]
+    if job.main.record.findings and _has_job_findings(analysis):
+        parts.append(_findings_section(job.main, analysis))
+    return [*parts, job_lead_in(job)]
+
+
+def _has_job_findings(analysis: Analysis) -> bool:
+    return analysis.leads_with_job and len(analysis.programs) > 1
 
 
 def _heading(program: ProgramTables, width: int) -> list[Text]:
@@ -161,9 +178,9 @@ def _operator_remark(group: dict[str, Any]) -> Text | None:
     return plain(" " * _REMARK_INDENT + "; ".join(remarks), "dim") if remarks else None
 
 
-def _findings_section(program: ProgramTables) -> Group:
+def _findings_section(program: ProgramTables, analysis: Analysis) -> Group:
     def outcome(finding: Finding) -> str:
-        return " and ".join(f"{row.after} ({row.change})" for row in advice_wording.figure_rows(finding, program))
+        return advice_wording.describe_outcome(finding, program, analysis.job) if finding.change else ""
 
     return findings_section([(finding, outcome(finding)) for finding in findings_in_reading_order(program)])
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from msgspec.structs import asdict
 
 from neuronscope.traces.live.reading import LiveOperator, Process
+from neuronscope.traces.live.snapshots import NOT_LISTED
 from neuronscope.traces.units import UNKNOWN, format_seconds, format_share
 from neuronscope.viewer.terminal.blocks import plain, shorten
 from neuronscope.viewer.top.rows import Cell, Row, bound_cell, operator_cell, roofline_cells, work_cells
@@ -20,7 +21,7 @@ def _row(process: Process, operator: LiveOperator) -> Row:
     group = operator.group
     if group.bound:
         bound = group.bound
-    elif group.op.startswith("("):  # A name in parentheses stands for time outside the model's operators.
+    elif group.op.startswith("(") and group.op != NOT_LISTED:  # This is time outside the model's operators.
         bound = "overhead"
     else:
         bound = UNKNOWN

@@ -71,6 +71,8 @@ def positional_names(model: Model, at_least: int) -> tuple[str, ...]:
 
 
 def name_of(model: Model) -> str:
+    if isinstance(model, torch.jit.ScriptModule):
+        return str(getattr(model, "original_name", type(model).__name__))
     return str(getattr(model, "__name__", type(model).__name__))
 
 

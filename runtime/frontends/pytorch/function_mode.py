@@ -22,8 +22,10 @@ from neuronscope.runtime.fences.pytorch import (
     ShapeOnlyTensor,
     below_autograd,
     composite_info,
+    in_jit_trace,
     is_flex_attention,
     op_info,
+    without_modes,
 )
 from neuronscope.runtime.frontends.pytorch.declared import is_declared
 from neuronscope.runtime.frontends.pytorch.flex_attention import record_flex_attention
@@ -54,6 +56,9 @@ class FunctionMode(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if in_jit_trace():  # A dispatch mode would hide some operators, such as a convolution, from the tracer.
+            with without_modes():
+                return func(*args, **kwargs)
         recording = self._operator_mode.recording
         if recording is None:
             return func(*args, **kwargs)
@@ -106,9 +111,7 @@ class FunctionMode(TorchFunctionMode):
         else:
             result = func(*args, **kwargs)
         if recording.watching:
-            for tensor in tensors_in([result]):
-                if tensor.grad_fn is not None:
-                    tensor.grad_fn.metadata.setdefault(RECORDING_KEY, recording)  # type: ignore[attr-defined]
+            mark_for_backward(tensors_in([result]), recording)
         return result
 
     def _record_whole(self, recording: Recording, info: OpInfo, func: Any, args: Any, kwargs: Any) -> Any:
@@ -127,6 +130,13 @@ class FunctionMode(TorchFunctionMode):
             except Exception as error:
                 recording.fail(error)
         return result
+
+
+def mark_for_backward(tensors: list[torch.Tensor], recording: Recording) -> None:
+    """Let a backward pass through any of these tensors find the recording that made them."""
+    for tensor in tensors:
+        if tensor.grad_fn is not None:
+            tensor.grad_fn.metadata.setdefault(RECORDING_KEY, recording)  # type: ignore[attr-defined]
 
 
 def _operator_to_keep_whole(recording: Recording, func: Any, kwargs: dict[str, Any]) -> OpInfo | None:

@@ -13,6 +13,7 @@ import torch
 
 from neuronscope.runtime.executor.tensors import tensors_in
 from neuronscope.runtime.fences.pytorch import DispatchMode, in_backward_pass, in_jit_trace, is_higher_order, op_info
+from neuronscope.runtime.fences.torchscript import with_numbers_as_tensors
 from neuronscope.runtime.frontends.pytorch.declared import is_declared
 from neuronscope.runtime.frontends.pytorch.recording import Recording
 from neuronscope.runtime.ops import operator_named
@@ -46,7 +47,7 @@ class OperatorMode(DispatchMode):
             self.recording = earlier
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        args, kwargs = with_numbers_as_tensors(func, args), kwargs or {}
         recording = self.recording
         # A backward pass is not recorded, because the compiler derives it from the forward graph.
         if recording is None or recording.failure or in_backward_pass() or in_jit_trace():

@@ -267,6 +267,8 @@ def _tag_applies(tag: str, info: OpInfo, named: dict[str, Any]) -> bool:
     """Return whether an operator's tag holds for this call. Attention, for example, is random only with dropout."""
     if tag == "nondeterministic_seeded" and ("dropout_p" in info.argument_names or "dropout" in named):
         return bool(named.get("dropout_p") or (named.get("dropout") and named.get("train")))
+    if tag == "pointwise":
+        return info.name != "aten.equal"  # It has this tag, but returns one bool.
     if tag == "dynamic_output_shape" and info.name in ("aten.one_hot", "aten.repeat_interleave"):
         return named.get("num_classes", -1) == -1 and named.get("output_size") is None
     if tag == "dynamic_output_shape" and info.name == "aten.index":

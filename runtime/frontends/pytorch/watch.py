@@ -10,7 +10,7 @@ A backward pass joins all the recordings that led to its loss into one graph, an
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from itertools import count
 from typing import Any, Protocol
 
@@ -19,11 +19,13 @@ from msgspec.structs import replace
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from neuronscope.runtime.fences.pytorch import in_autograd_function, storage_key
+from neuronscope.runtime.fences.torchscript import running_as_written
 from neuronscope.runtime.frontends.pytorch import trees
 from neuronscope.runtime.frontends.pytorch.batches import batch_of, leading_lengths
 from neuronscope.runtime.frontends.pytorch.builder import GraphBuilder
 from neuronscope.runtime.frontends.pytorch.call import name_of, positional_names
 from neuronscope.runtime.frontends.pytorch.checkpoints import CheckpointCalls
+from neuronscope.runtime.frontends.pytorch.function_mode import mark_for_backward
 from neuronscope.runtime.frontends.pytorch.recorder import (
     current_recording,
     not_recording,
@@ -33,6 +35,7 @@ from neuronscope.runtime.frontends.pytorch.recorder import (
 from neuronscope.runtime.frontends.pytorch.recording import Recording
 from neuronscope.runtime.frontends.pytorch.results import finish_call
 from neuronscope.runtime.frontends.pytorch.steps import Forward, join_recordings, optimizer_name, recordings_behind
+from neuronscope.runtime.frontends.pytorch.token_passes import PassReader, TokenPass
 from neuronscope.runtime.ir.graph import Graph, View
 from neuronscope.runtime.ops import model_flops
 from neuronscope.traces.errors import CaptureError, NeuronscopeError
@@ -44,7 +47,9 @@ STRETCH_NAME = "(outside modules)"
 class Listener(Protocol):
     """What a watcher reports to."""
 
-    def on_graph(self, graph: Graph, outputs: list[torch.Tensor]) -> Callable[[], None]:
+    def on_graph(
+        self, graph: Graph, outputs: list[torch.Tensor], token_pass: TokenPass | None = None
+    ) -> Callable[[], None]:
         """Take a call or a stretch that has ended, and return a function that removes it from the profile again."""
 
     def on_backward(self, forward: Forward) -> None:
@@ -69,6 +74,7 @@ class Watcher:
         self._stretch = self._new_stretch()
         self._recorded_any = False
         self._numbers = count()
+        self._passes = PassReader()
         self._compiled_calls = 0
         self._is_stopped = False
 
@@ -179,11 +185,13 @@ class Watcher:
                 tensors, input_tree = trees.flatten(named, {})
                 recording.locations.adopt(module, "")
                 inputs = recording.builder.declare_inputs(tensors, input_tree)
+                given = self._passes.read_inputs(module, dict(zip(input_tree.tensor_paths(), tensors, strict=True)))
         except Exception as error:  # Tensors that torch.func has wrapped, for example, have no storage to look at.
             recording.fail(error)
 
         earlier_compiled_calls = self._compiled_calls
-        with recording_to(recording):
+        is_scripted = isinstance(module, torch.jit.ScriptModule)
+        with recording_to(recording), running_as_written() if is_scripted else nullcontext():
             result = call(module, *args, **kwargs)
         if self._is_stopped:
             return result
@@ -193,11 +201,14 @@ class Watcher:
 
         with not_recording():
             graph, outputs, _ = finish_call(recording, name_of(module), inputs, result, module, {})
+            if is_scripted:  # The function mode sees none of TorchScript's operators.
+                mark_for_backward(outputs, recording)
             if self._compiled_calls > earlier_compiled_calls and not model_flops(graph):
                 return result  # The module only wraps a compiled one, so what it adds is the host's work.
             batch = batch_of(leading_lengths(tensors, input_tree), graph)
             recording.graph = replace(graph, workload=Workload(batch=batch))
-            recording.retract = self._listener.on_graph(recording.graph, outputs)
+            token_pass = self._passes.read_call(module, given, graph, outputs) if given else None
+            recording.retract = self._listener.on_graph(recording.graph, outputs, token_pass)
         return result
 
 

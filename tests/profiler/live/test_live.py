@@ -13,14 +13,17 @@ import torch
 from filelock import Timeout
 
 import neuronscope
-from helpers import mlp
+from helpers import graph_of, mlp
+from neuronscope.profiler.advice.trials import Advised
 from neuronscope.profiler.live.claims import claim_cores
 from neuronscope.profiler.live.ledger import Ledger
 from neuronscope.profiler.live.outcomes import outcome_of
 from neuronscope.profiler.live.publisher import Publisher
 from neuronscope.profiler.live.reader import LiveReader, percentiles
+from neuronscope.profiler.running.estimate import estimate
 from neuronscope.traces.errors import FileError
 from neuronscope.traces.live.snapshots import Claim, Machine, live_folder, read_snapshots
+from neuronscope.traces.settings.options import Options
 
 MACHINE = Machine("inf2.24xlarge", "Inferentia2", "v2", 1, 12, 2, 2**34)
 LOOP = """
@@ -242,3 +245,27 @@ def test_percentiles_are_by_rank():
 def test_large_finite_outputs_are_not_errors():
     assert outcome_of([torch.full((9,), 3e38), torch.arange(3)]) == "completed"
     assert outcome_of([torch.tensor([1, torch.nan])]) == "completed_with_num_err"
+
+
+def test_every_one_of_many_programs_counts_though_few_are_listed(folder, monkeypatch):
+    live = Publisher()
+    monkeypatch.setattr(live, "_start", lambda: None)
+    monkeypatch.setattr("neuronscope.profiler.live.publisher.PROGRAMS_LISTED_AT_ONCE", 1)
+    monkeypatch.setattr("neuronscope.profiler.live.publisher.LISTING_SHARE_OF_TIME", 0)
+    monkeypatch.setattr("neuronscope.profiler.live.ledger.RECENT_S", 1000)
+    graph, other_graph = (graph_of(torch.nn.Linear(width, 8), torch.randn(1, width)) for width in (1024, 8))
+    estimated = estimate(graph, Options())
+    shapes = [Advised(graph, *estimated) for _ in range(40)]
+    other = Advised(other_graph, *estimate(other_graph, Options()))
+    for shape in shapes:
+        live.note(shape, "model", "completed")
+    live.note(other, "another model", "completed")
+
+    live._publish(folder)
+
+    (process,) = LiveReader(folder).read().processes
+    loads = {item.group.op: item.load for item in process.operators}
+    assert process.executions_per_s == pytest.approx(41 / process.period_s)
+    assert len(loads) == len(process.operators)
+    assert loads["(not listed yet)"] == pytest.approx(other.record.device_ns / 1e9 / process.period_s)
+    assert sum(loads.values()) == pytest.approx(sum(use.utilization for use in process.cores.values()))

@@ -36,7 +36,9 @@ def test_a_stored_program_gives_onnxruntimes_outputs(cli):
     cli("compile", mlp("MODEL.ONNX"), "--batch", 3, "--seq", 5, "-o", "model.nsprog")
     x = torch.randn(3, 5, 6)
 
-    torch.testing.assert_close(neuronscope.load_program("model.nsprog")(x=x), onnxruntime_results("MODEL.ONNX", {"x": x}))
+    torch.testing.assert_close(
+        neuronscope.load_program("model.nsprog")(x=x), onnxruntime_results("MODEL.ONNX", {"x": x})
+    )
 
 
 def test_external_data_is_read():
