@@ -1,13 +1,17 @@
-"""A wheel and a git URL, installed outside the checkout, both run the demo."""
+"""The declared versions agree, and a wheel and a git URL, installed outside the checkout, both run the demo."""
 
 import json
 import os
 import shutil
 import subprocess
 import sys
+import tomllib
+from importlib.metadata import requires
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from helpers import ROOT
 
@@ -31,6 +35,21 @@ def committed_copy(folder):
     ):
         call("git", *command, cwd=folder)
     return folder
+
+
+def test_no_floor_is_below_what_another_dependency_needs():
+    declared = map(Requirement, tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"])
+    floors = {own.name: limit.version for own in declared for limit in own.specifier if limit.operator == ">="}
+    too_low = [
+        f"{package} needs {needed}"
+        for package in floors
+        for needed in map(Requirement, requires(package) or ())
+        if (floor := floors.get(canonicalize_name(needed.name)))
+        and (needed.marker is None or needed.marker.evaluate({"extra": ""}))
+        and floor not in needed.specifier
+    ]
+
+    assert too_low == []
 
 
 @pytest.mark.packaging
