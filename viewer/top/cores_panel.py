@@ -183,13 +183,12 @@ def _header(layout: _Layout) -> Text:
 def _instance_line(instance: Instance, cores: list[_Core]) -> Text:
     known = [core.use.utilization for core in cores if core.use.utilization is not None]
     mean = sum(known) / len(known) if cores and len(known) == len(cores) else None
-    return Text.assemble(
-        plain(instance_name(instance), "bold"),
-        (
-            f"  {plural(instance.cores, vocabulary_of_kind(instance.core_kind).core)}, {format_share(mean)} on average",
-            "dim",
-        ),
-    )
+    if instance.cores:
+        core = vocabulary_of_kind(instance.core_kind).core
+        state = f"{plural(instance.cores, core)}, {format_share(mean)} on average"
+    else:
+        state = "its cores are unknown"
+    return Text.assemble(plain(instance_name(instance), "bold"), (f"  {state}", "dim"))
 
 
 def _strips(cores: list[_Core]) -> list[Text]:

@@ -46,7 +46,7 @@ def exported(reading, metric, *labels):
 def test_a_dead_driver_does_not_look_idle():
     reading = last_reading(report(hardware={"neuron_device_count": 0, "error": "no driver\x1b[2J"}))
 
-    assert "Executions unknown errors: unknown" in screen(reading)
+    assert "its cores are unknown Executions unknown errors: unknown" in screen(reading)
     assert "Failed neuron_hardware_info: no driver\\x1b[2J" in screen(reading)
     assert monitor_report(reading)["neuron_hardware_info"]["error"] == "no driver\x1b[2J"
     assert exported(reading, "neuron_hardware_info") == {}
