@@ -1,5 +1,6 @@
 """The comparison of two programs or jobs, in the terminal."""
 
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -32,7 +33,11 @@ _OPERATOR_WIDTH = 22
 def print_diff(console: Console, diff: Diff, names: tuple[str, str]) -> None:
     sides = diff_wording.name_sides(diff, ("A", "B"))
     for side, name, (ran, program, workload) in zip(sides, names, diff_wording.describe_sides(diff), strict=True):
-        subject = f", {ran} on {program.record.hardware.instance}"
+        # A measurement's programs are named after its file, which is on this line already.
+        what = ran.removeprefix(Path(name).name) if program.record.measured else ran
+        if what == ran:
+            what = f", {ran}"
+        subject = f"{what} on {program.record.hardware.instance}"
         console.print(Text(f"{side}: ", "dim") + plain(name, "bold") + plain(subject))
         console.print(plain(f"   {workload}", "dim"))
     origins = f"  ({diff_wording.describe_origins(diff)})\n"

@@ -4,7 +4,7 @@ import math
 
 from neuronscope.profiler.analysis.diff import HOST_ROW, OVERLAP_ROW, Diff, idle_cores, is_roofline_bound
 from neuronscope.profiler.analysis.job_diff import JobDiff
-from neuronscope.profiler.analysis.like_for_like import is_device_profile, origin_of
+from neuronscope.profiler.analysis.like_for_like import is_device_profile, origin_of, unlike_flops_ratio
 from neuronscope.profiler.analysis.program import ProgramTables
 from neuronscope.traces.units import (
     NS_PER_S,
@@ -83,6 +83,13 @@ def verdict(diff: Diff) -> str:
         return f"{sentence} The time on {bounds[0].record.hardware.instance} is only {ONLY_A_BOUND}."
     if diff.latencies_overlap:
         return f"{sentence} The error bands of the two latencies overlap too much to tell."
+    if ratio := unlike_flops_ratio(diff.before, diff.after):
+        larger = diff.after if ratio > 1 else diff.before
+        side, other = ("profile", "estimate") if is_device_profile(larger) else ("estimate", "profile")
+        return (
+            f"{sentence} They may not be the same graph: the {side} has {format_number(max(ratio, 1 / ratio))} times "
+            f"the {other}'s FLOPs on a core. Check the model, its shapes and --tp."
+        )
     return sentence
 
 

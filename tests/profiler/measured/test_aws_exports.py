@@ -229,6 +229,19 @@ def test_a_diff_names_its_sides_and_takes_the_profile_that_is_most_like_the_esti
     assert "not a measurement" in cli("view", own_summary(cli, origin="emulated"), status=2).err
 
 
+def test_a_diff_says_when_the_profile_is_of_another_graph(cli):
+    recorded(nn.Linear(256, 384), torch.randn(128, 256)).save("estimate.nstrace")
+    flops = 2 * 128 * 256 * 384
+
+    def verdict(*multiples):  # Hand-written kernels have no model FLOPs.
+        cores = {f"n_{n}": {"model_flops": 0, "hardware_flops": n * flops, "total_time": n / 1000} for n in multiples}
+        Path("cores.json").write_text(json.dumps(cores))
+        return " ".join(cli("diff", "estimate.nstrace", "cores.json").out.split())
+
+    assert "the profile has 8.00 times the estimate's FLOPs" in verdict(8, 50)
+    assert "same graph" not in verdict(2, 50)
+
+
 @pytest.mark.skipif(not SAMPLES.is_dir(), reason="the sample files belong to others, and are not in the project")
 @pytest.mark.parametrize("name", ["inf2-small-graph.summary-values.json", "trn2-qwen27b-decode.summary.json"])
 def test_a_real_summary_keeps_its_figures(name):
