@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import chain, repeat
 from math import inf
 from operator import attrgetter
 from typing import Any
@@ -48,8 +49,8 @@ class Slot:
 
 
 def _items(values: np.ndarray) -> Iterator[Any]:
-    for first in range(0, len(values), BLOCK_REQUESTS):
-        yield from values[first : first + BLOCK_REQUESTS].tolist()
+    starts = range(0, len(values), BLOCK_REQUESTS)
+    return chain.from_iterable(values[first : first + BLOCK_REQUESTS].tolist() for first in starts)
 
 
 class Arrivals:
@@ -58,38 +59,37 @@ class Arrivals:
     def __init__(self, load: Load, replica: int, sink: Sink) -> None:
         self.replica = replica
         self._sink = sink
-        self._lengths = zip(_items(load.prompt_tokens), _items(load.output_tokens), strict=True)
-        self._times_s = None if load.arrival_s is None else _items(load.arrival_s)
+        self._has_users = load.arrival_s is None
+        times_s = repeat(0.0, len(load)) if load.arrival_s is None else _items(load.arrival_s)
+        self._requests = zip(_items(load.prompt_tokens), _items(load.output_tokens), times_s, strict=True)
         self._users_ready_s = deque([0.0] * (load.users or 0))
         self._finished: list[tuple[Any, ...]] = []
         self._position = -1
+        self.next_s = inf
+        """The next request arrives, or arrived, at this time. It is infinite if none is on its way."""
+        self._needs_user = False
+        """There is a next request, but every user still waits for an answer."""
         self._advance()
 
     def _advance(self) -> None:
-        lengths: tuple[int, int] | None = next(self._lengths, None)
         self._position += 1
-        self._has_next = lengths is not None
-        self.next_prompt_tokens, self.next_output_tokens = lengths or (0, 0)
-        self._next_time_s: float = inf if self._times_s is None else next(self._times_s, inf)
-
-    @property
-    def next_s(self) -> float:
-        """The next request arrives, or arrived, at this time. It is infinite if none is on its way."""
-        if self._times_s is None and self._has_next and self._users_ready_s:
-            return self._users_ready_s[0]
-        return self._next_time_s
+        self.next_prompt_tokens, self.next_output_tokens, self.next_s = next(self._requests, (0, 0, inf))
+        if self._has_users and self.next_s < inf:
+            self._needs_user = not self._users_ready_s
+            self.next_s = inf if self._needs_user else self._users_ready_s.popleft()
 
     def take(self, now_s: float) -> Slot:
         """Start the next request."""
-        arrival_s = self._users_ready_s.popleft() if self._times_s is None else self._next_time_s
-        slot = Slot(self.replica, self._position, self.next_prompt_tokens, self.next_output_tokens, arrival_s, now_s)
+        slot = Slot(self.replica, self._position, self.next_prompt_tokens, self.next_output_tokens, self.next_s, now_s)
         self._advance()
         return slot
 
     def finish(self, slot: Slot, now_s: float) -> None:
         """End a request. Its user, if it has one, sends another at once."""
         slot.end_s = now_s
-        if self._times_s is None:
+        if self._needs_user:
+            self._needs_user, self.next_s = False, now_s
+        elif self._has_users:
             self._users_ready_s.append(now_s)
         self._finished.append(_as_record(slot))
         if len(self._finished) == BLOCK_REQUESTS:

@@ -34,7 +34,7 @@ class Replica:
         unpadded: StepTimes | None,
         kept_steps: int,
     ) -> None:
-        self._load = load
+        self._prefix_blocks = load.prefix_blocks if server.has_prefix_cache else None
         self._server = server
         self._times = times
         self._unpadded = unpadded
@@ -69,20 +69,14 @@ class Replica:
 
     def _start_next(self) -> Slot:
         sequence = self._arrivals.take(self._now_s)
-        sequence.cached_tokens = self._prefixes.cached_tokens(
-            self._blocks_of(sequence.position), sequence.prompt_tokens
-        )
-        sequence.length = sequence.cached_tokens
+        if self._prefix_blocks:
+            blocks = self._prefix_blocks[sequence.position]
+            sequence.length = sequence.cached_tokens = self._prefixes.cached_tokens(blocks, sequence.prompt_tokens)
         # The prefill gives the first token.
         sequence.decode_steps = ceil((sequence.output_tokens - 1) / self._server.tokens_per_step)
         self._free_tokens -= sequence.reserved_tokens
         self._reading.append(sequence)
         return sequence
-
-    def _blocks_of(self, position: int) -> tuple[int, ...]:
-        if self._server.has_prefix_cache and self._load.prefix_blocks is not None:
-            return self._load.prefix_blocks[position]
-        return ()
 
     def _prefill(self) -> None:
         """Run one step that reads prompts. With static shapes it reads one, and decoding waits."""
@@ -102,7 +96,7 @@ class Replica:
             tokens += self._read(self._start_next(), room_tokens)
 
         riders = 0 if server.has_static_shapes else self._decoding.size
-        context = self._decoding.mean_length
+        context = self._decoding.mean_length if riders else 0
         step_s = self._times.prefill_s(tokens, cached, riders, context) + riders * server.sampling_s
         if self._unpadded:
             first.prefill_padding_s += max(step_s - self._unpadded.prefill_s(tokens, cached), 0)
@@ -112,12 +106,15 @@ class Replica:
             decode_s = self._times.decode_s(riders, context, 0) + riders * server.sampling_s
             self._decoding.advance(1, min(decode_s, step_s), padding_s=0)
 
-        for sequence in self._reading:
+        started, self._reading = self._reading, []
+        for sequence in started:
             if sequence.length == sequence.prompt_tokens:
                 self._give_first_token(sequence)
-        self._reading = [sequence for sequence in self._reading if sequence.length < sequence.prompt_tokens]
+            else:
+                self._reading.append(sequence)
         self._finish_sequences()
-        self._prefixes.shrink_to(self._free_tokens)
+        if self._prefix_blocks:
+            self._prefixes.shrink_to(self._free_tokens)
 
     @staticmethod
     def _read(sequence: Slot, most_tokens: float) -> int:
@@ -127,7 +124,8 @@ class Replica:
 
     def _give_first_token(self, sequence: Slot) -> None:
         sequence.first_token_s = self._now_s
-        self._prefixes.add(self._blocks_of(sequence.position), sequence.prompt_tokens)
+        if self._prefix_blocks:
+            self._prefixes.add(self._prefix_blocks[sequence.position], sequence.prompt_tokens)
         self._decoding.join(sequence)
 
     def _decode(self) -> None:
@@ -140,8 +138,8 @@ class Replica:
 
         count = self._decoding.steps_to_next_end
         room_tokens = self._times.steady_until(longest) - longest
-        if room_tokens < inf:
-            count = min(count, max(floor(room_tokens / per_step), 0) + 1)
+        if room_tokens < count * per_step:
+            count = max(floor(room_tokens / per_step), 0) + 1
         if self._has_room_for_next():
             first_step_s = self._times.decode_s(sequences, mean_length + 1, longest) + sampling_s
             count = min(count, max(ceil((self._arrivals.next_s - self._now_s) / first_step_s), 1))

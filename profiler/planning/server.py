@@ -1,5 +1,7 @@
 """How a server schedules its requests."""
 
+from bisect import bisect_left
+
 from msgspec import Struct
 
 
@@ -15,7 +17,7 @@ class Server(Struct, frozen=True, kw_only=True):
     On a GPU, a step runs only the sequences that are present, and prefills share their steps with decoding.
     """
     buckets: tuple[int, ...] = ()
-    """With static shapes, lengths are padded to the first of these that holds them, or else to `max_len`."""
+    """With static shapes, lengths are padded to the first of these rising ones that holds them, or to `max_len`."""
     chunk_tokens: int | None = None
     """One step reads at most this many tokens of prompts."""
     has_prefix_cache: bool = False
@@ -28,4 +30,5 @@ class Server(Struct, frozen=True, kw_only=True):
 
     def padded(self, length: int) -> int:
         """Return the compiled length that holds this many tokens."""
-        return next((bucket for bucket in self.buckets if bucket >= length), self.max_len)
+        position = bisect_left(self.buckets, length)
+        return self.buckets[position] if position < len(self.buckets) else self.max_len

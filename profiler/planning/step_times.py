@@ -1,7 +1,7 @@
 """Time a server's steps from emulated programs."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, lru_cache
 from math import inf
 from typing import Protocol
 
@@ -10,6 +10,8 @@ from neuronscope.profiler.running.step_shapes import LEAST_BUCKET, StepShape
 
 ShapeTime = Callable[[StepShape], float]
 """Such a function gives the seconds that one step of a shape takes, from its emulated program."""
+_KEPT_PROMPTS = 4096
+"""The times of this many pairs of a prompt's new and cached tokens are remembered."""
 
 
 class StepTimes(Protocol):
@@ -37,8 +39,13 @@ class CompiledSteps:
     def __init__(self, time_s: ShapeTime, server: Server) -> None:
         self._time_s = cache(time_s)
         self._server = server
+        self._prompt_s = lru_cache(_KEPT_PROMPTS)(self._find_prompt_s)
+        self._decode_s = cache(self._find_decode_s)
 
     def prefill_s(self, tokens: int, cached: int, decoding: int = 0, context: float = 0) -> float:
+        return self._prompt_s(tokens, cached)
+
+    def _find_prompt_s(self, tokens: int, cached: int) -> float:
         server = self._server
         width = server.padded(tokens)
         if server.chunk_tokens:
@@ -51,7 +58,10 @@ class CompiledSteps:
         return self._time_s(StepShape("prefill", 1, width, context))
 
     def decode_s(self, sequences: int, mean_context: float, longest: int) -> float:
-        return self._time_s(StepShape("decode", self._server.max_batch, 1, self._server.padded(longest)))
+        return self._decode_s(self._server.padded(longest))
+
+    def _find_decode_s(self, bucket: int) -> float:
+        return self._time_s(StepShape("decode", self._server.max_batch, 1, bucket))
 
     def forward_s(self, samples: int, tokens: int) -> float:
         # The model is compiled for each power of two of samples.
@@ -73,7 +83,7 @@ class DynamicSteps:
         self._server = server
         self._growth = growth
         self._decode_ends_s = cache(self._find_decode_ends_s)
-        self._prompt_s = cache(self._find_prompt_s)
+        self._prompt_s = lru_cache(_KEPT_PROMPTS)(self._find_prompt_s)
 
     def prefill_s(self, tokens: int, cached: int, decoding: int = 0, context: float = 0) -> float:
         # The decoding sequences' tokens go through the same matmuls as the prompt's, and add only their attention.
