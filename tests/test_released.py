@@ -35,7 +35,7 @@ def public_surface(cli):
     functions = {name: getattr(neuronscope, name) for name in neuronscope.__all__} | {
         "custom_op.load": neuronscope.custom_op.load
     }
-    for cls in neuronscope.CompiledModel, neuronscope.Run:
+    for cls in neuronscope.CompiledModel, neuronscope.Run, neuronscope.Ranking:
         functions |= {f"{cls.__name__}.{name}": item for name, item in vars(cls).items() if name[0] != "_"}
     surface = {name: parameters(item) if inspect.isfunction(item) else "" for name, item in functions.items()}
     surface["DebugRun"] = " ".join(

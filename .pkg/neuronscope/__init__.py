@@ -14,19 +14,23 @@ if TYPE_CHECKING:
     from neuronscope.traces.errors import NeuronscopeError
     from neuronscope.viewer.api.debugging import DebugRun, debug
     from neuronscope.viewer.api.profiles import Run, load, profile
+    from neuronscope.viewer.api.searches import Ranking, plan, sweep
 
-__all__ = ["CompiledModel", "NeuronscopeError", "Run", "custom_op", "debug", "DebugRun", "register_cost", "load", "load_program", "profile", "trace"]
+__all__ = ["CompiledModel", "NeuronscopeError", "Run", "custom_op", "debug", "DebugRun", "register_cost", "load", "load_program", "plan", "profile", "Ranking", "sweep", "trace"]
 
 _HOMES = {
     "CompiledModel": "profiler.recording.compiled_model",
     "DebugRun": "viewer.api.debugging",
     "NeuronscopeError": "traces.errors",
+    "Ranking": "viewer.api.searches",
     "Run": "viewer.api.profiles",
     "debug": "viewer.api.debugging",
     "load": "viewer.api.profiles",
     "load_program": "profiler.recording.entry_points",
+    "plan": "viewer.api.searches",
     "profile": "viewer.api.profiles",
     "register_cost": "runtime.frontends.pytorch.declared",
+    "sweep": "viewer.api.searches",
     "trace": "profiler.recording.entry_points",
 }
 

@@ -65,6 +65,7 @@ class Arrivals:
         self._users_ready_s = deque([0.0] * (load.users or 0))
         self._finished: list[tuple[Any, ...]] = []
         self._position = -1
+        self.next_prompt_tokens = self.next_output_tokens = 0
         self.next_s = inf
         """The next request arrives, or arrived, at this time. It is infinite if none is on its way."""
         self._needs_user = False

@@ -123,6 +123,7 @@ def plan(
     progress: Progress,
     *,
     scheduler: str | None = None,
+    in_process: bool = False,
     wants_detail: bool = False,
     advice: bool = False,
 ) -> ServicePlan:
@@ -138,7 +139,7 @@ def plan(
     detail = None
     is_complete = True
     with ExitStack() as stack:
-        if scheduler or len(candidates) > TOGETHER:
+        if scheduler or (len(candidates) > TOGETHER and not in_process):
             _use_pool(models, stack.enter_context(workers(scheduler)))
         try:
             for entry in _rows(candidates, grid.group_members, progress):

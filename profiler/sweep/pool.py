@@ -5,7 +5,7 @@ import multiprocessing
 import os
 import signal
 from collections.abc import Callable, Iterator
-from concurrent.futures import Executor, Future, ProcessPoolExecutor
+from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from typing import TypeVar
 
@@ -71,9 +71,23 @@ def _dask_workers(scheduler: str) -> Iterator[Executor]:
             pool.shutdown(wait=False)  # This cancels the set-ups that are not done.
 
 
-def workers(scheduler: str | None) -> AbstractContextManager[Executor]:
-    """Open a pool of this machine's processes, or of a Dask scheduler's workers."""
-    return _local_workers() if scheduler is None else _dask_workers(scheduler)
+@contextmanager
+def _own_thread() -> Iterator[Executor]:
+    pool = ThreadPoolExecutor(max_workers=1)
+    try:
+        yield pool
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def workers(scheduler: str | None, *, in_process: bool = False) -> AbstractContextManager[Executor]:
+    """Open a pool of a Dask scheduler's workers, or else of this machine's processes.
+
+    `in_process` starts no process, since each would run again the script that called the library.
+    """
+    if scheduler is not None:
+        return _dask_workers(scheduler)
+    return _own_thread() if in_process else _local_workers()
 
 
 def result_of(future: Future[_Result]) -> _Result:

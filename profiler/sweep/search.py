@@ -1,6 +1,7 @@
 """Capture each distinct shape once, and hand its set-ups to a pool of workers."""
 
 from concurrent.futures import Executor, Future, wait
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
@@ -90,12 +91,27 @@ class GridSweep:
         return len(self._refused) + sum(1 for future in self._futures if future.done())
 
 
+def search_of(
+    model: str | None, lists: dict[str, list[Any]], global_batch: int | None, training_tokens: int | None
+) -> GridSweep | LayoutSweep:
+    """Return the search of every combination of the lists, or with a global batch that of training's layouts."""
+    grid = Grid(lists)  # It checks the lists for either search.
+    if global_batch is None:
+        return GridSweep(model, grid, training_tokens)
+    return LayoutSweep(model, lists, global_batch, training_tokens)
+
+
 def sweep(
-    search: GridSweep | LayoutSweep, max_latency_s: float | None, scheduler: str | None, progress: Progress
+    search: GridSweep | LayoutSweep,
+    max_latency_s: float | None,
+    scheduler: str | None,
+    progress: Progress,
+    *,
+    in_process: bool = False,
 ) -> Sweep:
     """Emulate the search's set-ups, and rank them. On Ctrl-C, return those that are done."""
     is_complete = True
-    with workers(scheduler) as pool:
+    with workers(scheduler, in_process=in_process) as pool:
         try:
             search.run(pool, progress)
         except KeyboardInterrupt:

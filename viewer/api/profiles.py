@@ -1,6 +1,5 @@
 """`Run`: a recorded or loaded profile, as the Python API gives it."""
 
-import html
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ from neuronscope.runtime.options import parse_options
 from neuronscope.traces.files import PathLike, write_text
 from neuronscope.traces.schema import Finding, Trace
 from neuronscope.traces.store import save_trace
+from neuronscope.viewer.api.notebooks import framed
 from neuronscope.viewer.export.chrome import export_chrome_trace
 from neuronscope.viewer.report.page import render_report
 from neuronscope.viewer.wording import job as job_wording
@@ -90,11 +90,7 @@ class Run:
         export_chrome_trace(self._analysis, path)
 
     def _repr_html_(self) -> str | None:
-        """In a notebook, the report shows in a frame of its own, which keeps its style and scripts apart."""
-        if not self._analysis.programs:
-            return None
-        attributes = 'title="neuronscope report" sandbox="allow-scripts" style="width:100%;height:900px;border:0"'
-        return f'<iframe {attributes} srcdoc="{html.escape(render_report(self._analysis))}"></iframe>'
+        return framed(render_report(self._analysis)) if self._analysis.programs else None
 
     def __repr__(self) -> str:
         analysis = self._analysis

@@ -1,16 +1,15 @@
 """`neuron-profile plan`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 from neuronscope.runtime.frontends.models.reference import parse_model
 from neuronscope.runtime.frontends.models.request import Request
-from neuronscope.traces.errors import InputError
 from neuronscope.traces.files import write_text
-from neuronscope.traces.settings.declaration import flag_of
 from neuronscope.traces.settings.options import Options
+from neuronscope.viewer.api.service_flags import ServiceFlags, grid_of, service_of
 from neuronscope.viewer.cli.declared_flags import FlagsOf
 from neuronscope.viewer.cli.flags import Model, Open
 from neuronscope.viewer.cli.inputs import device_files, model_files
@@ -23,36 +22,7 @@ from neuronscope.viewer.cli.outputs import (
     output_path,
     say_saved,
 )
-from neuronscope.viewer.cli.service_flags import ServiceFlags, service_of
 from neuronscope.viewer.cli.signals import INTERRUPTED_STATUS
-
-if TYPE_CHECKING:
-    from neuronscope.profiler.planning.service import Service
-    from neuronscope.profiler.sweep.points import Grid
-
-_REMEDIES = {
-    "batch": "The server makes its own batches, up to --max-batch.",
-    "seq": "Give the requests' length with --prompt-tokens.",
-    "prompt": "Give the requests' length with --prompt-tokens.",
-    "context": "Size the cache with --max-len.",
-    "microbatches": "The server runs whole batches.",
-    "nodes": "It finds the number of instances itself, and a replica stays within one.",
-    "image_size": "Prompts with images are not planned.",
-}
-
-
-def grid_of(lists: dict[str, list[Any]], service: "Service") -> "Grid":
-    """Return the set-ups to try. With targets, the instances and degrees that are not given are searched."""
-    from neuronscope.profiler.sweep.points import Grid
-
-    for name, remedy in _REMEDIES.items():
-        if name in lists:
-            raise InputError(f"plan does not take {flag_of(name)}. {remedy}")
-    if {phase.lower() for phase in lists.get("phase", ())} - {"forward"}:
-        raise InputError("plan runs prefill and decode itself. Leave out --phase, or give forward for an embedder.")
-    if not service.targets.given:
-        return Grid(lists)
-    return Grid({"instance": ["all"]} | lists, searches_degrees=True)
 
 
 def plan(

@@ -13,10 +13,9 @@ from neuronscope.runtime.frontends.models.reference import parse_model
 from neuronscope.runtime.frontends.models.request import Request
 from neuronscope.traces.errors import InputError
 from neuronscope.traces.settings.options import Options
+from neuronscope.viewer.api.service_flags import ServiceFlags, grid_of, service_of
 from neuronscope.viewer.cli.declared_flags import FlagsOf
 from neuronscope.viewer.cli.flags import CompileFlags, Model, ModelFlags, with_flag_groups
-from neuronscope.viewer.cli.plan import grid_of
-from neuronscope.viewer.cli.service_flags import ServiceFlags, service_of
 
 if TYPE_CHECKING:
     from neuronscope.profiler.validation.serving import ServiceSetUp

@@ -53,11 +53,10 @@ def sweep(
     Replicas fill each instance, unless --dp is given.
     With --phase train and --global-batch, it searches the degrees, the batch, --zero and --recompute for the --nodes.
     """
-    from neuronscope.profiler.sweep.points import Grid
+    from neuronscope.profiler.sweep import search
 
-    lists = model_lists | compile_lists
-    grid = Grid(lists)
     training_tokens = None if tokens is None else parse_count("--tokens", tokens)
+    set_ups = search.search_of(model, model_lists | compile_lists, global_batch, training_tokens)
     max_latency_s = None if max_latency is None else parse_seconds("--max-latency", max_latency)
     stem = f"{parse_model(model).output_stem}-sweep"
     table = optional_output_path(output, f"{stem}.csv")
@@ -67,18 +66,11 @@ def sweep(
     reading = model_files(model) + device_files(*compile_lists.get("instance", ()))
     check_outputs(table, page, reading=reading, prints_json=as_json)
 
-    from neuronscope.profiler.sweep import search
-    from neuronscope.profiler.sweep.training import LayoutSweep
     from neuronscope.viewer.export import sweep as sweep_export
     from neuronscope.viewer.report.sweep import render_sweep
     from neuronscope.viewer.terminal.blocks import make_console
     from neuronscope.viewer.terminal.sweep import print_sweep
 
-    set_ups = (
-        search.GridSweep(model, grid, training_tokens)
-        if global_batch is None
-        else LayoutSweep(model, lists, global_batch, training_tokens)
-    )
     with counting() as progress:
         result = search.sweep(set_ups, max_latency_s, scheduler, progress)
     if table:

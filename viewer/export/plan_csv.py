@@ -1,4 +1,4 @@
-"""A plan's rows as CSV."""
+"""A plan's rows as a table, and as CSV."""
 
 from typing import Any
 
@@ -10,10 +10,13 @@ from neuronscope.viewer.export.spreadsheet import to_csv
 from neuronscope.viewer.wording.plan import describe_obstacle
 
 
+def as_table(plan: ServicePlan) -> pd.DataFrame:
+    """Make a row for each set-up, with a column for each figure, such as `ttft_p99_s`, and for each option."""
+    return pd.DataFrame([_cells(row) for row in plan.rows], dtype=object).assign(origin="emulated")
+
+
 def as_csv(plan: ServicePlan) -> str:
-    """Write a line for each set-up, with a column for each figure, such as `ttft_p99_s`, and for each option."""
-    table = pd.DataFrame([_cells(row) for row in plan.rows], dtype=object)
-    return to_csv(table.assign(origin="emulated"), flags_column="args")
+    return to_csv(as_table(plan), flags_column="args")
 
 
 def _cells(row: PlanRow) -> dict[str, Any]:

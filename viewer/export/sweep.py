@@ -18,13 +18,16 @@ def as_json(sweep: Sweep) -> str:
     return json.dumps(header | msgspec.to_builtins(sweep) | {"rows": rows})
 
 
-def as_csv(sweep: Sweep) -> str:
-    """Write a line for each set-up, with a column for each figure and each option."""
+def as_table(sweep: Sweep) -> pd.DataFrame:
+    """Make a row for each set-up, with a column for each figure and each option."""
     figure_names = [name for name in SweepRow.__struct_fields__ if name != "options"]
     option_names = dict.fromkeys(name for row in sweep.rows for name in row.options)
     table = pd.DataFrame([_cells(row) for row in sweep.rows], columns=[*figure_names, *option_names], dtype=object)
-    table = table.assign(origin="emulated", is_roofline_bound=[row.is_roofline_bound for row in sweep.rows])
-    return to_csv(table, flags_column="args")
+    return table.assign(origin="emulated", is_roofline_bound=[row.is_roofline_bound for row in sweep.rows])
+
+
+def as_csv(sweep: Sweep) -> str:
+    return to_csv(as_table(sweep), flags_column="args")
 
 
 def _cells(row: SweepRow) -> dict[str, Any]:

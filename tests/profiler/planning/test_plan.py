@@ -17,7 +17,7 @@ from neuronscope.profiler.running.step_shapes import StepShape
 from neuronscope.runtime.frontends.models.request import Request
 from neuronscope.runtime.hardware.catalog import INSTANCE_GROUPS
 from neuronscope.traces.settings.options import Options
-from neuronscope.viewer.cli.service_flags import ServiceFlags, service_of
+from neuronscope.viewer.api.service_flags import ServiceFlags, service_of
 from zoo import write_config
 
 ONE_CORE = {"instance": "inf2.xlarge", "dp": 1}
@@ -205,3 +205,15 @@ def test_a_search_leaves_out_only_the_unnamed_instances_that_cannot_be_cheapest(
 
     assert [row["options"]["instance"] for row in document["rows"]] == ["inf2.xlarge", "inf2.8xlarge"]
     assert any("Not tried" in note and "trn1.2xlarge" in note for note in document["notes"])
+
+
+def test_a_dask_cluster_gives_the_same_plan(cli, folder):
+    distributed = pytest.importorskip("distributed")
+    flags = "--concurrency 1 --prompt-tokens 9 --output-tokens 3 --no-advice --json"
+    with distributed.LocalCluster(
+        n_workers=1, processes=False, protocol="tcp", host="127.0.0.1", dashboard_address=None
+    ) as cluster:
+        remote = cli("plan", folder, *flags.split(), "--scheduler", cluster.scheduler_address).json()
+        assert cluster.scheduler.n_tasks == 2  # A prefill and a decode step.
+
+    assert remote == cli("plan", folder, *flags.split()).json()

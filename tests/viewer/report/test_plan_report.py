@@ -8,7 +8,7 @@ import pytest
 
 from neuronscope.profiler.planning import advice, search
 from neuronscope.profiler.sweep.points import Grid
-from neuronscope.viewer.cli.service_flags import ServiceFlags, service_of
+from neuronscope.viewer.api.service_flags import ServiceFlags, service_of
 from neuronscope.viewer.export.plan_json import as_json
 from neuronscope.viewer.report.plan import render_plan
 from zoo import write_config

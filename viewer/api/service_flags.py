@@ -1,4 +1,4 @@
-"""The flags by which `plan` takes a load, a server's settings and the targets."""
+"""The flags by which `plan` takes a load, a server's settings and the targets, in Python too."""
 
 import re
 from dataclasses import asdict, dataclass
@@ -16,13 +16,24 @@ if TYPE_CHECKING:
     from neuronscope.profiler.planning.load import Lengths
     from neuronscope.profiler.planning.service import Service, Speculation
     from neuronscope.profiler.planning.traffic import Traffic
+    from neuronscope.profiler.sweep.points import Grid
 
+TARGET_FLAGS = ("max_ttft", "max_tpot", "max_latency")
 DEFAULT_GUESSES = 4
 MOST_RATE_PER_S = 1e7
 _TOKENS = Count("", most=2**24, why_limited="No model has so many positions.")
 _USERS = Count("", most=100_000, why_limited="Give so large a load with --rate.")
 _BATCH = Count("", most=4096, why_limited="No server runs so many at once.")
 _GUESSES = Count("", most=64, why_limited="So many guesses never hold.")
+_REMEDIES = {
+    "batch": "The server makes its own batches, up to --max-batch.",
+    "seq": "Give the requests' length with --prompt-tokens.",
+    "prompt": "Give the requests' length with --prompt-tokens.",
+    "context": "Size the cache with --max-len.",
+    "microbatches": "The server runs whole batches.",
+    "nodes": "It finds the number of instances itself, and a replica stays within one.",
+    "image_size": "Prompts with images are not planned.",
+}
 
 
 def _flag(metavar: str, text: str, panel: str) -> Any:
@@ -64,7 +75,7 @@ def service_of(flags: ServiceFlags) -> "Service":
     given = {name: value for name, value in asdict(flags).items() if value not in (None, False)}
     targets = {
         f"{name.removeprefix('max_')}_s": parse_seconds(flag_of(name), given[name])
-        for name in ("max_ttft", "max_tpot", "max_latency")
+        for name in TARGET_FLAGS
         if name in given
     }
     batches = given.pop("max_batch", None)
@@ -79,6 +90,20 @@ def service_of(flags: ServiceFlags) -> "Service":
         traffic=_traffic(flags),
         flags=given,
     )
+
+
+def grid_of(lists: dict[str, list[Any]], service: "Service") -> "Grid":
+    """Return the set-ups to try. With targets, the instances and degrees that are not given are searched."""
+    from neuronscope.profiler.sweep.points import Grid
+
+    for name, remedy in _REMEDIES.items():
+        if name in lists:
+            raise InputError(f"plan does not take {flag_of(name)}. {remedy}")
+    if {phase.lower() for phase in lists.get("phase", ())} - {"forward"}:
+        raise InputError("plan runs prefill and decode itself. Leave out --phase, or give forward for an embedder.")
+    if not service.targets.given:
+        return Grid(lists)
+    return Grid({"instance": ["all"]} | lists, searches_degrees=True)
 
 
 def _count(kind: Count, name: str, text: str | None) -> int | None:
