@@ -5,8 +5,10 @@ that hold other jaxprs or draw random bits. The parameters of the remaining prim
 `jax.lax`.
 """
 
+import contextlib
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Hashable, Iterator, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,6 +19,8 @@ from jax.extend import core
 _CALL_PRIMITIVES = ("jit", "pjit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2", "remat")
 _JAX_FOLDER = Path(jax.__file__).parent
 _LIBRARY_PREFIXES = (f"{_JAX_FOLDER}{os.sep}", f"{_JAX_FOLDER}lib")  # The second one matches jaxlib.
+_FRAMEWORK_FILES = re.compile(r"[\\/](flax|equinox|jaxtyping)[\\/]")
+"""Like PyTorch's own layers, those of these libraries get the line that called them."""
 
 
 class Call(NamedTuple):
@@ -81,6 +85,27 @@ def jaxpr_and_constants(body: Any) -> tuple[Any, Sequence[Any]]:
     return getattr(body, "jaxpr", body), getattr(body, "consts", ())
 
 
+def bodies_in(body: Any, seen: set[int] | None = None) -> Iterator[Any]:
+    """Yield a body, and each body that its equations run, once."""
+    seen = set() if seen is None else seen
+    if id(body) in seen:
+        return
+    seen.add(id(body))
+    yield body
+    for equation in jaxpr_and_constants(body)[0].eqns:
+        match control_flow_of(equation):
+            case Call(inner) | Scan(inner):
+                inner_bodies = [inner]
+            case Cond(branches):
+                inner_bodies = list(branches)
+            case While(condition, inner):
+                inner_bodies = [condition, inner]
+            case None:
+                inner_bodies = []
+        for inner in inner_bodies:
+            yield from bodies_in(inner, seen)
+
+
 def is_literal(atom: Any) -> bool:
     """Return whether an operand of an equation holds its value, rather than naming a variable."""
     return isinstance(atom, core.Literal)
@@ -92,14 +117,27 @@ def scope_names(equation: Any) -> list[str]:
     return [entry.name for entry in equation.source_info.name_stack.stack if type(entry).__name__ == "Scope"]
 
 
-def calling_line(equation: Any) -> tuple[str, int] | None:
-    """Return the file and line of the innermost frame outside JAX that led to an equation, if there is one."""
+def _frames_outside_jax(equation: Any) -> list[Any]:
+    """Return the frames that led to an equation, the innermost first."""
     traceback = equation.source_info.traceback
-    if not traceback:
-        return None
-    for frame in traceback.frames:
-        if not frame.file_name.startswith(_LIBRARY_PREFIXES):
+    skipped = (*_LIBRARY_PREFIXES, contextlib.__file__)
+    return [frame for frame in traceback.frames if not frame.file_name.startswith(skipped)] if traceback else []
+
+
+def calling_line(equation: Any) -> tuple[str, int] | None:
+    """Return the file and line of the innermost frame of the model that led to an equation, if there is one."""
+    for frame in _frames_outside_jax(equation):
+        if not _FRAMEWORK_FILES.search(frame.file_name):
             return frame.file_name, frame.line_num
+    return None
+
+
+def module_call_of(equation: Any) -> Hashable | None:
+    """Return a value that the equations of one call of a module share: the stack around its `__call__` method."""
+    frames = _frames_outside_jax(equation)
+    for depth, frame in enumerate(frames):
+        if frame.function_name.endswith(".__call__"):
+            return frame.function_name, *((outer.file_name, outer.line_num) for outer in frames[depth + 1 :])
     return None
 
 

@@ -2,7 +2,7 @@
 
 JAX traces the function to a jaxpr. Its equations are then run with PyTorch's operators while those are recorded, so a
 JAX function gives the same kind of graph as a PyTorch model. `function` wraps the jaxpr as a module, `lowering` walks
-its equations, and `primitives`, `indexing`, `windows` and `bits` translate them.
+its equations, and `primitives`, `indexing`, `windows` and `bits` translate them. `modules` says where each belongs.
 """
 
 import sys

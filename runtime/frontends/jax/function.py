@@ -9,8 +9,10 @@ import numpy as np
 import torch
 from torch import nn
 
+from neuronscope.runtime.fences.jax import bodies_in, jaxpr_and_constants
 from neuronscope.runtime.frontends.jax.arrays import is_key, to_jax, to_torch
-from neuronscope.runtime.frontends.jax.lowering import Lowering
+from neuronscope.runtime.frontends.jax.lowering import Lowering, Weight
+from neuronscope.runtime.frontends.jax.modules import Scope, has_own_scopes, holder_of, holders_around, path_parts
 from neuronscope.runtime.frontends.pytorch.call import name_of, positional_names
 from neuronscope.traces.errors import CaptureError, InputError, describe
 from neuronscope.traces.notes import Note
@@ -65,8 +67,11 @@ class JaxFunction(nn.Module):
 
         self._jaxpr, output_shapes = self._trace(function, len(args), list(kwargs))
         self._output_shapes, self._output_tree = jax.tree.flatten(output_shapes)
-        constants = {f"constant {number}": to_torch(array) for number, array in enumerate(self._jaxpr.consts)}
-        self._constant_paths = list(constants)
+        # A function under `jax.jit` keeps what it closes over in its own jaxpr.
+        closed_over = {id(array): array for body in bodies_in(self._jaxpr) for array in jaxpr_and_constants(body)[1]}
+        self._constant_paths = {identity: f"constant {number}" for number, identity in enumerate(closed_over)}
+        constants = {path: to_torch(closed_over[identity]) for identity, path in self._constant_paths.items()}
+        self._holders = {} if has_own_scopes(self._jaxpr) else self._find_holders(function, named)
 
         self.example = {
             path: tensor
@@ -82,6 +87,13 @@ class JaxFunction(nn.Module):
         self.notes: tuple[Note, ...] = ()
         if weights:
             self.notes = (Note(f"Taken for weights, which stay on the device: {', '.join(weights)}."),)
+
+    def _find_holders(self, function: Callable[..., Any], named: dict[str, Any]) -> dict[str, Scope]:
+        """Return the module of each array, by its path."""
+        keyed_leaves = jax.tree.leaves_with_path(list(named.values()))
+        holders = {path: holder_of(keys[1:]) for path, (keys, _) in zip(self._leaves, keyed_leaves, strict=True)}
+        around = holders_around(function) if self._constant_paths else {}
+        return holders | {path: around.get(identity, ()) for identity, path in self._constant_paths.items()}
 
     def _trace(self, function: Callable[..., Any], positional_count: int, keyword_names: list[str]) -> tuple[Any, Any]:
         """Return the jaxpr and the shapes of its outputs. Leaves that are not arrays are fixed at their values."""
@@ -111,8 +123,7 @@ class JaxFunction(nn.Module):
         keyed_leaves, tree = jax.tree.flatten_with_path([named[name] for name in self._argument_names])
         leaves = {}
         for (argument, *keys), leaf in keyed_leaves:
-            parts = [jax.tree_util.keystr((key,), simple=True) for key in keys]
-            path = "/".join([self._argument_names[argument.idx], *parts])
+            path = "/".join([self._argument_names[argument.idx], *path_parts(keys)])
             leaves[path.replace(".", "_")] = leaf  # A parameter's name cannot hold a dot.
         return leaves, tree
 
@@ -148,9 +159,11 @@ class JaxFunction(nn.Module):
             weight.copy_(given)
 
     def forward(self, **inputs: torch.Tensor) -> list[torch.Tensor]:
-        def tensor_at(path: str) -> Any:
-            return inputs[path] if path in inputs else getattr(self, _attribute_name(path))
+        def weight_at(path: str) -> Weight:
+            return Weight(getattr(self, _attribute_name(path)), self._holders.get(path))
 
-        constants = [tensor_at(path) for path in self._constant_paths]
-        arguments = [tensor_at(path) for path in self._array_paths]
-        return Lowering(self.float_type.dtype).run_function(self._jaxpr.jaxpr, constants, arguments)
+        closed_over = {identity: weight_at(path) for identity, path in self._constant_paths.items()}
+        weights = {path: weight_at(path) for path in self._array_paths if path not in inputs}
+        arguments = [inputs[path] if path in inputs else weights[path].tensor for path in self._array_paths]
+        lowering = Lowering(self.float_type.dtype, closed_over, list(weights.values()))
+        return lowering.run_function(self._jaxpr, arguments)

@@ -7,7 +7,8 @@ import math
 import os
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
@@ -28,6 +29,7 @@ from neuronscope.runtime.fences.jax import (
 )
 from neuronscope.runtime.frontends.jax.arrays import is_key, to_torch, torch_dtype
 from neuronscope.runtime.frontends.jax.bits import BLIND_TO_SIGN, SIGNED, reinterpret, unsigned_value
+from neuronscope.runtime.frontends.jax.modules import Scope, modules_by_weights
 from neuronscope.runtime.frontends.jax.primitives import PRIMITIVES
 from neuronscope.runtime.frontends.pytorch.locations import short_path
 from neuronscope.runtime.frontends.pytorch.recorder import current_recording
@@ -37,8 +39,12 @@ MAX_UNROLLED_STEPS = 100_000
 _THIS_FOLDER = f"{Path(__file__).parent}{os.sep}"
 
 Tensors = list[torch.Tensor]
-Scope = tuple[str, ...]
-"""The names of the scopes around an equation become the parts of its module path."""
+
+
+class Weight(NamedTuple):
+    tensor: torch.Tensor
+    holder: Scope | None
+    """The equations that read the weight belong to this module. It is None where the function's scopes name them."""
 
 
 def _find_source(equation: Any) -> str:
@@ -56,6 +62,10 @@ def _held_dtype(jax_dtype: Any) -> torch.dtype:
     return SIGNED.get(dtype, dtype)
 
 
+def _as_held(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.view(SIGNED[tensor.dtype]) if tensor.dtype in SIGNED else tensor
+
+
 def _is_unsigned(atom: Any) -> bool:
     return torch_dtype(atom.aval.dtype) in SIGNED
 
@@ -63,26 +73,29 @@ def _is_unsigned(atom: Any) -> bool:
 class Lowering:
     """One run of a jaxpr, in which float32 is computed as `float_type`."""
 
-    def __init__(self, float_type: torch.dtype) -> None:
+    def __init__(self, float_type: torch.dtype, closed_over: dict[int, Weight], arguments: list[Weight]) -> None:
+        """`closed_over` has the weight for the `id` of each constant array. `arguments` are the other weights."""
         self._float_type = float_type
+        self._closed_over = closed_over
+        weights = [*closed_over.values(), *arguments]
+        self._holders = {id(weight.tensor): weight.holder for weight in weights if weight.holder}
+        self._from_weights = WeakValueDictionary({id(weight.tensor): weight.tensor for weight in weights})
+        """These tensors, by their `id`, are weights or follow from weights alone."""
         self._sources: dict[int, str] = {}
         """Source lines are cached by the `id` of their equation, since a loop runs each equation many times."""
         self._unrolled_steps = 0
 
-    def run_function(self, jaxpr: Any, constants: Tensors, arguments: Tensors) -> Tensors:
+    def run_function(self, body: Any, arguments: Tensors) -> Tensors:
         """Run the outermost jaxpr, whose tensors have JAX's own unsigned types."""
-
-        def held(tensors: Tensors) -> Tensors:
-            return [tensor.view(SIGNED[tensor.dtype]) if tensor.dtype in SIGNED else tensor for tensor in tensors]
-
-        outputs = self.run(jaxpr, held(constants), held(arguments))
+        jaxpr, _ = jaxpr_and_constants(body)
+        outputs = self._call(body, [_as_held(argument) for argument in arguments], (), "")
         return [
             reinterpret(output, torch_dtype(atom.aval.dtype)) if _is_unsigned(atom) else output
             for output, atom in zip(outputs, jaxpr.outvars, strict=True)
         ]
 
-    def run(
-        self, jaxpr: Any, constants: Tensors, arguments: Tensors, scope: Scope = (), fixed_source: str | None = None
+    def _run(
+        self, jaxpr: Any, constants: Tensors, arguments: Tensors, scope: Scope, fixed_source: str | None
     ) -> Tensors:
         """Return the jaxpr's outputs. With `fixed_source`, every equation gets that line in place of its own."""
         values = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*constants, *arguments), strict=True))
@@ -90,10 +103,7 @@ class Lowering:
         def read(atom: Any) -> torch.Tensor:
             return self._constant(atom.val, atom.aval.dtype) if is_literal(atom) else values[atom]
 
-        for equation in jaxpr.eqns:
-            inner_scope = scope
-            for name in scope_names(equation):
-                inner_scope += tuple(name.split("/"))
+        for equation, inner_scope in zip(jaxpr.eqns, self._scopes(jaxpr, values, scope), strict=True):
             source = fixed_source or self._source_of(equation)
             recording = current_recording()
             if recording is not None:
@@ -102,6 +112,16 @@ class Lowering:
             results = self._run_equation(equation, operands, inner_scope, source)
             values.update(zip(equation.outvars, results, strict=True))
         return [read(atom) for atom in jaxpr.outvars]
+
+    def _scopes(self, jaxpr: Any, values: dict[Any, torch.Tensor], outer: Scope) -> list[Scope]:
+        """Return the module of each equation."""
+        if not self._holders:
+            names = [scope_names(equation) for equation in jaxpr.eqns]
+            return [(*outer, *(part for name in own for part in name.split("/"))) for own in names]
+        holders = {
+            variable: self._holders[id(value)] for variable, value in values.items() if id(value) in self._holders
+        }
+        return modules_by_weights(jaxpr, holders, outer) if holders else [outer] * len(jaxpr.eqns)
 
     def _source_of(self, equation: Any) -> str:
         if id(equation) not in self._sources:
@@ -112,6 +132,8 @@ class Lowering:
         return self._float_type if jax_dtype == np.float32 else _held_dtype(jax_dtype)
 
     def _constant(self, value: Any, jax_dtype: Any) -> torch.Tensor:
+        if id(value) in self._closed_over:
+            return _as_held(self._closed_over[id(value)].tensor)
         dtype = self._dtype(jax_dtype)
         if is_key(jax_dtype):
             return to_torch(value)
@@ -151,6 +173,11 @@ class Lowering:
         params = SimpleNamespace(**equation.params, result_dtype=dtypes[0] if dtypes else None)
         if name == "bitcast_convert_type":
             params.declared_dtypes = [_held_dtype(atom.aval.dtype) for atom in (*equation.invars, *equation.outvars)]
+        are_weights = [id(operand) in self._from_weights for operand in operands]
+        params.has_weight_on_left = are_weights == [True, False]
+        is_from_weights = all(
+            is_weight or not item.dim() for is_weight, item in zip(are_weights, operands, strict=True)
+        )
         try:
             if name not in BLIND_TO_SIGN:
                 operands = [
@@ -166,7 +193,10 @@ class Lowering:
             result.long() if result.is_floating_point() and _is_unsigned(variable) else result
             for result, variable in zip(results, equation.outvars, strict=True)
         ]
-        return [result.to(dtype) for result, dtype in zip(results, dtypes, strict=True)]
+        results = [result.to(dtype) for result, dtype in zip(results, dtypes, strict=True)]
+        if is_from_weights and any(are_weights):
+            self._from_weights.update({id(result): result for result in results})
+        return results
 
     def _sample_in_fp32(self, equation: Any, body: Any, operands: Tensors, scope: Scope, source: str) -> Tensors:
         """Draw as JAX does, and cast afterwards. In 16 bits a uniform number can round to 1, whose normal is Inf."""
@@ -188,7 +218,7 @@ class Lowering:
         ]
         # JAX traces each of its own functions once for all calls, so the lines inside one belong to the first call.
         fixed_source = source if is_jaxs_own or is_library_function(jaxpr) else None
-        return self.run(jaxpr, constants, arguments, scope, fixed_source)
+        return self._run(jaxpr, constants, arguments, scope, fixed_source)
 
     def _run_while(self, loop: While, operands: Tensors, scope: Scope, source: str) -> Tensors:
         carried_start = loop.condition_constant_count + loop.body_constant_count
@@ -212,6 +242,9 @@ class Lowering:
         for step in reversed(steps) if scan.is_reversed else steps:
             self._count_step(source)
             rows = [array[step] for array in scanned]
+            for row, array in zip(rows, scanned, strict=True):
+                if id(array) in self._from_weights:
+                    self._from_weights[id(row)] = row
             results = self._call(scan.body, constants + carried + rows, (*outer_scope, str(step)), source)
             carried = results[: scan.carried_count]
             outputs_of_step[step] = results[scan.carried_count :]

@@ -68,8 +68,21 @@ _CUMULATIVE: dict[str, Callable[..., Tensor]] = {
 
 
 def _dot_general(params: Any, left: Tensor, right: Tensor) -> Tensor:
+    """Equinox writes a layer as `weight @ x`, and the passes take the second factor for the weight."""
+    inner_axes, batch_axes = params.dimension_numbers
+    if not params.has_weight_on_left:
+        return _multiply(left, right, inner_axes, batch_axes, params.result_dtype)
+    swapped = _multiply(right, left, inner_axes[::-1], batch_axes[::-1], params.result_dtype)
+    first_of_left = right.dim() - len(inner_axes[1])
+    axes = range(swapped.dim())
+    batch_count = len(batch_axes[0])
+    return swapped.permute((*axes[:batch_count], *axes[first_of_left:], *axes[batch_count:first_of_left]))
+
+
+def _multiply(left: Tensor, right: Tensor, inner_axes: Any, batch_axes: Any, result_dtype: torch.dtype) -> Tensor:
     """Bring both sides into the shape of a matmul, multiply them, and give the result its axes back."""
-    (left_inner, right_inner), (left_batch, right_batch) = params.dimension_numbers
+    left_inner, right_inner = inner_axes
+    left_batch, right_batch = batch_axes
     row_axes = [axis for axis in range(left.dim()) if axis not in (*left_inner, *left_batch)]
     column_axes = [axis for axis in range(right.dim()) if axis not in (*right_inner, *right_batch)]
     batch_shape = [left.shape[axis] for axis in left_batch]
@@ -77,12 +90,12 @@ def _dot_general(params: Any, left: Tensor, right: Tensor) -> Tensor:
     column_shape = [right.shape[axis] for axis in column_axes]
     inner = prod(left.shape[axis] for axis in left_inner)
     result_shape = (*batch_shape, *row_shape, *column_shape)
-    dtype = torch.promote_types(left.dtype, right.dtype) if left.is_floating_point() else params.result_dtype
+    dtype = torch.promote_types(left.dtype, right.dtype) if left.is_floating_point() else result_dtype
 
     matmul_rows = [prod(row_shape)] if batch_shape else row_shape
     left = left.permute((*left_batch, *row_axes, *left_inner)).reshape((*batch_shape, *matmul_rows, inner))
     right = right.permute((*right_batch, *right_inner, *column_axes)).reshape((*batch_shape, inner, prod(column_shape)))
-    keeps_wide_sums = dtype.itemsize == 2 and dtype.is_floating_point and params.result_dtype == torch.float32
+    keeps_wide_sums = dtype.itemsize == 2 and dtype.is_floating_point and result_dtype == torch.float32
     if not keeps_wide_sums:
         return (left.to(dtype) @ right.to(dtype)).reshape(result_shape)
 
@@ -196,6 +209,8 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
     "unstack": lambda params, x: x.unbind(params.axis),
     "split": lambda params, x: x.split([int(size) for size in params.sizes], params.axis),
     "top_k": lambda params, x: tuple(x.topk(params.k, getattr(params, "axis", -1))),
+    "device_put": lambda params, *operands: operands,
+    "optimization_barrier": lambda params, *operands: operands,
     "debug_print": lambda params, *operands: [],
     "debug_callback": lambda params, *operands: [],
 }

@@ -1,4 +1,5 @@
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import pytest
@@ -242,3 +243,51 @@ def test_a_stored_program_takes_its_inputs_by_position():
     (output,) = neuronscope.load_program("mlp.nsprog")(torch.ones(3, 16))
 
     np.testing.assert_allclose(output, mlp(LAYERS, jnp.ones((3, 16))), rtol=1e-4)
+
+
+class Norm(NamedTuple):
+    scale: Any
+
+    def __call__(self, x):
+        return x / jnp.abs(x).sum() * self.scale
+
+
+class Block(NamedTuple):
+    norm: Norm
+    up: dict
+    down: dict
+
+    def __call__(self, x):
+        return x + jnp.tanh(self.norm(x) @ self.up["kernel"]) @ self.down["kernel"]
+
+
+@pytest.mark.parametrize("is_closed_over", [False, True])
+def test_without_scopes_the_paths_of_weights_name_the_modules(is_closed_over):
+    model = {"layers": [Block(Norm(random(4)), {"kernel": random(4, 6)}, {"kernel": random(6, 4)}) for _ in range(2)]}
+
+    def function(model, x):
+        for layer in model["layers"]:
+            x = layer(x)
+        return x
+
+    if is_closed_over:
+        run = recorded(jax.jit(lambda x: function(model, x)), random(3, 4))
+    else:
+        run = recorded(function, model, random(3, 4))
+
+    # The norm has abs, sum, div and mul. The block itself has the tanh and the residual sum.
+    first = ["layers.0.norm"] * 4 + ["layers.0.up", "layers.0", "layers.0.down", "layers.0"]
+    assert list(run.ops["module"][:9]) == [*first, "layers.1.norm"]
+    assert run.summary.parameters == 2 * (4 + 4 * 6 + 6 * 4)
+
+
+def test_a_weight_on_the_left_is_split_like_any_other():
+    def function(params, x):
+        return jax.vmap(lambda row: params["down"] @ jnp.tanh(params["up"] @ row))(x)
+
+    arguments = {"up": random(6, 4), "down": random(5, 6)}, random(3, 4)
+    compiled = neuronscope.trace(function, arguments, tp=2)
+    with neuronscope.profile(advice=False) as run:
+        np.testing.assert_allclose(compiled(*arguments), function(*arguments), rtol=1e-4)
+
+    assert list(run.ops.query("model_flops > 0")["flops"]) == [2 * 3 * 4 * 6 // 2, 2 * 3 * 6 * 5 // 2]
