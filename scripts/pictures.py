@@ -19,19 +19,16 @@ from neuronscope.viewer.top.demo import demo_running
 from neuronscope.viewer.top.live_app import LiveApp
 
 ROOT = Path(__file__).resolve().parent.parent
-MODELS = ROOT / "profiler/validation/reference/models"
+LLAMA = ROOT / "profiler/validation/reference/models/llama-3-8b"
 PAGE_WIDTH_PX = 1280
 TOP_SIZE = (150, 30)
 TOP_WARM_UP_S = 45
 
 # Each picture has its command, and the section of the page with which it ends.
 PAGES = {
-    "report.png": (
-        "run llama-3-70b --instance trn1.32xlarge --tp 32 --phase decode --batch 4 --context 4096",
-        "advice",
-    ),
+    "report.png": ("run google-bert/bert-base-uncased --seq 128 --instance inf2.xlarge", "summary"),
     "plan.png": (
-        "plan llama-3-8b --instance inf2.48xlarge --rate 20 --prompt-tokens 1000 --output-tokens 250 "
+        f"plan {shlex.quote(str(LLAMA))} --instance inf2.48xlarge --rate 20 --prompt-tokens 1000 --output-tokens 250 "
         "--max-ttft 1s --max-tpot 40ms",
         "load",
     ),
@@ -39,10 +36,9 @@ PAGES = {
 
 
 def picture_of_page(browser: Browser, command: str, last_section: str, picture: Path) -> None:
-    name, model, *options = shlex.split(command)
     with tempfile.TemporaryDirectory() as folder:
         program = Path(sys.executable).with_name("neuron-profile")
-        subprocess.run([program, name, MODELS / model, *options], cwd=folder, check=True, stdout=subprocess.DEVNULL)
+        subprocess.run([program, *shlex.split(command)], cwd=folder, check=True, stdout=subprocess.DEVNULL)
         (report,) = Path(folder).glob("*.html")
         page = browser.new_page(viewport={"width": PAGE_WIDTH_PX, "height": 2000})
         page.goto(report.as_uri(), wait_until="networkidle")

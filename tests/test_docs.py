@@ -63,6 +63,7 @@ def _files_that_the_pages_assume(models, cli, monkeypatch):
         shutil.copy(ROOT / "tests/fixtures/format-1/run.nstrace", f"{name}.nstrace")
     shutil.copy(ROOT / "examples/devices/cpu.toml", "host.toml")
     Path("mine.csv").write_text("args,measured_ms\ngoogle-bert/bert-base-uncased,1\n")
+    Path("model.py").write_text(next(step for step in steps_of(PAGES["guide.md"].read_text()) if "# model.py" in step))
     aws_summary()
 
 
