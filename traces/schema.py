@@ -27,6 +27,10 @@ LANES = (*ENGINES, "kernels", "dma", "link", "host")
 STEP_PARTS = ("forward", "backward", "recomputation", "optimizer", "collective")
 CONDENSED_ACTIVITIES = {"forward": "a whole forward pass", "backward": "a whole backward pass"}
 """An interval with one of these activities sums up a lane's work in one batch of a long training step."""
+BACKGROUND_TRANSFER = "background transfer"
+"""The replicas' exchanges have this activity. They go on beside kernels and other collectives."""
+BACKGROUND_WAIT = "wait for the replicas"
+"""After the row's kernel, the core waits for such an exchange. This is on the link's lane, but is not busy time."""
 HOST_ACTIVITIES = ("copy to host", "compute", "copy to device", "launch")
 
 
@@ -126,6 +130,8 @@ class ProgramRecord(Struct, frozen=True, kw_only=True):
     stages: int = 1
     replicas: int = 1
     parameters: int | None = None
+    trained_parameters: int | None = None
+    """Only a training step has this count."""
     weight_bytes: int | None = None
     model_flops: int | None = None
     launch_ns: int = 0

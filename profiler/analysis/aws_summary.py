@@ -54,10 +54,10 @@ def emulated_metrics(program: ProgramTables) -> Metrics:
     buffers = program.buffers[program.buffers["stage"] == stage]
 
     metrics: Metrics = {"instance_type": record.hardware.instance, "total_time": record.device_ns / NS_PER_S}
-    metrics |= _memory_metrics(ops, intervals, buffers)
+    metrics |= _memory_metrics(program, ops, intervals, buffers)
     metrics |= _roofline_metrics(record, ops)
     if record.device_ns:
-        metrics |= _activity_metrics(record, intervals)
+        metrics |= _activity_metrics(program, intervals)
     if program.summary.unmodelled_ops:
         metrics["unmodelled_ops"] = program.summary.unmodelled_ops
     return metrics
@@ -68,9 +68,12 @@ def stack_bytes_per_s(hardware: Hardware) -> float:
     return (hardware.chip_bandwidth_bytes_per_s or 0) / hardware.memory_stacks
 
 
-def _memory_metrics(ops: pd.DataFrame, intervals: pd.DataFrame, buffers: pd.DataFrame) -> Metrics:
+def _memory_metrics(
+    program: ProgramTables, ops: pd.DataFrame, intervals: pd.DataFrame, buffers: pd.DataFrame
+) -> Metrics:
     def moved_bytes(activity: str) -> int:
-        return int(intervals.loc[intervals["activity"] == activity, "size_bytes"].sum())
+        sizes_bytes = intervals.loc[intervals["activity"] == activity, "size_bytes"]
+        return int(program.over_all_batches(sizes_bytes).sum())
 
     written_bytes = int(ops["written_bytes"].sum())
     weights = buffers[(buffers["space"] == "hbm") & (buffers["kind"] == "weights")]
@@ -109,12 +112,13 @@ def _roofline_metrics(record: ProgramRecord, ops: pd.DataFrame) -> Metrics:
     return metrics
 
 
-def _activity_metrics(record: ProgramRecord, intervals: pd.DataFrame) -> Metrics:
+def _activity_metrics(program: ProgramTables, intervals: pd.DataFrame) -> Metrics:
     """Return how long each engine, DMA and the collectives were active. The device must have taken some time."""
+    record = program.record
     metrics: Metrics = {}
     lanes_by_name = {prefix: [lane] for lane, prefix in METRIC_PREFIX_BY_LANE.items()}
     lanes_by_name["total"] = list(METRIC_PREFIX_BY_LANE)
-    collectives = int((intervals["lane"] == "link").sum())
+    collectives = round(program.over_all_batches(intervals["lane"] == "link").sum())
     if collectives or record.ranks * record.stages > 1:
         metrics["cc_op_count"] = collectives
     else:

@@ -14,13 +14,14 @@ from neuronscope.profiler.analysis.stages import (
     StageFigures,
     bubble_ns,
     is_condensed,
+    pass_spans,
     stage_figures,
     step_part_spans,
     step_part_times_s,
 )
 from neuronscope.profiler.analysis.summary import Summary, summarize
 from neuronscope.profiler.analysis.utilization import utilization
-from neuronscope.traces.schema import LANES, Trace
+from neuronscope.traces.schema import BACKGROUND_WAIT, LANES, Trace
 from neuronscope.traces.units import NS_PER_S
 
 
@@ -166,26 +167,45 @@ class ProgramTables:
         return step_part_spans(self.ops, self.intervals)
 
     @cached_property
-    def _detailed_intervals(self) -> pd.DataFrame:
-        return self.intervals[~is_condensed(self.intervals)]
+    def pass_spans(self) -> pd.DataFrame:
+        return pass_spans(self.ops, self.intervals)
+
+    @property
+    def repeats_passes(self) -> bool:
+        """A training step with several stages or batches is best seen as whole passes."""
+        options = self.record.options
+        return bool(self.step_parts) and options is not None and options.pp * options.grad_accum > 1
 
     @cached_property
-    def _condensed_batches(self) -> int:
+    def _detailed_intervals(self) -> pd.DataFrame:
+        return self.intervals[~is_condensed(self.intervals) & (self.intervals["activity"] != BACKGROUND_WAIT)]
+
+    @cached_property
+    def condensed_batches(self) -> int:
+        """The trace only sums up this many of a long training step's batches."""
         return int(self.intervals.loc[is_condensed(self.intervals), "microbatch"].nunique())
 
     def _with_condensed_runs(self, shown_runs: pd.Series) -> pd.Series:
         """What runs for several of the batches that the trace has in full runs for the condensed ones too."""
-        return shown_runs.mask(shown_runs > 1, shown_runs + self._condensed_batches)
+        return shown_runs.mask(shown_runs > 1, shown_runs + self.condensed_batches)
+
+    def over_all_batches(self, amounts: pd.Series) -> pd.Series:
+        """Take an amount for each of some intervals, and let those of the detailed batches stand for the condensed."""
+        intervals = self._detailed_intervals
+        amounts = amounts[amounts.index.isin(intervals.index)]
+        if not self.condensed_batches:
+            return amounts
+        shown = intervals.groupby("row")["microbatch"].transform("nunique")[amounts.index]
+        return amounts * self._with_condensed_runs(shown) / shown
 
     @cached_property
     def lane_busy_ns(self) -> pd.DataFrame:
         """Each operator keeps each lane busy for this long. The rows are those of `ops`, and the columns are lanes."""
         intervals = self._detailed_intervals
-        lengths_ns = intervals["end_ns"] - intervals["start_ns"]
-        if self._condensed_batches:
-            shown = intervals.groupby("row")["microbatch"].transform("nunique")
-            lengths_ns = lengths_ns * self._with_condensed_runs(shown) // shown
-        busy_ns = lengths_ns.groupby([intervals["row"], intervals["lane"]]).sum().unstack(fill_value=0)
+        lengths_ns = self.over_all_batches(intervals["end_ns"] - intervals["start_ns"])
+        busy_ns = (
+            lengths_ns.groupby([intervals["row"], intervals["lane"]]).sum().round().astype(int).unstack(fill_value=0)
+        )
         lanes = [lane for lane in LANES if lane in busy_ns.columns]
         return busy_ns.reindex(index=self.ops.index, columns=lanes, fill_value=0)
 

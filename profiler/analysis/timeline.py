@@ -11,6 +11,10 @@ from neuronscope.profiler.analysis.program import ProgramTables
 from neuronscope.profiler.analysis.utilization import utilization
 from neuronscope.traces.schema import LANES
 
+_MAX_PERIODS = 500
+"""Intervals are merged only within one of this many equal periods, which are about two pixels wide."""
+_PERIODS_IN_ALL_LANES = 20_000
+
 
 class LaneIntervals(NamedTuple):
     stage: int
@@ -21,27 +25,47 @@ class LaneIntervals(NamedTuple):
 def intervals_by_lane(program: ProgramTables, limit: int) -> list[LaneIntervals]:
     """Return the intervals of each lane of each stage, in order. Neighbours merge to leave about `limit` in all."""
     intervals = program.intervals.sort_values("start_ns", kind="stable")
+    by_lane = intervals.groupby(["stage", "lane"])
+    periods = min(_MAX_PERIODS, _PERIODS_IN_ALL_LANES // max(by_lane.ngroups, 1))
     lanes = []
-    for (stage, lane), in_lane in intervals.groupby(["stage", "lane"]):
+    for (stage, lane), in_lane in by_lane:
         if len(intervals) > limit:
-            in_lane = _merge_neighbours(in_lane, math.ceil(len(intervals) / limit))
+            in_lane = _merge_neighbours(in_lane, math.ceil(len(intervals) / limit), _period_ns(program, periods))
         lanes.append(LaneIntervals(int(stage), lane, in_lane))
     return sorted(lanes, key=lambda item: (item.stage, LANES.index(item.lane)))
 
 
 def step_parts_by_stage(program: ProgramTables, limit: int) -> dict[int, pd.DataFrame]:
-    """Return each stage's spans of the parts of a training step. Like neighbours merge to leave about `limit`."""
-    spans = program.step_part_spans
+    """Return each stage's spans of a training step: its passes where they repeat, and otherwise its parts.
+
+    Of more than `limit` spans, each period keeps one for each part.
+    """
+    spans = program.pass_spans if program.repeats_passes else program.step_part_spans
     if len(spans) > limit:
-        run_length = math.ceil(len(spans) / limit)
-        spans = pd.concat(_merge_neighbours(alike, run_length) for _, alike in spans.groupby(["stage", "part"]))
+        periods = limit // (spans["part"].nunique() * program.record.stages)
+        spans = _totals_by_period(spans, _period_ns(program, periods))
     return {int(stage): in_stage for stage, in_stage in spans.groupby("stage")}
 
 
-def _merge_neighbours(intervals: pd.DataFrame, run_length: int) -> pd.DataFrame:
-    """Merge each run of intervals into one, which keeps their busy time and the operator of the longest."""
+def _period_ns(program: ProgramTables, periods: int) -> int:
+    return program.record.device_ns // max(periods, 1) + 1
+
+
+def _totals_by_period(spans: pd.DataFrame, period_ns: int) -> pd.DataFrame:
+    """Add up the spans of each part that begin in a period, and lay the totals end to end."""
+    spans = spans.assign(period=spans["start_ns"] // period_ns, length_ns=spans["end_ns"] - spans["start_ns"])
+    totals = spans.groupby(["stage", "period", "part"], sort=False, as_index=False).agg(
+        start_ns=("start_ns", "min"), length_ns=("length_ns", "sum")
+    )
+    periods = totals.groupby(["stage", "period"])
+    ends_ns = periods["start_ns"].transform("min") + periods["length_ns"].cumsum()
+    return totals.assign(start_ns=ends_ns - totals["length_ns"], end_ns=ends_ns)
+
+
+def _merge_neighbours(intervals: pd.DataFrame, run_length: int, period_ns: int) -> pd.DataFrame:
+    """Merge each run of intervals in a period into one, with their busy time and the operator of the longest."""
     intervals = intervals.assign(length_ns=intervals["end_ns"] - intervals["start_ns"]).reset_index(drop=True)
-    runs = intervals.groupby(intervals.index // run_length)
+    runs = intervals.groupby([intervals.index // run_length, intervals["start_ns"] // period_ns])
     starts_ns = runs["start_ns"].min().to_numpy()
     longest = intervals.loc[runs["length_ns"].idxmax()]
     return longest.assign(start_ns=starts_ns, end_ns=starts_ns + runs["length_ns"].sum().to_numpy())

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from neuronscope.traces.schema import LANES
+from neuronscope.traces.schema import BACKGROUND_WAIT, LANES
 
 
 def busy_until_ns(intervals: pd.DataFrame, instants_ns: np.ndarray) -> np.ndarray:
@@ -29,7 +29,7 @@ def utilization(intervals: pd.DataFrame, device_ns: int, periods: int = 1) -> pd
     """Return the busy share of each lane of each stage, in equal periods of the device's time."""
     edges_ns = np.linspace(0, max(device_ns, 1), periods + 1)
     rows = []
-    for stage, in_stage in intervals.groupby("stage"):
+    for stage, in_stage in intervals[intervals["activity"] != BACKGROUND_WAIT].groupby("stage"):
         for lane in LANES:
             in_lane = in_stage[in_stage["lane"] == lane]
             if in_lane.empty:

@@ -58,13 +58,15 @@ def compile_graph(graph: Graph, options: Options, core: Target) -> Program:
     kernels = fuse(count_work(on_device.nodes, graph.buffers), graph.buffers, enabled=options.fusion)
     kernels = spell_out(kernels, spellings, graph.buffers)
     parameters = stored_parameters(on_device)
+    parameter_buffers = [graph.buffers[buffer] for buffer in parameters.size_bytes]
     return Program(
         graph=graph,
         options=options,
         device=core.device,
         stages=_stages(graph, kernels, options, core),
         model_flops=flops,
-        parameters=sum(graph.buffers[buffer].elements for buffer in parameters.size_bytes),
+        parameters=sum(buffer.elements for buffer in parameter_buffers),
+        trainable_parameters=sum(buffer.elements for buffer in parameter_buffers if buffer.is_trainable),
         weight_bytes=sum(parameters.size_bytes.values()),
         idle_weight_bytes=_idle_bytes_of_rank(parameters, graph, options),
         spell_out=derive_executed_step,

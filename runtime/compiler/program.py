@@ -33,6 +33,7 @@ class Program(Struct, frozen=True, kw_only=True):
     stages: tuple[Stage, ...]
     model_flops: int
     parameters: int
+    trainable_parameters: int
     weight_bytes: int
     idle_weight_bytes: int
     """No kernel reads these parameters, as when they were folded into constants, but they are loaded with the rest."""

@@ -105,5 +105,7 @@ def _allocations(
         yield _Allocation("sbuf", "weights", "(prefetched)", owners[prefetch.for_kernel], prefetch.size_bytes, lifetime)
 
     for index, (owner, work) in enumerate(zip(owners, works, strict=True)):
+        if work.collective:  # It goes from HBM to HBM, beside the kernels that have SBUF.
+            continue
         lifetime = _Lifetime(schedule.slots[index].start_ns, index, index)
         yield _Allocation("sbuf", "tiles", "(tiles)", owner, work.tile_bytes, lifetime)

@@ -15,7 +15,14 @@ from neuronscope.runtime.emulator.host_fallback import HostFallback
 from neuronscope.runtime.emulator.schedule import Prefetch, Slot
 from neuronscope.runtime.emulator.timing import KernelWork
 from neuronscope.runtime.ops.work import split
-from neuronscope.traces.schema import CONDENSED_ACTIVITIES, HOST_ACTIVITIES, STEP_PARTS, TABLES
+from neuronscope.traces.schema import (
+    BACKGROUND_TRANSFER,
+    BACKGROUND_WAIT,
+    CONDENSED_ACTIVITIES,
+    HOST_ACTIVITIES,
+    STEP_PARTS,
+    TABLES,
+)
 
 _ACTIVITIES_WITHOUT_FLOPS = {"tensor": "transpose", "link": "transfer", "gpsimd": "compute"}
 """A step with no FLOPs has this name on these engines. On the others it is a copy."""
@@ -45,6 +52,9 @@ def interval_tables(
             by_kernel.append([*_host_intervals(work.fallback, slot, row)])
         else:
             by_kernel.append([*_engine_intervals(work, slot, row), *_dma_intervals(work, slot, row)])
+        if slot.awaited is not None and _is_in_background(works[slot.awaited]):
+            end_ns = slot.released_ns + slot.waiting_ns
+            by_kernel[-1].append(Interval(row, "link", BACKGROUND_WAIT, slot.released_ns, end_ns))
     for prefetch in schedule.prefetches:
         index = prefetch.for_kernel
         by_kernel[index].append(_prefetch_interval(prefetch, works[index], first_rows[index]))
@@ -61,21 +71,28 @@ def interval_tables(
         yield _repeated_table(once, stage, runs[-1:])
         if condensed_runs := [run for run in runs if run[0] in condensed]:
             totals = _one_for_each_lane(repeated, each, overhead_row, CONDENSED_ACTIVITIES[STEP_PARTS[number]])
-            yield _repeated_table(totals, stage, condensed_runs)
+            yield _repeated_table(list(totals), stage, condensed_runs)
 
 
-def _one_for_each_lane(intervals: list[Interval], own_pass: Pass, row: int, activity: str) -> list[Interval]:
-    """Condense a pass. Each lane gets one interval, which begins with the pass and is as long as all of its own."""
+def _is_in_background(work: KernelWork) -> bool:
+    return work.collective is not None and work.collective.in_background
+
+
+def _one_for_each_lane(intervals: list[Interval], own_pass: Pass, row: int, activity: str) -> Iterator[Interval]:
+    """Condense a pass. Each lane gets one interval, which is as long as all of its own.
+
+    DMA's ends with the pass and the others begin with it, so that together they give the pass's own span.
+    """
     busy_ns: Counter[str] = Counter()
     moved_bytes: Counter[str] = Counter()
     for interval in intervals:
-        busy_ns[interval.lane] += interval.end_ns - interval.start_ns
-        moved_bytes[interval.lane] += interval.size_bytes or 0
-    start_ns = own_pass.start_ns
-    return [
-        Interval(row, lane, activity, start_ns, min(start_ns + length_ns, own_pass.end_ns), moved_bytes[lane] or None)
-        for lane, length_ns in busy_ns.items()
-    ]
+        if interval.activity != BACKGROUND_WAIT:
+            busy_ns[interval.lane] += interval.end_ns - interval.start_ns
+            moved_bytes[interval.lane] += interval.size_bytes or 0
+    for lane, lane_ns in busy_ns.items():
+        length_ns = min(lane_ns, own_pass.end_ns - own_pass.start_ns)
+        start_ns = own_pass.end_ns - length_ns if lane == "dma" else own_pass.start_ns
+        yield Interval(row, lane, activity, start_ns, start_ns + length_ns, moved_bytes[lane] or None)
 
 
 def _host_intervals(fallback: HostFallback, slot: Slot, row: int) -> Iterator[Interval]:
@@ -89,6 +106,8 @@ def _engine_intervals(work: KernelWork, slot: Slot, first_row: int) -> Iterator[
     offset_ns = slot.compute_start_ns
     for step, (start_ns, end_ns) in zip(work.steps, slot.timing.step_spans_ns, strict=True):
         activity = "compute" if step.flops else _ACTIVITIES_WITHOUT_FLOPS.get(step.engine, "copy")
+        if _is_in_background(work):
+            activity = BACKGROUND_TRANSFER
         yield Interval(first_row + step.position, step.engine, activity, offset_ns + start_ns, offset_ns + end_ns)
 
 

@@ -105,6 +105,7 @@ def program_record(
         stages=options.pp,
         replicas=options.dp,
         parameters=program.parameters,
+        trained_parameters=program.trainable_parameters if graph.workload.phase == "train" else None,
         weight_bytes=program.weight_bytes,
         model_flops=program.model_flops * options.microbatches * options.grad_accum,
         launch_ns=execution.launch_ns,

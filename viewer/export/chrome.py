@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from itertools import groupby
-from math import inf
 from typing import Any, NamedTuple
 
 import pandas as pd
@@ -12,14 +11,14 @@ from neuronscope.profiler.analysis.operators import PUBLIC_COLUMNS
 from neuronscope.profiler.analysis.program import ProgramTables
 from neuronscope.profiler.analysis.recorded import steps_with_work
 from neuronscope.profiler.analysis.records import records_of
-from neuronscope.profiler.analysis.stages import is_condensed
+from neuronscope.profiler.analysis.stages import in_foreground, is_condensed, passes_of
 from neuronscope.profiler.analysis.tables import Analysis
 from neuronscope.traces.chrome import ChromeTrace, Track
 from neuronscope.traces.files import PathLike
-from neuronscope.traces.schema import LANES, OVERHEAD_ROW, ProgramRecord
+from neuronscope.traces.schema import BACKGROUND_TRANSFER, BACKGROUND_WAIT, LANES, OVERHEAD_ROW, ProgramRecord
 from neuronscope.traces.units import MIB
 from neuronscope.traces.vocabulary import vocabulary_of
-from neuronscope.viewer.wording.labels import short_op
+from neuronscope.viewer.wording.labels import PASS_NAMES, short_op
 from neuronscope.viewer.wording.operators import describe_fusion
 from neuronscope.viewer.wording.settings import describe_cores, describe_space
 
@@ -28,11 +27,12 @@ MAX_DETAILED_EVENTS = 500_000
 _ARGUMENTS = [name for name in PUBLIC_COLUMNS if name not in ("program", "start_s", "duration_s")]
 
 
-class _Sender(NamedTuple):
-    """Where and when the arrow that carries a microbatch to the next stage begins."""
+class _PassEnds(NamedTuple):
+    """Where arrows arrive at a stage's pass over one microbatch, and where they leave it."""
 
     track: Track
-    time_ns: int
+    arrival_ns: int
+    departure_ns: int
 
 
 class _KernelSpan(NamedTuple):
@@ -101,26 +101,31 @@ class _ExecutionWriter:
         self._rows_by_kernel: dict[int, list[int]] = defaultdict(list)
         for row, op in enumerate(self._ops):
             self._rows_by_kernel[op["kernel"]].append(row)
-        self._first_backward_kernels: dict[int, int] = {}
-        if program.stages:
-            backward = program.ops[program.ops["step_part"].isin(("backward", "recomputation"))]
-            self._first_backward_kernels = backward.groupby("stage")["kernel"].min().to_dict()
+        self._is_emulated_step = bool(program.step_parts) and not program.record.measured
+        # In a training pipeline, other batches run between a batch's passes. Any other program has only one.
+        self._passes_by_kernel = dict.fromkeys(program.ops["kernel"], "forward")
+        if self._is_emulated_step:
+            self._passes_by_kernel |= zip(program.ops["kernel"], passes_of(program.ops).fillna("forward"), strict=True)
+        self._passes: dict[tuple[int, int, str], _PassEnds] = {}
+        """The keys are a stage, a microbatch and a pass. The host is stage -1."""
 
     def add_stages(self, host_track: Track) -> None:
         """Add a process for each stage. An arrow leads from the host to the first."""
         program = self._program
         intervals = program.intervals.assign(kernel=program.intervals["row"].map(program.ops["kernel"]))
         intervals[["start_ns", "end_ns"]] += self._offset_ns
-        senders = {0: _Sender(host_track, self._offset_ns)}
+        self._passes[-1, 0, "forward"] = _PassEnds(host_track, self._offset_ns, self._offset_ns)
+        intervals = intervals[intervals["activity"] != BACKGROUND_WAIT]  # The step's own track shows these.
         for stage, in_stage in intervals.sort_values("start_ns", kind="stable").groupby("stage"):
             process = f"{describe_cores(program.record, stage)} ({program.origin})"
             self._add_recorded_steps(process)
             self._add_step_parts(process, stage)
             self._add_tracks(process, in_stage)
-            senders = self._add_microbatches(process, stage, in_stage, senders)
+            self._add_microbatches(process, stage, in_stage)
             self._add_lane_slices(process, in_stage)
             self._add_memory_counters(process, stage)
             self._add_bandwidth_counter(process, in_stage)
+        self._add_arrows()
 
     def _add_recorded_steps(self, process: str) -> None:
         for step in steps_with_work(self._program.record):
@@ -128,7 +133,15 @@ class _ExecutionWriter:
             self._chrome.add_slice(process, "Steps", step.name, start_ns, end_ns, cat="step")
 
     def _add_step_parts(self, process: str, stage: int) -> None:
-        """Mark the forward, backward, optimizer and collective time of a training step, on the stage's first track."""
+        """Mark the forward, backward, optimizer and collective time of a training step, on the stage's first tracks."""
+        if self._program.repeats_passes:
+            passes = self._program.pass_spans
+            for span in passes[passes["stage"] == stage].itertuples():
+                start_ns, end_ns = self._offset_ns + span.start_ns, self._offset_ns + span.end_ns
+                batch = {} if span.part == "optimizer" else {"batch": int(span.microbatch)}
+                self._chrome.add_slice(
+                    process, "Passes", PASS_NAMES[span.part], start_ns, end_ns, cat="pass", args=batch
+                )
         spans = self._program.step_part_spans
         for span in spans[spans["stage"] == stage].itertuples():
             start_ns, end_ns = self._offset_ns + span.start_ns, self._offset_ns + span.end_ns
@@ -141,39 +154,51 @@ class _ExecutionWriter:
         for lane in LANES:
             if (intervals["lane"] == lane).any():
                 self._chrome.track(process, self._lane_names[lane])
+        if (intervals["activity"] == BACKGROUND_TRANSFER).any():
+            self._chrome.track(process, self._track_name("link", BACKGROUND_TRANSFER))
 
-    def _add_microbatches(
-        self, process: str, stage: int, intervals: pd.DataFrame, senders: dict[int, _Sender]
-    ) -> dict[int, _Sender]:
-        """Add the modules and operators of each microbatch of a stage. Return where each microbatch leaves it."""
-        next_senders = {}
-        detailed = intervals[(intervals["activity"] != "prefetch weights") & ~is_condensed(intervals)]
-        for microbatch, in_microbatch in detailed.groupby("microbatch"):
-            spans = self._kernel_spans(in_microbatch)
-            # In a training pipeline, other batches run between a batch's forward pass and its backward pass.
-            forward = [span for span in spans if span.kernel < self._first_backward_kernels.get(stage, inf)]
-            self._add_modules(process, forward, depth=0)
-            self._add_modules(process, spans[len(forward) :], depth=0)
+    def _track_name(self, lane: str, activity: str) -> str:
+        return (
+            f"{self._lane_names[lane]}, in the background"
+            if activity == BACKGROUND_TRANSFER
+            else self._lane_names[lane]
+        )
+
+    def _add_microbatches(self, process: str, stage: int, intervals: pd.DataFrame) -> None:
+        """Add the modules and operators of each pass over each microbatch of a stage."""
+        kernels = self._kernel_runs(in_foreground(intervals[~is_condensed(intervals)]))
+        by_pass = kernels.groupby(["microbatch", kernels["kernel"].map(self._passes_by_kernel)], sort=False)
+        for (microbatch, name), in_pass in by_pass:
+            spans = [
+                _KernelSpan(run.kernel, int(run.start_ns), int(run.end_ns), self._ops[run.first_row]["module"])
+                for run in in_pass.itertuples()
+            ]
+            self._add_modules(process, spans, depth=0)
             self._add_operators(process, spans)
-            track = self._chrome.track(process, "Operators")
-            if microbatch in senders:
-                sender = senders[microbatch]
-                name = "inputs" if stage == 0 else "activations"
-                self._chrome.add_flow(name, sender.track, sender.time_ns, track, spans[0].start_ns)
             # An arrow must begin inside a slice, so it leaves just before the last kernel ends.
-            next_senders[microbatch] = _Sender(track, (forward or spans)[-1].end_ns - 1)
-        return next_senders
+            ends = _PassEnds(self._chrome.track(process, "Operators"), spans[0].start_ns, spans[-1].end_ns - 1)
+            self._passes[stage, microbatch, name] = ends
 
-    def _kernel_spans(self, intervals: pd.DataFrame) -> list[_KernelSpan]:
-        spans = intervals.groupby("kernel").agg(
+    def _add_arrows(self) -> None:
+        """Carry each microbatch from the host through the stages, and its gradients back."""
+        for (stage, microbatch, name), receiver in self._passes.items():
+            if name == "forward":
+                source, label = stage - 1, "activations" if stage else "inputs"
+            else:
+                source, label = stage + 1, "gradients"
+            sender = self._passes.get((source, microbatch, name))
+            if sender and name != "optimizer":
+                self._chrome.add_flow(label, sender.track, sender.departure_ns, receiver.track, receiver.arrival_ns)
+
+    def _kernel_runs(self, intervals: pd.DataFrame) -> pd.DataFrame:
+        """Return the span of each run of each kernel, in the order of their starts."""
+        runs = intervals.groupby(["microbatch", "kernel"], as_index=False).agg(
             start_ns=("start_ns", "min"), end_ns=("end_ns", "max"), first_row=("row", "min")
         )
-        if self._program.record.measured:  # Measured kernels may overlap, and are not in order.
-            spans = spans.sort_values("start_ns", kind="stable")
-        return [
-            _KernelSpan(kernel, int(start_ns), int(end_ns), self._ops[first_row]["module"])
-            for kernel, start_ns, end_ns, first_row in spans.itertuples()
-        ]
+        runs = runs.sort_values("start_ns", kind="stable")
+        if self._is_emulated_step:  # A collective's tail, beside the next kernel, is left to the link's track.
+            runs["end_ns"] = runs["end_ns"].clip(upper=runs["start_ns"].shift(-1))
+        return runs
 
     def _add_modules(self, process: str, spans: list[_KernelSpan], depth: int) -> None:
         """Add a slice for each run of kernels that share a module at this depth, and the deeper modules inside it."""
@@ -212,7 +237,8 @@ class _ExecutionWriter:
             goes_by_activity = lane == "dma" or (lane == "host" and activity != "compute") or op["op"] == OVERHEAD_ROW
             name = activity if goes_by_activity else short_op(op["op"])
             arguments = {"activity": activity, "op": op["op"], "module": op["module"], "bound": op["bound"]}
-            self._chrome.add_slice(process, self._lane_names[lane], name, start_ns, end_ns, cat=lane, args=arguments)
+            track = self._track_name(lane, activity)
+            self._chrome.add_slice(process, track, name, start_ns, end_ns, cat=lane, args=arguments)
 
     def _add_memory_counters(self, process: str, stage: int) -> None:
         for space in "hbm", "sbuf":

@@ -19,11 +19,12 @@ from neuronscope.traces.units import NS_PER_S, format_seconds
 from neuronscope.traces.vocabulary import vocabulary_of
 from neuronscope.viewer.report.columns import encode_column
 from neuronscope.viewer.wording import labels
+from neuronscope.viewer.wording.training import explain_timeline
 
 MAX_INTERVALS = 30_000
 MAX_INTERVALS_IF_CONDENSED = 6_000
 MAX_STEP_MARKS = 500
-MAX_STEP_SPANS = 3_000
+MAX_STEP_SPANS = 10_000
 UTILIZATION_PERIODS = 200
 
 
@@ -33,6 +34,7 @@ def timeline_data(program: ProgramTables, listing: Listing) -> dict[str, Any]:
         "lanes": _lanes(program, listing),
         "steps": _steps(program),
         "timeline_legend": _legend(program),
+        "timeline_hint": explain_timeline(program),
         "utilization": _strips(program, busy.overall),
         "stage_utilization": [_strips(program, lanes) for lanes in busy.by_stage],
     }
@@ -49,12 +51,13 @@ def _lanes(program: ProgramTables, listing: Listing) -> list[dict[str, Any]]:
     """Return each stage's lanes. In a training step, the first one holds the step's parts."""
     lanes = []
     for stage, spans in step_parts_by_stage(program, MAX_STEP_SPANS).items():
-        lanes.append(_lane(program, stage, "step", "Step", spans.assign(activity=spans["part"])))
+        lane = _lane(program, stage, "step", "Step", spans.assign(activity=spans["part"]))
+        lanes.append(lane | {"batch": spans["microbatch"].tolist()} if "microbatch" in spans else lane)
     names = vocabulary_of(program.record).lanes
     limit = MAX_INTERVALS if listing.lists_every_operator else MAX_INTERVALS_IF_CONDENSED
-    for stage, lane, intervals in intervals_by_lane(program, limit):
+    for stage, name, intervals in intervals_by_lane(program, limit):
         rows = listing.rows[intervals["row"]].tolist()
-        lanes.append(_lane(program, stage, lane, names[lane], intervals) | {"row": rows})
+        lanes.append(_lane(program, stage, name, names[name], intervals) | {"row": rows})
     return sorted(lanes, key=lambda lane: lane["stage"])
 
 
@@ -73,9 +76,12 @@ def _lane(program: ProgramTables, stage: int, lane: str, label: str, intervals: 
 def _legend(program: ProgramTables) -> list[dict[str, str]]:
     """Explain the colours that no lane's name explains: those of a step's parts, and of measured kernels."""
     entries = []
-    for part in STEP_PARTS:
-        if program.step_parts.get(part):
-            entries.append({"name": part, "label": part, "figure": format_seconds(program.step_parts[part])})
+    if program.repeats_passes:
+        entries += [{"name": name, "label": label} for name, label in labels.PASS_NAMES.items()]
+    else:
+        for part in filter(program.step_parts.get, STEP_PARTS):
+            figure = format_seconds(program.step_parts[part])
+            entries.append({"name": part, "label": labels.describe_step_part(part), "figure": figure})
     if (program.intervals["lane"] == "kernels").any():
         shown = set(bound_or_limiter(program.ops))
         entries += [{"name": name, "label": label} for name, label in labels.BOUND_NAMES.items() if name in shown]

@@ -4,12 +4,13 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Column
 from rich.text import Text
 
-from neuronscope.profiler.analysis.sweep import finalists, refused_rows
+from neuronscope.profiler.analysis.sweep import finalists, memory_share, refused_rows
 from neuronscope.profiler.sweep.rows import Sweep, SweepRow
 from neuronscope.traces.units import format_number, format_seconds, plural
-from neuronscope.viewer.terminal.blocks import bullets, make_table, number_column, plain, section
+from neuronscope.viewer.terminal.blocks import bullets, indented, make_table, number_column, plain, section
 from neuronscope.viewer.wording import sweep as sweep_wording
 from neuronscope.viewer.wording.labels import BOUND_COLOURS
+from neuronscope.viewer.wording.layouts import describe_too_large
 from neuronscope.viewer.wording.sweep import SetupNames
 
 ROWS_IN_A_SECTION = 12
@@ -28,6 +29,12 @@ def print_sweep(console: Console, sweep: Sweep) -> None:
         elif rows:
             console.print(_ranking_section(title, rows, names))
     refused = refused_rows(sweep)
+    if sweep.global_batch and sweep.eligible:
+        # A search meets many layouts that are too large. With an answer at hand, one line is enough for them.
+        too_large = [row for row in refused if memory_share(row) > 1]
+        refused = [row for row in refused if memory_share(row) <= 1]
+        if too_large:
+            console.print(indented(plain(describe_too_large(too_large, sweep), "dim")))
     if refused:
         console.print(_refused_section(refused, names))
     console.print(_notes_section(sweep, names))

@@ -11,7 +11,6 @@ from neuronscope.traces.vocabulary import Vocabulary, vocabulary_of
 from neuronscope.viewer.wording import labels
 
 _BOUND_NAMES = labels.BOUND_NAMES | {"overhead": "no bound"}
-_STEP_PART_NAMES = {"collective": "exposed communication"}
 _ALSO_LIMITERS = ("communication", "overhead")
 """The limiter's bar gives these times as shares of the latency, so the bound's bar gives them no second share."""
 _LEAST_LISTED_SHARE = 0.02
@@ -55,8 +54,11 @@ def breakdowns(program: ProgramTables) -> list[Breakdown]:
     if program.ops.loc[program.ops["op"] != OVERHEAD_ROW, "limiter"].notna().all():
         limiters = _segments(limiter_times(program), labels.LIMITER_COLOURS, words)
         bars.append(Breakdown("Time by limiter", f"what each operator waited for most; {whole}", limiters))
-    step_parts = _segments(step_part_times(program), labels.LIMITER_COLOURS | labels.STEP_PART_COLOURS, words)
-    step_parts = [part._replace(label=_STEP_PART_NAMES.get(part.label, part.label)) for part in step_parts]
+    colours = labels.LIMITER_COLOURS | labels.STEP_PART_COLOURS
+    step_parts = [
+        Segment(labels.describe_step_part(part.name), colours[part.name], part.time_s, part.share)
+        for part in step_part_times(program)
+    ]
     if program.record.measured:  # A recording also has work outside the passes, such as loading a batch.
         names = {"overhead": "other work, or idle"}
         step_parts = [part._replace(label=names.get(part.label, part.label)) for part in step_parts if part.time_s]

@@ -46,6 +46,7 @@ STEP_PART_COLOURS = {
     "bubbles": LIMITER_COLOURS["idle"],
     "overhead": LIMITER_COLOURS["overhead"],
 }
+PASS_NAMES = {"forward": "forward pass", "backward": "backward pass", "optimizer": "update"}
 REQUEST_PART_COLOURS = {
     "queue": "#E8C547",
     "prefill": "#5D6B98",
@@ -90,6 +91,10 @@ def describe_module(module: str | None) -> str:
 
 def describe_limiter(limiter: str | None, words: Vocabulary) -> str:
     return words.lanes.get(limiter, limiter) if limiter else UNKNOWN
+
+
+def describe_step_part(part: str) -> str:
+    return "exposed communication" if part == "collective" else part
 
 
 def limiter_colour(limiter: str | None) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from neuronscope.profiler.analysis.sweep import memory_share
 from neuronscope.profiler.sweep.rows import Sweep, SweepRow
-from neuronscope.traces.units import describe_nodes, format_number, format_seconds, format_share, plural
+from neuronscope.traces.units import describe_nodes, format_bytes, format_number, format_seconds, format_share, plural
 from neuronscope.viewer.wording import prices
 from neuronscope.viewer.wording.training import describe_days, describe_run_usd
 
@@ -66,6 +66,16 @@ def describe_search(sweep: Sweep) -> str:
     return (
         f"The search moved from layout to neighbouring layout, and tried {plural(len(sweep.rows), 'layout')}. "
         "Name values, as in --pp 4,8, to search among those only."
+    )
+
+
+def describe_too_large(rows: Sequence[SweepRow], sweep: Sweep) -> str:
+    nearest = min(rows, key=memory_share)
+    where = f" on {describe_rented(nearest)}" if compares_hardware(sweep) else ""
+    excess = format_bytes((nearest.peak_memory_bytes or 0) - (nearest.memory_capacity_bytes or 0))
+    return (
+        f"{plural(len(rows), 'more layout')} did not fit. "
+        f"The nearest, {describe_layout(nearest, sweep)}{where}, is {excess} over."
     )
 
 

@@ -56,11 +56,18 @@ def describe_workload(program: ProgramTables) -> str:
     assert record.options is not None
     parts = [
         *_workload_parts(record.workload),
-        f"{format_count(record.parameters)} parameters",
+        _describe_parameters(record),
         *_matmul_parts(program),
         *_option_parts(record.options, record.workload),
     ]
     return " · ".join(parts)
+
+
+def _describe_parameters(record: ProgramRecord) -> str:
+    text = f"{format_count(record.parameters)} parameters"
+    if record.trained_parameters in (None, record.parameters):
+        return text
+    return f"{text}, {format_count(record.trained_parameters)} trained"
 
 
 def _workload_parts(workload: Workload) -> list[str]:

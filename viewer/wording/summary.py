@@ -199,7 +199,7 @@ def cost_figure(program: ProgramTables) -> Figure:
         return Figure("Cost", UNKNOWN, f"{hardware.instance} has no known price")
     price = describe_price(hardware)
     if record.options and record.options.nodes > 1:
-        price += f" for all {record.options.nodes:,} nodes"
+        price += f" for {record.options.nodes:,} nodes"
     training = training_figures(program)
     if training and training.tokens_per_s:
         return Figure("Cost", format_usd(training.usd_per_million_tokens), f"per million tokens, at {price}")
@@ -244,7 +244,10 @@ def _describe_reach(program: ProgramTables, rate: str) -> str:
     """Give the rate that a utilization is taken of, with the number of cores that share one replica's work."""
     cores = program.record.ranks * program.record.stages
     core = vocabulary_of(program.record).core
-    return f"a {core} can reach {rate}" if cores == 1 else f"{cores} {core}s can reach {rate} each"
+    if cores == 1:
+        return f"a {core} can reach {rate}"
+    whose = "a replica's " if program.record.replicas > 1 else ""
+    return f"{whose}{cores:,} {core}s can reach {rate} each"
 
 
 def describe_memory_kinds(program: ProgramTables) -> str:

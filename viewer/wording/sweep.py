@@ -292,7 +292,7 @@ def describe_prices(sweep: Sweep) -> str:
     has_nodes = any(row.options.get("nodes", 1) > 1 for row in sweep.rows)
     scope = f"Throughput and cost are those of {'all the nodes' if has_nodes else 'the whole instance'}."
     if sweep.training_tokens:
-        scope += f" A run is timed {RUN_ASSUMPTION}."
+        scope += f" A run is whole steps, {RUN_ASSUMPTION}."
     sources = price_sources(sweep)
     parts = prices.describe_rates(sources.kinds_and_dates)
     if sources.own_instances:

@@ -1,5 +1,6 @@
 """A training step's figures, in words."""
 
+from neuronscope.profiler.analysis.program import ProgramTables
 from neuronscope.profiler.analysis.training import S_PER_DAY, TrainingFigures, TrainingRun
 from neuronscope.traces.schema import ProgramRecord
 from neuronscope.traces.units import format_number, format_seconds, format_usd, plural
@@ -57,3 +58,20 @@ def _describe_global_batch(figures: TrainingFigures, record: ProgramRecord) -> s
         factors.append(plural(record.replicas, "replica"))
     product = f" ({' × '.join(factors)})" if len(factors) > 1 else ""
     return f"global batch {figures.global_batch:,}{product}"
+
+
+def explain_timeline(program: ProgramTables) -> str:
+    """Say what is particular to the timeline of a training step. Any other program gets an empty text."""
+    if not program.step_parts or program.record.measured:
+        return ""
+    sentences = []
+    if program.repeats_passes:
+        sentences.append("Each pass includes its collectives.")
+    if program.stages:
+        sentences.append("The gaps between passes are bubbles. Choose a stage to see its lanes.")
+    if program.record.replicas > 1:
+        sentences.append("What the replicas exchange is pale on the link, except while the step waits for it.")
+    if program.condensed_batches:
+        batches = plural(program.condensed_batches, "batch")
+        sentences.append(f"For {batches} in the middle, a lane has one bar for each pass, as long as it was busy.")
+    return " ".join(sentences)

@@ -10,6 +10,9 @@ from torch import nn
 from training_steps import executed, step_of
 
 from helpers import Calls, only_row, tables_of
+from neuronscope.profiler.analysis.aws_summary import emulated_metrics
+from neuronscope.profiler.analysis.memory import peak_memory
+from neuronscope.profiler.analysis.timeline import step_parts_by_stage
 from neuronscope.runtime.emulator.pipelines import UPDATE, Run, forward_only, one_forward_one_backward
 from neuronscope.runtime.emulator.tasks import start_times_ns
 from neuronscope.traces.errors import InputError
@@ -180,6 +183,36 @@ def test_a_long_step_is_condensed_and_loses_neither_busy_time_nor_its_peak():
     assert long.lane_busy_ns.loc[forward].equals(25 * short.lane_busy_ns.loc[forward])
     assert set(long.first_runs["runs"]) == {1, 200}
     assert long.peak.size_bytes == short.peak.size_bytes
+
+
+def test_a_stages_passes_are_its_busy_time_whether_condensed_or_not():
+    tables = trained(four_blocks(tokens=8192, width=2048), pp=4, dp=16, nodes=2, zero=1, grad_accum=20)
+    passes = tables.pass_spans.assign(length_ns=lambda spans: spans["end_ns"] - spans["start_ns"])
+    on_chip = peak_memory(tables.buffers, "sbuf")
+
+    assert len(passes) == 4 * (2 * 20 + 1)
+    assert list(passes.groupby("stage")["length_ns"].sum() / 1e9) == pytest.approx(
+        [stage.busy_s for stage in tables.stages], rel=0.01
+    )
+    assert [stage.last_module.split(".")[0] for stage in tables.stages] == ["0", "1", "2", "(loss)"]
+    assert on_chip.size_bytes <= tables.record.hardware.sbuf_bytes
+    for stage, drawn in step_parts_by_stage(tables, limit=40).items():
+        assert len(drawn) <= 10
+        assert (drawn["end_ns"] - drawn["start_ns"]).sum() == passes.loc[passes["stage"] == stage, "length_ns"].sum()
+
+
+def test_aws_metrics_count_the_condensed_batches():
+    short, long = (emulated_metrics(trained(tp=2, grad_accum=batches, optimizer="none")) for batches in (4, 40))
+
+    for name in "cc_op_count", "spill_reload_bytes":
+        assert long[name] == pytest.approx(10 * short[name], rel=0.02)
+
+
+def test_only_the_parameters_that_need_gradients_count_as_trained():
+    model = nn.Sequential(nn.Linear(3, 5).requires_grad_(False), nn.Linear(5, 7))
+    record = trained(step_of(model, torch.ones(2, 3)).graph).record
+
+    assert (record.parameters, record.trained_parameters) == (4 * 5 + 6 * 7, 6 * 7)
 
 
 def test_gradient_buckets_are_exchanged_during_the_last_backward_pass():

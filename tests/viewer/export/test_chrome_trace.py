@@ -176,5 +176,22 @@ def test_a_training_step_marks_its_parts_and_names_what_is_fused(cli, tmp_path):
     parts = [event["name"] for event in events if event.get("cat") == "step"]
     fusions = {event["args"].get("fusion") for event in events if event["name"] == "aten.gelu"}
 
-    assert parts == ["forward", "backward", "forward", "backward", "collective", "optimizer"]
+    # The optimizer clears its sum of squares before it needs the gradients.
+    assert parts == ["forward", "backward", "forward", "backward", "optimizer", "collective", "optimizer"]
     assert fusions == {"fused into linear"}
+
+
+def test_a_training_pipeline_has_its_passes_its_arrows_and_a_track_for_the_replicas(cli, tmp_path):
+    layout = "--instance", "trn1.32xlarge", "--nodes", 2, "--pp", 2, "--dp", 32, "--zero", 3, "--grad-accum", 10
+    model = write_config(tmp_path / "bert", "bert")
+    cli("run", model, "--phase", "train", "--seq", 16, *layout, "--no-advice", "--json", "--chrome", "trace.json")
+    events = json.loads(Path("trace.json").read_text())["traceEvents"]
+    tracks = [event["args"]["name"] for event in events if event["name"] == "thread_name"]
+    first_stage = [event["name"] for event in events if event.get("cat") == "pass" and event["pid"] == 2]
+    arrows = [event["name"] for event in events if event["ph"] == "s"]
+
+    forward, backward = "forward pass", "backward pass"
+    assert first_stage == [forward, *[forward, backward] * 9, backward, "update"]
+    assert tracks.count("Link, in the background") == 2
+    assert [track for track in tracks if track.endswith("(2)")] == []
+    assert arrows.count("activations") == arrows.count("gradients") == 8  # Two of the batches are condensed.

@@ -403,8 +403,20 @@ def test_a_training_step_has_its_parts_on_the_timeline(cli, open_page, tmp_path)
     cli("run", write_config(tmp_path / "bert", "bert"), *options, "--html", "train.html")
     page = open_page("train.html")
 
-    assert page.evaluate("decode(timeline.lanes[0].activity)") == ["forward", "backward", "collective", "optimizer"]
+    parts = page.evaluate("decode(timeline.lanes[0].activity)")
+    assert parts == ["forward", "backward", "optimizer", "collective", "optimizer"]
     assert page.locator("#timeline-legend li").count() == 4
+
+
+def test_a_training_pipeline_shows_its_passes_until_a_stage_is_chosen(cli, open_page, tmp_path):
+    options = "--phase", "train", "--seq", 16, "--pp", 2, "--grad-accum", 10, "--no-advice"
+    cli("run", write_config(tmp_path / "bert", "bert"), *options, "--html", "train.html")
+    page = open_page("train.html")
+
+    assert page.evaluate("timeline.lanes.map((lane) => lane.start_ns.length)") == [2 * 10 + 1] * 2
+    assert "For 2 batches" in page.inner_text("#timeline-hint")
+    page.evaluate("timeline.show(state.ops.find((op) => op.stage === 1))")
+    assert page.evaluate("timeline.lanes.slice(0, 2).map((lane) => lane.prefix + lane.label)")[1] == "Stage 1 · Tensor"
 
 
 def test_the_pages_need_no_newer_browser_than_plotly_does():

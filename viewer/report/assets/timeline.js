@@ -18,10 +18,20 @@ const timeline = {
         const [start, end] = [start_ns / this.ns, lane.end_ns[index] / this.ns];
         trace.x.push(start, (start + end) / 2, end, null);
         trace.y.push(y, y, y, null);
-        trace.customdata.push(...Array(4).fill(op ? [op.row, `${this.names[op.row]}<br>${activity}`] : [-1, `<b>${activity}</b>`]));
+        trace.customdata.push(...Array(4).fill(op ? [op.row, `${this.names[op.row]}<br>${activity}`] : [-1, this.describeStep(lane, index, activity)]));
       });
     });
     return [...traces.values()];
+  },
+
+  describeStep(lane, index, part) {
+    const { label } = state.program.timeline_legend.find((entry) => entry.name === part) ?? { label: part };
+    return `<b>${label}</b>${lane.batch && part !== "optimizer" ? `<br>batch ${lane.batch[index]}` : ""}`;
+  },
+
+  // The stages of a training step are seen together by their passes alone.
+  showsPassesOnly() {
+    return chosenStage(this.menu) === null && state.program.lanes.filter((lane) => lane.lane === "step").length > 1;
   },
 
   emptyTrace(color) {
@@ -46,7 +56,8 @@ const timeline = {
   draw() {
     const stage = chosenStage(this.menu);
     const { device_ns } = state.program;
-    const lanes = state.program.lanes.filter((lane) => stage === null || lane.stage === stage);
+    const passesOnly = this.showsPassesOnly();
+    const lanes = state.program.lanes.filter((lane) => (passesOnly ? lane.lane === "step" : stage === null || lane.stage === stage));
     const utilization = stage === null ? state.program.utilization : state.program.stage_utilization[stage];
     this.lanes = lanes;
     this.chart.parentElement.hidden = !lanes.length;
@@ -56,13 +67,14 @@ const timeline = {
     this.barPixels = lanes.length > 14 ? 9 : 18;
     this.names = state.ops.map((op) => [`<b>${asText(op.name)}</b>`, asText(moduleName(op.module)), asText(op.fusion ?? "")].filter(Boolean).join("<br>"));
     showLegend($("#timeline-legend"), state.program.timeline_legend);
+    $("#timeline-hint").textContent = state.program.timeline_hint;
 
     // A lane has its hardware's colour. Measured kernels have their bound's, and a training step's lane its parts'.
     const colours = new Map();
     const traces = this.segments((lane, op, activity) => {
       const name = { step: activity, kernels: op?.verdict }[lane.lane] ?? lane.lane;
       if (!colours.has(name)) colours.set(name, colour(name));
-      return colours.get(name) + (/^(prefetch|transpose|copy to|launch)/.test(activity) ? "73" : "");
+      return colours.get(name) + (/^(prefetch|transpose|copy to|launch|background)/.test(activity) ? "73" : "");
     });
     this.highlight = traces.length;
     traces.push({ ...this.emptyTrace(colour("text")), hovertemplate: undefined, hoverinfo: "skip" });
@@ -112,7 +124,7 @@ const timeline = {
 
   // Light one operator alone, and zoom to its first run. It runs again for each microbatch.
   show(op) {
-    if (![null, op.stage].includes(chosenStage(this.menu))) {
+    if (this.showsPassesOnly() || ![null, op.stage].includes(chosenStage(this.menu))) {
       this.menu.value = op.stage;
       this.draw();
     }

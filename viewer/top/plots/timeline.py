@@ -7,6 +7,7 @@ from rich.text import Text
 from neuronscope.profiler.analysis.program import ProgramTables
 from neuronscope.profiler.analysis.recorded import steps_with_work
 from neuronscope.profiler.analysis.records import records_of
+from neuronscope.profiler.analysis.stages import in_foreground
 from neuronscope.profiler.analysis.utilization import busy_until_ns
 from neuronscope.traces.recordings import Step
 from neuronscope.traces.schema import LANES, OVERHEAD_ROW, STEP_PARTS
@@ -63,11 +64,14 @@ def _step_part_lines(program: ProgramTables, edges_ns: NDArray[np.float64]) -> l
     parts = [part for part in STEP_PARTS if (spans["part"] == part).any()]
     if not parts:
         return []
-    times_ns = np.array([np.diff(busy_until_ns(spans[spans["part"] == part], edges_ns)) for part in parts])
     marks = [Text(part[0].upper(), STEP_PART_COLOURS[part]) for part in parts]
-    columns = [marks[column_ns.argmax()] if column_ns.any() else Text(" ") for column_ns in times_ns.T]
     key = Text("  ").join(mark + Text(f" {part}", "dim") for mark, part in zip(marks, parts, strict=True))
-    return [Text.assemble(margin(""), key), Text.assemble(margin("Step"), *columns)]
+    lines = [Text.assemble(margin(""), key)]
+    for stage, own in spans.groupby("stage"):
+        times_ns = np.array([np.diff(busy_until_ns(own[own["part"] == part], edges_ns)) for part in parts])
+        columns = [marks[column_ns.argmax()] if column_ns.any() else Text(" ") for column_ns in times_ns.T]
+        lines.append(Text.assemble(margin(f"{stage} Step" if program.record.stages > 1 else "Step"), *columns))
+    return lines
 
 
 def _lane_lines(name: str, colour: str, busy_shares: NDArray[np.float64], height: int) -> list[Text]:
@@ -88,7 +92,7 @@ def _lane_lines(name: str, colour: str, busy_shares: NDArray[np.float64], height
 def _describe_kernel_at(program: ProgramTables, time_ns: float) -> Text:
     # A row's own span covers all its microbatches, so each run of a kernel is found from its intervals.
     ops = program.ops
-    own = program.intervals[program.intervals["activity"] != "prefetch weights"]
+    own = in_foreground(program.intervals)
     runs = own.groupby([own["row"].map(ops["kernel"]).rename("kernel"), "microbatch"], dropna=False)
     is_running = (runs["start_ns"].min() <= time_ns) & (time_ns < runs["end_ns"].max())
     kernels = is_running[is_running].index.get_level_values("kernel")
