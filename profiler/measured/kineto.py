@@ -24,6 +24,9 @@ _ROLES: dict[str, Role] = {
 _MTIA_WAITS = ("event_wait", "event_record")
 _PHASES_WITHOUT_CONTENT = frozenset("Mstf")
 """In Chrome's format, these are the names of tracks and the arrows between events."""
+_COMMON_DURATION_US = 50
+"""Most events are shorter than this, and at a nanosecond's resolution their durations have few distinct values."""
+_NO_ARGUMENTS = Raw(b"{}")
 _Microseconds = Annotated[float, Meta(ge=-1e17, le=1e17)]
 Size = Annotated[int, Meta(ge=0, le=2**56)]
 
@@ -38,7 +41,7 @@ class Event(Struct, gc=False):
     tid: int | str = 0
     ts: _Microseconds = 0
     dur: _Microseconds = 0
-    args: Raw = Raw(b"{}")
+    args: Raw = _NO_ARGUMENTS
     """The arguments are left unparsed, since most are never needed."""
 
 
@@ -123,16 +126,22 @@ def dotted_name(name: str) -> str:
 
 
 def sort_events(file: TraceFile) -> Events:
-    """Decode the file's events, and take them out of it. Equal names and ids become one object, to save memory."""
+    """Decode the file's events, and take them out of it. Equal values become one object, to save memory."""
     events = Events()
     launches: list[Event] = []
     device_steps: list[Event] = []
     ids: dict[int | str, int | str] = {}
+    durations_us: dict[float, float] = {}
     texts = file.trace_events or []
-    file.trace_events = None
-    for event in map(_decode_event, texts):
+    texts.reverse()
+    while texts:
+        event = _decode_event(texts.pop())
         if event.ph in _PHASES_WITHOUT_CONTENT:
             continue
+        if event.dur < _COMMON_DURATION_US:
+            event.dur = durations_us.setdefault(event.dur, event.dur)
+        if event.cat == "python_function":
+            event.args = _NO_ARGUMENTS
         event.name = name = intern(event.name)
         event.cat = intern(event.cat)
         event.pid = ids.setdefault(event.pid, event.pid)

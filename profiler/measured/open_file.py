@@ -1,6 +1,8 @@
 """Open a trace, or a measurement that another tool wrote. A file's content decides how it is read."""
 
+import codecs
 import gzip
+import io
 import json
 import re
 import shlex
@@ -136,6 +138,7 @@ def _parse_json(path: Path, device: Device | None) -> tuple[Callable[[], Trace],
         return None
     file = decode_trace_file(data, path)
     if file.trace_events is not None:
+        del data  # The events may refer to a repaired copy.
         return read_pytorch_trace(file, path.name, device), file.distributed_info or Job()
     if len(data) < _MAX_SUMMARY_BYTES:
         document = msgspec.json.decode(data)
@@ -155,7 +158,10 @@ def _as_utf8(data: bytes) -> bytes:
     """A shell's redirection may add a byte-order mark or write UTF-16, and a kernel's name need not be UTF-8."""
     if data.isascii() and b"\0" not in data[:4]:
         return data
-    return data.decode(json.detect_encoding(data), "replace").encode()
+    pieces = (data[start : start + MIB] for start in range(0, len(data), MIB))
+    converted = io.BytesIO()  # The whole as one text could take four bytes for each character.
+    converted.writelines(text.encode() for text in codecs.iterdecode(pieces, json.detect_encoding(data), "replace"))
+    return converted.getvalue()
 
 
 def _read_unpacked(path: Path) -> bytes:

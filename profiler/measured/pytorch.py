@@ -54,6 +54,7 @@ def read_pytorch_trace(file: TraceFile, name: str, device: Device | None) -> Cal
     events = sort_events(file)
     collector = RowCollector()
     reading = _Reading(name, device, collector, Collectives(collector, file.distributed_info or Job()))
+    reading.host_edges_us = _host_edges_us(events)
     gpus = [gpu for gpu in file.device_properties or () if gpu]
     if events.device:
         _read_device(events, gpus, reading)
@@ -69,10 +70,12 @@ def read_pytorch_trace(file: TraceFile, name: str, device: Device | None) -> Cal
 
     reading.notes += unread
     reading.marks = [Mark(event.name, event.ts, event.dur) for event in events.steps]
-    operators = [event for event in events.host if role_of(event.cat) == "operator"]
-    if operators:
-        reading.host_edges_us = (operators[0].ts, max(event.ts + event.dur for event in operators))
     return partial(_build_trace, reading)
+
+
+def _host_edges_us(events: Events) -> tuple[float, ...]:
+    operators = [event for event in events.host if role_of(event.cat) == "operator"]
+    return (operators[0].ts, max(event.ts + event.dur for event in operators)) if operators else ()
 
 
 def _host_frames(events: Events, reading: _Reading) -> Iterator[tuple[Event, Frame]]:
@@ -106,6 +109,7 @@ def _read_device(events: Events, gpus: list[Gpu], reading: _Reading) -> None:
 
     launches = ((event, frame) for event, frame in _host_frames(events, reading) if event is not frame.event)
     tie_to_host(items, launches, events.host)
+    events.host.clear()  # The rows take the memory of the events that launched nothing.
     collect_device_rows(items, reading.collector, reading.collectives)
     reading.notes.append(describe_ties(items))
     reading.notes += pytorch_notes.roofline_notes(reading.device, reading.collector, is_cpu=False)

@@ -1,5 +1,6 @@
 """Decode a PyTorch profiler trace, which need not be valid JSON: PyTorch writes names without escaping them."""
 
+import io
 import json
 import re
 from pathlib import Path
@@ -10,10 +11,10 @@ from msgspec import Raw
 from neuronscope.profiler.measured.kineto import TraceFile
 from neuronscope.traces.errors import DamageError, FileError
 
-_END_OF_VALUE = r'"(?=\s*(?:,\s*"[^"]*"\s*:|}))'
-_VALID_TEXT = r'(?:[^"\\]|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*+'
-_TEXT_VALUE = re.compile(rf'(":\s*)"(?:{_VALID_TEXT}{_END_OF_VALUE}|(.{{1,10000}}?){_END_OF_VALUE})')
-"""This matches the text that follows a key. Its second group holds the text if that is not valid as it stands."""
+_END_OF_VALUE = rb'"(?=\s*(?:,\s*"[^"]*"\s*:|}))'
+_VALID_TEXT = rb'(?:[^"\\\x00-\x1f]++|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*+'
+_TEXT_VALUE = re.compile(rb'":\s*"(?:%s%s|(.{1,10000}?)%s)' % (_VALID_TEXT, _END_OF_VALUE, _END_OF_VALUE))
+"""This matches the text that follows a key. Its group holds the text if that is not valid as it stands."""
 
 
 def decode_trace_file(data: bytes, path: Path) -> TraceFile:
@@ -24,7 +25,11 @@ def decode_trace_file(data: bytes, path: Path) -> TraceFile:
     except msgspec.DecodeError:
         if not data[-4096:].rstrip().endswith((b"}", b"]")) or b'"ph"' not in data:
             raise
-    return _decode(_as_valid_json(data.decode(), path))
+    data = _with_escaped_names(data)
+    try:
+        return _decode(data)
+    except msgspec.DecodeError:
+        return _decode(_parsed_leniently(data.decode(), path))
 
 
 def _decode(data: bytes) -> TraceFile:
@@ -34,13 +39,20 @@ def _decode(data: bytes) -> TraceFile:
     return msgspec.json.decode(data, type=TraceFile, strict=False)
 
 
-def _escaped(match: re.Match[str]) -> str:
-    return match[0] if match[2] is None else match[1] + json.dumps(match[2])
+def _with_escaped_names(data: bytes) -> bytes:
+    escaped = io.BytesIO()
+    copied_until = 0
+    for match in _TEXT_VALUE.finditer(data):
+        if match[1] is not None:
+            escaped.write(memoryview(data)[copied_until : match.start(1)])
+            escaped.write(json.dumps(match[1].decode())[1:-1].encode())
+            copied_until = match.end(1)
+    escaped.write(memoryview(data)[copied_until:])
+    return escaped.getvalue()
 
 
-def _as_valid_json(text: str, path: Path) -> bytes:
-    """Escape backslashes and quotes in names. The library's lenient mode accepts control characters and NaN."""
-    text = _TEXT_VALUE.sub(_escaped, text)
+def _parsed_leniently(text: str, path: Path) -> bytes:
+    """The library's lenient mode accepts NaN, and control characters anywhere. It takes several times the memory."""
     try:
         document = json.loads(text, strict=False, parse_constant=lambda _: None)
     except json.JSONDecodeError as error:
