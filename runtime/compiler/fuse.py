@@ -30,9 +30,16 @@ class CountedNode(Struct, frozen=True):
     work: Work
     reads: list[Access]
     writes: list[Access]
+    original: "CountedNode | None" = None
+    """In a repeated layer, the node is a copy of this one, with other buffers and another module."""
 
 
 Kernel = list[CountedNode]
+
+
+def template_of(kernel: Kernel) -> int:
+    """Return a number that a kernel shares only with its copies in other layers."""
+    return id(kernel[0].original or kernel[0])
 
 
 def count_work(nodes: Sequence[Node], buffers: Sequence[Buffer]) -> list[CountedNode]:

@@ -1,6 +1,8 @@
 """Run the passes that turn a captured graph into a program for one device."""
 
+from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 from neuronscope.runtime.compiler.attention import materialize_attention
 from neuronscope.runtime.compiler.batch_norm import fold_batch_norms
@@ -19,6 +21,8 @@ from neuronscope.runtime.compiler.memory import plan_memory
 from neuronscope.runtime.compiler.partition import partition
 from neuronscope.runtime.compiler.program import Program, Stage
 from neuronscope.runtime.compiler.quantize import narrow_caches, quantize_activations, quantize_weights
+from neuronscope.runtime.compiler.repeats.copying import parameters_of_all_turns, with_all_turns
+from neuronscope.runtime.compiler.repeats.finding import find_repeats
 from neuronscope.runtime.compiler.sampling import place_sampling
 from neuronscope.runtime.compiler.scans import roll_scans
 from neuronscope.runtime.compiler.shard.rewrite import shard
@@ -29,20 +33,51 @@ from neuronscope.runtime.compiler.training.step import lay_out_forward, training
 from neuronscope.runtime.compiler.weights import StoredParameters, stored_parameters
 from neuronscope.runtime.compiler.written_weights import settle_written_weights
 from neuronscope.runtime.hardware.device import Device
-from neuronscope.runtime.ir.graph import Graph
+from neuronscope.runtime.ir.graph import Copies, Graph, one_copy
+from neuronscope.runtime.ir.patterns import matcher
 from neuronscope.runtime.ops import model_flops
 from neuronscope.traces.errors import InputError
 from neuronscope.traces.notes import Note
 from neuronscope.traces.settings.options import Options
 
 
-def compile_graph(graph: Graph, options: Options, core: Target) -> Program:
-    """Compile a graph for `core`. Nothing is timed, except to balance the stages of a pipeline."""
+class _Lowered(NamedTuple):
+    """A program before it is divided into stages and given memory."""
+
+    graph: Graph
+    kernels: list[Kernel]
+    model_flops: int
+    parameters: StoredParameters
+    derive_executed: Callable[[], Graph] | None
+
+
+def compile_graph(graph: Graph, options: Options, core: Target, *, every_layer: bool = False) -> Program:
+    """Compile a graph for `core`. Nothing is timed, except to balance the stages of a pipeline.
+
+    `every_layer` compiles repeated layers one by one, which gives the same program more slowly.
+    """
     _check_options(graph, options)
+    lowered = None if every_layer or _is_training(graph) else _lower_repeats_once(graph, options, core)
+    graph, kernels, flops, parameters, derive_executed = lowered or _lower(graph, options, core, one_copy)
+    parameter_buffers = [graph.buffers[buffer] for buffer in parameters.size_bytes]
+    return Program(
+        graph=graph,
+        options=options,
+        device=core.device,
+        stages=_stages(graph, kernels, options, core),
+        model_flops=flops,
+        parameters=sum(buffer.elements for buffer in parameter_buffers),
+        trainable_parameters=sum(buffer.elements for buffer in parameter_buffers if buffer.is_trainable),
+        weight_bytes=sum(parameters.size_bytes.values()),
+        idle_weight_bytes=_idle_bytes_of_rank(parameters, graph, options),
+        spell_out=derive_executed,
+    )
+
+
+def _lower(graph: Graph, options: Options, core: Target, copies: Copies) -> _Lowered:
     graph = _simplify(graph, options)
-    flops = _whole_model_flops(graph)
-    graph = _apply_options(graph, options, core)
-    graph = shape_experts(graph, is_static=core.needs_static_shapes)
+    flops = _whole_model_flops(graph, copies)
+    graph = _apply_options(graph, options, core, copies)
     derive_executed_step = None
     if _is_training(graph):
         forward, tied = lay_out_forward(graph, options)
@@ -57,20 +92,23 @@ def compile_graph(graph: Graph, options: Options, core: Target) -> Program:
     on_device = drop_dead_code(timed, on_device=True)
     kernels = fuse(count_work(on_device.nodes, graph.buffers), graph.buffers, enabled=options.fusion)
     kernels = spell_out(kernels, spellings, graph.buffers)
-    parameters = stored_parameters(on_device)
-    parameter_buffers = [graph.buffers[buffer] for buffer in parameters.size_bytes]
-    return Program(
-        graph=graph,
-        options=options,
-        device=core.device,
-        stages=_stages(graph, kernels, options, core),
-        model_flops=flops,
-        parameters=sum(buffer.elements for buffer in parameter_buffers),
-        trainable_parameters=sum(buffer.elements for buffer in parameter_buffers if buffer.is_trainable),
-        weight_bytes=sum(parameters.size_bytes.values()),
-        idle_weight_bytes=_idle_bytes_of_rank(parameters, graph, options),
-        spell_out=derive_executed_step,
-    )
+    return _Lowered(graph, kernels, flops, stored_parameters(on_device), derive_executed_step)
+
+
+def _lower_repeats_once(graph: Graph, options: Options, core: Target) -> _Lowered | None:
+    """Compile a few of the graph's like layers, and copy the rest. Return None if that would not give the same."""
+    repeats = find_repeats(graph)
+    if repeats is None or (options.keep and repeats.has_module(matcher(options.keep))):
+        return None
+    short = _lower(repeats.short, options, core, repeats.copies)
+    whole = with_all_turns(repeats, short.graph, short.kernels)
+    if whole is None:
+        return None
+
+    def derive_executed() -> Graph:
+        return place_on_host(_apply_options(_simplify(graph, options), options, core, one_copy), core)
+
+    return _Lowered(*whole, short.model_flops, parameters_of_all_turns(repeats, short.parameters), derive_executed)
 
 
 def _idle_bytes_of_rank(parameters: StoredParameters, graph: Graph, options: Options) -> int:
@@ -123,10 +161,10 @@ def _simplify(graph: Graph, options: Options) -> Graph:
     return fold_constants(fold_batch_norms(graph))
 
 
-def _whole_model_flops(graph: Graph) -> int:
+def _whole_model_flops(graph: Graph, copies: Copies) -> int:
     """Count the model's FLOPs before sharding pads or repeats any of them."""
     on_device = drop_dead_code(absorb_projections(graph), on_device=True)
-    return model_flops(on_device) + (backward_model_flops(on_device) if _is_training(graph) else 0)
+    return model_flops(on_device, copies) + (backward_model_flops(on_device) if _is_training(graph) else 0)
 
 
 def _recognise(graph: Graph, placed: Graph, options: Options) -> Recognised:
@@ -140,12 +178,12 @@ def _placed_step(forward: Graph, tied: list[list[int]], options: Options, core: 
     return place_on_host(training_step(forward, tied, options), core)
 
 
-def _apply_options(graph: Graph, options: Options, core: Target) -> Graph:
-    """Quantize, shard and cast the forward graph."""
+def _apply_options(graph: Graph, options: Options, core: Target, copies: Copies) -> Graph:
+    """Quantize, shard, cast and pad the forward graph."""
     device = core.device
     graph = quantize_weights(graph, options.quantize, options.keep, device)
     graph = absorb_projections(graph)  # It follows quantizing, so that prefill and decode round a weight alike.
-    graph = shard(graph, options.ranks, options.ep)
+    graph = shard(graph, options.ranks, options.ep, copies)
     if not device.supports_tp(options.ranks):
         graph = graph.noting(_unsupported_tp_warning(options, device))
     graph = place_sampling(graph, options.sampling)
@@ -154,9 +192,9 @@ def _apply_options(graph: Graph, options: Options, core: Target) -> Graph:
         graph = materialize_attention(graph)
     graph = _cast(fold_constants(graph), options, core)
     graph = drop_dead_code(fold_constants(graph))
-    if not options.quantize_activations:
-        return graph
-    return quantize_activations(graph, options.quantize, device)
+    if options.quantize_activations:
+        graph = quantize_activations(graph, options.quantize, device)
+    return shape_experts(graph, copies, is_static=core.needs_static_shapes)
 
 
 def _unsupported_tp_warning(options: Options, device: Device) -> Note:

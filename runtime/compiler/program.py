@@ -40,7 +40,7 @@ class Program(Struct, frozen=True, kw_only=True):
     resident_bytes: tuple[int, ...] = ()
     """Where programs take turns on the same cores, each stage's core also holds this much of the others' weights."""
     spell_out: Callable[[], Graph] | None = None
-    """A training step's `graph` may have stand-ins. The function then derives the step from the model's own nodes."""
+    """If `graph` has a training step's stand-ins, or copies of repeated layers, this derives one that can be run."""
 
     def executable(self) -> Graph:
         """Return the graph that the executor computes."""

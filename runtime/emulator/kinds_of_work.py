@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from neuronscope.runtime.compiler.fuse import CountedNode, Kernel
+from neuronscope.runtime.compiler.fuse import CountedNode, Kernel, template_of
 from neuronscope.runtime.compiler.program import Program
 from neuronscope.runtime.emulator.critical_path import blame_kernels
 from neuronscope.runtime.emulator.execution import Execution
@@ -23,7 +23,9 @@ LOOP_CALLS = 32
 def shares_by_kind(program: Program, works: Sequence[Sequence[KernelWork]], execution: Execution) -> dict[str, float]:
     """Return each kind's share of the time of one call. The shares add up to 1."""
     times_ns: dict[str, float] = defaultdict(float)
-    calls = Counter((node.op, node.module, node.source) for node in program.graph.nodes if node.source)
+    nodes = [counted.node for stage in program.stages for kernel in stage.kernels for counted in kernel]
+    calls = Counter((node.op, node.module, node.source) for node in nodes if node.source)
+    known_kinds: dict[tuple[int, KernelWork, bool], dict[str, float]] = {}
     for number, stage in enumerate(program.stages):
         blames = blame_kernels(execution.schedules[number])
         for index, (kernel, work, blame) in enumerate(zip(stage.kernels, works[number], blames, strict=True)):
@@ -32,7 +34,10 @@ def shares_by_kind(program: Program, works: Sequence[Sequence[KernelWork]], exec
             if calls[node.op, node.module, node.source] >= LOOP_CALLS:
                 times_ns["Python loops"] += time_ns
                 continue
-            for kind, share in _kernel_kinds(kernel, work, program.graph, waits_for_dma=blame.is_dma).items():
+            key = template_of(kernel), work, blame.is_dma
+            if key not in known_kinds:
+                known_kinds[key] = _kernel_kinds(kernel, work, program.graph, waits_for_dma=blame.is_dma)
+            for kind, share in known_kinds[key].items():
                 times_ns[kind] += share * time_ns
 
     whole_ns = execution.host_ns + sum(execution.busy_ns)

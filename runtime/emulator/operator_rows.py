@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
-from neuronscope.runtime.compiler.fuse import CountedNode, Kernel
+from neuronscope.runtime.compiler.fuse import CountedNode, Kernel, template_of
 from neuronscope.runtime.compiler.program import Program
 from neuronscope.runtime.emulator.critical_path import Blame, blame_kernels
 from neuronscope.runtime.emulator.execution import Execution
@@ -26,6 +26,7 @@ def operator_rows(program: Program, stage: int, works: Sequence[KernelWork], exe
     first_kernel = sum(len(earlier.kernels) for earlier in program.stages[:stage])
     is_training = program.graph.workload.phase == "train"
     blames = blame_kernels(schedule)
+    known_rows: dict[object, list[Row]] = {}
 
     for index, (kernel, work, slot) in enumerate(zip(kernels, works, schedule.slots, strict=True)):
         starts_ns = execution.starts_of(stage, index)
@@ -36,9 +37,13 @@ def operator_rows(program: Program, stage: int, works: Sequence[KernelWork], exe
             "start_ns": starts_ns[0] + slot.start_ns,
             "duration_ns": starts_ns[-1] - starts_ns[0] + slot.end_ns - slot.start_ns,
         }
-        rows = _kernel_rows(kernel, work, slot.timing, blames[index], repeats=len(starts_ns))
-        for operator, row in zip(kernel, rows, strict=True):
-            yield row | place | {"step_part": _step_part(operator) if is_training else None}
+        blame = blames[index]
+        key = template_of(kernel), work, blame.time_ns, blame.is_dma, len(starts_ns)
+        if key not in known_rows:
+            known_rows[key] = list(_kernel_rows(kernel, work, slot.timing, blame, repeats=len(starts_ns)))
+        for operator, row in zip(kernel, known_rows[key], strict=True):
+            step_part = _step_part(operator) if is_training else None
+            yield {**row, **place, "module": operator.node.module, "step_part": step_part}
 
 
 def overhead_row(ops: list[Row], stage: int, execution: Execution, ranks: int) -> Row:
@@ -82,7 +87,6 @@ def _kernel_rows(kernel: Kernel, work: KernelWork, timing: Timing, blame: Blame,
         row: Row = {name: None if count is None else count * repeats for name, count in counts.items()}
         yield row | {
             "op": node.op,
-            "module": node.module,
             "source": node.source or None,
             "shapes": _describe_shapes(node),
             "dtype": _computing_dtype(operator),

@@ -100,6 +100,15 @@ def kernel_traffic(kernel: Kernel, graph: Graph, plan: MemoryPlan, index: int) -
     return tuple(transfers), min(held_bytes, moved_bytes)
 
 
+def memory_around(kernel: Kernel, plan: MemoryPlan, index: int) -> tuple[object, ...]:
+    """Return all that `kernel_traffic` reads in the plan. Copies of a kernel that agree in this move the same bytes."""
+    placements = [
+        plan.placements.get(access.view.buffer) for operator in kernel for access in (*operator.reads, *operator.writes)
+    ]
+    places = [None if placement is None else (placement.kind, placement.on_chip_bytes) for placement in placements]
+    return plan.room_bytes(index), *places
+
+
 def _new_loads(reads: list[Access], already_read: BytesRead, graph: Graph, plan: MemoryPlan) -> list[_Load]:
     """Find the parts of `reads` that are neither on chip nor read earlier in the kernel. Extend `already_read`."""
     loads = []

@@ -276,22 +276,30 @@ class Node(Struct, frozen=True, omit_defaults=True, dict=True):
         """Guards, assertions and the like serve the executor; they are no part of what the device runs."""
         return self.result is not None or "executor" in self.traits
 
-    def with_views(self, change: Callable[[View], View]) -> "Node":
-        """Return a copy with `change` applied to each operand and output."""
-
-        def convert(argument: Any) -> Any:
-            if isinstance(argument, tuple):
-                return tuple(map(convert, argument))
-            return change(argument) if isinstance(argument, View) else argument
-
-        arguments = {name: convert(argument) for name, argument in self.arguments.items()}
-        return replace(self, arguments=arguments, outputs=convert(self.outputs))
+    def with_views(self, change: Callable[[View], View], **fields: Any) -> "Node":
+        """Return a copy with `change` applied to each operand and output, and with any other fields replaced."""
+        arguments = dict(self.arguments)
+        for name, argument in self.arguments.items():
+            if isinstance(argument, View):
+                arguments[name] = change(argument)
+            elif isinstance(argument, tuple) and View in map(type, argument):
+                arguments[name] = tuple([change(item) if isinstance(item, View) else item for item in argument])
+        outputs = tuple([None if view is None else change(view) for view in self.outputs])
+        return replace(self, arguments=arguments, outputs=outputs, **fields)
 
     def with_buffers(self, renamed: dict[int, int]) -> "Node":
         """Return the node with some of its buffers exchanged for others. One that uses none of them is not copied."""
         if not any(view.buffer in renamed for view in (*self.operands, *self.written)):
             return self
         return self.with_views(lambda view: replace(view, buffer=renamed.get(view.buffer, view.buffer)))
+
+
+Copies = Callable[[Node], int]
+"""Where repeated layers are left out of a graph, this counts the nodes that one with matmuls stands for."""
+
+
+def one_copy(_node: Node) -> int:
+    return 1
 
 
 class Tree(Struct, frozen=True, omit_defaults=True):

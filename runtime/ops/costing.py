@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from neuronscope.runtime.ir.graph import Declared, Graph, Node
+from neuronscope.runtime.ir.graph import Copies, Declared, Graph, Node, one_copy
 from neuronscope.runtime.ops.backward import backward_work
 from neuronscope.runtime.ops.registry import operator_of
 from neuronscope.runtime.ops.work import UNMODELLED, Matmul, Routine, Work
@@ -29,8 +29,8 @@ def _with_matmuls(work: Work, **changes: str | bool) -> Work:
     return replace(work, steps=tuple(steps))
 
 
-def model_flops(graph: Graph) -> int:
-    return sum(work_of(node).model_flops for node in graph.nodes)
+def model_flops(graph: Graph, copies: Copies = one_copy) -> int:
+    return sum(work_of(node).model_flops * copies(node) for node in graph.nodes)
 
 
 def _declared_work(node: Node, declared: Declared) -> Work:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from neuronscope.runtime.ir.graph import Blocks, Graph, Node, View
+from neuronscope.runtime.ir.graph import Blocks, Copies, Graph, Node, View
 from neuronscope.runtime.ops import model_flops, operator_of, work_of
 from neuronscope.runtime.ops.matmul import routes_rows
 from neuronscope.runtime.ops.work import ceil_div
@@ -32,7 +32,7 @@ class _Layer(NamedTuple):
     """One core holds this many experts."""
 
 
-def shape_experts(graph: Graph, *, is_static: bool) -> Graph:
+def shape_experts(graph: Graph, copies: Copies, *, is_static: bool) -> Graph:
     """Give each expert matmul its static shape if the core needs that, and say what is assumed."""
     if not any(operator_of(node).routes_to_experts for node in graph.nodes):
         return graph
@@ -59,7 +59,7 @@ def shape_experts(graph: Graph, *, is_static: bool) -> Graph:
             causes.append(cause)
         nodes.append(node)
     padded = replace(graph, nodes=tuple(nodes))
-    padded = padded.noting(_padding_note(graph, padded, causes) if causes else _EVEN_ROUTING)
+    padded = padded.noting(_padding_note(graph, padded, causes, copies) if causes else _EVEN_ROUTING)
     return padded if is_decode else padded.noting(_UNCONFIRMED_PREFILL)
 
 
@@ -103,9 +103,9 @@ def _padded(node: Node, blocks: Blocks) -> Node:
     return replace(padded, unique_share=node.unique_share * useful_share)
 
 
-def _padding_note(graph: Graph, padded: Graph, causes: list[str]) -> Note:
+def _padding_note(graph: Graph, padded: Graph, causes: list[str], copies: Copies) -> Note:
     text = f"Neuron needs static shapes, so in a layer of experts each core {' or '.join(dict.fromkeys(causes))}."
-    wasted_share = 1 - model_flops(graph) / max(model_flops(padded), 1)
+    wasted_share = 1 - model_flops(graph, copies) / max(model_flops(padded, copies), 1)
     if wasted_share > 0:
         text += f" That wastes {format_share(wasted_share)} of the matmul arithmetic, and is not in the model's FLOPs."
     return Note(text)

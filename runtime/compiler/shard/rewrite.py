@@ -35,7 +35,7 @@ from neuronscope.runtime.compiler.shard.sums import (
     sum_of_products,
 )
 from neuronscope.runtime.compiler.shard.waste import waste_notes
-from neuronscope.runtime.ir.graph import FIXED_KINDS, Argument, Graph, Node, Symbol, View, new_view
+from neuronscope.runtime.ir.graph import FIXED_KINDS, Argument, Copies, Graph, Node, Symbol, View, new_view, one_copy
 from neuronscope.runtime.ops import operator_of
 from neuronscope.runtime.ops.matmul import addend_name, routes_rows
 
@@ -47,7 +47,7 @@ MIN_ADAPTER_INPUT_ELEMENTS = 2**21
 """Reading this many elements on every core takes about as long as a small all-reduce, some 15 us on Trainium1."""
 
 
-def shard(graph: Graph, ranks: int, ep: int = 1) -> Graph:
+def shard(graph: Graph, ranks: int, ep: int = 1, copies: Copies = one_copy) -> Graph:
     """Return the graph that each of `ranks` cores runs. All run the same one, on their own slices.
 
     The ranks form `ep` groups, each with its own experts.
@@ -58,13 +58,13 @@ def shard(graph: Graph, ranks: int, ep: int = 1) -> Graph:
         return graph
     graph = drop_dead_code(separate_joined_inputs(share_repeated_heads(graph)))
     graph = add_biases_out_of_place(graph)
-    sharder = _Sharder(graph, ranks, ep)
+    sharder = _Sharder(graph, ranks, ep, copies)
     sharded = sharder.run()
     # A built-in norm or softmax that has its rows gathered is written out, if the ranks then share its reductions.
     positions = statistics_after(sharder.flow, sharder.gathered)
     while positions:
         written = write_out(graph, positions)
-        sharder = _Sharder(written.graph, ranks, ep)
+        sharder = _Sharder(written.graph, ranks, ep, copies)
         candidate = sharder.run()
         shared = {position for position in positions if sharder.sums.issuperset(written.reductions[position])}
         if shared == positions:
@@ -74,10 +74,11 @@ def shard(graph: Graph, ranks: int, ep: int = 1) -> Graph:
 
 
 class _Sharder:
-    def __init__(self, graph: Graph, ranks: int, ep: int) -> None:
+    def __init__(self, graph: Graph, ranks: int, ep: int, copies: Copies) -> None:
         self._graph = graph
         self._ranks = ranks
         self._ep = ep
+        self._copies = copies
         self.flow = Flow(graph)
         self._replaced: dict[int, list[Node]] = {}
         """This maps a position in the graph to the nodes that replace the one there."""
@@ -120,7 +121,7 @@ class _Sharder:
             nodes += self._replaced.get(position) or [self._on_every_rank(node)]
         nodes = look_up_own_columns(nodes, flow)
         sharded = replace(self._graph, buffers=tuple(flow.buffers), nodes=(*nodes, *self._after))
-        return sharded.noting(*waste_notes(nodes, self._head_cuts, self._ranks, self._ep))
+        return sharded.noting(*waste_notes(nodes, self._head_cuts, self._ranks, self._ep, self._copies))
 
     def _split_rows(self, position: int) -> None:
         """Split a layer along its inner axis, if that lets the layers before it be split by columns."""
@@ -137,7 +138,8 @@ class _Sharder:
 
         weights = [flow.weight_of(flow.nodes[position]), *attempt.slicer.split_weights]
         sizes = [weight.elements for weight in weights if weight]
-        self._split_weight_elements += [size for size in sizes if size >= MIN_TYPICAL_SHARE * max(sizes)]
+        typical = [size for size in sizes if size >= MIN_TYPICAL_SHARE * max(sizes)]
+        self._split_weight_elements += typical * self._copies(flow.nodes[position])
         _, cut = attempt.sums[position]
         if cut.units < first_factor(flow.nodes[position]).shape[-1]:
             self._head_cuts.add(cut)

@@ -11,13 +11,13 @@ from math import ceil
 
 from msgspec.structs import replace
 
-from neuronscope.runtime.compiler.fuse import Kernel
+from neuronscope.runtime.compiler.fuse import Kernel, template_of
 from neuronscope.runtime.compiler.memory import TILE_SHARE
 from neuronscope.runtime.compiler.program import Stage
 from neuronscope.runtime.emulator.host_fallback import HostFallback, activity_durations_ns, find_fallbacks
 from neuronscope.runtime.emulator.links import LinkTime, link_time
 from neuronscope.runtime.emulator.timing import Collective, EngineStep, KernelWork, Timing
-from neuronscope.runtime.emulator.traffic import kernel_traffic
+from neuronscope.runtime.emulator.traffic import kernel_traffic, memory_around
 from neuronscope.runtime.hardware.device import Device
 from neuronscope.runtime.ir.graph import Graph, Node
 from neuronscope.runtime.ir.mesh import group_along
@@ -78,12 +78,16 @@ class Core(ABC):
         fallbacks = find_fallbacks(stage.kernels, graph)
         awaited = _awaited_collectives(stage.kernels)
         distinct: dict[KernelWork, KernelWork] = {}
+        known: dict[object, KernelWork] = {}
         works = []
         for index, kernel in enumerate(stage.kernels):
             if index in fallbacks:
                 work = _host_work(kernel[0].node, fallbacks[index])
             else:
-                work = self._device_work(stage, index, graph, options)
+                key = template_of(kernel), memory_around(kernel, stage.plan, index)
+                if key not in known:
+                    known[key] = self._device_work(stage, index, graph, options)
+                work = known[key]
             if index in awaited:
                 work = replace(work, awaits=awaited[index])
             # Equal kernels share one record, which saves memory and makes looking it up quick.
