@@ -1,8 +1,9 @@
 """The whole of `run` on Llama-3-70B, beside a script that only builds the model and counts its FLOPs."""
 
 import sys
+import tempfile
 
-from processes import MODELS, PROFILE, in_turn
+from processes import MODELS, PROFILE, compared, cost_of, medians
 
 COUNTER = """
 import sys, torch, transformers
@@ -14,9 +15,21 @@ with torch.device("meta"):
         model(torch.zeros(1, 2048, dtype=torch.long), logits_to_keep=1)
 print(counter.get_total_flops())
 """
-SET_UP = "--instance trn1.32xlarge --tp 32 --phase prefill --seq 2048"
+MODEL = MODELS / "llama-3-70b"
+RUN = [PROFILE, "run", MODEL, "--phase", "prefill", "--seq", "2048"]
+
+
+def one_round():
+    with tempfile.TemporaryDirectory() as cache:
+        return [
+            cost_of(sys.executable, "-c", COUNTER, MODEL),
+            cost_of(*RUN, "--instance", "trn1.32xlarge", "--tp", "32", cache=cache),
+            cost_of(*RUN, "--instance", "inf2.48xlarge", "--tp", "24", "--quantize", "int8", cache=cache),
+        ]
+
 
 if __name__ == "__main__":
-    model = MODELS / "llama-3-70b"
-    counter, run = in_turn([sys.executable, "-c", COUNTER, model], [PROFILE, "run", model, *SET_UP.split()])
-    print(f"{run.wall_s:.1f} s, {run.wall_s / counter.wall_s:.2f}x the counter; {run.peak_mb:.0f} MB")
+    counter, first, again = medians([one_round() for _ in range(3)])
+    print(f"The counter: {counter.wall_s:.1f} s")
+    print(f"The first time: {compared(first, counter)}; {first.peak_mb:.0f} MB")
+    print(f"Again, with other options: {compared(again, counter)}; {again.peak_mb:.0f} MB")

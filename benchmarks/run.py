@@ -7,6 +7,8 @@ from pathlib import Path
 NAMES = (
     "startup",
     "large_model",
+    "generate",
+    "loops",
     "calls",
     "scaling",
     "long_trace",
