@@ -129,6 +129,8 @@ class ProgramRecord(Struct, frozen=True, kw_only=True):
     ranks: int = 1
     stages: int = 1
     replicas: int = 1
+    replicas_share_job: bool = False
+    """The replicas each take a part of one job's batch, as in `DataParallel`. Otherwise, each runs a job of its own."""
     parameters: int | None = None
     trained_parameters: int | None = None
     """Only a training step has this count."""

@@ -127,9 +127,10 @@ class _JobTrials:
             latencies_ns[family] *= np.interp(range(len(family)), places, ratios)
         latencies_ns = latencies_ns.round()
         ttft_s, tpot_s = job.token_times_with(latencies_ns)
+        needs_all_replicas = any(program.record.replicas_share_job for program in job.programs)
         outcome = JobOutcome(
             time_s=float(latencies_ns[job.call_order].sum()) / NS_PER_S,
-            replicas=min(record.replicas for record in records.values()),
+            replicas=1 if needs_all_replicas else min(record.replicas for record in records.values()),
             ttft_s=ttft_s,
             tpot_s=tpot_s,
             is_exact=len(records) == len(job.programs) or bool((latencies_ns == job.latencies_ns).all()),

@@ -1,12 +1,14 @@
 """The figures of a job, which is all the calls of a trace, one after another."""
 
 import re
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 import pandas as pd
+from msgspec.structs import replace
 
 from neuronscope.profiler.analysis.buckets import Bucketing, recommend_buckets
 from neuronscope.profiler.analysis.loops import LoopFigures, loop_figures
@@ -25,6 +27,10 @@ class ModuleCalls:
     programs: Sequence[ProgramTables]
     phase: str | None = None
     """If this is given, the programs are only those of one phase."""
+
+    @property
+    def shapes(self) -> int:
+        return count_shapes(self.programs)
 
     @property
     def calls(self) -> int:
@@ -50,6 +56,16 @@ class ModuleCalls:
         for program in self.programs:
             programs_by_phase.setdefault(phase_of(program.record), []).append(program)
         return [ModuleCalls(self.name, programs, phase) for phase, programs in programs_by_phase.items()]
+
+
+def count_shapes(programs: Sequence[ProgramTables]) -> int:
+    """Count the programs. One that also ran on other numbers of replicas is still one shape, and one compilation."""
+    replicas_by_shape: dict[Hashable, Counter[int]] = defaultdict(Counter)
+    for position, program in enumerate(programs):
+        form, options = program.record.form, program.record.options
+        shape = (form.module, *form.inputs.items(), replace(options, dp=1)) if form and options else position
+        replicas_by_shape[shape][program.record.replicas] += 1
+    return sum(max(counts.values()) for counts in replicas_by_shape.values())
 
 
 def phase_of(record: ProgramRecord) -> str:
@@ -127,8 +143,9 @@ class Job:
 
     @property
     def replicas(self) -> int:
-        """Each replica runs a job of its own."""
-        return min(program.record.replicas for program in self.programs)
+        """This many jobs run at once, each on a replica of its own."""
+        records = [program.record for program in self.programs]
+        return min(1 if record.replicas_share_job else record.replicas for record in records)
 
     @property
     def usd(self) -> float | None:
@@ -151,7 +168,7 @@ class Job:
 
     @property
     def compilations(self) -> int | None:
-        return len(self._compiled) or None
+        return count_shapes(self._compiled) or None
 
     @cached_property
     def bucketings(self) -> list[Bucketing]:
@@ -162,7 +179,7 @@ class Job:
     def bucketed_compilations(self) -> int:
         """This many compilations are left with the recommended buckets."""
         saved = sum(len(found.programs) - len(found.recommended.buckets) for found in self.bucketings)
-        return len(self._compiled) - saved
+        return count_shapes(self._compiled) - saved
 
     @property
     def padding_s(self) -> float:

@@ -2,7 +2,7 @@
 
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from itertools import count
 from typing import Any
 
@@ -114,9 +114,13 @@ class CompiledModel:
             finally:
                 live.note(path, self._identity, outcome)
         for session in active_sessions:
-            session.record(path, lambda: path)
+            session.record(self._key_of(path), lambda: path)
         graph = path.program.graph if path.chooses_tokens else path.graph
         return trees.rebuild(graph.output_tree, iter(outputs), path.captured.live)
+
+    def _key_of(self, path: CompiledPath) -> Hashable:
+        """Calls with equal keys are executions of one program."""
+        return path
 
     def _checked_inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
         """Return a call's tensors in the graph's order, once they are known to match the example's."""

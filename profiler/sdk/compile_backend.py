@@ -14,7 +14,7 @@ import torch
 
 from neuronscope.profiler.recording.session import active_sessions
 from neuronscope.profiler.sdk.compiled_region import CompiledRegion
-from neuronscope.profiler.sdk.compiler_flags import read_compiler_flags
+from neuronscope.profiler.sdk.compiler_flags import read_compiler_flags, skipped_settings
 from neuronscope.profiler.sdk.process import current_process, sdk_process
 from neuronscope.runtime.fences.dynamo import Backend, Wrap, backends_named, with_recurrent_layers, wrap_compiled_calls
 from neuronscope.runtime.fences.pytorch import ModuleCalls
@@ -55,8 +55,7 @@ def neuron_backend(
     process = sdk_process()
     others = dict(options or {})
     asked, notes = read_compiler_flags(others.pop("compiler_args", None))
-    if others:
-        notes.append(Note(f"Settings that are not emulated, and were skipped: {', '.join(others)}."))
+    notes += skipped_settings(list(others))
     for note in notes:
         process.say_once(note)
     parsed, more_notes = process.options_over(process.options, asked)

@@ -1,5 +1,6 @@
 """Turn the flags of AWS's compiler, `neuronx-cc`, into options."""
 
+import os
 import re
 import shlex
 from collections.abc import Iterator, Sequence
@@ -36,12 +37,21 @@ def read_compiler_flags(given: str | Sequence[Any] | None) -> tuple[dict[str, An
             without_effect.append(" ".join([flag, *values]))
         else:
             unknown.append(" ".join([flag, *values]))
+    if asked.get("lnc") == 2 and "instance" not in asked:
+        # AWS's compiler takes the target from the machine that it runs on, and Trn2 is the first to pair its cores.
+        asked["instance"] = _smallest_instance("trn2")
     notes = []
     if without_effect:
         notes.append(Note(f"Compiler flags that do not change the estimate: {', '.join(without_effect)}."))
     if unknown:
         notes.append(Note(f"Compiler flags that are not emulated, and were skipped: {', '.join(unknown)}."))
     return asked, notes
+
+
+def skipped_settings(names: Sequence[str]) -> list[Note]:
+    """Return a note on these arguments, which have no effect here, and on flags in the environment."""
+    skipped = [*names, "NEURON_CC_FLAGS (use compiler_args)"] if os.environ.get("NEURON_CC_FLAGS") else names
+    return [Note(f"Settings that are not emulated, and were skipped: {', '.join(skipped)}.")] if skipped else []
 
 
 def _flags_in(given: str | Sequence[Any] | None) -> Iterator[tuple[str, list[str]]]:

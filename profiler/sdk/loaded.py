@@ -12,7 +12,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from neuronscope.profiler.live.claims import usable_core_count
 from neuronscope.profiler.live.published_program import Placement
 from neuronscope.profiler.live.publisher import publisher
-from neuronscope.profiler.recording.compiled_model import CompiledModel
+from neuronscope.profiler.recording.compiled_model import CompiledModel, CompiledPath
 from neuronscope.profiler.sdk import batches
 from neuronscope.profiler.sdk.batches import Tensors
 from neuronscope.profiler.sdk.cores import ANY, Spread, check_cores, cores_in_range, this_thread
@@ -35,10 +35,19 @@ _identities = count(-1, -1)  # Those of other compiled models count up from 0.
 class _Placed(CompiledModel):
     """One bucket on some cores. All of a module's buckets count as one model, since they share its weights."""
 
-    def __init__(self, captured: Captured, options: Options, identity: int, placement: Placement) -> None:
+    def __init__(
+        self, captured: Captured, options: Options, identity: int, placement: Placement, origin: Hashable
+    ) -> None:
         super().__init__(captured, options)
         self._identity = identity
+        shares_job = placement.replicas_run_together and options.dp > 1
+        self._first.trace = self._first.trace.with_program(replicas_share_job=shares_job)
+        self._key = origin, options, shares_job
         publisher().place(self._first, placement)
+
+    def _key_of(self, path: CompiledPath) -> Hashable:
+        """Copies of a module run one program, whichever cores they lie on."""
+        return self._key
 
     def run_together(self, pieces: list[Tensors]) -> list[Tensors]:
         """Run a piece on each replica. They run at the same time, so they count as one execution."""
@@ -138,7 +147,8 @@ class LoadedModel:
                     values = {buffer: self.weights[position] for buffer, position in entry.weights.items()}
                 captured = Captured(entry.graph.noting(*self._notes), values, [])
                 options = replace(self.options, dp=len(cores))
-                self._programs[bucket, placement] = _Placed(captured, options, self._identity, placement)
+                origin = self.description.compilation or self._identity, bucket
+                self._programs[bucket, placement] = _Placed(captured, options, self._identity, placement, origin)
             return self._programs[bucket, placement]
 
 

@@ -1,5 +1,6 @@
 """Offer `torch_neuronx` to one script. Nothing is installed, and a real package of that name is left alone."""
 
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -51,11 +52,18 @@ _IN_PLACE_OF_XLA = (
     "Leave the model on the CPU: `inspect` times plain PyTorch, training loops too, as it would run on the device. "
     "For inference, torch_neuronx.trace and torch.compile(model, backend='neuron') work as well."
 )
+_IN_PLACE_OF_A_SERVER = "Use `neuron-profile generate` or `neuron-profile plan` on the model."
+_IN_PLACE_OF_NKI = "Write the kernel as a PyTorch operator, and declare its cost with neuronscope.register_cost."
+_ABSENT_DEVICE = re.compile(r"device string: neuron|support for xla devices|from the 'XLA' backend")
 _REMEDIES = {
     "torch_xla": _IN_PLACE_OF_XLA,
     "torch_neuron": "That is the SDK for Inf1. Use torch_neuronx.trace, and give `inspect` --instance inf1.xlarge.",
     "neuronx_distributed": "Leave the model whole, and give `inspect` or `run` the degrees, such as --tp 8.",
-    "neuronx_distributed_inference": "Use `neuron-profile generate` or `neuron-profile plan` on the model.",
+    "neuronx_distributed_inference": _IN_PLACE_OF_A_SERVER,
+    "transformers_neuronx": _IN_PLACE_OF_A_SERVER,
+    "tensorflow_neuronx": "Save the model, and give `neuron-profile run` its .keras file or SavedModel.",
+    "neuronxcc": _IN_PLACE_OF_NKI,
+    "nki": _IN_PLACE_OF_NKI,
 }
 """These packages of AWS's are not offered. Importing one fails as it would without `inspect`, and says what to use."""
 
@@ -192,6 +200,10 @@ def _offering_package() -> Iterator[None]:
     try:
         with _placing_what_is_loaded(), _offering_to_children():
             yield
+    except RuntimeError as error:
+        if _ABSENT_DEVICE.search(str(error)):
+            error.add_note(f"The devices 'neuron' and 'xla' are not emulated. {_IN_PLACE_OF_XLA}")
+        raise
     finally:
         sys.meta_path.remove(finder)
         for name in finder.made:

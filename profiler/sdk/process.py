@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
 
+from msgspec.structs import replace
+
 from neuronscope.runtime.options import check_device, parse_options
 from neuronscope.traces.errors import InputError
 from neuronscope.traces.notes import Note
@@ -14,7 +16,7 @@ from neuronscope.traces.settings.options import Options
 
 _HOST_NOTE = Note(
     "The script uses AWS's SDK, so only its compiled programs are on the device. Any other module ran on the host, "
-    "and is not timed."
+    "and is not timed. Any time that the script measured itself is this computer's, and not the device's."
 )
 
 
@@ -51,6 +53,8 @@ class Process:
         given = {name: getattr(self.options, name) for name in self.given}
         if "instance" in given:
             given["device_text"] = self.options.device_text
+            if "lnc" not in given and of_script.lnc == 2:  # This is the default wherever it is possible.
+                of_script = replace(of_script, lnc=None)
         options = parse_options(given, of_script)
         notes = []
         for name in asked:

@@ -29,6 +29,8 @@ class Description(Struct, frozen=True, kw_only=True):
     asked: dict[str, str | int]
     """The script's compiler flags asked for these options."""
     has_inlined_weights: bool
+    compilation: str = ""
+    """This is unique to one call of `trace`, and so tells which loaded modules are copies of each other."""
 
 
 class Settings(Struct, frozen=True):

@@ -1,11 +1,12 @@
 """`trace`, `bucket_model_trace` and `analyze`, with the signatures of AWS's `torch_neuronx`."""
 
 import inspect
-import os
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
 import torch
 from msgspec.structs import replace
@@ -15,7 +16,7 @@ from neuronscope.profiler.live.publisher import publisher
 from neuronscope.profiler.running.estimate import estimate
 from neuronscope.profiler.running.fit import estimate_fitting
 from neuronscope.profiler.sdk.capturing import Aliases, capture_for_any_values
-from neuronscope.profiler.sdk.compiler_flags import read_compiler_flags
+from neuronscope.profiler.sdk.compiler_flags import read_compiler_flags, skipped_settings
 from neuronscope.profiler.sdk.process import sdk_process
 from neuronscope.profiler.sdk.stored import Bucket, Description
 from neuronscope.profiler.sdk.traced_module import make_traced_module
@@ -33,9 +34,10 @@ CompilerArgs = str | Sequence[str] | None
 
 
 class PartitionerConfig:
-    """Lets the operators that AWS's compiler refuses fall back to the host."""
+    """Lets the operators that AWS's compiler refuses fall back to the host, with those of `ops_to_partition`."""
 
-    def __init__(self, **choices: Any) -> None:
+    def __init__(self, *, ops_to_partition: Iterable[str] | None = None, **choices: Any) -> None:
+        self.ops_to_partition = set(ops_to_partition or ())
         self.choices = choices
 
 
@@ -62,7 +64,8 @@ def trace(
     cpu_backend: bool = False,
     **others: Any,
 ) -> Any:
-    """Compile a model for the shapes of its example. No compiler's files are written to `compiler_workdir`."""
+    """Compile a model for the shapes of its example."""
+    _make_workdir(compiler_workdir)
     compilation = _Compilation(compiler_args, partitioner_config, others)
     compilation.add(func, example_inputs, input_output_aliases or {})
     return compilation.module(has_inlined_weights=inline_weights_to_neff)
@@ -80,6 +83,7 @@ def bucket_model_trace(
     **others: Any,
 ) -> Any:
     """Compile a model for each of several examples. `func` is the model, or returns it with its aliases."""
+    _make_workdir(compiler_workdir)
     config = bucket_config or BucketModelConfig()
     if config.shared_state_buffer is not None or config.shared_state_buffer_preprocessor is not None:
         raise InputError(
@@ -98,6 +102,12 @@ def bucket_model_trace(
             model, aliases = _model_from(func, config.func_kwargs[number] if config.func_kwargs else {})
         compilation.add(model, example, aliases)
     return compilation.module(has_inlined_weights=inline_weights_to_neff, config=config)
+
+
+def _make_workdir(folder: Any) -> None:
+    """There are no compiler's files to put in it, but scripts save their models there."""
+    if folder:
+        Path(folder).mkdir(parents=True, exist_ok=True)
 
 
 def _can_call(function: Callable[..., Any], kwargs: dict[str, Any]) -> bool:
@@ -127,14 +137,10 @@ class _Compilation:
 
     def __init__(self, flags: CompilerArgs, partitioner: PartitionerConfig | None, others: dict[str, Any]) -> None:
         self._process = sdk_process()
-        self._may_fall_back = partitioner is not None
+        self._partitioner = partitioner
         self._asked, self._notes = read_compiler_flags(flags)
         self.options, _ = self._process.options_over(self._process.options, self._asked)
-        skipped = [*others, *getattr(partitioner, "choices", ())]
-        if os.environ.get("NEURON_CC_FLAGS"):
-            skipped.append("NEURON_CC_FLAGS (use compiler_args)")
-        if skipped:
-            self._notes.append(Note(f"Settings that are not emulated, and were skipped: {', '.join(skipped)}."))
+        self._notes += skipped_settings([*others, *(partitioner.choices if partitioner else ())])
         for note in self._notes:
             self._process.say_once(note)
         self._weights = WeightCopies()
@@ -145,8 +151,10 @@ class _Compilation:
         with publisher().ledger, not_recording():
             captured = capture_for_any_values(model, example, aliases)
             graph = drop_dead_code(captured.graph)
+            if self._partitioner is not None:
+                graph = self._on_host(graph, self._partitioner.ops_to_partition)
             _, emulated = estimate_fitting(graph, self.options)
-            if not self._may_fall_back:
+            if self._partitioner is None:
                 _check_nothing_is_refused(emulated)
             self._trees.append((graph.input_tree, graph.output_tree))
             if self._trees[-1] != self._trees[0]:
@@ -155,6 +163,19 @@ class _Compilation:
                 )
             self._buckets.append(Bucket(_taking_tensors(graph).noting(*self._notes), self._weights.add(captured)))
         self._report(captured, emulated)
+
+    def _on_host(self, graph: Graph, ops: set[str]) -> Graph:
+        """Leave the operators with these TorchScript names to the host."""
+        if absent := sorted(ops - {_torchscript_name(node.op) for node in graph.nodes}):
+            names = ", ".join(absent)
+            self._process.say_once(
+                Note(f"ops_to_partition names {names}, which {graph.name} lacks. `analyze` lists its operators.")
+            )
+        nodes = [
+            replace(node, host_reason="in ops_to_partition") if _torchscript_name(node.op) in ops else node
+            for node in graph.nodes
+        ]
+        return replace(graph, nodes=tuple(nodes))
 
     def _report(self, captured: Captured, emulated: Trace) -> None:
         (record,) = emulated.manifest.programs
@@ -173,6 +194,7 @@ class _Compilation:
             options=self.options,
             asked=self._asked,
             has_inlined_weights=bool(has_inlined_weights),
+            compilation=uuid4().hex,
         )
         kernel = None
         constants: Sequence[Any] = ()
@@ -206,18 +228,23 @@ def analyze(
     func: Model,
     example_inputs: Any,
     compiler_workdir: Any = None,
+    additional_ignored_ops: Iterable[str] = (),
     *_: Any,
     compiler_args: CompilerArgs = None,
     **_others: Any,
 ) -> dict[str, Any]:
     """Count the operators that the device runs, and list those that it cannot."""
+    _make_workdir(compiler_workdir)
     options = _Compilation(compiler_args, None, {}).options
     with publisher().ledger, not_recording():
-        _program, emulated = estimate(capture_for_any_values(func, example_inputs, {}).graph, options)
+        graph = capture_for_any_values(func, example_inputs, {}).graph
+        _program, emulated = estimate(graph, options)
     support = ProgramTables(emulated, 0, 1).support
+    ignored = set(additional_ignored_ops)
     supported: Counter[str] = Counter()
     for op, count in support.supported.items():
-        supported[_torchscript_name(op)] += count
+        if _torchscript_name(op) not in ignored:
+            supported[_torchscript_name(op)] += count
     unsupported = []
     for row in support.unsupported.to_dict("records"):
         code = f"{row['code']}: " if row["code"] else ""
@@ -226,11 +253,18 @@ def analyze(
             "failureAt": "neuronx-cc",
             "call": f"{row['op']} at {row['source']} ({code}{row['reason']})",
         }
-        unsupported += [dict(entry) for _ in range(row["count"])]
+        if entry["kind"] not in ignored:
+            unsupported += [dict(entry) for _ in range(row["count"])]
+    total = supported.total() + len(unsupported)
+    # Scripts often call this only for what it prints.
+    say = sdk_process().say
+    say(f"Analyzed {graph.name} for {options.instance}: {supported.total():,} of {total:,} operators are supported.")
+    for call in dict.fromkeys(entry["call"] for entry in unsupported):
+        say(f"Not supported: {call}")
     return {
         "torch_neuronx_version": "emulated",
         "neuronx_cc_version": "emulated",
-        "support_percentage": f"{support.share:.2%}",
+        "support_percentage": f"{supported.total() / total if total else 1:.2%}",
         "supported_operators": dict(supported),
         "unsupported_operators": unsupported,
     }

@@ -60,7 +60,7 @@ def verdict(job: Job) -> str:
     if len(job.programs) == 1:
         return f"{whole}: {plural(job.calls, 'call')} of {format_seconds(job.main.whole_s)}."
     if len(job.modules) == 1:
-        return f"{whole}, for {plural(job.calls, 'call')} in {plural(len(job.programs), 'shape')}."
+        return f"{whole}, for {plural(job.calls, 'call')} in {plural(job.modules[0].shapes, 'shape')}."
     first = job.modules[0]
     return (
         f"{whole}; {format_share(job.share_of(first.time_s))} of it is {plural(first.calls, 'call')} of {first.name}."
@@ -127,7 +127,7 @@ def module_rows(job: Job, limit: int) -> list[tuple[str, ...]]:
 
 def _module_cells(module: ModuleCalls, job: Job) -> tuple[str, ...]:
     a_call = " to ".join(dict.fromkeys(map(format_seconds, module.latency_range_s)))
-    counts = f"{len(module.programs):,}", f"{module.calls:,}"
+    counts = f"{module.shapes:,}", f"{module.calls:,}"
     times = a_call, format_seconds(module.time_s), format_share(job.share_of(module.time_s))
     return name_of(module.name, module.phase), *counts, *times
 

@@ -27,6 +27,6 @@ def inspecting():
                 trace = session.trace()
                 return [trace.manifest.programs[number] for number in trace.tables["executions"]["program"].to_pylist()]
 
-            return SimpleNamespace(sdk=__import__("torch_neuronx"), said=said, executions=executions)
+            return SimpleNamespace(sdk=__import__("torch_neuronx"), said=said, session=session, executions=executions)
 
         yield start

@@ -11,6 +11,7 @@ import transformers
 from torch import nn
 
 import neuronscope
+from neuronscope.profiler.analysis.tables import Analysis
 from neuronscope.profiler.sdk.compiler_flags import read_compiler_flags
 from neuronscope.traces.errors import InputError
 from neuronscope.traces.live.snapshots import live_folder, read_snapshots
@@ -35,15 +36,16 @@ def test_a_saved_trace_computes_and_is_timed_as_its_flags_say(inspecting):
     model, x = net(), torch.randn(2, 6)
     expected = neuronscope.trace(model, x, instance="trn1.2xlarge", auto_cast="all")(x)
     script = inspecting()
-    traced = script.sdk.trace(model, x, compiler_args=["--target=trn1", "--auto-cast all", "-O1", "--fast", 3])
-    torch.jit.save(traced, "net.pt")
+    flags = ["--target=trn1", "--auto-cast all", "-O1", "--fast", 3]
+    traced = script.sdk.trace(model, x, compiler_args=flags, compiler_workdir="work/net")
+    torch.jit.save(traced, "work/net/net.pt")
     assert script.said[:2] == [
         "Compiler flags that do not change the estimate: -O1.",
         "Compiler flags that are not emulated, and were skipped: --fast 3.",
     ]
 
     script = inspecting()
-    loaded = torch.jit.load("net.pt")
+    loaded = torch.jit.load("work/net/net.pt")
     assert torch.equal(loaded(x), expected)
     assert not torch.equal(model(x), expected)  # This call is the host's.
     with pytest.raises(RuntimeError, match=r"compiled for 'input' of shape \[2, 6\].*has shape \[3, 6\]"):
@@ -52,7 +54,7 @@ def test_a_saved_trace_computes_and_is_timed_as_its_flags_say(inspecting):
     assert (record.hardware.instance, record.model_flops) == ("trn1.2xlarge", 2 * 2 * (6 * 5 + 5 * 3))
 
     script = inspecting(auto_cast="none")
-    torch.testing.assert_close(torch.jit.load("net.pt")(x), model(x))
+    torch.testing.assert_close(torch.jit.load("work/net/net.pt")(x), model(x))
     assert "--auto-cast none replaces the script's --auto-cast all." in map(str, script.executions()[0].notes)
 
 
@@ -62,6 +64,7 @@ def test_a_saved_trace_computes_and_is_timed_as_its_flags_say(inspecting):
         (None, {}),
         ("--auto-cast=matmul  --auto-cast-type fp16", {"auto_cast": "matmult", "auto_cast_type": "fp16"}),
         (["--target", "trn2", "--logical-nc-config", 1], {"instance": "trn2.3xlarge", "lnc": 1}),
+        ("--lnc=2", {"instance": "trn2.3xlarge", "lnc": 2}),
         ("--tensorizer-options='--auto-cast all' --model-type transformer", {}),
     ],
 )
@@ -138,6 +141,28 @@ def test_replicas_that_run_together_are_one_execution(inspecting):
             parallel(refused)
     with pytest.raises(InputError, match=r"core 12.*12 cores"):
         script.sdk.DataParallel(traced, device_ids=[12])
+
+
+def test_copies_and_replicas_are_one_compilation_and_the_job_rents_them_all(inspecting):
+    script, x = inspecting(), torch.randn(6, 6)
+    traced = script.sdk.trace(net(), x[:2])
+    script.sdk.DataParallel(traced)(x[:4])
+    job = Analysis(script.session.trace()).job
+    assert job.usd == pytest.approx(job.time_s / 3600 * job.main.record.hardware.usd_per_hour)
+
+    script.sdk.DataParallel(traced)(x)
+    for copy in saved_and_loaded(traced), saved_and_loaded(traced):
+        copy(x[:2])
+    job = Analysis(script.session.trace()).job
+    assert [(program.record.replicas, program.calls) for program in job.programs] == [(2, 2), (1, 3)]
+    assert job.compilations == 1
+
+
+def test_another_instance_need_not_pair_its_cores_as_the_script_asked(inspecting):
+    script, x = inspecting(instance="trn1.2xlarge"), torch.randn(2, 6)
+    script.sdk.trace(net(), x, compiler_args="--target trn2 --lnc 2")(x)
+
+    assert script.executions()[0].hardware.instance == "trn1.2xlarge"
 
 
 def test_models_show_on_the_cores_where_the_script_put_them(inspecting):
@@ -233,6 +258,17 @@ def test_what_the_compiler_refuses_is_listed_and_needs_partitioning(inspecting):
         script.sdk.trace(function, x)
     traced = script.sdk.trace(function, x, partitioner_config=script.sdk.PartitionerConfig())
     torch.testing.assert_close(traced(x), function(x))
+    assert script.sdk.analyze(function, x, additional_ignored_ops={"aten::relu"})["support_percentage"] == "50.00%"
+
+
+def test_the_operators_that_a_script_partitions_run_on_the_host(inspecting):
+    script, model, x = inspecting(), net(), torch.randn(2, 6)
+    config = script.sdk.PartitionerConfig(ops_to_partition={"aten::relu", "aten::gelu"})
+    traced = saved_and_loaded(script.sdk.trace(model, x, partitioner_config=config))
+
+    torch.testing.assert_close(traced(x), model(x))
+    assert list(Analysis(script.session.trace()).job.main.support.unsupported["op"]) == ["aten.relu"]
+    assert script.said[0].startswith("ops_to_partition names aten::gelu, which Sequential lacks")
 
 
 @pytest.mark.parametrize(
