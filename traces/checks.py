@@ -28,7 +28,7 @@ _CHOICES = {
     "engine": ENGINES,
     "space": ("hbm", "sbuf"),
     "step_part": STEP_PARTS,
-    "inferred_bound": ("memory",),
+    "inferred_bound": ("memory", "compute"),
 }
 _UNBOUNDED_FIELDS = ("debugging", "error")
 """In these fields, a tensor's values and a cosine may be negative, and a type's limit or an error may be huge."""

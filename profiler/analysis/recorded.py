@@ -54,14 +54,18 @@ def bus_bandwidth_bytes_per_s(collective: Collective) -> float | None:
 class InferredKind(NamedTuple):
     kind: str
     time_s: float
+    compute_s: float
     unbound_s: float
-    """The kernels' names give no bound for this much of the time."""
+    """No bound could be inferred for this much of the time. What is left of it is memory-bound."""
 
 
 def inferred_kinds(program: ProgramTables) -> list[InferredKind]:
     """Total the time whose kind was inferred from names. The largest comes first."""
     ops = program.ops
-    times_s = ops[["time_s"]].assign(unbound_s=ops["time_s"].where(ops["bound"].isna(), 0))
+    times_s = ops[["time_s"]].assign(
+        compute_s=ops["time_s"].where(ops["bound"] == "compute", 0),
+        unbound_s=ops["time_s"].where(ops["bound"].isna(), 0),
+    )
     totals_s = times_s.groupby(ops["inferred_kind"]).sum().sort_values("time_s", ascending=False)
     return [InferredKind(*row) for row in totals_s.itertuples() if row.time_s]
 

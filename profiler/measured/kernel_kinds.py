@@ -14,7 +14,10 @@ _KINDS = (
     ("copy", r"cache_(flash_)?kernel|and_cache|nchwtonhwc|nhwctonchw"),
     ("attention", r"attn|attention|fmha|flash_?(fwd|bwd)|sdpa|batch(de|pre)(code|fill)"),
     ("convolution", r"conv(?!er)|fprop|dgrad|wgrad|scudnn|winograd"),
-    ("matmul", r"gem[mv]|matmul|^cijk_|nvjet|marlin|wvsplitk|fused_moe_kernel|^triton_tem_|(\b|_)(add|b)?mm(\b|_)"),
+    (
+        "matmul",
+        r"(?<!fb)gem[mv](?!a)|matmul|^cijk_|nvjet|marlin|wvsplitk|fused_moe_kernel|^triton_tem_|(\b|_)(add|b)?mm(\b|_)",
+    ),
     ("normalization", r"(layer|batch|group|rms|instance)_?norm|\bbn_(fw|bw)|gammabeta|rowwisemoments"),
     ("softmax", r"softmax"),
     ("element-wise", r"elementwise|pointwise|rotary|rope(\b|_)|silu|gelu|relu|act_and_mul|dropout|quantize|adam|sgd"),

@@ -138,16 +138,17 @@ def sort_events(file: TraceFile) -> Events:
         event = _decode_event(texts.pop())
         if event.ph in _PHASES_WITHOUT_CONTENT:
             continue
-        if event.dur < _COMMON_DURATION_US:
-            event.dur = durations_us.setdefault(event.dur, event.dur)
-        if event.cat == "python_function":
+        duration_us = event.dur
+        if duration_us < _COMMON_DURATION_US:
+            event.dur = durations_us.setdefault(duration_us, duration_us)
+        event.cat = category = intern(event.cat)
+        if category == "python_function":
             event.args = _NO_ARGUMENTS
         event.name = name = intern(event.name)
-        event.cat = intern(event.cat)
         event.pid = ids.setdefault(event.pid, event.pid)
         event.tid = ids.setdefault(event.tid, event.tid)
-        role = role_of(event.cat)
-        if event.ph != "X" or event.dur < 0:  # "X" marks an event that has a duration.
+        role = role_of(category)
+        if event.ph != "X" or duration_us < 0:  # "X" marks an event that has a duration.
             _add_without_duration(event, events)
         elif role == "operator" or role == "scope":
             is_step = name.startswith(STEP_PREFIX)

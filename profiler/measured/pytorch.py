@@ -17,6 +17,7 @@ from neuronscope.profiler.measured.kineto import Event, Events, Gpu, Job, TraceF
 from neuronscope.profiler.measured.pytorch_cpu import collect_cpu_rows
 from neuronscope.profiler.measured.pytorch_gpu import collect_device_rows, describe_ties, device_event, tie_to_host
 from neuronscope.profiler.measured.pytorch_rows import Call, RowCollector, rows_of
+from neuronscope.profiler.measured.sgemm_bound import SgemmBound
 from neuronscope.profiler.measured.stacks import Frame, stack_frames
 from neuronscope.profiler.measured.steps import Mark, step_notes, steps_of
 from neuronscope.profiler.measured.timeline import measured_hardware, measured_trace
@@ -110,7 +111,8 @@ def _read_device(events: Events, gpus: list[Gpu], reading: _Reading) -> None:
     launches = ((event, frame) for event, frame in _host_frames(events, reading) if event is not frame.event)
     tie_to_host(items, launches, events.host)
     events.host.clear()  # The rows take the memory of the events that launched nothing.
-    collect_device_rows(items, reading.collector, reading.collectives)
+    sgemm_bound = SgemmBound(measured_hardware(reading.device, reading.recorded_on), gpu.num_sms)
+    collect_device_rows(items, reading.collector, reading.collectives, sgemm_bound)
     reading.notes.append(describe_ties(items))
     reading.notes += pytorch_notes.roofline_notes(reading.device, reading.collector, is_cpu=False)
 
@@ -142,7 +144,7 @@ def _build_trace(reading: _Reading) -> Trace:
     record = ProgramRecord(
         name=reading.name,
         hardware=replace(hardware, memory_bytes=reading.capacity_bytes or hardware.memory_bytes),
-        model_flops=_model_flops(collector),
+        model_flops=_model_flops(calls, repeats, has_shapes=collector.has_shapes),
         launch_ns=max(edges_ns) - min(edges_ns) - device_ns,
         device_ns=device_ns,
     )
@@ -188,9 +190,10 @@ def _spans(collector: RowCollector, calls: list[Call], repeats: np.ndarray, firs
     )
 
 
-def _model_flops(collector: RowCollector) -> int | None:
+def _model_flops(calls: list[Call], repeats: np.ndarray, *, has_shapes: bool) -> int | None:
     """Return the FLOPs that could be counted. They are unknown, and not 0, if no matmul that ran could be."""
-    flops = sum(call.facts.model_flops or 0 for call in collector.calls)
-    if not flops and (not collector.has_shapes or any(call.facts.may_hide_matmuls for call in collector.calls)):
+    counts = np.bincount(repeats).tolist()
+    flops = sum(count * (call.facts.model_flops or 0) for call, count in zip(calls, counts, strict=True))
+    if not flops and (not has_shapes or any(call.facts.may_hide_matmuls for call in calls)):
         return None
     return flops

@@ -14,6 +14,7 @@ from neuronscope.profiler.measured.collectives import Collectives, is_collective
 from neuronscope.profiler.measured.kernel_kinds import element_type_of, infer, short_kernel_name
 from neuronscope.profiler.measured.kineto import Event, Links, links_of, role_of
 from neuronscope.profiler.measured.pytorch_rows import Facts, RowCollector
+from neuronscope.profiler.measured.sgemm_bound import SgemmBound
 from neuronscope.profiler.measured.stacks import Frame, Place, stack_frames
 from neuronscope.traces.notes import Note
 from neuronscope.traces.units import plural
@@ -113,7 +114,9 @@ def describe_ties(device_events: list[DeviceEvent]) -> Note:
     return Note(f"{tied_count:,} of {plural(len(kernels), 'kernel')} could be tied to an operator.")
 
 
-def collect_device_rows(device_events: list[DeviceEvent], collector: RowCollector, collectives: Collectives) -> None:
+def collect_device_rows(
+    device_events: list[DeviceEvent], collector: RowCollector, collectives: Collectives, sgemm_bound: SgemmBound
+) -> None:
     """Add a span for each event. An operator that cannot be counted gets a row for each kind of its kernels."""
     facts_by_operator = _count_operators(device_events, collector)
     rows: dict[tuple[int, Facts], int] = {}
@@ -126,13 +129,14 @@ def collect_device_rows(device_events: list[DeviceEvent], collector: RowCollecto
         operator_id = id(frame.operator) if frame else 0
         facts = facts_by_operator.get(operator_id)
         if item.activity == "kernel" and facts is None:
-            row = collector.add_row(_lone_kernel_facts(event.name), place, item.issued_us)
+            facts = _with_inference(_lone_kernel_facts(event.name), event.name, sgemm_bound.of(event))
+            row = collector.add_row(facts, place, item.issued_us)
         elif facts is None or item.activity == "copy" or (item.activity == "memset" and not facts.is_counted):
             size_bytes = item.links.size if item.links.bytes is None else item.links.bytes
             row = collector.add_row(_copy_facts(event.name, size_bytes), place, item.issued_us)
         else:
             if not facts.is_counted:
-                facts = _with_inference(facts, event.name)
+                facts = _with_inference(facts, event.name, sgemm_bound.of(event))
             row = rows.setdefault((operator_id, facts), len(collector.calls))
             if row == len(collector.calls):
                 collector.add_row(facts, place, item.issued_us)
@@ -162,15 +166,15 @@ def _count_operators(device_events: list[DeviceEvent], collector: RowCollector) 
 
 @lru_cache(maxsize=2**14)
 def _lone_kernel_facts(name: str) -> Facts:
-    return _with_inference(Facts(short_kernel_name(name), modelled=False), name)
+    return Facts(short_kernel_name(name), modelled=False)
 
 
 @lru_cache(maxsize=2**14)
-def _with_inference(facts: Facts, kernel_name: str) -> Facts:
+def _with_inference(facts: Facts, kernel_name: str, known_bound: str | None) -> Facts:
     kind, bound = infer(kernel_name)
     if kind is None and facts.op.startswith("triton_"):  # Older versions of Inductor call every kernel `triton_`.
         kind, bound = infer(facts.op)
-    return replace(facts, inferred_kind=kind, inferred_bound=bound)
+    return replace(facts, inferred_kind=kind, inferred_bound=known_bound or bound)
 
 
 @lru_cache(maxsize=2**14)

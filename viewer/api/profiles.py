@@ -3,23 +3,24 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
 from neuronscope.profiler.analysis.summary import Summary
 from neuronscope.profiler.analysis.tables import Analysis
 from neuronscope.profiler.measured.open_file import open_trace
-from neuronscope.profiler.recording.session import Session
 from neuronscope.runtime.options import parse_options
 from neuronscope.traces.files import PathLike, write_text
 from neuronscope.traces.schema import Finding, Trace
 from neuronscope.traces.store import save_trace
 from neuronscope.viewer.api.notebooks import framed
 from neuronscope.viewer.export.chrome import export_chrome_trace
-from neuronscope.viewer.report.page import render_report
 from neuronscope.viewer.wording import job as job_wording
 from neuronscope.viewer.wording import summary as summary_wording
+
+if TYPE_CHECKING:
+    from neuronscope.profiler.recording.session import Session
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,7 +35,7 @@ class ProgramSummary:
 class Run:
     """A recorded or loaded profile. `profile` yields one, and `load` returns one."""
 
-    def __init__(self, source: Trace | Session) -> None:
+    def __init__(self, source: "Trace | Session") -> None:
         self._source = source
         self._latest: Analysis | None = None
         self._changes = 0
@@ -83,14 +84,20 @@ class Run:
 
     def export_html(self, path: PathLike) -> None:
         """Write the report, as one file that opens offline."""
-        write_text(path, render_report(self._analysis))
+        write_text(path, self._report())
 
     def export_chrome_trace(self, path: PathLike) -> None:
         """Write the timeline in the Chrome trace format, which Perfetto opens."""
         export_chrome_trace(self._analysis, path)
 
+    def _report(self) -> str:
+        # Reading a run's figures needs no templates.
+        from neuronscope.viewer.report.page import render_report
+
+        return render_report(self._analysis)
+
     def _repr_html_(self) -> str | None:
-        return framed(render_report(self._analysis)) if self._analysis.programs else None
+        return framed(self._report()) if self._analysis.programs else None
 
     def __repr__(self) -> str:
         analysis = self._analysis
@@ -109,8 +116,9 @@ def profile(*, advice: bool = True, **options: Any) -> Iterator[Run]:
     `options` are those of `trace`, and apply to the plain code. A compiled model keeps its own.
     `advice=False` leaves out the findings.
     """
-    # This module imports PyTorch, which `load` does without.
+    # These modules import PyTorch and the compiler, which `load` does without.
     from neuronscope.profiler.recording.eager_code import recording
+    from neuronscope.profiler.recording.session import Session
 
     session = Session(advice=advice)
     with recording(session, parse_options(options)):

@@ -11,6 +11,11 @@ from neuronscope.viewer.wording.labels import short_op
 Operator = Mapping[str, Any]
 """An operator is a row of the operator table, with None for each unknown value."""
 
+_INFERRED_BOUNDS = {
+    "memory": "Such a kernel does few FLOPs for each byte: memory-bound.",
+    "compute": "Its grid is wide, and it ran too long for a short inner axis: compute-bound.",
+}
+
 
 def describe_fusion(op: Operator) -> str | None:
     """Say whose kernel an operator rides in. Return None for one that leads its own."""
@@ -42,9 +47,7 @@ def explain_bound(op: Operator, record: ProgramRecord) -> str:
             return "Time in which no operator ran."
         return "The device's start and finish, and the gaps between kernels."
     if op["inferred_kind"]:
-        bound = (
-            "Such a kernel does few FLOPs for each byte: memory-bound." if op["bound"] else "Its bound needs shapes."
-        )
+        bound = _INFERRED_BOUNDS.get(op["bound"], "Its bound needs shapes.")
         return f"It could not be counted, and its kind, {op['inferred_kind']}, is inferred from its name. {bound}"
     if op["bound"] is None and is_measured:
         return "Its bound is unknown: that needs its FLOPs, its bytes and the device's peaks."

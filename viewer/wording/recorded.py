@@ -166,12 +166,17 @@ def _inferred(program: ProgramTables) -> Listed:
         }
         for kind in recorded.inferred_kinds(program)
     ]
-    remark = "The file has too little to count these, so their kinds and bounds are inferred from their kernels' names."
+    remark = "The file has too little to count these. Their kinds and bounds are inferred from names and grids."
     return Listed("Inferred kernels", rows, remark)
 
 
 def _describe_inferred_bound(kind: recorded.InferredKind) -> str:
-    if not kind.unbound_s:
-        return "memory"
-    memory_share = 1 - kind.unbound_s / kind.time_s
-    return f"memory for {format_share(memory_share)}" if memory_share >= 0.01 else UNKNOWN
+    times_s = {
+        "compute": kind.compute_s,
+        "memory": kind.time_s - kind.compute_s - kind.unbound_s,
+        UNKNOWN: kind.unbound_s,
+    }
+    shares = {bound: time_s / kind.time_s for bound, time_s in times_s.items() if time_s >= 0.005 * kind.time_s}
+    if len(shares) == 1:
+        return next(iter(shares))
+    return ", ".join(f"{bound} {format_share(share)}" for bound, share in shares.items())

@@ -61,7 +61,7 @@ def describe_bounds(program: ProgramTables) -> str | None:
     for other in others:
         sentence += f", and {format_share(other.share)} is {BOUND_NAMES[other.name]}"
     if program.record.measured and (inferred_s := inferred_bound_s(program)):
-        sentence += f". The bound of {format_share(program.share_of_rows(inferred_s))} is inferred from kernels' names"
+        sentence += f". The bound of {format_share(program.share_of_rows(inferred_s))} is inferred"
     if not program.record.measured and (waited_s := fallback_s(program)):
         device = format_seconds(program.summary.device_time_s)
         sentence += f". For {format_seconds(waited_s)} of its {device}, the device waits for the host"

@@ -199,11 +199,30 @@ def test_a_folder_of_ranks_names_the_straggler(cli):
         ("void flash::flash_fwd_kernel<Flash_fwd_kernel_traits<128>>(Params)", "attention", None),
         ("void vllm::reshape_and_cache_flash_kernel<float>(float*)", "copy", "memory"),
         ("_ZN7ck_tile6kentryILi1ENS_12Rmsnorm2dFwdI", "normalization", "memory"),
+        ("void fbgemm_gpu::permute_indices_weights_kernel<false>(int)", "lookup", "memory"),
+        ("gemma_rms_norm_kernel", "normalization", "memory"),
         ("my_kernel", None, None),
     ],
 )
 def test_a_kernels_kind_follows_from_its_name(name, kind, bound):
     assert infer(name) == (kind, bound)
+
+
+@pytest.mark.parametrize(
+    ("grid", "duration_us", "bound"),
+    [
+        ([1, 1, 1024], 900, "memory"),  # With any K, 32 x 64 stays under 2 / (1/32 + 1/64) / 4 = 10.7 FLOP/byte.
+        ([128, 64, 1], 900, "compute"),  # 4096 x 4096 reaches the ridge of 12.5 with a K of 25, in 44 us.
+        ([128, 64, 1], 60, None),
+        ([1, 512, 1], 900, None),  # M may be 1, or 32.
+    ],
+)
+def test_an_fp32_matmuls_bound_follows_from_its_grid_and_duration(grid, duration_us, bound):
+    call, kernel = launch(1, 2, "ampere_sgemm_32x64_nn", 20, duration_us)
+    kernel["args"]["grid"] = grid
+    neuronscope.load(saved([call, kernel], deviceProperties=A100)).save("sgemm.nstrace")
+
+    assert document_of("sgemm.nstrace")["ops"][0]["bound"] == bound
 
 
 def test_a_compiled_kernel_has_an_inferred_kind_and_the_bytes_of_its_arguments(cli):
