@@ -78,7 +78,7 @@ class _Listener:
         is_known_step = key in self._trained and any(tensor.requires_grad for tensor in outputs)
         outcome = None if is_known_step else outcome_of(outputs)
         as_pass = replace(graph, workload=token_pass.workload) if token_pass else graph
-        if token_pass and token_pass.is_step:
+        if token_pass and (token_pass.is_step or token_pass.has_cache):
             position = self._record((key, as_pass.workload), as_pass, options, outcome)
         else:
             position = self._record(key, graph, options, outcome)

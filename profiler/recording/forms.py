@@ -2,42 +2,62 @@
 
 from collections import Counter
 from collections.abc import Hashable, Sequence
+from typing import NamedTuple
 
 from neuronscope.profiler.advice.trials import Advised
 from neuronscope.runtime.ir.graph import Graph
 from neuronscope.traces.jobs import CallForm
+from neuronscope.traces.units import format_count
 
 
-class FormNamer:
-    """Gives each program its form. A second module of one name becomes `name (2)`."""
+class _Module(NamedTuple):
+    name: str
+    weights: frozenset[tuple[str, int, str]]
+    """Each weight has its name, its number of elements and its type."""
 
-    def __init__(self) -> None:
-        self._names: dict[Hashable, str] = {}
-        self._counts: Counter[str] = Counter()
-        self._variants: dict[Hashable, int] = {}
+    @property
+    def parameters(self) -> int:
+        return sum(elements for _, elements, _ in self.weights)
 
-    def form_of(self, emulated: Advised, module: str | None) -> CallForm:
+
+def forms_of(programs: Sequence[Advised], given_names: Sequence[str | None]) -> list[CallForm]:
+    """Return each program's form. A given name stands for a module that the program's own name does not tell."""
+    modules = [
+        _Module(name, frozenset()) if name else _module_of(emulated.graph)
+        for emulated, name in zip(programs, given_names, strict=True)
+    ]
+    names = _distinct_names(modules)
+    variants: dict[Hashable, int] = {}
+    forms = []
+    for emulated, module in zip(programs, modules, strict=True):
         graph = emulated.graph
         inputs = {
             graph.buffers[view.buffer].name: view for view in graph.inputs if graph.buffers[view.buffer].kind != "cache"
         }
         dtypes = tuple(view.dtype for view in inputs.values())
         variant = (emulated.program.options, dtypes, graph.workload.phase, _flags(graph), len(graph.outputs))
-        return CallForm(
-            module=module or self._name_of(graph),
-            variant=self._variants.setdefault(variant, len(self._variants)),
-            inputs={name: view.shape for name, view in inputs.items()},
-        )
+        shapes = {name: view.shape for name, view in inputs.items()}
+        forms.append(CallForm(module=names[module], variant=variants.setdefault(variant, len(variants)), inputs=shapes))
+    return forms
 
-    def _name_of(self, graph: Graph) -> str:
-        # A training step numbers its buffers in another order than the forward call.
-        weights = frozenset((item.name, item.elements, item.dtype) for item in graph.buffers if item.is_parameter)
-        key = graph.name, frozenset(weight for weight in weights if weight[0])
-        if key not in self._names:
-            self._counts[graph.name] += 1
-            count = self._counts[graph.name]
-            self._names[key] = graph.name if count == 1 else f"{graph.name} ({count})"
-        return self._names[key]
+
+def _module_of(graph: Graph) -> _Module:
+    # The weights are a set, since a training step numbers its buffers in another order than the forward call.
+    weights = ((item.name, item.elements, item.dtype) for item in graph.buffers if item.is_parameter and item.name)
+    return _Module(graph.name, frozenset(weights))
+
+
+def _distinct_names(modules: Sequence[_Module]) -> dict[_Module, str]:
+    """The largest of a class keeps its name, whichever ran first, so that `diff` never sets a draft beside a target."""
+    names = {}
+    counts: Counter[str] = Counter()
+    for module in sorted(dict.fromkeys(modules), key=lambda module: -module.parameters):
+        name = module.name
+        if counts[name]:
+            name += f" ({format_count(module.parameters)} parameters)"
+        counts[name] += 1
+        names[module] = name if counts[name] == 1 else f"{name} #{counts[name]}"
+    return names
 
 
 def _flags(graph: Graph) -> Sequence[Hashable]:

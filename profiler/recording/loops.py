@@ -38,7 +38,11 @@ class LoopFollower(threading.local):
         if token_pass is None:
             return
         sequence = self._sequences.get(token_pass.module)
-        if not token_pass.is_step:
+        if token_pass.has_cache and not token_pass.is_step and sequence is not None and sequence.mark_prefill:
+            sequence.mark_prefill()  # The call before read an earlier chunk of the same prompt.
+            sequence.span.prefill = sequence.span.last_step = position
+            sequence.mark_prefill = mark_prefill
+        elif not token_pass.is_step:
             start = self._request_start
             if sequence is not None and sequence.mark_prefill is None:  # One request may hold several loops.
                 start = max(start, sequence.span.last_step + 1)

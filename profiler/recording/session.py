@@ -9,9 +9,9 @@ from msgspec.structs import replace
 
 from neuronscope.profiler.advice.job_trials import job_findings
 from neuronscope.profiler.advice.trials import Advised
-from neuronscope.profiler.recording.forms import FormNamer
+from neuronscope.profiler.recording.forms import forms_of
 from neuronscope.traces.combine import combine
-from neuronscope.traces.jobs import CallForm, Loop
+from neuronscope.traces.jobs import Loop
 from neuronscope.traces.schema import Generation, Trace
 
 _RETRACTED = -1
@@ -34,8 +34,7 @@ class Session:
         self._lock = threading.Lock()
         self._numbers: dict[Hashable, int] = {}
         self._programs: list[Advised] = []
-        self._forms: list[CallForm] = []
-        self._namer = FormNamer()
+        self._module_names: list[str | None] = []
         self._executions: list[int] = []
         """An execution that is taken back keeps its position here."""
         self._threads: list[int] = []
@@ -76,9 +75,8 @@ class Session:
     def _number_of(self, key: Hashable, emulate: Callable[[], Advised], module: str | None) -> int:
         """Timing is deterministic, so each distinct program is emulated once."""
         if key not in self._numbers:
-            emulated = emulate()
-            self._forms.append(self._namer.form_of(emulated, module))
-            self._programs.append(emulated)
+            self._programs.append(emulate())
+            self._module_names.append(module)
             self._numbers[key] = len(self._programs) - 1
         return self._numbers[key]
 
@@ -90,11 +88,13 @@ class Session:
             used, first_calls = np.unique(kept, return_index=True)
             used = used[np.argsort(first_calls)]
             positions = {number: position for position, number in enumerate(used.tolist())}
-            traces = [self._programs[number].trace.with_program(form=self._forms[number]) for number in used]
+            programs = [self._programs[number] for number in used]
+            forms = forms_of(programs, [self._module_names[number] for number in used])
+            traces = [program.trace.with_program(form=form) for program, form in zip(programs, forms, strict=True)]
             trace = combine(traces, [positions[number] for number in kept.tolist()], command)
             trace = Trace(replace(trace.manifest, loops=self._loops(executions), generation=generation), trace.tables)
             if traces and advice and self._advice:
-                return job_findings(trace, [self._programs[number] for number in used])
+                return job_findings(trace, programs)
             return trace
 
     def _loops(self, executions: np.ndarray) -> tuple[Loop, ...]:

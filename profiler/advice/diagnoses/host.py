@@ -45,7 +45,7 @@ def logits_copy(subject: Subject) -> Iterator[Diagnosis]:
         return
     yield Diagnosis(
         "Choose the token on the device",
-        f"{subject.describe_cost(Activity.HOST_COPIES)} The logits take "
+        f"{subject.describe_cost(Activity.HOST_COPIES)} The logits and any other outputs take "
         f"{format_seconds(record.output_copy_ns / NS_PER_S)} to reach the host, where only an id for each sample is "
         "needed. The host's own sampling is not timed, so a real server gains more.",
         activity=Activity.HOST_COPIES,

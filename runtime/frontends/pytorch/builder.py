@@ -61,6 +61,8 @@ class GraphBuilder:
         self.values: dict[int, torch.Tensor] = {}
         """Each buffer that exists before a call has a tensor here, which starts at the buffer's first element."""
         self.trainable: set[int] = set()
+        self.parameters: set[int] = set()
+        """These buffers were used as a `Parameter`, whatever made them."""
         self.addresses: list[tuple[object, int]] = []
         """Each buffer's storage key and first byte identify it in the graphs of other builders too."""
         self._provenance = Provenance()
@@ -107,11 +109,12 @@ class GraphBuilder:
     def view(self, tensor: torch.Tensor, kind: BufferKind | None = None, name: str = "") -> View:
         """Return the tensor as a view. If it lies in no known buffer, it gets one with this kind and name."""
         found = self.find(tensor)
-        if found is not None:
-            return found
-        if kind is None:
-            kind = "parameter" if isinstance(tensor, torch.nn.Parameter) else self._undeclared_kind
-        return self.allocate(tensor, kind, name)
+        is_parameter = isinstance(tensor, torch.nn.Parameter)
+        if found is None:
+            found = self.allocate(tensor, kind or ("parameter" if is_parameter else self._undeclared_kind), name)
+        if is_parameter:
+            self.parameters.add(found.buffer)
+        return found
 
     def declare_weights(self, module: torch.nn.Module, prefix: str = "") -> None:
         """Give a named buffer to each tensor of a module, apart from those of lazy layers that have not run yet."""

@@ -236,7 +236,7 @@ class Recording:
     def _track_view(self, operands: list[torch.Tensor], results: list[Any]) -> None:
         """Make sure that the whole source of a view has a buffer. A view of a detached tensor is detached too."""
         for tensor in operands:
-            if not self.builder.knows_storage(tensor):
+            if isinstance(tensor, torch.nn.Parameter) or not self.builder.knows_storage(tensor):
                 self.builder.view(tensor)
         if _detached and any(tensor in _detached for tensor in operands):
             for tensor in tensors_in(results):

@@ -20,6 +20,8 @@ from neuronscope.traces.settings.workload import Workload
 Named = dict[str, torch.Tensor]
 
 _TOKEN_ARGUMENTS = ("decoder_input_ids", "decoder_inputs_embeds", "input_ids", "inputs_embeds")
+_WIDEST_STEP = 21
+"""transformers' assisted generation checks up to 20 guesses. A wider pass is taken for more of a prompt."""
 _NOT_TOKENS = ("mask", "pos")
 _NOT_THE_CONTEXT = ("cross_attention", "conv", "ssm", "recurrent")
 """The parts of a cache with these names do not grow with the sequence."""
@@ -85,7 +87,7 @@ class PassReader(threading.local):
         if last is not None and (given.holds_past or (width == 1 and _keeps_own_cache(graph, tokens, outputs))):
             context = _cached_positions(outputs) or last.context + width
             has_cache = True
-            is_step = width == 1 or _gives_logits_of_each(outputs, width)
+            is_step = width == 1 or (width <= _WIDEST_STEP and _gives_logits_of_each(outputs, width))
         elif last is not None:
             is_step = _adds_a_token(last.tokens, tokens) and _gives_logits(tokens, outputs)
         storages = frozenset(storage_key(tensor) for tensor in outputs.values() if _is_state(tensor))

@@ -35,13 +35,12 @@ from neuronscope.runtime.frontends.pytorch.recorder import (
 from neuronscope.runtime.frontends.pytorch.recording import Recording
 from neuronscope.runtime.frontends.pytorch.results import finish_call
 from neuronscope.runtime.frontends.pytorch.steps import Forward, join_recordings, optimizer_name, recordings_behind
+from neuronscope.runtime.frontends.pytorch.stretches import stretch_graph
 from neuronscope.runtime.frontends.pytorch.token_passes import PassReader, TokenPass
-from neuronscope.runtime.ir.graph import Graph, View
+from neuronscope.runtime.ir.graph import Graph
 from neuronscope.runtime.ops import model_flops
 from neuronscope.traces.errors import CaptureError, NeuronscopeError
 from neuronscope.traces.settings.workload import Workload
-
-STRETCH_NAME = "(outside modules)"
 
 
 class Listener(Protocol):
@@ -122,7 +121,7 @@ class Watcher:
             self._unclaimed.append(ended)
         if not ended.builder.nodes or ended.failure:
             return
-        ended.graph = _stretch_graph(ended.builder)
+        ended.graph = stretch_graph(ended.builder)
         if ended.graph.nodes and (always or model_flops(ended.graph)):
             with self._emulating:
                 ended.retract = self._listener.on_graph(ended.graph, [])
@@ -210,21 +209,3 @@ class Watcher:
             token_pass = self._passes.read_call(module, given, graph, outputs) if given else None
             recording.retract = self._listener.on_graph(recording.graph, outputs, token_pass)
         return result
-
-
-def _stretch_graph(builder: GraphBuilder) -> Graph:
-    """Return the graph of a stretch. Tensors made from nothing are its inputs, and unread results are its outputs."""
-    buffers = list(builder.buffers)
-    nodes = []
-    unread: dict[int, View] = {}
-    for node in builder.nodes:
-        if not node.operands:
-            for view in node.written:
-                buffers[view.buffer] = replace(buffers[view.buffer], kind="input")
-        elif not node.is_executor_only:
-            nodes.append(node)
-            for view in node.operands:
-                unread.pop(view.buffer, None)
-            for view in node.written:
-                unread[view.buffer] = view
-    return Graph(STRETCH_NAME, tuple(buffers), tuple(nodes), inputs=(), outputs=tuple(unread.values()))

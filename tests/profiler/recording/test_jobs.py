@@ -123,3 +123,41 @@ def test_advice_on_speculation_holds_for_the_draft_and_its_target(cli, tmp_path)
 
     promised = [finding["job"][key] for key in ("time_s", "ttft_s", "tpot_s")]
     assert promised == pytest.approx([changed["job"]["time_s"], changed["ttft_s"], changed["tpot_s"]])
+
+
+def test_the_larger_of_two_modules_of_a_class_keeps_its_name(job_of):
+    draft, target = nn.Linear(8, 4), nn.Linear(8, 4096)
+    with torch.no_grad(), neuronscope.profile(advice=False) as run:
+        draft(torch.randn(1, 8))
+        target(torch.randn(1, 8))
+
+    programs = {module["name"]: module["programs"] for module in job_of(run)["modules"]}
+    assert programs == {"Linear": ["Linear #2"], "Linear (36 parameters)": ["Linear"]}
+
+
+@pytest.mark.parametrize("use", [lambda layer, x: layer.forward(x), lambda layer, x: x @ layer.weight.T + layer.bias])
+def test_building_a_model_is_not_part_of_the_job(use):
+    x = torch.randn(2, 512)
+    with torch.no_grad(), neuronscope.profile(advice=False) as building:
+        _, layer = nn.Embedding(1000, 512), nn.Linear(512, 256)
+        layer.weight = nn.Parameter(torch.randn(256, 512) / 50)
+        use(layer, x)
+    with torch.no_grad(), neuronscope.profile(advice=False) as built:
+        use(layer, x)
+
+    assert building.summary.latency_s == built.summary.latency_s
+    assert building.summary.parameters == built.summary.parameters == 513 * 256
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_the_first_token_waits_for_every_chunk_of_the_prompt(job_of):
+    config = transformers.GPT2Config(vocab_size=50, n_embd=16, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0)
+    model, cache = transformers.GPT2LMHeadModel(config).eval(), None
+    with torch.no_grad(), neuronscope.profile(advice=False) as run:
+        for width in 32, 32, 1:
+            cache = model(torch.randint(50, (1, width)), past_key_values=cache).past_key_values
+
+    first_s, second_s, step_s = run.executions["latency_s"]
+    job = job_of(run)
+    assert (job["ttft_s"], job["tpot_s"]) == pytest.approx((first_s + second_s, step_s))
+    assert {program.summary.throughput_unit for program in run.programs} == {"tokens"}
