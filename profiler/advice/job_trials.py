@@ -54,7 +54,7 @@ def _findings(job: Job, emulated: Sequence[Advised]) -> list[Finding]:
         subject = subject_of(source.graph, source.program, program)
         own = []
         for diagnosis in (diagnosis for diagnose in DIAGNOSES for diagnosis in diagnose(subject)):
-            topic = as_flags(diagnosis.change) if diagnosis.change else diagnosis.title
+            topic = trials.topic_of(diagnosis)
             if topic not in told:
                 told.add(topic)
                 own.append(trials.finding_for(diagnosis))
@@ -95,6 +95,11 @@ class _JobTrials:
     def _size_of(self, number: int) -> tuple[int, int]:
         record = self._job.programs[number].record
         return record.model_flops or 0, record.latency_ns
+
+    def topic_of(self, diagnosis: Diagnosis) -> str:
+        """Return what a reader takes from a diagnosis: its change, or its title if no change can be tried."""
+        change = diagnosis.change
+        return as_flags(change) if change and self._trials[self._main].can_try(change) else diagnosis.title
 
     def finding_for(self, diagnosis: Diagnosis) -> Finding | None:
         """Return the finding with what its change gives, or None if it turns out not to be worth telling."""

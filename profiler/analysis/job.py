@@ -120,6 +120,15 @@ class Job:
         """The cores have the least memory to spare while this program runs."""
         return max(self.programs, key=lambda program: program.memory_share)
 
+    @property
+    def peak_memory_bytes(self) -> int | None:
+        """A core that holds every module, as a target and its draft are held, needs the largest program of each."""
+        if self.manifest.origin == "measured" or self.manifest.diffusion:
+            return self.fullest.summary.peak_memory_bytes  # A pipeline's peaks hold its other programs' weights.
+        return sum(
+            max(program.summary.peak_memory_bytes or 0 for program in module.programs) for module in self.modules
+        )
+
     @cached_property
     def modules(self) -> list[ModuleCalls]:
         """The module with the most time comes first."""

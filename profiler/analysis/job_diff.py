@@ -101,7 +101,7 @@ class JobDiff(Diff):
             "calls": compare(before.calls, after.calls, prefer=None),
             "compilations": compare(before.compilations, after.compilations, prefer="lower"),
             "usd_per_thousand": compare(before.usd_per_thousand, after.usd_per_thousand, prefer="lower"),
-            "peak_memory_bytes": compare(*(job.fullest.summary.peak_memory_bytes for job in self.jobs), prefer="lower"),
+            "peak_memory_bytes": compare(before.peak_memory_bytes, after.peak_memory_bytes, prefer="lower"),
         }
         return {name: pair for name, pair in figures.items() if pair.before is not None or pair.after is not None}
 

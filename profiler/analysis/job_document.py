@@ -16,6 +16,7 @@ def job_totals(job: Job) -> dict[str, Any]:
         "device_time_s": job.device_time_s,
         "error_band": job.error_band,
         "usd": job.usd,
+        "peak_memory_bytes": job.peak_memory_bytes,
         "calls": job.calls,
         "compilations": job.compilations,
         "ttft_s": ttft_s,

@@ -3,6 +3,7 @@
 from neuronscope.profiler.analysis.buckets import Bucketing, Trial
 from neuronscope.profiler.analysis.job import Job, ModuleCalls
 from neuronscope.profiler.analysis.loops import LoopFigures
+from neuronscope.traces.schema import ProgramRecord
 from neuronscope.traces.units import (
     UNKNOWN,
     format_bytes,
@@ -47,6 +48,18 @@ def describe_calls(job: Job) -> str:
     return f"{plural(job.calls, 'call')} of {plural(len(job.programs), 'program')}"
 
 
+def describe_shape(record: ProgramRecord) -> str:
+    """Return the words that tell a program from the other shapes of its module, unless its name has them."""
+    form, workload = record.form, record.workload
+    if form is None or workload is None or ": " in record.name:
+        return ""
+    parts = [] if workload.phase == "forward" else [workload.phase]
+    parts += [str(list(shape)) for shape in list(form.inputs.values())[:1]]
+    if workload.phase == "decode":
+        parts.append(f"context {workload.context:,}")
+    return " · ".join(parts)
+
+
 def verdict(job: Job) -> str:
     """Return a headline such as "The job takes 74 ms: 6.1 ms to the first token, then 1.7 ms a token"."""
     whole = f"The job takes {format_seconds(job.time_s)}"
@@ -75,7 +88,7 @@ def figure_rows(job: Job) -> list[Figure]:
     rows = [Figure("Whole job", format_seconds(job.time_s), _describe_time(job))]
     for loops in job.loops:
         rows += _loop_rows(loops, f"{loops.module}: " if len(job.loops) > 1 else "")
-    hardware, fullest = job.main.record.hardware, job.fullest
+    hardware = job.main.record.hardware
     if job.usd is None:
         rows.append(Figure("Cost", UNKNOWN, f"{hardware.instance} has no known price"))
     else:
@@ -83,10 +96,17 @@ def figure_rows(job: Job) -> list[Figure]:
         remark = f"per 1,000 jobs{replicas}, at {describe_price(hardware)}"
         rows.append(Figure("Cost", format_usd(job.usd_per_thousand), remark))
     if len(job.programs) > 1:
-        capacity = format_bytes(fullest.summary.memory_capacity_bytes)
-        remark = f"of {capacity}, for the fullest program alone, {fullest.record.name}"
-        rows.append(Figure("Memory", format_bytes(fullest.summary.peak_memory_bytes), remark))
+        rows.append(Figure("Memory", format_bytes(job.peak_memory_bytes), _describe_memory(job)))
     return rows
+
+
+def _describe_memory(job: Job) -> str:
+    fullest = job.fullest.summary
+    capacity = f"of {format_bytes(fullest.memory_capacity_bytes)}"
+    if len(job.modules) == 1:
+        return f"{capacity}, for the largest shape"
+    alone = f"the fullest alone takes {format_bytes(fullest.peak_memory_bytes)}"
+    return f"{capacity}, if all modules share their cores; {alone}"
 
 
 def _describe_time(job: Job) -> str:

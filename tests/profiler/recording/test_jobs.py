@@ -41,6 +41,8 @@ def test_the_job_leads_and_the_shapes_of_a_module_share_a_row(cli, job_of):
     assert [call["start_s"] for call in job["executions"]] == pytest.approx(starts_s)
     modules = [(module["name"], module["calls"], len(module["programs"])) for module in job["modules"]]
     assert modules == [("Linear", 1, 1), ("Sequential", 3, 2)]
+    large_bytes, _, two_bytes = (program.summary.peak_memory_bytes for program in run.programs)
+    assert job["peak_memory_bytes"] == large_bytes + two_bytes
     assert (job["compilations"], job["ttft_s"], job["loops"]) == (3, None, [])
     for view in cli("view", "job.nstrace", "--output-format", "summary-text").out, Path("job.html").read_text():
         assert view.index("The job takes") < view.index("Fits.")
@@ -118,9 +120,11 @@ def test_advice_on_speculation_holds_for_the_draft_and_its_target(cli, tmp_path)
     small = write_config(tmp_path / "small", "llama", hidden_size=1024, intermediate_size=4096, num_hidden_layers=1)
     command = "generate", large, "--draft", small, "--acceptance", 0.5, "--seq", 8, "--max-new-tokens", 4, "--json"
 
-    (finding,) = (item for item in cli(*command).json()["findings"] if item["change"] == "--quantize int8")
+    findings = cli(*command).json()["findings"]
+    (finding,) = (item for item in findings if item["change"] == "--quantize int8")
     changed = cli(*command, "--quantize", "int8", "--no-advice").json()
 
+    assert len({item["title"] for item in findings}) == len(findings)
     promised = [finding["job"][key] for key in ("time_s", "ttft_s", "tpot_s")]
     assert promised == pytest.approx([changed["job"]["time_s"], changed["ttft_s"], changed["tpot_s"]])
 
