@@ -26,7 +26,10 @@ def check_degrees(device: Device, options: Options) -> None:
     if nodes_needed(device, options) == device.nodes:
         return
     degrees = {"tp": options.tp, "ep": options.ep, "pp": options.pp, "dp": options.dp}
-    flags = as_flags({name: degree for name, degree in degrees.items() if degree > 1}) or "--dp 1"
+    flags = (
+        as_flags({name: degree for name, degree in degrees.items() if degree > 1})
+        or "Without --tp, --pp or --dp, the model"
+    )
     cores = plural(options.cores, vocabulary_of_kind(device.core_kind).core)
     if device.nodes == 1:
         available = f"{device.name} has {device.cores:,}"

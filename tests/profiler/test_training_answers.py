@@ -44,7 +44,7 @@ def write_node(memory_mib=1024):
 
 @pytest.fixture(autouse=True)
 def _sweeps_in_this_process(monkeypatch):
-    monkeypatch.setattr("neuronscope.profiler.sweep.search.workers", lambda _: ThreadPoolExecutor(1))
+    monkeypatch.setattr("neuronscope.profiler.sweep.search.workers", lambda *_, **__: ThreadPoolExecutor(1))
 
 
 def test_tokens_give_the_days_and_dollars_of_all_nodes(cli):
@@ -135,6 +135,15 @@ def test_the_search_finds_the_fastest_of_all_layouts_that_fit(cli):
     assert float(next(csv.DictReader(Path("rows.csv").read_text().splitlines()))["run_days"]) == best["run_days"]
 
 
+def test_a_search_sums_up_the_layouts_that_do_not_fit(cli):
+    write_node(memory_mib=19)
+    flags = ("--global-batch", 2, "--tp", 1, "--pp", 1, "--zero", "0,1", "--recompute", "none")
+    shown = " ".join(cli("sweep", *STEP, *flags).out.split())
+
+    assert "1 more layout did not fit. The nearest, TP 1 × PP 1 × DP 2, batch 1×1, is" in shown
+    assert "Not possible" not in shown
+
+
 def test_a_search_keeps_to_the_values_given_and_to_a_models_own_batch(cli):
     write_node()
     flags = ("--phase", "train", "--instance", "node.toml", "--nodes", "1,2,3", "--tp", 1, "--zero", 0, "--pp", 1)
@@ -160,3 +169,9 @@ def test_advice_on_a_step_keeps_its_global_batch(cli, flags, change):
     findings = cli("run", *STEP, *flags.split(), "--json").json()["findings"]
 
     assert [finding["gain"] > 1 for finding in findings if finding["change"] == change] == [True]
+
+
+def test_a_sweep_of_steps_without_a_global_batch_points_to_the_search(cli):
+    write_node()
+
+    assert "Add --global-batch N" in " ".join(cli("sweep", *STEP).out.split())

@@ -238,6 +238,10 @@ def caveats(sweep: Sweep) -> list[Caveat]:
         found += [Caveat(layouts.EXPLAIN_SAVINGS), Caveat(layouts.describe_search(sweep))]
     elif sweep.global_batch:
         found.append(Caveat("Try more --nodes, or an instance with more memory."))
+    elif any(row.options.get("phase") == "train" for row in sweep.rows):
+        found.append(
+            Caveat("Add --global-batch N to search --pp, --zero and the rest for the fastest layout that fits.")
+        )
     elif sweep.rows and not sweep.deployable:
         found.append(Caveat("Try --instance all or --instance gpu, which find the parallel degrees by themselves."))
     found += _caveats_of_finalists(sweep)
