@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from neuronscope.profiler.analysis.program import ProgramTables
 from neuronscope.traces.recordings import MULTIPLYING_KINDS, Collective, Rank, Step
-from neuronscope.traces.schema import Measured, ProgramRecord
+from neuronscope.traces.schema import OVERHEAD_ROW, Measured, ProgramRecord
 from neuronscope.traces.units import NS_PER_S
 
 
@@ -31,6 +31,12 @@ def typical_step(record: ProgramRecord) -> TypicalStep | None:
     durations_s = [step.duration_ns / NS_PER_S for step in steps]
     busy_s = median(step.busy_ns for step in steps) / NS_PER_S
     return TypicalStep(len(steps), median(durations_s), min(durations_s), max(durations_s), busy_s)
+
+
+def idle_share(program: ProgramTables) -> float:
+    """Return the share of the device's time, from its first work to its last, in which nothing ran."""
+    ops = program.ops
+    return program.share_of_rows(float(ops.loc[ops["op"] == OVERHEAD_ROW, "time_s"].sum()))
 
 
 def bandwidth_bytes_per_s(collective: Collective) -> float | None:

@@ -46,7 +46,7 @@ class _Reading:
     capacity_bytes: int | None = None
     marks: list[Mark] = field(default_factory=list)
     host_edges_us: tuple[float, ...] = ()
-    """The host's operators lie between these two times, if there are any."""
+    """The host's operators and steps lie between these two times, if there are any."""
     notes: list[Note] = field(default_factory=list)
 
 
@@ -75,8 +75,9 @@ def read_pytorch_trace(file: TraceFile, name: str, device: Device | None) -> Cal
 
 
 def _host_edges_us(events: Events) -> tuple[float, ...]:
-    operators = [event for event in events.host if role_of(event.cat) == "operator"]
-    return (operators[0].ts, max(event.ts + event.dur for event in operators)) if operators else ()
+    """A step may start or end with a wait, such as for its data, that no operator covers."""
+    spans = [event for event in events.host if role_of(event.cat) == "operator"] + events.steps
+    return (min(event.ts for event in spans), max(event.ts + event.dur for event in spans)) if spans else ()
 
 
 def _host_frames(events: Events, reading: _Reading) -> Iterator[tuple[Event, Frame]]:

@@ -19,6 +19,8 @@ from neuronscope.traces.units import (
 from neuronscope.viewer.wording.figures import Figure
 
 MAX_ROWS = 12
+_NOTABLE_IDLE_SHARE = 0.1
+_NOTABLE_INFERRED_SHARE = 0.01
 _Item = TypeVar("_Item")
 
 
@@ -44,6 +46,18 @@ def step_verdict(record: ProgramRecord) -> str | None:
         return f"{time}; its work takes {format_seconds(typical.busy_s)} on the device."
     spread = f"from {format_seconds(typical.shortest_s)} to {format_seconds(typical.longest_s)}"
     return f"{time}: the median of {typical.steps}, {spread}."
+
+
+def remarks_on_bounds(program: ProgramTables) -> list[str]:
+    """Say how much of the device's time is idle, and how much has only an inferred bound, where either is notable."""
+    remarks = []
+    idle_share = recorded.idle_share(program)
+    if idle_share >= _NOTABLE_IDLE_SHARE:
+        remarks.append(f"It is idle for {format_share(idle_share)}")
+    inferred_share = program.share_of_rows(recorded.inferred_bound_s(program))
+    if inferred_share >= _NOTABLE_INFERRED_SHARE:
+        remarks.append(f"The bound of {format_share(inferred_share)} is inferred")
+    return remarks
 
 
 def step_figure(program: ProgramTables) -> Figure | None:

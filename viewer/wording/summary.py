@@ -9,7 +9,7 @@ from neuronscope.profiler.analysis.causes import (
     unclassified_share,
 )
 from neuronscope.profiler.analysis.program import ProgramTables
-from neuronscope.profiler.analysis.recorded import inferred_bound_s, inferred_kinds, uncounted_matmuls_s
+from neuronscope.profiler.analysis.recorded import idle_share, inferred_kinds, uncounted_matmuls_s
 from neuronscope.profiler.analysis.summary import core_mbu, stated_mbu
 from neuronscope.profiler.analysis.training import is_training, training_figures, training_run
 from neuronscope.traces.schema import ProgramRecord
@@ -60,8 +60,8 @@ def describe_bounds(program: ProgramTables) -> str | None:
     sentence = f"{format_share(first.share)} of the device's time is {BOUND_NAMES[first.name]}"
     for other in others:
         sentence += f", and {format_share(other.share)} is {BOUND_NAMES[other.name]}"
-    if program.record.measured and (inferred_s := inferred_bound_s(program)):
-        sentence += f". The bound of {format_share(program.share_of_rows(inferred_s))} is inferred"
+    if program.record.measured and program.record.knows_host:
+        sentence = ". ".join([sentence, *recorded_wording.remarks_on_bounds(program)])
     if not program.record.measured and (waited_s := fallback_s(program)):
         device = format_seconds(program.summary.device_time_s)
         sentence += f". For {format_seconds(waited_s)} of its {device}, the device waits for the host"
@@ -101,7 +101,8 @@ def _measured_verdict(program: ProgramTables) -> str:
     whole = f"{format_seconds(program.whole_s)} {'recorded' if knows_host else 'on the device'}"
     if program.has_operators and program.record.device_ns:
         if knows_host and program.record.host_ns:
-            return f"{whole}; {format_seconds(program.summary.device_time_s)} of it is on the device."
+            busy_s = program.summary.device_time_s * (1 - idle_share(program))
+            return f"{whole}; the device is busy for {format_seconds(busy_s)} of it."
         names = _MEASURED_BOUNDS if knows_host else _measured_limiters(lanes)
         parts = bound_times(program) if knows_host else limiter_times(program)
         main = max(parts, key=lambda part: part.time_s)

@@ -87,6 +87,20 @@ def test_steps_are_marked_on_every_timeline(browser):
     assert "│#1" in str(draw_timeline(Analysis(open_trace("trace.json")).main, 0, 500_000, width=80, height=20)[1])
 
 
+def test_a_recording_is_as_long_as_its_steps():
+    path = saved([event("user_annotation", "ProfilerStep#0", 0, 1000), event("cpu_op", "aten::mm", 900, 50, **PRODUCT)])
+
+    assert neuronscope.load(path).summary.latency_s == 1000e-6
+
+
+def test_a_device_that_mostly_idles_is_said_to(cli):
+    kernels = [*launch(1, 1, "relu_kernel", 100, 10), *launch(2, 2, "relu_kernel", 190, 10)]
+    text = cli("view", saved([event("cpu_op", "aten::relu", 0, 5), *kernels]), "--output-format", "summary-text").out
+
+    assert "200 µs recorded; the device is busy for 20.0 µs of it." in text
+    assert "It is idle for 80%" in text
+
+
 def test_steps_that_end_before_their_work_are_a_warning():
     path = saved([event("user_annotation", "ProfilerStep#0", 0, 10), *launch(1, 2, "gemm", 5, 500)])
 
