@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from neuronscope.runtime.frontends.pytorch import trees
 from neuronscope.runtime.frontends.pytorch.call import Captured, Model, capture, name_of, owner_of, split_example
-from neuronscope.runtime.ir.graph import Graph
+from neuronscope.runtime.ir.graph import FIXED_KINDS, Graph
 from neuronscope.traces.errors import CaptureError, InputError
 
 Aliases = Mapping[torch.Tensor, int]
@@ -26,7 +26,7 @@ def capture_for_any_values(model: Model, example_inputs: Any, aliases: Aliases) 
         with suppress(CaptureError), _seeming_to_trace():
             captured = capture(model, args, kwargs)
     if isinstance(model, _Aliased):
-        return replace(captured, graph=model.with_resident_inputs(captured.graph))
+        return replace(captured, graph=model.with_resident_state(captured.graph))
     return captured
 
 
@@ -98,10 +98,14 @@ class _Aliased:
                 outputs[position] = target.copy_(outputs[position])
         return trees.rebuild(tree, iter(outputs), live)
 
-    def with_resident_inputs(self, graph: Graph) -> Graph:
+    def with_resident_state(self, graph: Graph) -> Graph:
         buffers = list(graph.buffers)
-        for tensor in self._aliases:
+        for tensor, position in self._aliases.items():
             if id(tensor) in self._input_positions:
                 buffer = graph.inputs[self._input_positions[id(tensor)]].buffer
                 buffers[buffer] = replace(buffers[buffer], kind="cache")
+            elif buffers[buffer := graph.outputs[position].buffer].kind in FIXED_KINDS:
+                # The model only reads it, but the script may fill it between calls, so nothing is folded from it.
+                is_parameter = buffers[buffer].is_parameter
+                buffers[buffer] = replace(buffers[buffer], kind="state", is_written_parameter=is_parameter)
         return replace(graph, buffers=tuple(buffers))

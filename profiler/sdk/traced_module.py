@@ -20,16 +20,22 @@ _PLAIN_VALUES = (bool, int, float, str, type(None))
 def make_traced_module(
     description: Description,
     weights: list[torch.Tensor],
+    states: list[torch.nn.Parameter],
     arguments: Tree,
     result: Tree,
     kernel: Any = None,
     kernel_arguments: Sequence[Any] = (),
 ) -> Any:
-    """Return the module. `kernel` is a scripted function that pads a call's tensors and chooses their bucket."""
+    """Return the module.
+
+    `states` are some of `weights`. They are the module's parameters, so that a script can fill a
+    decoder's cache. `kernel` is a scripted function that pads a call's tensors and chooses their bucket.
+    """
     # TorchScript keeps methods by class, and each module needs a `forward` of its own.
     holder = type("NeuronModule", (torch.nn.Module,), {"__annotations__": {"neuron_weights": list[torch.Tensor]}})()
     holder.neuron_description = encode_description(description)
     holder.neuron_weights = weights
+    holder.states = torch.nn.ParameterList(states)
     holder.neuron_settings = Settings().as_text()
     choice = [f"bucket = {BY_SHAPE}"]
     if kernel is not None:

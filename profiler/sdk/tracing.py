@@ -162,7 +162,15 @@ class _Compilation:
                     f"The buckets of {graph.name} differ in more than their shapes. Give them the same arguments."
                 )
             self._buckets.append(Bucket(_taking_tensors(graph).noting(*self._notes), self._weights.add(captured)))
+            self._add_states(self._buckets[-1], aliases)
         self._report(captured, emulated)
+
+    def _add_states(self, bucket: Bucket, aliases: Aliases) -> None:
+        for output in aliases.values():
+            view = bucket.graph.outputs[output]
+            position = (bucket.weights or {}).get(view.buffer)
+            if position is not None and view.elements == bucket.graph.buffers[view.buffer].elements:
+                self._weights.make_state(position, view.shape, view.strides)
 
     def _on_host(self, graph: Graph, ops: set[str]) -> Graph:
         """Leave the operators with these TorchScript names to the host."""
@@ -201,7 +209,9 @@ class _Compilation:
         with not_recording():
             if config is not None and config.bucket_kernel is not None:
                 kernel, constants = _scripted_kernel(config.bucket_kernel), config.bucket_kernel_constant_args or ()
-            return make_traced_module(description, self._weights.tensors, *self._trees[0], kernel, constants)
+            return make_traced_module(
+                description, self._weights.tensors, self._weights.states, *self._trees[0], kernel, constants
+            )
 
 
 def _taking_tensors(graph: Graph) -> Graph:

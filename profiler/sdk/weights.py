@@ -18,6 +18,8 @@ class WeightCopies:
 
     def __init__(self) -> None:
         self.tensors: list[torch.Tensor] = []
+        self.states: list[torch.nn.Parameter] = []
+        """These are also among `tensors`. Being the same objects, they stay so when a module is saved or copied."""
         self._positions: dict[str, list[int]] = {}
 
     def add(self, captured: Captured) -> dict[int, int] | None:
@@ -30,12 +32,21 @@ class WeightCopies:
             for buffer, value in captured.values.items()
         }
 
+    def make_state(self, position: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> None:
+        """Make a parameter of an aliased weight, in the shape that the model gave it."""
+        if not isinstance(self.tensors[position], torch.nn.Parameter):
+            state = torch.nn.Parameter(self.tensors[position].as_strided(shape, strides), requires_grad=False)
+            self.tensors[position] = state
+            self.states.append(state)
+
     def _position_of(self, name: str, value: torch.Tensor, elements: int) -> int:
         namesakes = self._positions.setdefault(name, []) if name else []
         for position in namesakes:
             known = self.tensors[position]
             if known.dtype == value.dtype and known.stride() == value.stride() and torch.equal(known, value):
                 return position
+            if isinstance(known, torch.nn.Parameter) and (known.dtype, known.numel()) == (value.dtype, elements):
+                return position  # Buckets share their state.
         # The graph's views address the weight's memory, so the copy keeps its layout.
         memory = value.as_strided((elements,), (1,)).clone()
         self.tensors.append(memory.as_strided(value.shape, value.stride()))

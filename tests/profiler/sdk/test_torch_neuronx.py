@@ -1,3 +1,4 @@
+import copy
 import importlib.util
 import io
 import sys
@@ -151,8 +152,8 @@ def test_copies_and_replicas_are_one_compilation_and_the_job_rents_them_all(insp
     assert job.usd == pytest.approx(job.time_s / 3600 * job.main.record.hardware.usd_per_hour)
 
     script.sdk.DataParallel(traced)(x)
-    for copy in saved_and_loaded(traced), saved_and_loaded(traced):
-        copy(x[:2])
+    for loaded in saved_and_loaded(traced), saved_and_loaded(traced):
+        loaded(x[:2])
     job = Analysis(script.session.trace()).job
     assert [(program.record.replicas, program.calls) for program in job.programs] == [(2, 2), (1, 3)]
     assert job.compilations == 1
@@ -243,6 +244,11 @@ def test_aliased_weights_and_inputs_are_state_on_the_device(inspecting):
 
     assert [output[0, 0] for output in saved_and_loaded(traced)(x, kept)] == [1, 2, 4]
     assert (model.total[0, 0], kept[0, 0]) == (0, 4)
+    for module in traced, saved_and_loaded(traced), copy.deepcopy(traced):
+        module(x, kept)
+        (state,) = module.parameters()
+        state.copy_(10 * x)
+        assert module(x, kept)[1][0, 0] == state[0, 0] == 11
 
 
 def test_what_the_compiler_refuses_is_listed_and_needs_partitioning(inspecting):
