@@ -79,7 +79,8 @@ class Subject:
         """State an activity's time. Evidence quotes no other share of the latency, so that a page has one of each."""
         time = format_seconds(self.tables.activities.get(activity, 0))
         name = self.words.activity(activity.value)
-        return f"{format_share(self.share(activity))} of the latency ({time}) goes to {name}."
+        whole = "step" if self.is_training else "latency"
+        return f"{format_share(self.share(activity))} of the {whole} ({time}) goes to {name}."
 
     def describe_part(self, activity: Activity, rows: pd.DataFrame) -> str:
         """Say how much of an activity's time these operators have, as in "40% of that"."""

@@ -10,6 +10,7 @@ from neuronscope.profiler.advice.diagnoses import DIAGNOSES
 from neuronscope.profiler.advice.diagnoses.largest import largest_activity
 from neuronscope.profiler.advice.subject import Change, Diagnosis, Subject
 from neuronscope.profiler.analysis.program import ProgramTables
+from neuronscope.profiler.analysis.training import global_batch, is_training
 from neuronscope.profiler.running.estimate import compile_program, record_of
 from neuronscope.profiler.running.least_change import Recapture
 from neuronscope.runtime.compiler.program import Program
@@ -124,6 +125,9 @@ def _try_diagnosis(diagnosis: Diagnosis, baseline: ProgramRecord, trials: Trials
             return None
         latency = format_seconds(finding.latency_s)
         return replace(untried, caveat=f"{flags} was tried, and at {latency} still misses the target.")
+    if is_training(tried) and global_batch(tried) != global_batch(baseline):
+        batches = f"from {global_batch(baseline):,} to {global_batch(tried):,}"
+        return replace(finding, caveat=f"The global batch goes {batches}, which can change how the model learns.")
     if change != diagnosis.change and baseline.meets_target:
         return replace(finding, caveat=f"The target limits the batch. {finding.caveat or ''}".strip())
     return finding

@@ -57,14 +57,14 @@ def check_counts_tokens(name: str, workload: Workload, training_tokens: int | No
         )
 
 
-def _global_batch(record: ProgramRecord) -> int:
+def global_batch(record: ProgramRecord) -> int:
     return record.replicas * (record.items or 0)
 
 
 def tokens_per_step(record: ProgramRecord) -> int | None:
     if record.workload is None or not record.workload.seq:
         return None
-    return _global_batch(record) * record.workload.seq
+    return global_batch(record) * record.workload.seq
 
 
 def tokens_per_s(record: ProgramRecord) -> float | None:
@@ -92,7 +92,7 @@ def training_figures(program: ProgramTables) -> TrainingFigures | None:
     return TrainingFigures(
         step_s=program.whole_s,
         nodes=record.options.nodes,
-        global_batch=_global_batch(record),
+        global_batch=global_batch(record),
         tokens_per_step=tokens_per_step(record),
         tokens_per_s=rate,
         usd_per_million_tokens=usd_for(record.hardware, 1e6 / rate) if rate else None,

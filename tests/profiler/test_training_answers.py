@@ -1,6 +1,7 @@
 """What a user asks of a training step: its pace and cost, how to make it fit, its best layout, and what to change."""
 
 import csv
+import re
 import shlex
 from concurrent.futures import ThreadPoolExecutor
 from itertools import product
@@ -175,3 +176,10 @@ def test_a_sweep_of_steps_without_a_global_batch_points_to_the_search(cli):
     write_node()
 
     assert "Add --global-batch N" in " ".join(cli("sweep", *STEP).out.split())
+
+
+def test_advice_that_changes_the_global_batch_says_so_and_counts_tokens(cli):
+    write_node()
+    shown = " ".join(cli("run", *STEP, "--pp", 2).out.split())
+
+    assert re.search(r"--grad-accum 8 gives [^T]+ tokens/s \(\S+\)\. The global batch goes from 1 to 8,", shown)

@@ -6,6 +6,7 @@ from neuronscope.profiler.analysis.comparisons import finding_outcome
 from neuronscope.profiler.analysis.job import Job
 from neuronscope.profiler.analysis.job_diff import job_outcome
 from neuronscope.profiler.analysis.program import ProgramTables
+from neuronscope.profiler.analysis.training import is_training
 from neuronscope.traces.schema import Finding
 from neuronscope.traces.units import format_number, format_seconds
 from neuronscope.viewer.wording.figures import ComparedFigure, compared_figure
@@ -55,11 +56,16 @@ def figure_rows(finding: Finding, program: ProgramTables, job: Job) -> list[Comp
             for key, comparison in job_outcome(finding.job, job).items()
         ]
 
+    trains = is_training(program.record)
+    workload = program.record.workload
+
     def format_throughput(per_s: float | None) -> str:
+        if trains and workload and workload.seq and per_s:
+            return f"{format_number(per_s * workload.seq)} tokens/s"
         return f"{format_number(per_s)} {program.summary.throughput_unit}/s"
 
     outcome = finding_outcome(finding, program)
     return [
-        compared_figure("Latency", outcome.latency_s, format_seconds),
+        compared_figure("Step time" if trains else "Latency", outcome.latency_s, format_seconds),
         compared_figure("Throughput", outcome.throughput_per_s, format_throughput),
     ]

@@ -67,7 +67,8 @@ def describe_bounds(program: ProgramTables) -> str | None:
         sentence += f". For {format_seconds(waited_s)} of its {device}, the device waits for the host"
     bubble_share = program.activity_share(Activity.BUBBLES) if program.stages else 0
     if bubble_share and program.largest_activity is not Activity.BUBBLES:
-        sentence += f". The stages idle for {format_share(bubble_share)} of the latency"
+        whole = "step" if is_training(program.record) else "latency"
+        sentence += f". The stages idle for {format_share(bubble_share)} of the {whole}"
     return f"{sentence}."
 
 

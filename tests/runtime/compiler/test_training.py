@@ -121,7 +121,8 @@ def test_accumulation_repeats_the_passes_and_updates_once():
     assert four.summary.model_flops == four.ops["model_flops"].sum() == 4 * one.summary.model_flops
     assert four.record.device_ns - three.record.device_ns == three.record.device_ns - two.record.device_ns
     assert four.summary.throughput_per_s == pytest.approx(2 * 4 * 64 / four.summary.interval_s)
-    assert (four.intervals["lane"] == "link").sum() == 1
+    link = four.intervals[four.intervals["lane"] == "link"]
+    assert sorted(link["activity"]) == ["background transfer", "wait for the replicas"]
     assert four.intervals["end_ns"].max() <= four.record.device_ns
     assert only_row(four, "neuronscope.average_gradients").min_bytes == 2 * one.summary.weight_bytes
 
