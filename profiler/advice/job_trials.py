@@ -14,10 +14,11 @@ from neuronscope.profiler.advice.diagnoses.largest import largest_activity
 from neuronscope.profiler.advice.subject import NOTABLE_SHARE, Change, Diagnosis
 from neuronscope.profiler.advice.trials import Advised, Gains, Trials, judged, subject_of, untried_finding
 from neuronscope.profiler.analysis.buckets import family_of
-from neuronscope.profiler.analysis.job import Job, ModuleCalls
+from neuronscope.profiler.analysis.job import Job, ModuleCalls, phase_of
 from neuronscope.profiler.analysis.tables import Analysis
 from neuronscope.profiler.running.estimate import record_of
 from neuronscope.runtime.compiler.program import Program
+from neuronscope.runtime.options import parse_options
 from neuronscope.traces.errors import DoesNotFitError, NeuronscopeError
 from neuronscope.traces.jobs import JobOutcome
 from neuronscope.traces.schema import Finding, ProgramRecord, Trace
@@ -28,6 +29,7 @@ MOST_TRIED_PROGRAMS = 12
 """In a job with more programs than this, only a few shapes of each module are compiled again."""
 _TRIED_SHAPES = 3
 _MOST_DIAGNOSED_MODULES = 3
+_CALL_NAMES = {"forward": "call", "prefill": "prefill", "decode": "step", "train": "training step"}
 
 
 def job_findings(trace: Trace, emulated: Sequence[Advised]) -> Trace:
@@ -62,7 +64,7 @@ def _findings(job: Job, emulated: Sequence[Advised]) -> list[Finding]:
         if program is job.main and program.largest_activity.value not in activities:
             diagnosis = largest_activity(subject)
             own.append(trials.finding_for(diagnosis) or untried_finding(diagnosis))
-        call = "call" if part.phase == "forward" else f"{part.phase} call"
+        call = _CALL_NAMES[part.phase]
         findings += [replace(item, evidence=f"In one {call} of {part.name}: {item.evidence}") for item in own if item]
     return sorted(findings, key=lambda finding: -(finding.gain or 0))
 
@@ -99,13 +101,17 @@ class _JobTrials:
     def topic_of(self, diagnosis: Diagnosis) -> str:
         """Return what a reader takes from a diagnosis: its change, or its title if no change can be tried."""
         change = diagnosis.change
-        return as_flags(change) if change and self._trials[self._main].can_try(change) else diagnosis.title
+        return as_flags(change) if change and self._can_try(change) else diagnosis.title
+
+    def _can_try(self, change: Change) -> bool:
+        """With another number of batches in each step, it would be another job."""
+        return "grad_accum" not in change and self._trials[self._main].can_try(change)
 
     def finding_for(self, diagnosis: Diagnosis) -> Finding | None:
         """Return the finding with what its change gives, or None if it turns out not to be worth telling."""
         untried = untried_finding(diagnosis)
         change = diagnosis.change
-        if change is None or not self._trials[self._main].can_try(change):
+        if change is None or not self._can_try(change):
             return untried
         flags = as_flags(change)
         try:
@@ -121,7 +127,7 @@ class _JobTrials:
 
     def _try(self, change: Change) -> _Tried:
         job = self._job
-        programs = {number: self._trials[number].compile(change) for number in self._numbers_to_try()}
+        programs = {number: self._compile(number, change) for number in self._numbers_to_try()}
         if job.manifest.generation:
             self._check_fit_together(programs)
         records = {number: record_of(program) for number, program in programs.items()}
@@ -141,6 +147,15 @@ class _JobTrials:
             is_exact=len(records) == len(job.programs) or bool((latencies_ns == job.latencies_ns).all()),
         )
         return _Tried(records[self._main], outcome)
+
+    def _compile(self, number: int, change: Change) -> Program:
+        """A script's forward calls take no notice of the options that are for its training steps."""
+        record = self._job.programs[number].record
+        if phase_of(record) != "train":
+            changed = parse_options(change, record.options)
+            taken = changed.without_training
+            change = {name: value for name, value in change.items() if getattr(taken, name) == getattr(changed, name)}
+        return self._trials[number].compile(change)
 
     def _check_fit_together(self, programs: dict[int, Program]) -> None:
         """A draft shares its target's cores, so their memory must hold the largest program of each."""

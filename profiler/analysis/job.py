@@ -125,9 +125,7 @@ class Job:
         """A core that holds every module, as a target and its draft are held, needs the largest program of each."""
         if self.manifest.origin == "measured" or self.manifest.diffusion:
             return self.fullest.summary.peak_memory_bytes  # A pipeline's peaks hold its other programs' weights.
-        return sum(
-            max(program.summary.peak_memory_bytes or 0 for program in module.programs) for module in self.modules
-        )
+        return sum(max(program.peak.size_bytes for program in module.programs) for module in self.modules)
 
     @cached_property
     def modules(self) -> list[ModuleCalls]:

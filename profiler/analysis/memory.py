@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import pandas as pd
 
 
@@ -48,7 +49,10 @@ def stage_peak(buffers: pd.DataFrame, space: str, stage: int) -> Peak:
     held = buffers[(buffers["space"] == space) & (buffers["stage"] == stage)]
     if held.empty:
         return Peak(stage, time_ns=0, alive=held)
-    time_ns = int(memory_curve(held, space, stage).sum(axis=1).idxmax())
+    sizes = held["size_bytes"].to_numpy()
+    times_ns = np.concatenate([held["end_ns"], held["start_ns"]])
+    order = np.argsort(times_ns, kind="stable")  # At one instant, releases come before allocations.
+    time_ns = int(times_ns[order[np.concatenate([-sizes, sizes])[order].cumsum().argmax()]])
     alive = held[(held["start_ns"] <= time_ns) & (time_ns < held["end_ns"])]
     return Peak(stage, time_ns, alive.sort_values("size_bytes", ascending=False, kind="stable"))
 

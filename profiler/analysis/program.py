@@ -106,7 +106,7 @@ class ProgramTables:
         """This is the peak memory as a share of a core's capacity. It is 0 for a measurement."""
         if self.record.measured:
             return 0
-        return (self.summary.peak_memory_bytes or 0) / (self.summary.memory_capacity_bytes or 1)
+        return self.peak.size_bytes / (self.record.hardware.memory_bytes or 1)
 
     @property
     def exceeds_memory(self) -> bool:

@@ -165,3 +165,16 @@ def test_the_first_token_waits_for_every_chunk_of_the_prompt(job_of):
     job = job_of(run)
     assert (job["ttft_s"], job["tpot_s"]) == pytest.approx((first_s + second_s, step_s))
     assert {program.summary.throughput_unit for program in run.programs} == {"tokens"}
+
+
+def test_a_job_that_trains_and_evaluates_is_not_told_to_add_a_phase():
+    model = nn.Linear(1024, 1024)
+    optimizer = torch.optim.AdamW(model.parameters())
+    with neuronscope.profile() as run:
+        model(torch.randn(4, 1024)).sum().backward()
+        optimizer.step()
+        with torch.no_grad():
+            model(torch.randn(2, 1024))
+
+    (finding,) = (finding for finding in run.findings if finding.title.startswith("Accumulate gradients"))
+    assert (finding.change, finding.caveat) == (None, None)
