@@ -170,7 +170,9 @@ def test_an_operator_shows_both_sides_of_its_division_and_whose_kernel_it_is_in(
 @pytest.mark.parametrize(("throughput_gain", "is_offered"), [(1.03, False), (1.3, True)])
 def test_twice_the_latency_is_not_offered_for_a_sliver_of_throughput(throughput_gain, is_offered):
     def record(latency_ns, throughput_per_s):
-        return SimpleNamespace(latency_ns=latency_ns, throughput_per_s=throughput_per_s, max_latency_s=None)
+        return SimpleNamespace(
+            workload=None, latency_ns=latency_ns, throughput_per_s=throughput_per_s, max_latency_s=None
+        )
 
     trials = SimpleNamespace(can_try=lambda _: True, emulate=lambda _: record(2000, throughput_gain))
     finding = _try_diagnosis(Diagnosis("Use a larger batch", "", change={"batch": 2}), record(1000, 1), trials)
