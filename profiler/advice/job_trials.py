@@ -64,7 +64,7 @@ def _findings(job: Job, emulated: Sequence[Advised]) -> list[Finding]:
         if program is job.main and program.largest_activity.value not in activities:
             diagnosis = largest_activity(subject)
             own.append(trials.finding_for(diagnosis) or untried_finding(diagnosis))
-        call = _CALL_NAMES[part.phase]
+        call = _CALL_NAMES[phase_of(program.record)]
         findings += [replace(item, evidence=f"In one {call} of {part.name}: {item.evidence}") for item in own if item]
     return sorted(findings, key=lambda finding: -(finding.gain or 0))
 
@@ -151,6 +151,7 @@ class _JobTrials:
     def _compile(self, number: int, change: Change) -> Program:
         """A script's forward calls take no notice of the options that are for its training steps."""
         record = self._job.programs[number].record
+        assert record.options is not None  # Only a measurement lacks them.
         if phase_of(record) != "train":
             changed = parse_options(change, record.options)
             taken = changed.without_training
