@@ -90,9 +90,13 @@ def error_band(device: Device, shares: Mapping[str, float], *, is_training: bool
     measured = "training steps" if is_training else "measurements"
     basis = (
         f"it follows from this program's kinds of work, and {evidence.rows_inside} of {evidence.rows} {measured} on "
-        f"{where} fell within theirs when their {left_out} was left out of the fit. Real software was slower in "
-        f"{evidence.rows_slower} of the other {evidence.rows - evidence.rows_inside}"
+        f"{where} fell within theirs when their {left_out} was left out of the fit. "
     )
+    outside = evidence.rows - evidence.rows_inside
+    if evidence.rows_slower:
+        basis += f"Real software was slower in {evidence.rows_slower} of the other {outside}"
+    else:
+        basis += f"Real software was faster in the other {outside}"
     if evidence.gpus:
         basis += ". Most of them are of single operators"
     return round(mixed_band(shares, evidence.kinds), 3), basis

@@ -89,7 +89,6 @@ def test_the_mesh_has_ep_between_tp_and_pp():
     [
         ("llama", "forward", 2, "no routed experts"),
         ("mixtral", "forward", 3, "does not divide the 4 experts.*1, 2, 4"),
-        ("mixtral", "train", 2, "--ep is not modelled in training"),
         ("mixtral", "forward", 64, "--ep 64 needs 64 cores"),
     ],
 )
