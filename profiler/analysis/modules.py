@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import NamedTuple
 
 import pandas as pd
@@ -23,23 +24,30 @@ def fold_modules(ops: pd.DataFrame) -> pd.Series:
     labels = _label_repeated_layers(_layer_contents(ops))
 
     def fold(module: str) -> str:
-        path = tuple(module.split("."))
-        return ".".join(labels.get(path[: depth + 1], name) for depth, name in enumerate(path))
+        names = module.split(".")
+        for layer, _ in _numbered_layers(module):
+            names[len(layer) - 1] = labels.get(layer, layer[-1])
+        return ".".join(names)
 
-    return ops["module"].map({module: fold(module) for module in ops["module"].unique()})
+    return ops["module"].map({module: fold(module) for module in ops["module"].unique().tolist()})
+
+
+@lru_cache(maxsize=16384)
+def _numbered_layers(module: str) -> list[tuple[ModulePath, ModulePath]]:
+    """Return the path of each numbered layer that holds a module, with the module's path within it."""
+    path = tuple(module.split("."))
+    return [(path[:depth], path[depth:]) for depth, name in enumerate(path, 1) if name.isdecimal()]
 
 
 def _layer_contents(ops: pd.DataFrame) -> dict[ModulePath, _Contents]:
     """Return what each numbered layer holds: its matmuls, or all its operators where it has no matmul."""
-    distinct = ops[["module", "op"]].assign(shapes=ops["shapes"].fillna(""), is_matmul=ops["model_flops"].fillna(0) > 0)
+    columns = ops["module"], ops["op"], ops["shapes"].fillna(""), ops["model_flops"].fillna(0) > 0
     matmuls: dict[ModulePath, _Contents] = defaultdict(set)
     others: dict[ModulePath, _Contents] = defaultdict(set)
-    for module, op, shapes, is_matmul in distinct.drop_duplicates().to_numpy().tolist():
+    for module, op, shapes, is_matmul in dict.fromkeys(zip(*(column.tolist() for column in columns), strict=True)):
         contents = matmuls if is_matmul else others
-        path = tuple(module.split("."))
-        for depth, name in enumerate(path, 1):
-            if name.isdecimal():
-                contents[path[:depth]].add((path[depth:], op, shapes))
+        for layer, within in _numbered_layers(module):
+            contents[layer].add((within, op, shapes))
     return others | matmuls
 
 

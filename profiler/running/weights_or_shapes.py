@@ -13,13 +13,15 @@ from neuronscope.runtime.frontends.models.request import NoWeightsError, Request
 from neuronscope.runtime.ir.graph import Graph
 from neuronscope.runtime.ops import model_flops
 from neuronscope.traces.errors import InputError, NeuronscopeError
-from neuronscope.traces.units import format_bytes, format_flops
+from neuronscope.traces.units import GIB, format_bytes, format_flops
 
 if TYPE_CHECKING:
     from neuronscope.runtime.frontends.pytorch.call import Captured
 
 MAX_HOST_FLOPS = 10**12
 """Past this, running the model and then its compiled form would keep a laptop busy for more than a few seconds."""
+QUICK_BYTES = GIB
+"""A model whose tensors add up to less than this is loaded and run about as quickly as it is checked."""
 
 
 class Loaded(NamedTuple):
@@ -43,7 +45,7 @@ def load_model(
 ) -> Loaded:
     """Capture a model's shapes, and then capture it with its weights if those are wanted and can be had.
 
-    `check` sees the graph before any weights are loaded.
+    `check` sees the graph of a training step or of a large model, to refuse it before any weights are loaded.
     """
     shapes = None
     try:
@@ -61,7 +63,8 @@ def load_model(
             reason = model.why_no_weights() or _why_too_big(shapes, must_be_quick=must_be_quick)
             if reason:
                 return Loaded(shapes, why_shape_only=reason)
-        check(shapes)
+        if shapes.workload.phase == "train" or sum(buffer.size_bytes for buffer in shapes.buffers) > QUICK_BYTES:
+            check(shapes)
     source = model.source_at(request)
     from neuronscope.runtime.frontends.models.loader import capture_source
 

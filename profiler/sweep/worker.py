@@ -102,7 +102,8 @@ def _evaluated(
         row = _with_memory(row, program)
         if not program.fits:
             return row, program
-        tables = ProgramTables(emulate(program).with_program(training_tokens=training_tokens), 0, 1)
+        trace = emulate(program, operators_only=True)  # The row has its memory already.
+        tables = ProgramTables(trace.with_program(training_tokens=training_tokens), 0, 1)
     except NeuronscopeError as error:
         return replace(row, reason=str(error)), None
     return _with_figures(row, tables), program

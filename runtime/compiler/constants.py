@@ -1,5 +1,7 @@
 """Fold constants: move what depends on no input into the prelude, which runs once when the program is loaded."""
 
+from collections.abc import Sequence
+
 from msgspec.structs import replace
 
 from neuronscope.runtime.ir.graph import FIXED_KINDS, Buffer, Graph, Node, mutated_buffers, origin_of
@@ -11,6 +13,8 @@ MAX_GROWTH_BYTES = 8 * MIB
 
 
 def fold_constants(graph: Graph) -> Graph:
+    if not any(_can_fold(node, graph.buffers) for node in graph.nodes):
+        return graph
     learned = _learned_buffers(graph)
     # A form of a weight may be updated in place, if all its updates fold too. That is assumed until it proves false.
     unfoldable = {
@@ -60,7 +64,7 @@ def _learned_buffers(graph: Graph) -> set[int]:
     return learned
 
 
-def _can_fold(node: Node, buffers: list[Buffer]) -> bool:
+def _can_fold(node: Node, buffers: Sequence[Buffer]) -> bool:
     for view in node.operands:
         if buffers[view.buffer].kind not in FIXED_KINDS:
             return False

@@ -1,10 +1,13 @@
 """Drop operators whose results nothing needs."""
 
 from collections.abc import Sequence
+from operator import attrgetter
 
 from msgspec.structs import replace
 
 from neuronscope.runtime.ir.graph import PERSISTENT_KINDS, Graph, Node
+
+_buffer_of = attrgetter("buffer")
 
 
 def drop_dead_code(graph: Graph, *, on_device: bool = False) -> Graph:
@@ -21,11 +24,11 @@ def _needed_nodes(graph: Graph, nodes: Sequence[Node], needed: set[int], *, on_d
     for node in reversed(nodes):
         if on_device and node.is_executor_only:
             continue
-        is_read = not needed.isdisjoint([view.buffer for view in node.written])
+        is_read = not needed.isdisjoint(map(_buffer_of, node.written))
         # Python may have read a shape that depends on values, so the executor checks it even if nothing else needs it.
         if is_read or node.is_executor_only or ("dynamic" in node.traits and not on_device) or _outlives(node, graph):
             kept.append(node)
-            needed.update([view.buffer for view in node.operands])
+            needed.update(map(_buffer_of, node.operands))
     return tuple(reversed(kept))
 
 

@@ -21,6 +21,7 @@ from neuronscope.runtime.compiler.memory import plan_memory
 from neuronscope.runtime.compiler.partition import partition
 from neuronscope.runtime.compiler.program import Program, Stage
 from neuronscope.runtime.compiler.quantize import narrow_caches, quantize_activations, quantize_weights
+from neuronscope.runtime.compiler.remembered import remembered
 from neuronscope.runtime.compiler.repeats.copying import parameters_of_all_turns, with_all_turns
 from neuronscope.runtime.compiler.repeats.finding import find_repeats
 from neuronscope.runtime.compiler.sampling import place_sampling
@@ -33,9 +34,9 @@ from neuronscope.runtime.compiler.training.step import lay_out_forward, training
 from neuronscope.runtime.compiler.weights import StoredParameters, stored_parameters
 from neuronscope.runtime.compiler.written_weights import settle_written_weights
 from neuronscope.runtime.hardware.device import Device
-from neuronscope.runtime.ir.graph import Copies, Graph, one_copy
+from neuronscope.runtime.ir.graph import Copies, Graph, Node, one_copy
 from neuronscope.runtime.ir.patterns import matcher
-from neuronscope.runtime.ops import model_flops
+from neuronscope.runtime.ops import work_of
 from neuronscope.traces.errors import InputError
 from neuronscope.traces.notes import Note
 from neuronscope.traces.settings.options import Options
@@ -155,6 +156,11 @@ def _simplify(graph: Graph, options: Options) -> Graph:
     """Run the passes that leave the model's own work as it is."""
     if graph.narrowed_to and options.keep and not options.rounds:
         graph = keep_in_fp32(graph, options.keep)
+    return _simplify_as_captured(graph)
+
+
+@remembered
+def _simplify_as_captured(graph: Graph) -> Graph:
     graph = settle_written_weights(join_filled_slices(drop_dead_code(graph)))
     graph = fold_constants(place_host_reads(graph))
     graph = roll_scans(route_dense_experts(as_real_pairs(graph)))
@@ -163,8 +169,16 @@ def _simplify(graph: Graph, options: Options) -> Graph:
 
 def _whole_model_flops(graph: Graph, copies: Copies) -> int:
     """Count the model's FLOPs before sharding pads or repeats any of them."""
+    forward_flops, backward_flops = _model_flops_by_node(graph)
+    return sum(flops * copies(node) for node, flops in forward_flops) + backward_flops
+
+
+@remembered
+def _model_flops_by_node(graph: Graph) -> tuple[list[tuple[Node, int]], int]:
+    """Return each node with its FLOPs, and the FLOPs of the whole backward pass."""
     on_device = drop_dead_code(absorb_projections(graph), on_device=True)
-    return model_flops(on_device, copies) + (backward_model_flops(on_device) if _is_training(graph) else 0)
+    forward_flops = [(node, work_of(node).model_flops) for node in on_device.nodes]
+    return forward_flops, backward_model_flops(on_device) if _is_training(graph) else 0
 
 
 def _recognise(graph: Graph, placed: Graph, options: Options) -> Recognised:

@@ -1,6 +1,6 @@
 """Emulate one call of a program: the host's part, and each pipeline stage's schedule."""
 
-from itertools import pairwise
+from itertools import dropwhile, pairwise
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -60,8 +60,10 @@ class Execution(Struct, frozen=True, kw_only=True):
 
     def starts_of(self, stage: int, kernel: int) -> list[int]:
         """Return how much later than in the stage's schedule a kernel runs, for each time that it does."""
-        own = next(each for each in self.passes[stage] if kernel in each.kernels)
-        return own.offsets_ns[-1:] if kernel in own.last_batch_only else own.offsets_ns
+        for own in self.passes[stage]:
+            if kernel in own.kernels:
+                return own.offsets_ns[-1:] if kernel in own.last_batch_only else own.offsets_ns
+        raise IndexError(kernel)
 
 
 def condensed_batches(program: Program) -> range:
@@ -149,7 +151,8 @@ def _passes_of(stage: Stage, schedule: Schedule) -> list[Pass]:
 
 def _returned_bytes(graph: Graph) -> int:
     """Count the bytes of the results that are copied to the host: not those that stay, nor those that it has."""
-    host_reasons = {view.buffer: node.host_reason for node in graph.nodes for view in node.written}
+    from_first_on_host = dropwhile(lambda node: not node.host_reason, graph.nodes)
+    host_reasons = {view.buffer: node.host_reason for node in from_first_on_host for view in node.written}
     size_bytes = 0
     for view in set(graph.delivered):
         needs_no_copy = graph.buffers[view.buffer].kind in (*PERSISTENT_KINDS, *FIXED_KINDS)

@@ -18,8 +18,8 @@ from neuronscope.traces.settings.dtypes import SIZE_BYTES
 from neuronscope.traces.units import format_bytes
 
 
-def emulate(program: Program) -> Trace:
-    """Return the trace of one execution of a program."""
+def emulate(program: Program, *, operators_only: bool = False) -> Trace:
+    """Return the trace of one execution of a program. `operators_only` leaves its intervals and buffers empty."""
     works = program_work(program)
     execution = schedule_execution(program, works, program.device)
 
@@ -28,9 +28,10 @@ def emulate(program: Program) -> Trace:
     intervals = [make_table("intervals", [])]
     operator_count = sum(len(kernel) for stage in program.stages for kernel in stage.kernels)
     for stage, stage_works in enumerate(works):
-        intervals.extend(interval_tables(program, stage, stage_works, execution, len(ops), operator_count + stage))
+        if not operators_only:
+            intervals.extend(interval_tables(program, stage, stage_works, execution, len(ops), operator_count + stage))
+            buffers.extend(buffer_rows(program, stage, stage_works, execution))
         ops.extend(operator_rows(program, stage, stage_works, execution))
-        buffers.extend(buffer_rows(program, stage, stage_works, execution))
     kernel_count = sum(len(stage.kernels) for stage in program.stages)
     for stage in range(len(works)):
         ops.append(overhead_row(ops, stage, execution, program.options.ranks) | {"kernel": kernel_count + stage})

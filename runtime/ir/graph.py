@@ -254,13 +254,21 @@ class Node(Struct, frozen=True, omit_defaults=True, dict=True):
 
     @cached_property
     def operands(self) -> tuple[View, ...]:
-        return tuple(view for argument in self.arguments.values() for view in views_in(argument))
+        views = []
+        for argument in self.arguments.values():
+            if isinstance(argument, View):
+                views.append(argument)
+            elif isinstance(argument, tuple):
+                views += views_in(argument)
+        return tuple(views)
 
     @cached_property
     def written(self) -> tuple[View, ...]:
         """Return the new results, and then the operands that are updated in place."""
-        updated = (view for name in self.mutates for view in views_in(self.arguments[name]))
-        return (*(view for view in self.outputs if view is not None), *updated)
+        views = [view for view in self.outputs if view is not None]
+        for name in self.mutates:
+            views += views_in(self.arguments[name])
+        return tuple(views)
 
     @property
     def operand_names(self) -> list[str]:

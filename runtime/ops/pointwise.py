@@ -11,11 +11,12 @@ def function_work(node: Node) -> Work:
 
 def one_pass(node: Node, *, alone: PassKind, together: PassKind, flops_each: int = 1) -> Work:
     """Count one pass, whose kind is `together` if several operands are full tensors and `alone` otherwise."""
-    full_operands = sum(varies_along_rows(view, node.output) for view in node.operands)
+    result = node.output
+    full_operands = sum([varies_along_rows(view, result) for view in node.operands])
     kind = together if full_operands > 1 else alone
-    dtypes = {view.dtype for view in (*node.operands, node.output) if view.shape}
+    dtypes = {view.dtype for view in (*node.operands, result) if view.shape}
     dtype = dtypes.pop() if len(dtypes) == 1 else "fp32"  # The engines' fast modes need one 16-bit type throughout.
-    return Work((ElementPass(kind, node.output.elements, dtype, flops_each),))
+    return Work((ElementPass(kind, result.elements, dtype, flops_each),))
 
 
 def varies_along_rows(operand: View, result: View) -> bool:

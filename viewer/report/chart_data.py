@@ -1,6 +1,7 @@
 """What the report's scripts draw, as plain data. Figures reach the scripts already worded, so that all views agree."""
 
 import json
+from functools import cache
 from typing import Any
 
 import pandas as pd
@@ -16,7 +17,7 @@ from neuronscope.profiler.analysis.condensed import (
 from neuronscope.profiler.analysis.debugging import depth_of, sites_by_role
 from neuronscope.profiler.analysis.modules import NO_GROUP, bound_or_limiter
 from neuronscope.profiler.analysis.program import ProgramTables
-from neuronscope.profiler.analysis.records import records_of
+from neuronscope.profiler.analysis.records import records_of, values_of
 from neuronscope.profiler.analysis.roofline import roofs
 from neuronscope.traces.debugging import Debugging
 from neuronscope.traces.units import (
@@ -38,6 +39,11 @@ from neuronscope.viewer.wording.operators import describe_fusion, describe_own_t
 
 _NUMBER_COLUMNS = ("group", "kernel", "stage", "time_ns", "flops", "hbm_bytes", "intensity")
 _TEXT_COLUMNS = ("op", "module", "source", "shapes", "dtype", "bound", "step_part")
+_WORDED_COLUMNS = (
+    "bound_text", "fusion", "arithmetic", "own_time", "share", "name", "limiter", "why", "time", "flops_text",
+    "roof_text", "hbm_text", "intensity_text", "ridge_text",
+)  # fmt: skip
+_PLACE_COLUMNS = ["row", "kernel", "stage", "group", "module", "folded", "source", "start_ns", "start_s"]
 
 
 def chart_data(program: ProgramTables) -> dict[str, Any]:
@@ -74,34 +80,46 @@ def drift_chart_data(found: Debugging) -> dict[str, Any]:
 
 
 def _ops(program: ProgramTables, listing: Listing) -> dict[str, Any]:
-    rows = records_of(listing.ops)
-    words = vocabulary_of(program.record)
-    explanations = [explain_bound(row, program.record) for row in rows]
-    verdicts = bound_or_limiter(listing.ops).tolist()
-    busy_s = (program.lane_busy_ns / NS_PER_S).iloc[listing.origins].to_dict("index").values()
-    runs = records_of(program.first_runs.reindex(listing.ops["kernel"]))
-    columns = {
-        "verdict": verdicts,
-        "bound_text": [labels.describe_bound(row["bound"], row["limiter"]) for row in rows],
-        "fusion": [describe_fusion(row) for row in rows],
-        "arithmetic": [_arithmetic(program, row, by_lane_s) for row, by_lane_s in zip(rows, busy_s, strict=True)],
-        "own_time": [describe_own_time(row, words, by_lane_s) for row, by_lane_s in zip(rows, busy_s, strict=True)],
-        "runs": [run["runs"] for run in runs],
-        "first_start_ns": [run["start_ns"] for run in runs],
-        "first_end_ns": [run["end_ns"] for run in runs],
-        "share": [_share(program, row["time_s"]) for row in rows],
-        "name": [labels.short_op(row["op"]) for row in rows],
-        "limiter": [labels.describe_limiter(row["limiter"], words) for row in rows],
-        "why": explanations,
-        "time": [format_seconds(row["time_s"]) for row in rows],
-        "flops_text": [_bare_flops(row["flops"]) for row in rows],
-        "roof_text": [_roof_flops(row, words) for row in rows],
-        "hbm_text": [format_bytes(row["hbm_bytes"]) for row in rows],
-        "intensity_text": [labels.describe_intensity(row["intensity"], row["ridge"], row["bound"]) for row in rows],
-        "ridge_text": [labels.describe_ridge(row["ridge"]) for row in rows],
+    ops = listing.ops
+    runs = program.first_runs.reindex(ops["kernel"])
+    columns = {name: values_of(ops[name]) for name in (*_NUMBER_COLUMNS, *_TEXT_COLUMNS)} | {
+        "verdict": bound_or_limiter(ops).tolist(),
+        "runs": values_of(runs["runs"]),
+        "first_start_ns": values_of(runs["start_ns"]),
+        "first_end_ns": values_of(runs["end_ns"]),
     }
-    copied = {name: [row[name] for row in rows] for name in (*_NUMBER_COLUMNS, *_TEXT_COLUMNS)}
-    return {name: encode_column(values) for name, values in (copied | columns).items()}
+    figures = ops.drop(columns=_PLACE_COLUMNS, errors="ignore")
+    busy_s = (program.lane_busy_ns / NS_PER_S).iloc[listing.origins]
+    names, lanes = list(figures.columns), list(busy_s.columns)
+
+    @cache  # The rows of repeated layers and of loops differ only in their places.
+    def texts_of(row: tuple[Any, ...], by_lane_s: tuple[float, ...]) -> dict[str, str | None]:
+        return _texts(program, dict(zip(names, row, strict=True)), dict(zip(lanes, by_lane_s, strict=True)))
+
+    rows = zip(*(values_of(figures[name]) for name in names), strict=True)
+    texts = list(map(texts_of, rows, map(tuple, busy_s.to_numpy().tolist())))
+    columns |= {name: [text[name] for text in texts] for name in _WORDED_COLUMNS}
+    return {name: encode_column(values) for name, values in columns.items()}
+
+
+def _texts(program: ProgramTables, row: dict[str, Any], busy_s: dict[str, float]) -> dict[str, str | None]:
+    words = vocabulary_of(program.record)
+    return {
+        "bound_text": labels.describe_bound(row["bound"], row["limiter"]),
+        "fusion": describe_fusion(row),
+        "arithmetic": _arithmetic(program, row, busy_s),
+        "own_time": describe_own_time(row, words, busy_s),
+        "share": _share(program, row["time_s"]),
+        "name": labels.short_op(row["op"]),
+        "limiter": labels.describe_limiter(row["limiter"], words),
+        "why": explain_bound(row, program.record),
+        "time": format_seconds(row["time_s"]),
+        "flops_text": _bare_flops(row["flops"]),
+        "roof_text": _roof_flops(row, words),
+        "hbm_text": format_bytes(row["hbm_bytes"]),
+        "intensity_text": labels.describe_intensity(row["intensity"], row["ridge"], row["bound"]),
+        "ridge_text": labels.describe_ridge(row["ridge"]),
+    }
 
 
 def _bare_flops(flops: int | None) -> str:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from neuronscope.runtime.compiler.remembered import remembered
 from neuronscope.runtime.compiler.repeats.forms import Form, buffers_of, form_of
 from neuronscope.runtime.ir.graph import Buffer, Graph, Node
 from neuronscope.runtime.ops import work_of
@@ -79,20 +80,8 @@ class Repeats:
         return renaming
 
 
-_last_found: list[tuple[Graph, Repeats | None]] = []
-"""Advice, sweeps and searches compile one graph many times in a row."""
-
-
+@remembered
 def find_repeats(graph: Graph) -> Repeats | None:
-    for known, repeats in _last_found[:]:
-        if known is graph:
-            return repeats
-    repeats = _find(graph)
-    _last_found[:] = [(graph, repeats)]
-    return repeats
-
-
-def _find(graph: Graph) -> Repeats | None:
     runs = [run for edges in _layer_edges(graph.nodes) for run in _similar_runs(graph.nodes, edges)]
     if not runs:
         return None

@@ -13,6 +13,8 @@ MAX_PATH = 12
 """Paths are followed for this many nodes. An adapter with dropout and casts needs 7."""
 MAX_ADAPTER_SHARE = 1 / 16
 """An adapter's rank is at most this share of its input's width."""
+MAX_STREAMS = 256
+"""More layers that each read some rows of one tensor are a loop's steps, which would each need an all-reduce."""
 
 
 class SumOfProducts(NamedTuple):
@@ -71,6 +73,8 @@ def sum_of_products(flow: Flow, position: int) -> SumOfProducts | None:
     An adapter whose result cannot join the layer's partial sums is left out, and adds up its own narrow ones.
     """
     left = first_factor(flow.nodes[position])
+    if len(flow.readers[left.buffer]) > MAX_STREAMS and is_some_rows(flow, left):
+        return None
     products = [position]
     for user in sorted(flow.readers[left.buffer] - {position}):
         if user < position and user in flow.writers[left.buffer]:  # An activation function that works in place.

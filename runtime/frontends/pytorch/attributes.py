@@ -12,6 +12,8 @@ from neuronscope.runtime.frontends.pytorch.recording import Recording
 from neuronscope.traces.errors import CaptureError
 from neuronscope.traces.notes import Note
 
+_MAY_HOLD_WEIGHTS = (list, torch.Tensor)
+
 
 class AttributeTable(NamedTuple):
     """One of the dictionaries in which a module keeps its attributes, with a copy from before the call."""
@@ -39,7 +41,7 @@ def borrowed(model: torch.nn.Module | None) -> Iterator[list[AttributeTable]]:
 
     try:
         for table in tables:
-            table.update({name: swap(value) for name, value in table.items()})
+            table.update({name: swap(value) for name, value in table.items() if isinstance(value, _MAY_HOLD_WEIGHTS)})
         yield [AttributeTable(current=table, before_call=dict(table)) for table in tables]
     finally:
         for table, original in zip(tables, originals, strict=True):

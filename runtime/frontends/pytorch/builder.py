@@ -5,6 +5,7 @@ range becomes a view of that buffer, however it was sliced or reshaped. Any othe
 """
 
 from collections.abc import Iterable
+from functools import lru_cache
 from math import prod
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from msgspec.structs import replace
 from neuronscope.runtime.executor.arguments import dtype_name, encode_scalar
 from neuronscope.runtime.fences.pytorch import ShapeOnlyTensor, storage_key
 from neuronscope.runtime.frontends.pytorch.provenance import Provenance, provenance_of, storage_of
-from neuronscope.runtime.ir.graph import FIXED_KINDS, Argument, Buffer, BufferKind, Graph, Node, Tree, View
+from neuronscope.runtime.ir.graph import FIXED_KINDS, Argument, Buffer, BufferKind, Graph, Node, Shape, Tree, View
 from neuronscope.traces.errors import CaptureError
 
 CACHE_ARGUMENTS = ("past_key_values", "cache")
@@ -34,11 +35,16 @@ def _locate(tensor: torch.Tensor) -> tuple[View, int, int]:
     """Return a tensor's layout, as a view of no buffer yet, and the bytes at which it starts and ends in storage."""
     if tensor.layout != torch.strided or tensor.is_nested:
         raise CaptureError("Sparse and nested tensors are not supported. Convert them to dense, padded tensors.")
-    shape = tuple(tensor.shape)
-    strides = tuple([0 if length == 1 else stride for length, stride in zip(shape, tensor.stride(), strict=True)])
-    view = View(-1, shape, strides, dtype_name(tensor.dtype))
+    view, span_bytes = _layout(tuple(tensor.shape), tensor.stride(), tensor.dtype)
     start_byte = int(tensor.storage_offset()) * tensor.itemsize
-    return view, start_byte, start_byte + view.span * tensor.itemsize
+    return view, start_byte, start_byte + span_bytes
+
+
+@lru_cache(maxsize=4096)
+def _layout(shape: Shape, strides: Shape, dtype: torch.dtype) -> tuple[View, int]:
+    strides = tuple([0 if length == 1 else stride for length, stride in zip(shape, strides, strict=True)])
+    view = View(-1, shape, strides, dtype_name(dtype))
+    return view, view.span * dtype.itemsize
 
 
 def _is_trainable(tensor: torch.Tensor) -> bool:

@@ -24,7 +24,11 @@ def short_path(filename: str) -> str:
 
 def is_model_code(frame: FrameType) -> bool:
     """Return whether a frame belongs to the model, rather than to PyTorch or to the code that records it."""
-    name = frame.f_globals.get("__name__")
+    return _is_model_module(frame.f_globals.get("__name__"))
+
+
+@cache
+def _is_model_module(name: str | None) -> bool:
     if not name or name == "torch":
         return False
     return not name.startswith(_FRAMEWORK_PREFIXES) or name == _DEMO_MODULE

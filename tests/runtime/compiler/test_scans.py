@@ -5,6 +5,7 @@ import torch
 
 import neuronscope
 from helpers import Calls, tables_of
+from neuronscope.runtime.frontends.pytorch import shape_only
 from neuronscope.runtime.frontends.pytorch.call import capture
 
 STATE = 16
@@ -66,3 +67,17 @@ def test_a_scan_takes_about_as_long_as_the_kernel_that_aws_measured():
     graph = capture(Calls(selective_scan), scan_inputs(channels=4096, steps=512), {}, shape_only=True).graph
 
     assert 1.61e-3 <= tables_of(graph, instance="trn1.2xlarge").summary.device_time_s <= 2.34e-3
+
+
+def test_a_loop_has_its_shapes_inferred_once_and_keeps_each_slices_offset(monkeypatch):
+    inferred = []
+    infer_results = shape_only.infer_results
+    monkeypatch.setattr(
+        shape_only, "infer_results", lambda *call: inferred.append(call[1].name) or infer_results(*call)
+    )
+    model = Calls(lambda self, x: torch.stack([x[step].t().exp() for step in range(6)]))
+
+    graph = capture(model, (torch.empty(6, 3, 5, device="meta"),), {}, shape_only=True).graph
+
+    assert [node["self"].offset for node in graph.nodes[:6]] == [step * 3 * 5 for step in range(6)]
+    assert inferred.count("aten.exp") == 1
