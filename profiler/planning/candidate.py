@@ -136,7 +136,10 @@ class Candidate:
         return [1, batch * 2, batch // 2]
 
     def _confirmed_sizing(self) -> Sizing:
-        """Of the limits that need the fewest instances in a whole simulation, return that with the most headroom."""
+        """Of the limits that need the fewest instances in a whole simulation, return that with the most headroom.
+
+        On a GPU it is the highest, since a limit that saves no instance would only keep requests waiting.
+        """
         best = self.sizing
         if not best.deployment.fits or not self.model.service.targets.given or best.promise[0]:
             return best
@@ -144,8 +147,8 @@ class Candidate:
         near = [sizing for batch, sizing in self._tried.items() if self._promise(batch)[:2] <= (0, most)]
         instances = min(sizing.instances for sizing in near)
         fewest = [sizing for sizing in near if sizing.instances == instances]
-        if len(fewest) == 1:
-            return fewest[0]
+        if len(fewest) == 1 or self._pays_only_for_present:
+            return max(fewest, key=lambda sizing: sizing.deployment.max_batch)
         return max(fewest, key=lambda sizing: (sizing.likely_scale, sizing is best))
 
     def row(self) -> PlanRow:

@@ -11,7 +11,7 @@ from neuronscope.profiler.planning.history import History
 from neuronscope.profiler.planning.load import Load, busiest_part
 from neuronscope.profiler.planning.simulation import simulate
 from neuronscope.profiler.planning.sizing import Sizing
-from neuronscope.profiler.planning.step_times import DynamicSteps
+from neuronscope.profiler.planning.step_times import CompiledSteps, DynamicSteps
 from neuronscope.profiler.planning.traffic import Traffic
 from neuronscope.profiler.running.step_shapes import StepShape
 
@@ -72,27 +72,38 @@ def _curve(sizing: Sizing) -> list[LoadPoint]:
 
 
 def _typical_shapes(deployment: Deployment, history: History) -> list[StepShape]:
-    """Return, for each phase, the largest shape that a step of the median size runs."""
+    """Return, for each phase, the shape that a step of the median size runs."""
+    server = deployment.server
     prompt_tokens = int(np.median(history.requests["prompt_tokens"]))
     length = prompt_tokens + int(np.median(history.requests["output_tokens"])) // 2
     sizes: Counter[int] = Counter()
     for steps in history.steps:
         sizes[steps.sequences] += steps.repeats
     sequences = max(sizes, key=sizes.__getitem__, default=1)
-    by_phase: dict[str, StepShape] = {}
+    width = min(prompt_tokens, server.chunk_tokens or prompt_tokens)
+    decodes = history.requests["output_tokens"].max() > 1
+
+    if not server.has_static_shapes:
+        # The simulation interpolates between other sizes, whose time may divide quite differently.
+        if not deployment.model.generates:
+            return [StepShape("forward", deployment.model.fixed_batch or sequences, prompt_tokens)]
+        prefill, decode = StepShape("prefill", 1, width, width), StepShape("decode", sequences, 1, length)
+        return [prefill, decode] if decodes else [prefill]
+
+    shapes = []
 
     def note(shape: StepShape) -> float:
-        by_phase[shape.phase] = max(shape, by_phase.get(shape.phase, shape))
+        shapes.append(shape)
         return 1.0
 
-    times = deployment.times(note)
+    times = CompiledSteps(note, server)
     if not deployment.model.generates:
         times.forward_s(sequences, prompt_tokens)
     else:
-        times.prefill_s(min(prompt_tokens, deployment.server.chunk_tokens or prompt_tokens), 0)
-        if history.requests["output_tokens"].max() > 1:
+        times.prefill_s(width, 0)
+        if decodes:
             times.decode_s(sequences, length, length)
-    return list(by_phase.values())
+    return shapes
 
 
 def _programs(deployment: Deployment, history: History) -> list[StepProgram]:

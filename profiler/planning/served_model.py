@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
+from math import ceil
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,8 @@ from neuronscope.traces.units import format_seconds, format_share
 
 _DEFAULT_LENGTHS = Lengths(DEFAULT_TOKENS, DEFAULT_TOKENS)
 _NO_TOKENS = Lengths(0, 0)
+_FEW_REQUESTS = 2000
+"""Of fewer recorded requests, under twenty lie past the 99th percentile."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -181,6 +184,10 @@ def _notes_on_load(service: Service) -> tuple[Note, ...]:
                 f"--max-len {service.max_len}. All figures are those of the others."
             )
         )
+    served = len(whole) - refused
+    if traffic.recording is not None and service.targets.given and served < _FEW_REQUESTS:
+        slowest = f"{ceil(served / 100)} of {served:,}"
+        notes.append(Note(f"Each p99 rests on the slowest {slowest} requests. A longer recording gives a surer plan."))
     if service.has_prefix_cache and whole.prefix_blocks is None:
         notes.append(Note.warning("--prefix-cache saves nothing here: only --requests with hash_ids share prefixes."))
     return tuple(notes)
