@@ -13,11 +13,12 @@ from neuronscope.profiler.planning.deployment import Deployment
 from neuronscope.profiler.planning.load import Lengths
 from neuronscope.profiler.planning.search import evaluate
 from neuronscope.profiler.planning.served_model import load_served_model
+from neuronscope.profiler.planning.sizing import Sizing
 from neuronscope.profiler.running.step_shapes import StepShape
 from neuronscope.runtime.frontends.models.request import Request
 from neuronscope.runtime.hardware.catalog import INSTANCE_GROUPS
 from neuronscope.traces.settings.options import Options
-from neuronscope.viewer.api.service_flags import ServiceFlags, service_of
+from neuronscope.viewer.api.service_flags import ServiceFlags, grid_of, service_of
 from zoo import write_config
 
 ONE_CORE = {"instance": "inf2.xlarge", "dp": 1}
@@ -217,3 +218,21 @@ def test_a_dask_cluster_gives_the_same_plan(cli, folder):
         assert cluster.scheduler.n_tasks == 2  # A prefill and a decode step.
 
     assert remote == cli("plan", folder, *flags.split()).json()
+
+
+def test_a_gpu_keeps_its_batch_limit_and_shows_steps_of_the_typical_size(folder, tmp_path):
+    (tmp_path / "load.csv").write_text("time,prompt_tokens,output_tokens\n0,16,8\n9,16,8\n")
+    service = service_of(ServiceFlags(requests=str(tmp_path / "load.csv"), max_len="512", max_ttft="1s"))
+    grid = grid_of({"instance": ["g5.xlarge"]}, service)
+    plan = search.plan(str(folder), grid, service, lambda *_: None, wants_detail=True)
+
+    assert plan.best.options["max_batch"] == 256
+    # Halfway through its output, a request has 16 + 8 / 2 tokens.
+    assert [step.name for step in plan.detail.programs] == ["prefill of 16, batch 1", "decode, cache of 20, batch 1"]
+    assert any("slowest 1 of 2 requests" in note.text for note in plan.notes)
+
+
+def test_a_whole_simulation_may_need_fewer_instances_than_a_short_one(served, monkeypatch):
+    monkeypatch.setattr(Sizing, "likely_instances", 2)
+
+    assert evaluate(served(concurrency="1", max_latency="1s"), ONE_CORE, 1).instances == 1
