@@ -80,10 +80,10 @@ def cast(self: torch.Tensor, to: str, largest: float | None = None) -> torch.Ten
 
 
 def fold_norm_weight(
-    self: torch.Tensor, running_var: torch.Tensor, weight: torch.Tensor | None, eps: float
+    self: torch.Tensor, running_var: torch.Tensor | None, weight: torch.Tensor | None, eps: float
 ) -> torch.Tensor:
     """Return a layer's weight with the batch norm that follows the layer folded into it."""
-    scale = (widen(running_var) + eps).rsqrt()
+    scale = torch.ones(()) if running_var is None else (widen(running_var) + eps).rsqrt()
     if weight is not None:
         scale = scale * widen(weight)
     one_per_channel = [-1] + [1] * (self.dim() - 1)
@@ -92,16 +92,17 @@ def fold_norm_weight(
 
 def fold_norm_bias(
     self: torch.Tensor | None,
-    running_mean: torch.Tensor,
-    running_var: torch.Tensor,
+    running_mean: torch.Tensor | None,
+    running_var: torch.Tensor | None,
     weight: torch.Tensor | None,
     bias: torch.Tensor | None,
     eps: float,
 ) -> torch.Tensor:
     """Return a layer's bias with the batch norm that follows the layer folded into it. Either may lack a bias."""
-    layer_bias = 0 if self is None else widen(self)
-    norm_bias = 0 if bias is None else widen(bias)
-    return fold_norm_weight(layer_bias - widen(running_mean), running_var, weight, eps) + norm_bias
+    layer_bias, mean, norm_bias = (
+        torch.zeros(1) if item is None else widen(item) for item in (self, running_mean, bias)
+    )
+    return fold_norm_weight(layer_bias - mean, running_var, weight, eps) + norm_bias
 
 
 def attention_weights(

@@ -7,22 +7,21 @@ from typing import Any
 import torch
 from torch import nn
 
+from neuronscope.runtime.fences.keras import sublayers
 from neuronscope.runtime.frontends.foreign import DeclaredInput, argument_name, hold_at
 from neuronscope.runtime.frontends.keras.reading import import_keras
 from neuronscope.runtime.frontends.pytorch.recorder import current_recording
 from neuronscope.traces.errors import InputError
 
+_POLICIES = {torch.float32: "float32", torch.bfloat16: "mixed_bfloat16", torch.float16: "mixed_float16"}
+"""Keras's variables keep the type that they were saved with, and only a mixed policy reads them as another."""
+
 
 def _layers(layer: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    """Yield a layer and those inside it, outermost first. PyTorch's own names for them are Keras's attributes."""
+    """Yield a layer and those inside it, outermost first, with their paths."""
     yield path, layer
-    keras = import_keras()
-    waiting = list(layer.children())
-    for child in waiting:
-        if isinstance(child, keras.Layer):
-            yield from _layers(child, f"{path}.{child.name}".lstrip("."))
-        else:
-            waiting += child.children()
+    for child in sublayers(layer):
+        yield from _layers(child, f"{path}.{child.name}".lstrip("."))
 
 
 def declared_inputs(model: Any, name: str) -> list[DeclaredInput]:
@@ -72,7 +71,7 @@ class KerasModule(nn.Module):
             )
             layer.register_forward_hook(self._leave, always_call=True)
             if float_type is not None and "float" in layer.compute_dtype:
-                layer.dtype_policy = str(float_type).removeprefix("torch.")
+                layer.dtype_policy = _POLICIES[float_type]
         for path, variable in names.values():
             hold_at(self, path, variable.value)
 

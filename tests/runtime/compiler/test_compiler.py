@@ -44,6 +44,33 @@ def test_batch_norm_folding(layer, norm, shape, is_folded):
     torch.testing.assert_close(neuronscope.trace(model, torch.randn(shape))(x), model(x))
 
 
+def _as_keras_writes_it(self, x):
+    y = self.conv(x.movedim(-1, 1)).movedim(1, -1)
+    return (y + self.a).sub(self.b).mul_(self.c.rsqrt()).add_(self.d)
+
+
+@pytest.mark.parametrize(
+    ("forward", "ops"),
+    [
+        (_as_keras_writes_it, "convolution"),
+        (lambda self, x: self.conv(x) * self.a[:, None] + self.b[:, None], "convolution"),
+        (lambda self, x: (x @ self.matrix - self.a) * self.b + self.c + self.d, "linear add"),
+        (lambda self, x: self.conv(x) * self.a + self.b, "convolution mul add"),  # These vary along the positions.
+        (lambda self, x: (y := x @ self.matrix) * self.a + self.b + y, "matmul mul add add"),
+        (lambda self, x: ((y := x @ self.matrix * self.a) + self.b) * y, "matmul mul add mul"),
+        (lambda self, x: (self.a - x @ self.matrix) * self.b + self.c, "matmul sub mul add"),
+        (lambda self, x: x @ self.matrix * self.a + x, "matmul mul add"),
+    ],
+)
+def test_a_written_out_batch_norm_folds_too(forward, ops):
+    vectors = {name: nn.Parameter(torch.rand(4) + 1) for name in "abcd"}
+    conv = nn.Conv1d(4, 4, 3, padding=1, bias=False)
+    model, x = Calls(forward, conv=conv, matrix=nn.Parameter(torch.randn(4, 4)), **vectors), torch.randn(2, 4, 4)
+
+    assert op_names(profiled(model, x)) == [f"aten.{op}" for op in ops.split()]
+    torch.testing.assert_close(neuronscope.trace(model, torch.randn(2, 4, 4))(x), model(x))
+
+
 def test_a_batch_norm_stays_when_its_input_is_needed_elsewhere():
     model = Calls(
         lambda self, x: (y := self.conv(x)) + self.norm(y),

@@ -84,8 +84,9 @@ def _shift(x: Tensor, places: Tensor, *, direction: str) -> Tensor:
     return x << places if direction == "LEFT" else x >> places
 
 
-_SAME_NAME = "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Expm1 Floor IsNaN Log Log1p Neg Reciprocal"
-_SAME_NAME += " Relu Round Sigmoid Sign Sin Sinh Sqrt Tan Tanh"
+_SAME_NAME = "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Floor IsNaN Log Neg Reciprocal Relu Round"
+_SAME_NAME += " Sigmoid Sign Sin Sinh Sqrt Tan Tanh"
+_SAME_NAME += " Digamma Erfc Erfinv Expm1 Lgamma Log1p"  # ONNX lacks these, so tf2onnx leaves TensorFlow's own.
 
 OPERATORS: dict[str, Callable[..., Any]] = {
     **{name: _unary(getattr(torch, name.lower())) for name in _SAME_NAME.split()},
