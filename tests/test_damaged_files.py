@@ -13,6 +13,7 @@ from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pandas as pd
 import pytest
 
@@ -26,6 +27,7 @@ from neuronscope.traces.live.monitor_writer import monitor_report
 from neuronscope.viewer.cli.main import app
 from neuronscope.viewer.terminal.blocks import make_console
 from neuronscope.viewer.top.plain_report import plain_report
+from onnx_files import with_many_features
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 12))
 FIXTURES = ROOT / "tests/fixtures"
@@ -111,6 +113,37 @@ def damaged_cell(data, rng):
     return data[: place.start()] + odd.encode() + data[place.end() :]
 
 
+def damaged_onnx(data, rng):
+    """Change or remove one field anywhere in the model. A name may become any other that the model has."""
+    model = onnx.ModelProto.FromString(data)
+    places = []
+    waiting = [model]
+    for message in waiting:
+        for field, value in message.ListFields():
+            items = value if field.is_repeated else [value]
+            places += [(message, field, at, item) for at, item in enumerate(items)]
+            if field.message_type:
+                waiting += items
+    message, field, at, item = rng.choice(places)
+    names = [value for *_, value in places if isinstance(value, str)]
+    choices = {
+        int: [-1, 0, 1, 2, 3, 7, 10, 22, 2**31 - 1, -(2**31)],
+        float: [0.0, -1.0, float("nan"), float("inf")],
+        str: ["", "..", "a\0b", "self", "forward", "Loop", "Split", *rng.sample(names, 8)],
+        bytes: [b"", b"\xff" * 8, rng.randbytes(len(item)) if isinstance(item, bytes) else b""],
+    }
+    odd = None if field.message_type or field.enum_type or rng.random() < 0.1 else rng.choice(choices[type(item)])
+    if field.is_repeated:
+        del getattr(message, field.name)[at]
+        if odd is not None:
+            getattr(message, field.name).insert(at, odd)
+    elif odd is None:
+        message.ClearField(field.name)
+    else:
+        setattr(message, field.name, odd)
+    return model.SerializeToString()
+
+
 def viewing(path, rng):
     return ["view", path, "--output-format", rng.choice(FORMATS), "--output-file", "out"]
 
@@ -123,6 +156,7 @@ KINDS = {
     "nstrace": (lambda: FIXTURES / "format-1/run.nstrace", damaged_zip, viewing),
     "measured nstrace": (lambda: FIXTURES / "format-1/measured.nstrace", damaged_zip, viewing),
     "nsprog": (lambda: FIXTURES / "format-1/model.nsprog", damaged_zip, running),
+    "onnx": (with_many_features, damaged_onnx, running),
     "pytorch": (gpu_trace, damaged_json, viewing),
     "summary": (aws_summary, damaged_json, viewing),
     "parquet": (lambda: f"{aws_parquet()}/Instruction_0.parquet", damaged_table, viewing),

@@ -9,11 +9,12 @@ from msgspec.structs import replace
 
 from neuronscope.runtime.ir.graph import FIXED_KINDS, Argument, Graph, Node, View, dense_strides, plain_name
 from neuronscope.runtime.ops import operator_of
+from neuronscope.traces.settings.dtypes import FLOATS
 
-_STEPS = {"aten.add": "+", "aten.sub": "-", "aten.mul": "*"}
-_NORM = re.compile(r"(?P<layer_bias>\+)?(?P<running_mean>-)?(?P<weight>\*)(?P<bias>\+)")
-"""These are the steps after a layer, each named for the vector that it applies."""
-_MOST_STEPS = 4
+_STEPS = {"aten.add": "+", "aten.sub": "-", "aten.mul": "*", "aten.to_copy": "c"}
+_NORM = re.compile(r"(?P<layer_bias>\+)?(c)?(?P<running_mean>-)?(?P<weight>\*)(?P<bias>\+)(?(2)c)")
+"""These are the steps after a layer, each named for the vector that it applies. The norm may cast to FP32 and back."""
+_MOST_STEPS = 6
 
 
 class WrittenOutNorm(NamedTuple):
@@ -28,7 +29,7 @@ class WrittenOutNorm(NamedTuple):
 class _Step(NamedTuple):
     position: int
     sign: str
-    vector: View
+    vector: View | None
 
 
 def written_out_norms(graph: Graph) -> Iterator[WrittenOutNorm]:
@@ -48,14 +49,16 @@ def written_out_norms(graph: Graph) -> Iterator[WrittenOutNorm]:
         if match is None or (match["layer_bias"] and layer.get("bias")):
             continue
         steps = steps[: match.end()]
+        last = graph.nodes[steps[-1].position]
+        if last.output.dtype != layer.output.dtype:
+            continue
         vectors: dict[str, Argument] = {
             name: steps[match.start(name)].vector for name, sign in match.groupdict().items() if sign
         }
         if "layer_bias" in vectors:
             layer = replace(layer, arguments=layer.arguments | {"bias": vectors.pop("layer_bias")})
-        last = graph.nodes[steps[-1].position]
         result = replace(layer.output, buffer=last.output.buffer)
-        arguments = vectors | {"input": layer.output, "eps": 0.0}
+        arguments: dict[str, Argument] = vectors | {"input": layer.output, "eps": 0.0}
         norm = Node("aten.batch_norm", arguments, (result,), module=last.module, source=last.source)
         yield WrittenOutNorm([position, *(step.position for step in steps)], layer, norm)
 
@@ -87,28 +90,34 @@ def _steps_after(layer: Node, position: int, graph: Graph, readers: dict[int, li
         sign = _STEPS.get(plain_name(node.op))
         if sign is None or (len(later) > 1 and not node.mutates):
             break
-        vector = _channel_vector(node, buffer, layer, graph)
-        if vector is None:
+        vector = None if sign == "c" else _channel_vector(node, layer, graph)
+        if not _maps_all_of(node, buffer, graph) or (vector is None and sign != "c"):
             break
         steps.append(_Step(position, sign, vector))
         buffer = node.output.buffer
     return steps
 
 
-def _channel_vector(step: Node, buffer: int, layer: Node, graph: Graph) -> View | None:
+def _maps_all_of(step: Node, buffer: int, graph: Graph) -> bool:
+    """Whether a step's result has one float for each of a buffer's, in the same order."""
+    source, result = step["self"], step.output
+    if source != replace(result, buffer=buffer, dtype=graph.buffers[buffer].dtype) or result.dtype not in FLOATS:
+        return False
+    is_dense = source.strides == dense_strides(source.shape, source.strides)
+    return is_dense and result.elements == graph.buffers[buffer].elements
+
+
+def _channel_vector(step: Node, layer: Node, graph: Graph) -> View | None:
     """Return a step's other operand as a vector, if it has a fixed number for each of the layer's channels."""
-    source, other = step["self"], step["other"]
-    if len(step.operands) != 2 or step.get("alpha", 1) != 1 or graph.buffers[other.buffer].kind not in FIXED_KINDS:
+    if len(step.operands) != 2 or step.get("alpha", 1) != 1 or len(layer["weight"].shape) < 2:
         return None
-    result = layer.output
-    is_whole = source.elements == result.elements and source.strides == dense_strides(source.shape, source.strides)
-    if not is_whole or source != replace(step.output, buffer=buffer) or source.dtype != result.dtype:
-        return None
-    if len(layer["weight"].shape) < 2:
+    other: View = step["other"]
+    if graph.buffers[other.buffer].kind not in FIXED_KINDS:
         return None
     axis = -1 if operator_of(layer).takes_weight else 1
-    # The step may see the result in another shape or order, so the channels are told by their stride.
+    channels, stride = layer.output.shape[axis], layer.output.strides[axis]
+    # The step may see the layer's result in another shape or order, so the channels are told by their stride.
     varying = [at for at in range(-len(other.shape), 0) if other.strides[at]]
-    if [(source.shape[at], source.strides[at]) for at in varying] != [(result.shape[axis], result.strides[axis])]:
+    if [(step.output.shape[at], step.output.strides[at]) for at in varying] != [(channels, stride)]:
         return None
-    return replace(other, shape=(result.shape[axis],), strides=(other.strides[varying[0]],))
+    return replace(other, shape=(channels,), strides=(other.strides[varying[0]],))

@@ -3,8 +3,15 @@
 import os
 from pathlib import Path
 
-from neuronscope.runtime.frontends.models.folder_files import files_of_model
-from neuronscope.runtime.frontends.models.reference import HubId, LocalFolder, PythonFunction, parse_model
+from neuronscope.runtime.frontends.models.folder_files import files_of_model, files_of_onnx_model, files_of_saved_model
+from neuronscope.runtime.frontends.models.reference import (
+    HubId,
+    LocalFolder,
+    OnnxFile,
+    PythonFunction,
+    SavedModel,
+    parse_model,
+)
 from neuronscope.runtime.options import device_file_of
 
 
@@ -18,6 +25,10 @@ def model_files(model: str | None) -> list[Path]:
     reference = parse_model(model)
     if isinstance(reference, LocalFolder):
         return files_of_model(reference.folder)
+    if isinstance(reference, OnnxFile):
+        return files_of_onnx_model(reference.path)
+    if isinstance(reference, SavedModel):
+        return files_of_saved_model(reference.folder)
     if isinstance(reference, PythonFunction):
         return python_files(reference.path)
     if isinstance(reference, HubId):

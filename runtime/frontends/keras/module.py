@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from neuronscope.runtime.fences.keras import sublayers
+from neuronscope.runtime.fences.keras import set_input_type, sublayers
 from neuronscope.runtime.frontends.foreign import DeclaredInput, argument_name, hold_at
 from neuronscope.runtime.frontends.keras.reading import import_keras
 from neuronscope.runtime.frontends.pytorch.recorder import current_recording
@@ -43,11 +43,21 @@ def declared_inputs(model: Any, name: str) -> list[DeclaredInput]:
         dtype = getattr(torch, tensor.dtype, None)
         if not isinstance(dtype, torch.dtype):
             raise InputError(f"{name} takes values of type {tensor.dtype}. Save it again without its preprocessing.")
+        rows = table_rows(tensor)
+        if rows and dtype.is_floating_point:  # As floats, ids would be rounded by --dtype.
+            dtype = torch.int32
         dimensions = tuple("" if length is None else length for length in tensor.shape)
-        declared.append(
-            DeclaredInput(name=tensor.name, dtype=dtype, dimensions=dimensions, table_rows=table_rows(tensor))
-        )
+        declared.append(DeclaredInput(name=tensor.name, dtype=dtype, dimensions=dimensions, table_rows=rows))
     return declared
+
+
+def _set_types(layer: Any, float_type: torch.dtype | None) -> None:
+    if float_type is not None and "float" in layer.compute_dtype:
+        layer.dtype_policy = _POLICIES[float_type]
+    if getattr(layer, "inputs", None):  # It is a whole model, which may lie inside another.
+        for tensor, declared in zip(layer.inputs, declared_inputs(layer, layer.name), strict=True):
+            dtype = float_type if float_type and declared.dtype.is_floating_point else declared.dtype
+            set_input_type(tensor, str(dtype).removeprefix("torch."))
 
 
 class KerasModule(nn.Module):
@@ -70,8 +80,7 @@ class KerasModule(nn.Module):
                 partial(self._enter, (path, f"Keras {type(layer).__name__} '{layer.name}'"))
             )
             layer.register_forward_hook(self._leave, always_call=True)
-            if float_type is not None and "float" in layer.compute_dtype:
-                layer.dtype_policy = _POLICIES[float_type]
+            _set_types(layer, float_type)
         for path, variable in names.values():
             hold_at(self, path, variable.value)
 

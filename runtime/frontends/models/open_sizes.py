@@ -68,7 +68,7 @@ class OpenSizes:
                     self._meanings[item.name, axis] = by_name.setdefault(name, meaning) if is_shared else meaning
         self._open = set(self._meanings.values())
         self.takes_batch = "batch" in self._open
-        request.check_not_given("prompt", reason="it has no tokenizer. `capture --input` takes ids from a .npy file")
+        request.check_not_given("prompt", reason="it has no tokenizer. Give `capture` its ids in a .npy file")
         if "past" not in self._open:
             request.check_not_given("phase", reason="it takes no cache of past keys and values")
         self._check_sizes_are_open()

@@ -13,14 +13,8 @@ from neuronscope.runtime.frontends.onnx.stored import TORCH_TYPES
 _ELEMENT_TYPES = {dtype: element_type for element_type, dtype in TORCH_TYPES.items()}
 
 
-def _schema(node: Node) -> Any:
-    if "." in node.op or not onnx.defs.has(node.op, node.opset):
-        return None
-    return onnx.defs.get_schema(node.op, node.opset)
-
-
 def has_definition(node: Node) -> bool:
-    schema = _schema(node)
+    schema = node.schema
     if schema is None or not node.attributes.keys() <= schema.attributes.keys():
         return False
     return bool(schema.has_function or schema.has_context_dependent_function)
@@ -28,7 +22,7 @@ def has_definition(node: Node) -> bool:
 
 def definition_of(node: Node, operands: list[Any]) -> Graph:
     """Return a graph that computes a node's results from its operands. It may depend on their types and shapes."""
-    schema = _schema(node)
+    schema = node.schema
     if schema.has_function:
         data = schema.get_function_with_opset_version(max(schema.function_opset_versions))
     else:

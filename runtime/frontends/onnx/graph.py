@@ -32,6 +32,13 @@ class Node:
     def subgraphs(self) -> list["Graph"]:
         return [value for value in self.attributes.values() if isinstance(value, Graph)]
 
+    @property
+    def schema(self) -> Any:
+        """Return ONNX's description of the operator, or None if the operator is not one of its own."""
+        if "." in self.op or not onnx.defs.has(self.op, self.opset):
+            return None
+        return onnx.defs.get_schema(self.op, self.opset)
+
     @cached_property
     def reads(self) -> tuple[str, ...]:
         """Return the names of all that the node reads, whether as an input or from inside a branch or a loop."""

@@ -142,7 +142,9 @@ class Interpreter:
         most_steps, goes_on, *carried = operands
         limit = None if most_steps is None else number(most_steps)
         heeds_condition = goes_on is not None
-        goes_on = goes_on if heeds_condition else _known(True)
+        if not heeds_condition:
+            self._check_steps_left(MAX_UNROLLED_STEPS + 1 if limit is None else limit)
+            goes_on = _known(True)
         rows: list[list[Any]] = []
         while (limit is None or len(rows) < limit) and (not heeds_condition or number(goes_on)):
             self._count_step()
@@ -176,9 +178,12 @@ class Interpreter:
         return carried
 
     def _count_step(self) -> None:
+        self._check_steps_left(1)
         self._unrolled_steps += 1
-        if self._unrolled_steps > MAX_UNROLLED_STEPS:
-            raise CaptureError(f"Loops are unrolled, and the model's pass {MAX_UNROLLED_STEPS:,} steps. Shorten them.")
+
+    def _check_steps_left(self, steps: int) -> None:
+        if self._unrolled_steps + steps > MAX_UNROLLED_STEPS:
+            raise CaptureError(f"Loops are unrolled, to at most {MAX_UNROLLED_STEPS:,} steps. Export shorter ones.")
 
     def _fixed_value(self, graph: Graph, values: Values, name: str) -> torch.Tensor | None:
         """Compute a value again, for real, if it is the same in every call. A shape-only run may not have done so."""

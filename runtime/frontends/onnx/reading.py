@@ -60,9 +60,25 @@ def _model(proto: onnx.ModelProto, path: Path) -> Model:
     graph = parser.graph(proto.graph)
     if graph.captured:
         raise DamageError(f"nothing in it computes '{graph.captured[0]}'")
+    for inner in graph.with_subgraphs():
+        for node in inner.nodes:
+            _check_complete(node)
     locate_nodes(graph)
     inputs = tuple(_input(value, path) for value in proto.graph.input if value.name in graph.inputs)
     return Model(name=path.name, graph=graph, inputs=inputs)
+
+
+def _check_complete(node: Node) -> None:
+    """Raise if a node lacks an input or an attribute that its operator requires."""
+    schema = node.schema
+    if schema is None:
+        return
+    for position, parameter in enumerate(schema.inputs):
+        if parameter.option == schema.FormalParameterOption.Single and not any(node.inputs[position : position + 1]):
+            raise DamageError(f"the {node} lacks its input '{parameter.name}'")
+    for name, attribute in schema.attributes.items():
+        if attribute.required and name not in node.attributes:
+            raise DamageError(f"the {node} lacks its attribute '{name}'")
 
 
 def _input(value: onnx.ValueInfoProto, path: Path) -> Input:
@@ -140,6 +156,8 @@ class Parser:
         op = f"{domain}.{_text(proto.op_type)}".removeprefix(".")
         outputs = tuple(map(_text, proto.output))
         name = _text(proto.name) or next(filter(None, outputs), "")
+        if not proto.op_type:
+            raise DamageError(f"the node '{name}' has no operator")
         if not domain and domain not in self._opsets:
             raise DamageError("it does not say which version of ONNX's operators it uses")
         attributes = {}

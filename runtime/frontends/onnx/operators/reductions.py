@@ -70,7 +70,7 @@ def _running(function: Callable[[Tensor, int], Tensor], start: float) -> Callabl
 def _over_rows(function: Callable[[Tensor, int], Tensor]) -> Callable[..., Tensor]:
     def over_rows(x: Tensor, *, axis: int | None = None, opset: int) -> Tensor:
         if opset >= 13:
-            return function(x, -1 if axis is None else axis)
+            return function(x, range(x.dim())[-1 if axis is None else axis])  # A shape-only call checks no axis.
         # In earlier versions, a row is all the axes from `axis` on.
         return function(x.flatten(1 if axis is None else axis), -1).reshape(x.shape)
 
