@@ -49,8 +49,8 @@ def is_whole_graph(ops: pd.DataFrame) -> bool:
     return bool((ops["op"] == WHOLE_GRAPH_ROW).any())
 
 
-def operator_table(ops: pd.DataFrame, program: ProgramRecord) -> pd.DataFrame:
-    """Add to one program's stored rows the columns that follow from them."""
+def with_bounds(ops: pd.DataFrame, program: ProgramRecord) -> pd.DataFrame:
+    """Add to one program's stored rows their places on the roofline, their causes, and their times in seconds."""
     is_counted = ops["engine_flops"].notna() & ops["modelled"] & (ops["op"] != OVERHEAD_ROW)
     # PyTorch's profiler counts no traffic, so there the least that an operator must move stands in.
     is_from_pytorch = program.measured is not None and program.measured.tool == "pytorch"
@@ -64,12 +64,10 @@ def operator_table(ops: pd.DataFrame, program: ProgramRecord) -> pd.DataFrame:
         has_bound = is_counted & (ops["engine"].isna() | (ridge.notna() & intensity.notna()))
     bound = _bound(ops, intensity, ridge, has_bound)
 
-    ops = ops.assign(
-        folded=fold_modules(ops),
+    return ops.assign(
         program=program.name,
         roof_flops=roof_flops,
         roof_bytes=roof_bytes,
-        fused_into=None if program.measured else _fused_into(ops),
         intensity=intensity,
         ridge=ridge,
         bound=bound,
@@ -78,6 +76,11 @@ def operator_table(ops: pd.DataFrame, program: ProgramRecord) -> pd.DataFrame:
         duration_s=ops["duration_ns"].astype(float) / NS_PER_S,
         time_s=ops["time_ns"].astype(float) / NS_PER_S,
     )
+
+
+def with_groups(ops: pd.DataFrame, program: ProgramRecord) -> pd.DataFrame:
+    """Add to rows that have their bounds the leader of each one's kernel, and its group of like operators."""
+    ops = ops.assign(folded=fold_modules(ops), fused_into=None if program.measured else _fused_into(ops))
     like_operators = ops.groupby(
         ["op", "folded", "shapes", "bound", "fused_into", "step_part", "inferred_kind"], dropna=False, sort=False
     )

@@ -9,7 +9,7 @@ import pyarrow as pa
 from neuronscope.profiler.analysis.activities import Activity, activity_times_by_row, split_latency
 from neuronscope.profiler.analysis.debugging import Support, support_of
 from neuronscope.profiler.analysis.memory import Peak, group_by_layer, peak_memory
-from neuronscope.profiler.analysis.operators import is_whole_graph, operator_groups, operator_table
+from neuronscope.profiler.analysis.operators import is_whole_graph, operator_groups, with_bounds, with_groups
 from neuronscope.profiler.analysis.stages import (
     StageFigures,
     bubble_ns,
@@ -62,9 +62,14 @@ class ProgramTables:
         return _to_pandas(table)
 
     @cached_property
+    def _ungrouped_ops(self) -> pd.DataFrame:
+        """The headline figures need no groups, which take as long again to find."""
+        return with_bounds(self._stored("ops"), self.record)
+
+    @cached_property
     def ops(self) -> pd.DataFrame:
         """The table has a row for each operator."""
-        return operator_table(self._stored("ops"), self.record)
+        return with_groups(self._ungrouped_ops, self.record)
 
     @cached_property
     def groups(self) -> pd.DataFrame:
@@ -86,7 +91,7 @@ class ProgramTables:
 
     @cached_property
     def summary(self) -> Summary:
-        return summarize(self.record, self.ops, self.peak.size_bytes)
+        return summarize(self.record, self._ungrouped_ops, self.peak.size_bytes)
 
     @cached_property
     def support(self) -> Support:
@@ -222,21 +227,22 @@ class ProgramTables:
     @cached_property
     def matmul_dtypes(self) -> list[str]:
         """The matmuls compute in these types. The type with the most arithmetic comes first."""
-        flops = self.ops.groupby("dtype")["model_flops"].sum()
+        flops = self._ungrouped_ops.groupby("dtype")["model_flops"].sum()
         return list(flops[flops > 0].sort_values(ascending=False).index)
 
     @cached_property
     def memory_bound_share(self) -> float | None:
         """This is the memory-bound share of the time that is either memory-bound or compute-bound."""
-        memory_s = self.ops.loc[self.ops["bound"] == "memory", "time_s"].sum()
-        compute_s = self.ops.loc[self.ops["bound"] == "compute", "time_s"].sum()
+        ops = self._ungrouped_ops
+        memory_s = ops.loc[ops["bound"] == "memory", "time_s"].sum()
+        compute_s = ops.loc[ops["bound"] == "compute", "time_s"].sum()
         total_s = memory_s + compute_s
         return float(memory_s / total_s) if total_s else None
 
     @cached_property
     def weight_matmuls(self) -> WeightMatmuls | None:
         """This places the matmuls that stream weights on the roofline. It is None if the program has none."""
-        matmuls = self.ops.query("model_flops > 0 and weight_bytes > 0 and engine == 'tensor'")
+        matmuls = self._ungrouped_ops.query("model_flops > 0 and weight_bytes > 0 and engine == 'tensor'")
         if matmuls.empty:
             return None
         largest = matmuls["tensor_flops"].idxmax()
