@@ -78,8 +78,9 @@ def _legend(program: ProgramTables) -> list[dict[str, str]]:
     entries = []
     if program.repeats_passes:
         entries += [{"name": name, "label": label} for name, label in labels.PASS_NAMES.items()]
-    else:
-        for part in filter(program.step_parts.get, STEP_PARTS):
+    elif program.step_parts:
+        drawn = set(program.step_part_spans["part"])
+        for part in (part for part in STEP_PARTS if part in drawn or program.step_parts[part]):
             figure = format_seconds(program.step_parts[part])
             entries.append({"name": part, "label": labels.describe_step_part(part), "figure": figure})
     if (program.intervals["lane"] == "kernels").any():
