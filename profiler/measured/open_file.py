@@ -1,4 +1,7 @@
-"""Open a trace, or a measurement that another tool wrote. A file's content decides how it is read."""
+"""Open a trace, or a measurement that another tool wrote. A file's content decides how it is read.
+
+The readers of Parquet and of AWS's exports are imported when they are needed, since a JSON trace does without them.
+"""
 
 import codecs
 import gzip
@@ -15,9 +18,6 @@ from typing import Any
 
 import msgspec
 
-from neuronscope.profiler.measured.aws_parquet import read_aws_parquet
-from neuronscope.profiler.measured.aws_summary import read_aws_summary
-from neuronscope.profiler.measured.aws_tables import table_files
 from neuronscope.profiler.measured.kineto import Job
 from neuronscope.profiler.measured.pytorch import read_pytorch_trace
 from neuronscope.profiler.measured.ranks import RankFile, read_ranks
@@ -27,7 +27,6 @@ from neuronscope.runtime.options import device_for, parse_options
 from neuronscope.traces.errors import DamageError, FileError
 from neuronscope.traces.files import PathLike, as_damage, damaged_file_error
 from neuronscope.traces.schema import Trace
-from neuronscope.traces.store import load_trace
 from neuronscope.traces.units import GIB, MIB
 
 MAX_UNPACKED_BYTES = GIB
@@ -93,6 +92,8 @@ def _read_by_content(path: Path, device: Device | None) -> Trace:
     with path.open("rb") as file:
         magic = file.read(4)
     if magic.startswith(_ZIP_MAGIC):
+        from neuronscope.traces.store import load_trace
+
         return load_trace(path)
     if magic == _PARQUET_MAGIC:  # One table of an export stands for its folder.
         return _read_folder(path.parent, device)
@@ -103,6 +104,9 @@ def _read_by_content(path: Path, device: Device | None) -> Trace:
 
 
 def _read_folder(folder: Path, device: Device | None) -> Trace:
+    from neuronscope.profiler.measured.aws_parquet import read_aws_parquet
+    from neuronscope.profiler.measured.aws_tables import table_files
+
     if any(table_files(folder, table) for table in _MAIN_AWS_TABLES):
         return read_aws_parquet(folder, device)
     trace = read_ranks(folder, partial(_read_member, device=device))
@@ -143,6 +147,8 @@ def _parse_json(path: Path, device: Device | None) -> tuple[Callable[[], Trace],
     if len(data) < _MAX_SUMMARY_BYTES:
         document = msgspec.json.decode(data)
         if _is_aws_summary(document):
+            from neuronscope.profiler.measured.aws_summary import read_aws_summary
+
             return partial(read_aws_summary, document, path.name, device), Job()
     return None
 

@@ -13,7 +13,6 @@ from neuronscope.profiler.measured.open_file import open_trace
 from neuronscope.runtime.options import parse_options
 from neuronscope.traces.files import PathLike, write_text
 from neuronscope.traces.schema import Finding, Trace
-from neuronscope.traces.store import save_trace
 from neuronscope.viewer.api.notebooks import framed
 from neuronscope.viewer.export.chrome import export_chrome_trace
 from neuronscope.viewer.wording import job as job_wording
@@ -80,6 +79,8 @@ class Run:
 
     def save(self, path: PathLike) -> None:
         """Write the run as a `.nstrace` file, which `load` opens."""
+        from neuronscope.traces.store import save_trace
+
         save_trace(self._analysis.trace, path)
 
     def export_html(self, path: PathLike) -> None:
