@@ -217,7 +217,7 @@ def test_each_program_of_a_run_can_be_chosen(open_page):
 
     page.check("label:has-text('Flatten') input")
 
-    assert page.locator(".subject:visible b").inner_text() == "Flatten"
+    assert page.locator("#summary .subject:visible b").inner_text() == "Flatten"
     assert column(page, 2) == ["(overhead)"]
 
 
