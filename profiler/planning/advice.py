@@ -19,9 +19,11 @@ from neuronscope.traces.settings.declaration import as_flags
 TIME_SHARE = 1 / 3
 """Trials may add this share to the work of the plan itself."""
 # Work is counted in nodes that are compiled and emulated, and not by the clock, so that the findings are repeatable.
-_START_NODES = 20_000
+_START_NODES = 70_000
 """Loading PyTorch and a model takes about as long as this many nodes."""
-_SIMULATION_NODES = 1_000
+_CAPTURE_NODES = 6
+"""Capturing one node takes about as long as this many. Most trials reuse the plan's captures."""
+_SIMULATION_NODES = 10_000
 """Sizing one set-up, once its steps are emulated, takes about as long as this many."""
 _SERVICE_FIELDS = {"buckets": "buckets", "chunked_prefill": "chunk_tokens", "prefix_cache": "has_prefix_cache"}
 
@@ -34,7 +36,9 @@ class Adviser:
         self._rows = rows
         self._deployment = candidate.sizing.deployment
         self._graph = candidate.model.costs.graphs.graph(self._deployment.largest_shape)
-        search_nodes = candidate.model.costs.emulated * len(self._graph.nodes) + len(rows) * _SIMULATION_NODES
+        costs = candidate.model.costs
+        step_nodes = (costs.emulated + _CAPTURE_NODES * len(costs.shapes)) * len(self._graph.nodes)
+        search_nodes = step_nodes + len(rows) * _SIMULATION_NODES
         self._nodes_left = TIME_SHARE * (_START_NODES + search_nodes)
         self._has_tried = False
 
@@ -143,7 +147,8 @@ class Adviser:
         has_same_options = deployment.options == self._deployment.options
         shapes = (deployment if has_same_options else self._deployment).likely_shapes() | {deployment.largest_shape}
         new_shapes = {shape for shape in shapes if not deployment.model.costs.has(deployment.options, shape)}
-        nodes = len(new_shapes) * len(self._graph.nodes) + _SIMULATION_NODES
+        captures = len(new_shapes - deployment.model.costs.shapes)
+        nodes = (len(new_shapes) + _CAPTURE_NODES * captures) * len(self._graph.nodes) + _SIMULATION_NODES
         if self._has_tried and nodes > self._nodes_left:
             return False
         self._has_tried = True

@@ -23,6 +23,9 @@ from neuronscope.traces.settings.options import Options
 
 SAMPLE_REQUESTS = 1000
 """This many requests are enough for a mean rate, and for a first look at a set-up."""
+_LEAST_LASTING_REQUESTS = 50
+_LASTING_LATENCIES = 10
+"""A recording that spans this many times a lone request's latency is long enough for a queue to settle or grow."""
 
 
 class Pass(NamedTuple):
@@ -217,10 +220,19 @@ class Deployment:
         offered_per_s = traffic.accepted_rate_per_s
         if offered_per_s is None:
             return outcome
-        if traffic.is_burst(replicas * self.max_batch):
+        if self.is_burst(replicas):
             return outcome._replace(requests_per_s=min(outcome.requests_per_s, offered_per_s))
         # A lasting load is served as fast as it arrives. The wait for its last answers is no part of that rate.
         return outcome._replace(requests_per_s=offered_per_s)
+
+    def is_burst(self, replicas: int) -> bool:
+        """A burst ends before any steady state: it has few requests, or a brief spell that fits the slots."""
+        recording = self.service.traffic.recording
+        if recording is None or len(recording) >= max(_LEAST_LASTING_REQUESTS, replicas * self.max_batch):
+            return False
+        if len(recording) < _LEAST_LASTING_REQUESTS or recording.rate_per_s is None:
+            return True
+        return len(recording) / recording.rate_per_s < _LASTING_LATENCIES / self.alone().requests_per_s
 
     def saturated(self, replicas: int) -> Outcome:
         """Simulate one of that many replicas while a request waits for each slot that comes free."""

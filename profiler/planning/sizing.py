@@ -38,7 +38,7 @@ class Sizing:
 
     def is_overloaded(self, instances: int, scale: float = 1.0) -> bool:
         """Users wait for their answers, and so cannot overload a server. Nor can one short burst."""
-        if self._offered_per_s is None or self._traffic.is_burst(self.replicas(instances) * self.deployment.max_batch):
+        if self._offered_per_s is None or self.deployment.is_burst(self.replicas(instances)):
             return False
         return self._offered_per_s * scale >= self.saturated_per_s(instances) * (1 - 1e-9)
 

@@ -14,7 +14,6 @@ REQUESTS = 10_000
 """A made-up load has this many requests, so that a hundred lie past the 99th percentile."""
 _ROUNDS = 6
 """Each user sends at least this many requests. The first two and the last are not counted."""
-_LEAST_LASTING_REQUESTS = 50
 
 
 class Share(NamedTuple):
@@ -91,10 +90,6 @@ class Traffic:
         if self.recording is not None:
             return self.accepted(self.recording).rate_per_s
         return None if self.rate_per_s is None else self.rate_per_s * self.accepted_share
-
-    def is_burst(self, slots: int) -> bool:
-        """A recording of few requests, or of fewer than the servers' slots, ends before any steady state."""
-        return self.recording is not None and len(self.recording) < max(_LEAST_LASTING_REQUESTS, slots)
 
     def scaled(self, factor: float) -> "Traffic":
         """Return this many times the load."""

@@ -87,7 +87,7 @@ class StepCosts:
 
     def __init__(self, graph_of: Callable[[StepShape], Graph]) -> None:
         self._graph_of = graph_of
-        self._costs: dict[Hashable, StepCost | str] = {}
+        self._costs: dict[tuple[Hashable, StepShape], StepCost | str] = {}
         self._programs: dict[tuple[Options, StepShape], tuple[Program, Trace]] = {}
         self._set_up_key = cache(_what_decides_cost)
         self._weight_bytes: int | None = None
@@ -96,6 +96,11 @@ class StepCosts:
     def emulated(self) -> int:
         """This many programs have been emulated."""
         return len(self._costs)
+
+    @property
+    def shapes(self) -> set[StepShape]:
+        """Each of these shapes has been emulated under some options."""
+        return {shape for _, shape in self._costs}
 
     def has(self, options: Options, shape: StepShape) -> bool:
         return self.key_of(options, shape) in self._costs
@@ -120,7 +125,7 @@ class StepCosts:
         self._programs[options, shape] = program, trace
         self._costs[self.key_of(options, shape)] = _summed_up(program, trace.manifest.programs[0])
 
-    def key_of(self, options: Options, shape: StepShape) -> Hashable:
+    def key_of(self, options: Options, shape: StepShape) -> tuple[Hashable, StepShape]:
         """Return a key that is equal for steps that cost the same."""
         if self._weight_bytes is None:
             buffers = self._graph_of(shape).buffers

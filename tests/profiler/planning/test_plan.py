@@ -5,15 +5,17 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 
 from neuronscope.profiler.planning import search
 from neuronscope.profiler.planning.deployment import Deployment
-from neuronscope.profiler.planning.load import Lengths
+from neuronscope.profiler.planning.load import Lengths, Load
 from neuronscope.profiler.planning.search import evaluate
 from neuronscope.profiler.planning.served_model import load_served_model
 from neuronscope.profiler.planning.sizing import Sizing
+from neuronscope.profiler.planning.traffic import Traffic
 from neuronscope.profiler.running.step_shapes import StepShape
 from neuronscope.runtime.frontends.models.request import Request
 from neuronscope.runtime.hardware.catalog import INSTANCE_GROUPS
@@ -236,3 +238,15 @@ def test_a_whole_simulation_may_need_fewer_instances_than_a_short_one(served, mo
     monkeypatch.setattr(Sizing, "likely_instances", 2)
 
     assert evaluate(served(concurrency="1", max_latency="1s"), ONE_CORE, 1).instances == 1
+
+
+@pytest.mark.parametrize(("span_in_requests", "is_overloaded"), [(2, False), (20, True)])
+def test_a_recording_that_fits_the_slots_overloads_a_server_only_if_it_lasts(served, span_in_requests, is_overloaded):
+    model = served(rate="1")
+    prefill_s, _ = step_times_s(model, 64)
+    # A request for one token is one prefill, so 60 of them in either span are more than the server can answer.
+    arrival_s = np.linspace(0, span_in_requests * prefill_s, 60)
+    load = Load(prompt_tokens=np.full(60, 100), output_tokens=np.full(60, 1), arrival_s=arrival_s)
+    model = replace(model, service=replace(model.service, traffic=Traffic(recording=load, max_len=128)))
+
+    assert evaluate(model, ONE_CORE, 64).is_overloaded is is_overloaded
