@@ -21,6 +21,7 @@ if "neuronscope-test-graphs-" not in os.environ.get("NEURONSCOPE_CACHE_DIR", "")
     os.environ.pop("NEURONSCOPE_CACHE_MIB", None)
     atexit.register(shutil.rmtree, _graphs, ignore_errors=True)
 torch.set_num_threads(1)  # The tests already run on every core.
+os.environ["OMP_NUM_THREADS"] = "1"  # So do the processes that they start.
 
 
 @pytest.fixture(autouse=True)

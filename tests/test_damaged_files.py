@@ -191,9 +191,11 @@ def test_a_damaged_file_gives_a_result_or_one_clear_error(kind):
     assert refused
 
 
-@pytest.mark.parametrize(("make", "reader"), [(gpu_trace, "read_pytorch_trace"), (aws_parquet, "read_aws_parquet")])
+@pytest.mark.parametrize(
+    ("make", "reader"), [(gpu_trace, "open_file.read_pytorch_trace"), (aws_parquet, "aws_parquet.read_aws_parquet")]
+)
 def test_a_bug_in_a_reader_is_not_blamed_on_the_file(monkeypatch, make, reader):
-    monkeypatch.setattr(f"neuronscope.profiler.measured.open_file.{reader}", lambda *arguments: int("a bug"))
+    monkeypatch.setattr(f"neuronscope.profiler.measured.{reader}", lambda *arguments: int("a bug"))
 
     with pytest.raises(ValueError, match="a bug"):
         open_trace(make())

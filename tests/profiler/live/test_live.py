@@ -43,7 +43,7 @@ for _ in range(int(sys.argv[1])):
         break
 while not os.path.exists("stop"):
     call(x)
-    time.sleep(0.05)
+    time.sleep(0.05 if os.getpid() == parent else 0.5)  # Many busy copies would starve one another.
 if os.getpid() != parent:
     os._exit(0)  # Unloading PyTorch would take each of them a second.
 """
