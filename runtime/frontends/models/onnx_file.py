@@ -1,5 +1,7 @@
 """Load an ONNX model, at the sizes that the request gives its open dimensions."""
 
+import torch
+
 from neuronscope.runtime.executor.arguments import TORCH_DTYPES
 from neuronscope.runtime.frontends.models.factory import in_dtype
 from neuronscope.runtime.frontends.models.open_sizes import OpenSizes
@@ -34,6 +36,7 @@ class OnnxSource:
     def build(self, *, shape_only: bool, batch: int | None = None) -> Built:
         if not shape_only:
             self.check_has_weights()
+        torch.manual_seed(0)  # A speech model's shapes may depend on its random numbers.
         dtype = self.request.dtype
         module = OnnxModule(self._model, shape_only=shape_only, float_type=TORCH_DTYPES[dtype] if dtype else None)
         inputs = self._sizes.example(batch, shape_only=shape_only)

@@ -141,7 +141,13 @@ class OpenSizes:
             text += f" {' and '.join(flags)} {'set' if len(flags) > 1 else 'sets'} the sizes that the file leaves open."
         if "past" in self._open and not self._request.uses_cache:
             text += " The cache is empty; --phase decode fills it."
-        return (Note(text),)
+        if "past" not in self._open:
+            return (Note(text),)
+        copied = (
+            "The file has its cache as inputs and outputs, so each call copies it from and to the host, and --kv-dtype "
+            "does not apply. A server keeps the cache on the device: for that, run the model's Hugging Face id."
+        )
+        return (Note(text), Note(copied))
 
     def example(self, batch: int | None, *, shape_only: bool) -> dict[str, torch.Tensor]:
         generator = torch.Generator().manual_seed(0)

@@ -12,6 +12,8 @@ from neuronscope.runtime.frontends.onnx.stored import Stored
 
 SHAPE_READERS = ("Shape", "Size")
 """These operators need only the shape of their input."""
+PACKED_MATMUL = "com.microsoft.MatMulNBits"
+"""Its weight is stored as bytes, each of which may hold two values."""
 
 
 @dataclass(eq=False, kw_only=True)

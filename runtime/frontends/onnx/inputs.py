@@ -41,4 +41,7 @@ def _rows_looked_up(name: str, graph: Graph) -> int | None:
             elif node.op == "Gather" and not aliases.isdisjoint(node.inputs[1:]) and not node.attributes.get("axis"):
                 table = inner.stored.get(node.inputs[0]) or graph.stored.get(node.inputs[0])
                 lengths += table.shape[:1] if table else ()
+            elif node.op == "com.microsoft.EmbedLayerNormalization" and not aliases.isdisjoint(node.inputs[:1]):
+                table = inner.stored.get(node.inputs[2]) if len(node.inputs) > 2 else None
+                lengths += table.shape[:1] if table else ()
     return min(lengths, default=None)

@@ -40,7 +40,8 @@ class OnnxModule(nn.Module):
     def _hold(self, stored: Stored, role: Role, tensor: torch.Tensor) -> None:
         held = nn.Parameter(tensor) if role.is_weight else nn.Buffer(tensor)
         if role.stored_as:
-            mark_storage(held, role.stored_as, stored.bits)
+            scale_bits = role.scales.elements * role.scales.bits if role.scales else 0
+            mark_storage(held, role.stored_as, stored.bits + scale_bits / max(stored.elements, 1))
         self._places[stored] = hold_at(self, role.name, held)
 
     def _tensor_of(self, stored: Stored) -> Any:
@@ -59,7 +60,9 @@ class OnnxModule(nn.Module):
 
 def _tensor_for(stored: Stored, role: Role, *, shape_only: bool) -> torch.Tensor:
     """Load a tensor, or make one without values. As in any shape-only run, small masks and indices stay real."""
-    dtype = torch.float32 if role.stored_as else stored.dtype
+    dtype = stored.dtype
+    if role.stored_as:
+        dtype = role.scales.dtype if role.scales else torch.float32
     if shape_only and (role.is_weight or not stored.has_values or is_large(stored.shape, dtype)):
         return torch.empty(stored.shape, dtype=dtype, device="meta")
     return stored.load().to(dtype)

@@ -11,7 +11,7 @@ import onnx.inliner
 from google.protobuf.message import DecodeError
 from onnx import AttributeProto
 
-from neuronscope.runtime.frontends.onnx.graph import Graph, Input, Model, Node
+from neuronscope.runtime.frontends.onnx.graph import PACKED_MATMUL, Graph, Input, Model, Node
 from neuronscope.runtime.frontends.onnx.names import locate_nodes
 from neuronscope.runtime.frontends.onnx.stored import Stored
 from neuronscope.traces.errors import DamageError, FileError, InputError, describe
@@ -149,6 +149,10 @@ class Parser:
         nodes = _needed(_in_running_order(nodes), outputs)
         read = {*outputs, *(name for node in nodes for name in node.reads)}
         stored = {name: value for name, value in stored.items() if name in read}
+        for node in nodes:
+            if node.op == PACKED_MATMUL and node.attributes.get("bits", 4) == 4:
+                for name in stored.keys() & node.inputs[1:2]:
+                    stored[name].split_bytes()
         return Graph(nodes=nodes, inputs=inputs, outputs=outputs, stored=stored)
 
     def _node(self, proto: onnx.NodeProto) -> Node:

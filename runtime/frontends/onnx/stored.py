@@ -79,6 +79,14 @@ class Stored:
     def has_values(self) -> bool:
         return self.data_path is None or self.data_path.is_file()
 
+    def split_bytes(self) -> None:
+        """Read each byte as two values of four bits. ONNX packs its own type of that size in the same way."""
+        if self.element_type == TensorProto.UINT8 and self.shape:
+            self.element_type = self._proto.data_type = TensorProto.UINT4
+            self._proto.dims[-1] *= 2
+            self.shape = tuple(self._proto.dims)
+            self.elements *= 2
+
     def _locate_data(self) -> None:
         entries = {entry.key: entry.value for entry in self._proto.external_data}
         location, offset = entries.get("location", ""), entries.get("offset", "0")

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from neuronscope.runtime.frontends.onnx.functions import has_definition
-from neuronscope.runtime.frontends.onnx.graph import Graph, Model, Node
+from neuronscope.runtime.frontends.onnx.graph import PACKED_MATMUL, Graph, Model, Node
 from neuronscope.runtime.frontends.onnx.operators import OPERATORS, TYPE_ATTRIBUTES, parameters_of
 from neuronscope.runtime.frontends.onnx.stored import FOUR_BIT_TYPES, TORCH_TYPES, Stored, type_name
 from neuronscope.traces.errors import InputError
@@ -26,7 +26,7 @@ def check_supported(model: Model) -> None:
         return
     remedy = "Export the model without them, as by leaving out its pre- and post-processing."
     if any(problem.startswith("com.microsoft.") for problem in problems):
-        remedy = "Those of com.microsoft come from onnxruntime's optimizer, so use the model as it was before that."
+        remedy += " Those of com.microsoft come from onnxruntime's optimizer, so use the model as it was before that."
     raise InputError(f"{model.name} uses what is not supported: {', '.join(sorted(problems))}. {remedy}")
 
 
@@ -42,7 +42,7 @@ def what_is_unsupported(node: Node) -> str | None:
 def _types_in(graph: Graph) -> Iterator[int]:
     for name, stored in graph.stored.items():
         readers = graph.readers.get(name, [])
-        is_dequantized = bool(readers) and all(node.op == "DequantizeLinear" for node in readers)
+        is_dequantized = bool(readers) and all(node.op in ("DequantizeLinear", PACKED_MATMUL) for node in readers)
         if not (is_dequantized and stored.element_type in FOUR_BIT_TYPES):
             yield stored.element_type
     for node in graph.nodes:

@@ -3,13 +3,19 @@
 import re
 from typing import NamedTuple
 
-from neuronscope.runtime.frontends.onnx.graph import Graph, Node
+from neuronscope.runtime.frontends.onnx.graph import PACKED_MATMUL, Graph, Node
 from neuronscope.runtime.frontends.onnx.known import MAX_KNOWN_ELEMENTS, SHAPE_ARITHMETIC
 from neuronscope.runtime.frontends.onnx.stored import Stored
 from neuronscope.runtime.ir.storage import format_name
 
 _LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "PRelu")
-_TABLES = {"BatchNormalization": (3, 4), "RotaryEmbedding": (1, 2), "Attention": (3,)}
+_TABLES = {
+    "BatchNormalization": (3, 4),
+    "RotaryEmbedding": (1, 2),
+    "Attention": (3,),
+    "com.microsoft.RotaryEmbedding": (2, 3),
+    "com.microsoft.GroupQueryAttention": (7, 8),
+}
 """At these positions, operators take floats that are not learned."""
 _SETTINGS = {"Resize": (1, 2), "Upsample": (1,), "OneHot": (1, 2)}
 """At these positions, operators take floats that say what to do."""
@@ -19,6 +25,7 @@ _QUANTIZED_OPERANDS = {
     "ConvInteger": 1,
     "QLinearMatMul": 3,
     "QLinearConv": 3,
+    PACKED_MATMUL: 1,
 }
 """Each of these operators takes a quantized weight at this position. Its scales and zero points come after it."""
 
@@ -29,6 +36,8 @@ class Role(NamedTuple):
     is_weight: bool
     stored_as: str | None = None
     """A quantized weight is held as floats, and timed in this format."""
+    scales: Stored | None = None
+    """These are the scales of a quantized weight, unless the graph applies them only after its product."""
 
 
 def roles_of(graph: Graph) -> dict[Stored, Role]:
@@ -38,9 +47,10 @@ def roles_of(graph: Graph) -> dict[Stored, Role]:
         for name, stored in inner.stored.items():
             readers = inner.readers.get(name, [])
             stored_as = _quantized_format(name, stored, inner)
+            scales = _scales_of(name, inner) if stored_as else None
             is_layers = stored.elements > 1 or any(node.op in _LAYERS for node in readers)
             is_weight = stored_as is not None or (stored.is_float and is_layers and name not in unlearned)
-            roles.setdefault(stored, Role(_dotted_name(name, readers), is_weight, stored_as))
+            roles.setdefault(stored, Role(_dotted_name(name, readers), is_weight, stored_as, scales))
     return roles
 
 
@@ -84,6 +94,13 @@ def _quantized_format(name: str, stored: Stored, graph: Graph) -> str | None:
     element = "fp8" if stored.dtype.is_floating_point else f"int{stored.bits}"
     block = graph.readers[name][0].attributes.get("block_size")
     return format_name(element, block if isinstance(block, int) and 0 < block < 10**6 else None)
+
+
+def _scales_of(name: str, graph: Graph) -> Stored | None:
+    reader = graph.readers[name][0]
+    position = _QUANTIZED_OPERANDS.get(reader.op, len(reader.inputs)) + 1
+    scales = graph.stored.get(reader.inputs[position]) if position < len(reader.inputs) else None
+    return scales if scales and scales.is_float else None
 
 
 def _is_dequantized(name: str, graph: Graph, *, after_lookup: bool = False) -> bool:

@@ -17,17 +17,30 @@ from neuronscope.runtime.frontends.onnx.operators import (
     indexing,
     layers,
     layout,
+    microsoft,
     quantized,
     recurrent,
     reductions,
     resizing,
+    signals,
     windows,
 )
 
+_FAMILIES = (
+    elementwise,
+    indexing,
+    layers,
+    layout,
+    microsoft,
+    quantized,
+    recurrent,
+    reductions,
+    resizing,
+    signals,
+    windows,
+)
 OPERATORS: dict[str, Callable[..., Any]] = {
-    name: function
-    for family in (elementwise, indexing, layers, layout, quantized, recurrent, reductions, resizing, windows)
-    for name, function in family.OPERATORS.items()
+    name: function for family in _FAMILIES for name, function in family.OPERATORS.items()
 }
 TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
 """These attributes name an element type. A function is given PyTorch's."""

@@ -87,6 +87,43 @@ def _local_response_norm(x: Tensor, *, size: int, alpha: float = 1e-4, beta: flo
     return functional.local_response_norm(x.flip(1), size, alpha, beta, bias).flip(1)
 
 
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None,
+    past_key: Tensor | None,
+    past_value: Tensor | None,
+    is_causal: bool,
+    scale: float | None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Attend to the past and the new keys. Return the result, and all the keys and values."""
+    past = 0
+    if past_key is not None and past_value is not None and past_key.numel():
+        past = past_key.shape[2]
+        key, value = torch.cat([past_key, key], 2), torch.cat([past_value, value], 2)
+    queries, keys = query.shape[2], key.shape[2]
+    is_causal = is_causal and past + 1 < keys  # A lone new token sees every key.
+    if attn_mask is not None:
+        hidden = False if attn_mask.dtype == torch.bool else -torch.inf
+        if attn_mask.shape[-1] < keys:
+            attn_mask = functional.pad(attn_mask, (0, keys - attn_mask.shape[-1]), value=hidden)
+        if is_causal:
+            attn_mask = torch.where(torch.ones(queries, keys, dtype=torch.bool).tril(past), attn_mask, hidden)
+    elif is_causal and past:
+        attn_mask = torch.ones(queries, keys, dtype=torch.bool).tril(past)
+    result = functional.scaled_dot_product_attention(
+        query,
+        key,
+        value,
+        attn_mask,
+        is_causal=is_causal and attn_mask is None,
+        scale=scale,
+        enable_gqa=query.shape[1] != key.shape[1],
+    )
+    return result, key, value
+
+
 def _attention(
     query: Tensor,
     key: Tensor,
@@ -111,28 +148,7 @@ def _attention(
     if has_joined_heads:
         query = query.unflatten(2, (q_num_heads, -1)).transpose(1, 2)
         key, value = (tensor.unflatten(2, (kv_num_heads, -1)).transpose(1, 2) for tensor in (key, value))
-    past = 0
-    if past_key is not None and past_value is not None and past_key.numel():
-        past = past_key.shape[2]
-        key, value = torch.cat([past_key, key], 2), torch.cat([past_value, value], 2)
-    queries, keys = query.shape[2], key.shape[2]
-    if attn_mask is not None:
-        hidden = False if attn_mask.dtype == torch.bool else -torch.inf
-        if attn_mask.shape[-1] < keys:
-            attn_mask = functional.pad(attn_mask, (0, keys - attn_mask.shape[-1]), value=hidden)
-        if is_causal:
-            attn_mask = torch.where(torch.ones(queries, keys, dtype=torch.bool).tril(past), attn_mask, hidden)
-    elif is_causal and past:
-        attn_mask = torch.ones(queries, keys, dtype=torch.bool).tril(past)
-    result = functional.scaled_dot_product_attention(
-        query,
-        key,
-        value,
-        attn_mask,
-        is_causal=bool(is_causal) and attn_mask is None,
-        scale=scale,
-        enable_gqa=query.shape[1] != key.shape[1],
-    )
+    result, key, value = attend(query, key, value, attn_mask, past_key, past_value, bool(is_causal), scale)
     return result.transpose(1, 2).flatten(2) if has_joined_heads else result, key, value
 
 
