@@ -53,6 +53,10 @@ class _Scores:
     masks: tuple[_Mask, ...] = ()
     is_normalized: bool = False
 
+    def has_matrices_like(self, tensor: Tensor) -> bool:
+        """Reshapes keep the scores in order, but what is done to them must see a row for each query."""
+        return tensor.shape[-2:] == (self.query.shape[-2], self.key.shape[-2])
+
 
 class AttentionFinder:
     """Follows the nodes of one run of one graph."""
@@ -80,7 +84,7 @@ class AttentionFinder:
         scores = self._scores.pop(node.inputs[position])
         if not scores.is_normalized:
             self._note(output, self._before_softmax(scores, node, operands, position, result))
-        elif node.op == "MatMul" and position == 0:
+        elif node.op == "MatMul" and position == 0 and scores.has_matrices_like(operands[0]):
             return self._fused(scores, operands[1], result)
         elif _leaves_unchanged(node, operands, position, result) or self._only_zeroes_nan(node, operands):
             self._note(output, scores)
@@ -107,7 +111,7 @@ class AttentionFinder:
     ) -> _Scores | None:
         if _leaves_unchanged(node, operands, position, result):
             return scores
-        if result.shape != operands[position].shape:
+        if result.shape != operands[position].shape or not scores.has_matrices_like(result):
             return None
         if node.op == "Softmax":
             axis = node.attributes.get("axis", -1 if node.opset >= 13 else 1)
@@ -175,13 +179,9 @@ def _scale(node: Node, operands: list[Any], position: int) -> float | None:
     return None
 
 
-def _keeps_matrices(node: Node, operand: Tensor, result: Tensor) -> bool:
-    return node.op in _RESHAPES and operand.shape[-2:] == result.shape[-2:]
-
-
 def _leaves_unchanged(node: Node, operands: list[Any], position: int, result: Tensor) -> bool:
     is_idle_dropout = node.op == "Dropout" and result is operands[0]
-    return position == 0 and (node.op in _UNCHANGING or is_idle_dropout or _keeps_matrices(node, operands[0], result))
+    return position == 0 and (node.op in _UNCHANGING or node.op in _RESHAPES or is_idle_dropout)
 
 
 def _factor(node: Node, operands: list[Any], factors: list[_Factor | None], result: Tensor) -> _Factor | None:
@@ -191,7 +191,7 @@ def _factor(node: Node, operands: list[Any], factors: list[_Factor | None], resu
         if scale is not None and operand.shape == result.shape:
             earlier = factors[position] or _Factor(operand)
             return _Factor(earlier.tensor, earlier.scale * scale)
-    if node.op in _RESHAPES and _keeps_matrices(node, operands[0], result):
+    if node.op in _RESHAPES and operands[0].shape[-2:] == result.shape[-2:]:
         return factors[0] or _Factor(operands[0])
     last = result.dim() - 1
     if node.op == "Transpose" and factors[0] and node.attributes.get("perm") == [*range(last - 1), last, last - 1]:

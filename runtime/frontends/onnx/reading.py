@@ -13,6 +13,7 @@ from onnx import AttributeProto
 
 from neuronscope.runtime.frontends.onnx.graph import PACKED_MATMUL, Graph, Input, Model, Node
 from neuronscope.runtime.frontends.onnx.names import locate_nodes
+from neuronscope.runtime.frontends.onnx.selections import restore_selections
 from neuronscope.runtime.frontends.onnx.stored import Stored
 from neuronscope.traces.errors import DamageError, FileError, InputError, describe
 from neuronscope.traces.units import GIB
@@ -146,6 +147,7 @@ class Parser:
         defined = [*inputs, *stored, *(name for node in nodes for name in node.outputs if name)]
         if len(set(defined)) < len(defined):
             raise DamageError("two of its values have the same name")
+        restore_selections(nodes)
         nodes = _needed(_in_running_order(nodes), outputs)
         read = {*outputs, *(name for node in nodes for name in node.reads)}
         stored = {name: value for name, value in stored.items() if name in read}

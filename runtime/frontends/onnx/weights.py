@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from neuronscope.runtime.frontends.onnx.graph import PACKED_MATMUL, Graph, Node
+from neuronscope.runtime.frontends.onnx.graph import PACKED_MATMUL, SHAPE_READERS, Graph, Node
 from neuronscope.runtime.frontends.onnx.known import MAX_KNOWN_ELEMENTS, SHAPE_ARITHMETIC
 from neuronscope.runtime.frontends.onnx.stored import Stored
 from neuronscope.runtime.ir.storage import format_name
@@ -49,7 +49,8 @@ def roles_of(graph: Graph) -> dict[Stored, Role]:
             stored_as = _quantized_format(name, stored, inner)
             scales = _scales_of(name, inner) if stored_as else None
             is_layers = stored.elements > 1 or any(node.op in _LAYERS for node in readers)
-            is_weight = stored_as is not None or (stored.is_float and is_layers and name not in unlearned)
+            is_read = name in inner.outputs or any(node.op not in SHAPE_READERS for node in readers)
+            is_weight = stored_as is not None or (stored.is_float and is_layers and is_read and name not in unlearned)
             roles.setdefault(stored, Role(_dotted_name(name, readers), is_weight, stored_as, scales))
     return roles
 

@@ -65,6 +65,27 @@ def test_attention_whose_scores_are_returned_is_not_fused():
     assert ATTENTION not in op_names(after)
 
 
+@pytest.mark.parametrize(("shape", "is_fused"), [((1, 2, 4, 6), True), ((1, 2, 6, 4), False)])
+def test_scores_may_be_reshaped_if_the_softmax_sees_their_rows(shape, is_fused):
+    def forward(self, query, key):
+        scores = (query @ key.transpose(1, 2)).reshape(2, 4, 1, 6).squeeze(2).reshape(shape)
+        return (scores * 0.5).softmax(-1).unsqueeze(-1).reshape(2, 4, 6) @ key
+
+    _, after = checked_tables(Calls(forward), {"query": torch.randn(2, 4, 3), "key": torch.randn(2, 6, 3)})
+
+    assert (ATTENTION in op_names(after)) == is_fused
+
+
+def test_a_mask_as_tf2onnx_writes_it_is_recognised():
+    def forward(self, x):
+        kept = x[..., 0].unsqueeze(1) > -1
+        return (kept.float() * (x @ x.transpose(1, 2)) + (~kept).float() * -1e9).softmax(-1) @ x
+
+    _, after = checked_tables(Calls(forward), {"x": torch.randn(2, 9, 3)})
+
+    assert ATTENTION in op_names(after)
+
+
 @pytest.mark.parametrize("name", ["unet", "lstm", "gru"])
 def test_other_layers(name):
     make, shape = PLAIN[name]

@@ -42,6 +42,13 @@ def _clip(x: Tensor, min: Any = None, max: Any = None) -> Tensor:
     return x if limits == [None, None] else torch.clamp(x, *limits)
 
 
+def _larger(a: Tensor, b: Tensor) -> Tensor:
+    """A known bound is passed as a number, so that a norm that keeps its variance above zero is still recognised."""
+    if is_scalar(a):
+        a, b = b, a
+    return a.clamp(min=number(b)) if is_scalar(b) and b.dim() <= a.dim() else torch.maximum(a, b)
+
+
 def _cast(x: Tensor, to: torch.dtype, saturate: int = 1, round_mode: str = "up") -> Tensor:
     if to.is_floating_point and to.itemsize == 1 and x.dtype != to:
         if not saturate:
@@ -114,7 +121,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "BitwiseOr": lambda a, b: a | b,
     "BitwiseXor": lambda a, b: a ^ b,
     "BitShift": _shift,
-    "Max": lambda *operands: reduce(torch.maximum, operands),
+    "Max": lambda *operands: reduce(_larger, operands),
     "Min": lambda *operands: reduce(torch.minimum, operands),
     "Sum": lambda *operands: reduce(torch.add, operands),
     "Mean": lambda *operands: reduce(torch.add, operands) / len(operands),
