@@ -56,9 +56,11 @@ def _does_not_fit(graph: Graph, program: Program, trace: Trace, recapture: Recap
         remedy = _inference_remedy(graph, program)
     device = program.device
     core = vocabulary_of_kind(device.core_kind).core
+    # A doubt about the model, such as a guessed type, may be the real cause, and there will be no result to show it.
+    doubts = "".join(f"{note} " for note in graph.notes if note.is_warning)
     return DoesNotFitError(
         f"{graph.name} does not fit on {describe_nodes(device.name, device.nodes)}. Its fullest {core} needs "
-        f"{format_bytes(peak.size_bytes)} ({parts}), and has {describe_capacity(program)}. {remedy}"
+        f"{format_bytes(peak.size_bytes)} ({parts}), and has {describe_capacity(program)}. {doubts}{remedy}"
     )
 
 

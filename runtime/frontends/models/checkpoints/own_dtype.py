@@ -16,6 +16,8 @@ from neuronscope.runtime.frontends.models.unanswered import UNANSWERED, HubQuest
 from neuronscope.traces.notes import Note
 
 _FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+_WIDE_HIDDEN_SIZE = 2048
+"""A model this wide has about a billion parameters or more. Few such are run in FP32, so that guess gets a warning."""
 
 
 def own_dtype(
@@ -32,10 +34,12 @@ def own_dtype(
     stored = _commonest_float(location, revision)
     if stored:
         return stored, None
-    return torch.float32, Note(
+    text = (
         "config.json names no dtype, and no safetensors file tells it, so FP32 is assumed. Most recent models ship in "
         "half that size: pass --dtype bf16."
     )
+    is_wide = (getattr(config.get_text_config(), "hidden_size", None) or 0) >= _WIDE_HIDDEN_SIZE
+    return torch.float32, Note.warning(text) if is_wide else Note(text)
 
 
 def _commonest_float(location: str, revision: str | None) -> torch.dtype | None:
