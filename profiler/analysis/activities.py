@@ -78,13 +78,22 @@ def materialized_attention_rows(ops: pd.DataFrame) -> pd.Series:
     return is_softmax | ops["kernel"].isin(ops.loc[is_matmul, "kernel"])
 
 
+def skipped_attention_flops(ops: pd.DataFrame) -> float:
+    """Return the model FLOPs in the tiles that fused attention skips, on all the cores of a replica."""
+    rows = ops[_is_fused_attention(ops)]
+    return float(((rows["model_flops"] - rows["tensor_flops"]).clip(lower=0) * rows["ranks"]).sum())
+
+
+def _is_fused_attention(ops: pd.DataFrame) -> pd.Series:
+    return _forward_names(ops).isin(names_where(lambda entry: entry.family == "attention"))
+
+
 def _own_activities(ops: pd.DataFrame) -> pd.Series:
     """Say what each row does, apart from waiting for memory. A later rule overrides an earlier one."""
-    is_fused_attention = _forward_names(ops).isin(names_where(lambda entry: entry.family == "attention"))
     rules = {
         Activity.ELEMENTWISE: ops["engine"].notna(),
         Activity.MATMUL: ops["tensor_flops"].fillna(0) > 0,
-        Activity.ATTENTION: is_fused_attention | materialized_attention_rows(ops),
+        Activity.ATTENTION: _is_fused_attention(ops) | materialized_attention_rows(ops),
         Activity.OPTIMIZER: ops["step_part"] == "optimizer",
         Activity.COLLECTIVES: ops["limiter"] == "link",
         Activity.HOST_FALLBACK: ops["limiter"] == "host",

@@ -32,16 +32,33 @@ def finalists(sweep: Sweep, *, with_band: bool = False) -> list[SweepRow]:
     if not rows:
         return []
     best = rows[0]
-    rivals = [row for row in rows if row.core_kind != best.core_kind and row.throughput_unit == best.throughput_unit]
+    rivals = [row for row in rows if row.core_kind != best.core_kind and row.work_unit == best.work_unit]
     return [best, *rivals[:1]]
+
+
+def best_of_each_cluster(sweep: Sweep) -> list[SweepRow]:
+    """Return the best eligible row on each instance and number of nodes, the cheapest first."""
+    best: dict[tuple[str, int], SweepRow] = {}
+    for row in sweep.eligible:
+        best.setdefault(_cluster(row), row)
+    return list(best.values())
+
+
+def best_with_whole_weights(sweep: Sweep, like: SweepRow) -> SweepRow | None:
+    """Return the best layout on a row's cluster that does without `--zero 3`, which the estimate flatters."""
+    return next((row for row in sweep.eligible if _cluster(row) == _cluster(like) and row.options["zero"] != 3), None)
+
+
+def _cluster(row: SweepRow) -> tuple[str, int]:
+    return row.options["instance"], row.options.get("nodes", 1)
 
 
 def contest_among(rows: Sequence[SweepRow]) -> Contest | None:
     """Set the cheapest Neuron row against the cheapest GPU one, by their cost per million."""
     return contest_of_kinds(
-        Offer(row.options["instance"], row.core_kind, row.usd_per_million, row.error_band, row.price_kind)
+        Offer(row.options["instance"], row.core_kind, row.work_usd, row.error_band, row.price_kind)
         for row in rows
-        if row.usd_per_million is not None
+        if row.work_usd is not None
     )
 
 

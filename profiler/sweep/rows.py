@@ -49,9 +49,25 @@ class SweepRow(Struct, frozen=True, kw_only=True):
         return self.core_kind == "roofline"
 
     @property
+    def work_unit(self) -> str | None:
+        """Rows are compared in this unit. Training counts tokens where it can, since samples differ in length."""
+        return "tokens" if self.tokens_per_s else self.throughput_unit
+
+    @property
+    def work_per_s(self) -> float | None:
+        return self.tokens_per_s or self.throughput_per_s
+
+    @property
+    def work_usd(self) -> float | None:
+        """Return the cost of a million of `work_unit`."""
+        if self.usd_per_million is None or not self.tokens_per_s or not self.throughput_per_s:
+            return self.usd_per_million
+        return self.usd_per_million * self.throughput_per_s / self.tokens_per_s
+
+    @property
     def cost_order(self) -> tuple[float, float]:
         """Rows are ordered by cost, with the unpriced ones last, and then by throughput."""
-        return inf if self.usd_per_million is None else self.usd_per_million, -(self.throughput_per_s or 0)
+        return inf if self.work_usd is None else self.work_usd, -(self.work_per_s or 0)
 
 
 class Sweep(Struct, frozen=True, kw_only=True):
@@ -89,8 +105,8 @@ class Sweep(Struct, frozen=True, kw_only=True):
         """Return the priced rows that no other beats in both latency and cost, quickest first."""
         best: list[SweepRow] = []
         priced = (row for row in self.deployable if row.usd_per_million is not None)
-        for row in sorted(priced, key=lambda row: (row.latency_s, row.usd_per_million)):
-            if not best or (row.usd_per_million or 0) < (best[-1].usd_per_million or 0):
+        for row in sorted(priced, key=lambda row: (row.latency_s, row.work_usd)):
+            if not best or (row.work_usd or 0) < (best[-1].work_usd or 0):
                 best.append(row)
         return best
 

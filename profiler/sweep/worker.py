@@ -69,7 +69,8 @@ def _with_memory(row: SweepRow, program: Program) -> SweepRow:
 def _warnings(main: ProgramTables, notes: Sequence[Note], unmodelled_ops: Sequence[str]) -> tuple[str, ...]:
     warnings = [note.text for note in notes if note.is_warning]
     if main.record.hardware.core_kind == "gpu" and main.matmul_dtypes[:1] == ["fp32"]:
-        warnings.append("FP32 matmuls leave a GPU's Tensor Cores idle. Compare in 16 bits, with --dtype fp16.")
+        flags = "--dtype bf16 --master-weights" if is_training(main.record) else "--dtype fp16"
+        warnings.append(f"FP32 matmuls leave a GPU's Tensor Cores idle. Compare in 16 bits, with {flags}.")
     if unmodelled_ops:
         warnings.append(f"the time is too low, since {', '.join(unmodelled_ops)} had no cost rule.")
     return tuple(warnings)

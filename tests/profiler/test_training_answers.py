@@ -1,6 +1,7 @@
 """What a user asks of a training step: its pace and cost, how to make it fit, its best layout, and what to change."""
 
 import csv
+import json
 import re
 import shlex
 from concurrent.futures import ThreadPoolExecutor
@@ -13,10 +14,12 @@ import pytest
 from neuronscope.profiler.running.estimate import compile_program, record_of
 from neuronscope.profiler.running.graph_loader import GraphLoader
 from neuronscope.profiler.running.training_state import STATE_KINDS, TrainingState
+from neuronscope.profiler.sweep.rows import Sweep, SweepRow, ranked
 from neuronscope.runtime.frontends.models.request import Request
 from neuronscope.runtime.options import parse_options
 from neuronscope.traces.errors import InputError
 from neuronscope.traces.units import GIB, MIB, parse_count
+from neuronscope.viewer.wording.sweep import caveats, verdict
 
 MODEL = """
 import torch
@@ -153,7 +156,7 @@ def test_a_search_keeps_to_the_values_given_and_to_a_models_own_batch(cli):
     assert "1 1 2 2×2" in shown
     assert "1 1 4 2×1" in shown
     assert "No layout of the 6 cores of 3 × node has a global batch of 8" in shown
-    assert "Cheapest first" in Path("s.html").read_text()
+    assert "The best on each cluster, cheapest first" in Path("s.html").read_text()
 
 
 @pytest.mark.parametrize(
@@ -170,6 +173,95 @@ def test_advice_on_a_step_keeps_its_global_batch(cli, flags, change):
     findings = cli("run", *STEP, *flags.split(), "--json").json()["findings"]
 
     assert [finding["gain"] > 1 for finding in findings if finding["change"] == change] == [True]
+
+
+def test_a_search_ranks_by_the_cost_of_a_token_and_leads_with_each_clusters_best(cli):
+    write_node()
+    flags = ("--global-batch", 8, "--nodes", "1,2", "--tp", 1, "--pp", 1, "--recompute", "none", "--zero", "0,1")
+    flags += ("--batch", 1, "--seq", "16,256")
+    rows = cli("sweep", *STEP, *flags, "--json").json()["rows"]
+    leaders = cli("sweep", *STEP, *flags).out.split("The best on each cluster")[1].split("Other layouts")[0]
+
+    # A short sample costs less than a long one, but each of its tokens bears more of the update.
+    assert rows[0]["options"]["seq"] == 256
+    assert rows[0]["usd_per_million"] > min(row["usd_per_million"] for row in rows)
+    assert "$/M tokens" in leaders
+    assert (leaders.count("node.toml"), leaders.count("2 × node.toml")) == (2, 1)
+
+
+def layout_row(instance, core_kind, usd_per_million, zero=1):
+    """Make a layout whose samples have 1,000 tokens, and whose run takes a billion."""
+    options = {"instance": instance, "nodes": 2, "phase": "train", "tp": 1, "pp": 1, "dp": 4, "grad_accum": 2}
+    return SweepRow(
+        args=f"--zero {zero}",
+        fits=True,
+        latency_s=1,
+        throughput_per_s=8,
+        throughput_unit="samples",
+        tokens_per_s=8000,
+        usd_per_million=usd_per_million,
+        run_days=1e9 / 8000 / 86_400,
+        run_usd=usd_per_million,
+        core_kind=core_kind,
+        options=options | {"zero": zero},
+    )
+
+
+def test_a_contest_of_training_gives_both_runs_and_the_best_without_zero_3():
+    rows = [layout_row("trn", "neuron", 500, zero=3), layout_row("trn", "neuron", 600), layout_row("p5", "gpu", 550)]
+    sweep = Sweep(
+        name="", rows=ranked(rows), max_latency_s=None, is_complete=True, global_batch=8, training_tokens=10**9
+    )
+
+    assert "1.1 times cheaper than p5 to train on ($0.500 against $0.550 per million tokens)" in verdict(sweep)
+    assert "34.7 hours and $500 on 2 × trn, or 34.7 hours and $550 on 2 × p5." in verdict(sweep)
+    assert [text[:4] for text, _ in caveats(sweep) if "without --zero 3 is TP 1" in text] == ["trn:"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("--dp 2 --zero 3", "Warning: the time may be too low, since the exchanges of --zero 3"),
+        ("--dp 2 --instance p5.48xlarge --dtype bf16 --master-weights", "which favours the GPU"),
+        ("--dp 2 --dtype bf16", "in place of 8: add --master-weights"),
+        ("--instance trn1.32xlarge --dp 8", "pays for 24 idle cores too"),
+    ],
+)
+def test_a_step_says_what_makes_its_figures_look_better_or_worse(cli, flags, words):
+    write_node()
+    neutral = ("--dp", 2, "--zero", 1, "--dtype", "bf16", "--master-weights")
+
+    assert words in " ".join(cli("run", *STEP, *flags.split(), "--no-advice").out.split())
+    assert words not in " ".join(cli("run", *STEP, *neutral, "--no-advice").out.split())
+
+
+def test_mfu_follows_from_the_figures_beside_it_under_a_causal_mask(cli):
+    Path("causal.py").write_text(
+        "import torch\n"
+        "class Causal(torch.nn.Linear):\n"
+        "    def forward(self, x):\n"
+        "        y = super().forward(x)\n"
+        "        return torch.nn.functional.scaled_dot_product_attention(y, y, y, is_causal=True)\n"
+        "def build():\n"
+        "    return Causal(128, 128), torch.ones(1, 1, 4096, 128)\n"
+    )
+    step = ("run", "causal.py:build", "--phase", "train", "--dtype", "bf16", "--shape-only", "--no-advice")
+    summary = cli(*step, "--json").json()["summary"]
+    skipped = re.search(r"less (\S+) GFLOP that attention skips", " ".join(cli(*step).out.split()))
+
+    credited_flops = summary["model_flops"] - float(skipped[1]) * 1e9
+    assert credited_flops / 91.75e12 / summary["device_time_s"] == pytest.approx(summary["mfu"], rel=0.01)
+
+
+def test_a_wide_model_that_does_not_fit_is_told_that_fp32_was_a_guess(cli):
+    write_node(memory_mib=1)
+    sizes = {"hidden_size": 2048, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 16}
+    Path("wide").mkdir()
+    Path("wide/config.json").write_text(json.dumps({"model_type": "llama", "vocab_size": 64} | sizes))
+
+    error = cli("run", "wide", "--instance", "node.toml", status=3).err
+
+    assert "so FP32 is assumed" in " ".join(error.split())
 
 
 def test_a_sweep_of_steps_without_a_global_batch_points_to_the_search(cli):

@@ -34,7 +34,7 @@ def _chart_data(sweep: Sweep, curves: list[list[SweepRow]], names: SetupNames) -
         return [_point(row, names) for row in rows]
 
     priced_best = [row for row in finalists(sweep) if row.usd_per_million]
-    units = {row.throughput_unit for row in sweep.rows if row.throughput_unit}
+    units = {row.work_unit for row in sweep.rows if row.work_unit}
     return {
         "points": points([row for row in sweep.deployable + sweep.bounds_apart if row.usd_per_million]),
         "frontier": points(sweep.frontier),
@@ -50,8 +50,8 @@ def _point(row: SweepRow, names: SetupNames) -> dict[str, Any]:
         "name": names.name(row),
         "figures": f"{sweep_wording.describe_speed(row)}, {sweep_wording.describe_cost(row)} per million",
         "latency_ms": (row.latency_s or 0) * _MS_PER_S,
-        "usd": row.usd_per_million,
-        "throughput": row.throughput_per_s,
+        "usd": row.work_usd,
+        "throughput": row.work_per_s,
         "batch": row.options.get("batch"),
         "bound": row.bound or "unknown",
         "core_kind": row.core_kind,

@@ -50,7 +50,7 @@ def _print_finalists(console: Console, rows: list[SweepRow]) -> None:
 
 def _ranking_section(title: str, rows: list[SweepRow], names: SetupNames) -> Group:
     shown = rows[:ROWS_IN_A_SECTION]
-    units = {row.throughput_unit or "" for row in shown}
+    units = {row.work_unit or "" for row in shown}
     unit = units.pop() if len(units) == 1 else "items"
     table = make_table(
         Column("Set-up", overflow="fold"),
@@ -67,7 +67,7 @@ def _ranking_section(title: str, rows: list[SweepRow], names: SetupNames) -> Gro
             str(row.options["dp"]),
             format_seconds(row.latency_s),
             _band_cell(row),
-            format_number(row.throughput_per_s),
+            format_number(row.work_per_s),
             Text(sweep_wording.describe_cost(row), "dim" if row.usd_per_million is None else "bold"),
             Text(row.bound, BOUND_COLOURS[row.bound]) if row.bound else Text("-", "dim"),
         )

@@ -56,9 +56,7 @@ EXPLAIN_SAVINGS = (
 
 
 def describe_pace(row: SweepRow) -> str:
-    rate = f"{format_number(row.throughput_per_s)} samples/s"
-    if row.tokens_per_s is not None:
-        rate = f"{format_number(row.tokens_per_s)} tokens/s"
+    rate = f"{format_number(row.work_per_s)} {row.work_unit}/s"
     return f"{format_seconds(row.latency_s)} a step, {rate}, {format_share(row.mfu)} MFU"
 
 
@@ -93,16 +91,13 @@ def table_rows(sweep: Sweep, rows: Sequence[SweepRow], others: Sequence[str]) ->
         cells["Batch"] = _describe_batches(row, sweep)
         cells["Savings"] = _describe_savings(row) or "-"
         cells["Step"] = format_seconds(row.latency_s)
-        if row.tokens_per_s is None:
-            cells["Samples/s"] = format_number(row.throughput_per_s)
-        else:
-            cells["Tokens/s"] = format_number(row.tokens_per_s)
+        cells[f"{row.work_unit}/s".capitalize()] = format_number(row.work_per_s)
         cells["MFU"] = format_share(row.mfu)
         cells["Memory"] = format_share(memory_share(row))
         if row.run_days is not None:
             cells["Run"] = describe_days(row.run_days)
             cells["Cost"] = describe_run_usd(row.run_usd) + prices.mark_of(row.price_kind)
         elif compares_hardware(sweep):
-            cells["$/M samples"] = format_number(row.usd_per_million) + prices.mark_of(row.price_kind)
+            cells[f"$/M {row.work_unit}"] = format_number(row.work_usd) + prices.mark_of(row.price_kind)
         table.append(cells)
     return table

@@ -1,6 +1,6 @@
 """A program's headline and its main figures, in words."""
 
-from neuronscope.profiler.analysis.activities import Activity
+from neuronscope.profiler.analysis.activities import Activity, skipped_attention_flops
 from neuronscope.profiler.analysis.causes import (
     bound_times,
     busiest_lane,
@@ -11,7 +11,7 @@ from neuronscope.profiler.analysis.causes import (
 from neuronscope.profiler.analysis.program import ProgramTables
 from neuronscope.profiler.analysis.recorded import idle_share, inferred_kinds, uncounted_matmuls_s
 from neuronscope.profiler.analysis.summary import core_mbu, stated_mbu
-from neuronscope.profiler.analysis.training import is_training, training_figures, training_run
+from neuronscope.profiler.analysis.training import idle_cores, is_training, training_figures, training_run
 from neuronscope.traces.schema import ProgramRecord
 from neuronscope.traces.settings.workload import Workload
 from neuronscope.traces.units import (
@@ -23,6 +23,7 @@ from neuronscope.traces.units import (
     format_seconds,
     format_share,
     format_usd,
+    plural,
 )
 from neuronscope.traces.vocabulary import vocabulary_of
 from neuronscope.viewer.wording import recorded as recorded_wording
@@ -32,6 +33,8 @@ from neuronscope.viewer.wording.labels import BOUND_NAMES
 from neuronscope.viewer.wording.prices import describe_price
 
 _MEASURED_BOUNDS = BOUND_NAMES | {"overhead": "idle or overhead"}
+_NOTABLE_FLOPS_SHARE = 0.01
+"""Less than this share of the FLOPs does not show in MFU's two digits."""
 
 
 def verdict(program: ProgramTables) -> str:
@@ -203,6 +206,8 @@ def cost_figure(program: ProgramTables) -> Figure:
     if record.options and record.options.nodes > 1:
         price += f" for {record.options.nodes:,} nodes"
     training = training_figures(program)
+    if training and (idle := idle_cores(record)):
+        price += f", which pays for {plural(idle, f'idle {vocabulary_of(record).core}')} too"
     if training and training.tokens_per_s:
         return Figure("Cost", format_usd(training.usd_per_million_tokens), f"per million tokens, at {price}")
     return Figure("Cost", format_usd(program.summary.usd_per_million), f"per million {record.unit}, at {price}")
@@ -219,6 +224,9 @@ def mfu_figure(program: ProgramTables) -> Figure:
     remark = ""
     if summary.model_flops is not None:
         remark = f"{format_flops(summary.model_flops)} of model arithmetic"
+        skipped_flops = 0 if program.record.measured else skipped_attention_flops(program.ops)
+        if skipped_flops > _NOTABLE_FLOPS_SHARE * summary.model_flops:
+            remark += f", less {format_flops(skipped_flops)} that attention skips"
         peaks = program.record.hardware.peak_flops_per_s.get("tensor", {})
         dtypes = program.matmul_dtypes
         if len(dtypes) == 1 and dtypes[0] in peaks:

@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 from neuronscope.profiler.analysis.plan import PlanRow
 from neuronscope.profiler.analysis.sweep import (
     beaten_kind,
+    best_of_each_cluster,
     best_on_demand_row,
     best_row,
+    best_with_whole_weights,
     contest_among,
     crossing_of,
     finalists,
@@ -108,11 +110,15 @@ def verdict(sweep: Sweep) -> str:
 
 
 def _describe_run(sweep: Sweep) -> str | None:
-    best = best_row(sweep)
-    if best is None or best.run_days is None or sweep.training_tokens is None:
+    """Give the time and cost of `--tokens` on the best set-up, and on its rival if it has one."""
+    runs = []
+    for row in finalists(sweep):
+        if row.run_days is not None:
+            where = f" on {layouts.describe_rented(row)}" if layouts.compares_hardware(sweep) else ""
+            runs.append(describe_run(row.run_days, row.run_usd) + where)
+    if not runs or sweep.training_tokens is None:
         return None
-    where = f" on {layouts.describe_rented(best)}" if layouts.compares_hardware(sweep) else ""
-    return f"{describe_tokens(sweep.training_tokens)} take {describe_run(best.run_days, best.run_usd)}{where}."
+    return f"{describe_tokens(sweep.training_tokens)} take {', or '.join(runs)}."
 
 
 def _describe_best_layout(sweep: Sweep, best: SweepRow) -> str:
@@ -120,7 +126,7 @@ def _describe_best_layout(sweep: Sweep, best: SweepRow) -> str:
     layout = f"{layouts.describe_degrees(best)}: {layouts.describe_pace(best)}"
     if not layouts.compares_hardware(sweep):
         return f"The fastest layout that fits on {layouts.describe_rented(best)} is {layout}."
-    fastest = max(sweep.eligible, key=lambda row: row.throughput_per_s or 0)
+    fastest = max(sweep.eligible, key=lambda row: row.work_per_s or 0)
     if fastest is best or best.usd_per_million is None:
         both = "fastest" if best.usd_per_million is None else "fastest and cheapest"
         return f"The {both} layout that fits is on {layouts.describe_rented(best)}, {layout}."
@@ -140,10 +146,10 @@ def _describe_contest(sweep: Sweep, rows: Sequence[SweepRow]) -> str | None:
     contest = contest_among(rows)
     if contest is None:
         return None
-    condition = "with no limit on latency"
+    condition = "to train on" if rows[0].options.get("phase") == "train" else "with no limit on latency"
     if sweep.max_latency_s is not None:
         condition = f"at this latency, {format_seconds(sweep.max_latency_s)} or less"
-    return contest_wording.describe_contest(contest, f"million {rows[0].throughput_unit}", condition)
+    return contest_wording.describe_contest(contest, f"million {rows[0].work_unit}", condition)
 
 
 def _describe_beaten_kind(sweep: Sweep) -> str | None:
@@ -199,12 +205,12 @@ def _describe_best(sweep: Sweep) -> str:
 
 
 def _describe_unit_cost(row: SweepRow) -> str:
-    return f"{format_usd(row.usd_per_million)} per million {row.throughput_unit}"
+    return f"{format_usd(row.work_usd)} per million {row.work_unit}"
 
 
 def describe_cost(row: SweepRow) -> str:
     """Give a row's cost for a table, marked if it rests on a Capacity Block price."""
-    return format_usd(row.usd_per_million) + prices.mark_of(row.price_kind)
+    return format_usd(row.work_usd) + prices.mark_of(row.price_kind)
 
 
 def describe_speed(row: SweepRow) -> str:
@@ -212,7 +218,7 @@ def describe_speed(row: SweepRow) -> str:
 
 
 def _describe_throughput(row: SweepRow) -> str:
-    return f"{format_number(row.throughput_per_s)} {row.throughput_unit}/s"
+    return f"{format_number(row.work_per_s)} {row.work_unit}/s"
 
 
 def describe_band(row: SweepRow) -> str:
@@ -288,6 +294,9 @@ def _caveats_of_best(sweep: Sweep, best: SweepRow) -> list[Caveat]:
     for warning in best.warnings:
         note = Note.warning(warning)
         found.append(Caveat(str(note), note.severity))
+    if sweep.global_batch and best.options.get("zero") == 3 and (safer := best_with_whole_weights(sweep, best)):
+        layout = layouts.describe_layout(safer, sweep)
+        found.append(Caveat(f"The best layout tried without --zero 3 is {layout}: {layouts.describe_pace(safer)}."))
     return found
 
 
@@ -318,6 +327,11 @@ def rankings_by_title(sweep: Sweep) -> dict[str, list[SweepRow]]:
     """Return the set-ups that fit, under the titles of their tables. A table may be empty."""
     is_one_cluster = sweep.global_batch and not layouts.compares_hardware(sweep)
     tables = {"Fastest first" if is_one_cluster else "Cheapest first": sweep.eligible}
+    if sweep.global_batch and not is_one_cluster:
+        # One cluster's layouts would otherwise crowd out those of the dearer ones.
+        leaders = best_of_each_cluster(sweep)
+        others = [row for row in sweep.eligible if row not in leaders]
+        tables = {"The best on each cluster, cheapest first": leaders, "Other layouts": others}
     if sweep.max_latency_s is not None:
         target = format_seconds(sweep.max_latency_s)
         tables = {f"Within {target}, cheapest first": sweep.eligible, f"Slower than {target}": slower_rows(sweep)}

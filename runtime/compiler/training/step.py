@@ -18,6 +18,14 @@ from neuronscope.traces.notes import Note
 from neuronscope.traces.settings.dtypes import NARROW_FLOATS
 from neuronscope.traces.settings.options import Options
 
+_NARROW_STATE = (
+    "The weights are updated in 16 bits, and any optimizer state is kept so. Mixed-precision recipes keep both in "
+    "FP32, which with AdamW takes 18 bytes a trained parameter in place of 8: add --master-weights."
+)
+_FLATTERS_ZERO_3 = (
+    "the time may be too low, since the exchanges of --zero 3 are taken to cost the kernels beside them no bandwidth."
+)
+
 
 def lay_out_forward(graph: Graph, options: Options) -> Staged:
     """Make the changes to the forward pass that the backward pass must follow."""
@@ -29,6 +37,8 @@ def lay_out_forward(graph: Graph, options: Options) -> Staged:
     has_narrow_weights = any(buffer.is_trainable and buffer.dtype in NARROW_FLOATS for buffer in graph.buffers)
     if options.master_weights and not has_narrow_weights:
         graph = graph.noting(Note.warning("--master-weights has no effect on FP32 weights. Add --dtype bf16."))
+    if has_narrow_weights and not options.master_weights and options.optimizer != "none":
+        graph = graph.noting(Note(_NARROW_STATE))
     return assign_stages(graph, options.pp)
 
 
@@ -39,6 +49,7 @@ def training_step(forward: Graph, tied: list[list[int]], options: Options) -> Gr
     shares: dict[int, View] = {}
     if options.zero == 3 and options.dp > 1:
         graph, shares = shard_weights(graph, options.dp)
+        graph = graph.noting(Note.warning(_FLATTERS_ZERO_3))
     return drop_dead_code(with_update(graph, gradients, options, tied=tied, shares=shares))
 
 

@@ -26,6 +26,10 @@ ATTENTION_SETUP_KEYS = 384
 """Loading a tile of queries and storing its result takes about as long as multiplying it by this many more keys."""
 ATTENTION_KERNELS = 3
 """Attention takes about this many launches: one prepares it, one computes it, and one joins its parts."""
+_FLATTERS_TRAINING = (
+    "the time is probably too low, since a GPU's kernels train here at their rates of inference. Trainium's are slowed "
+    "to match measured steps, which favours the GPU in a comparison. Check its MFU against a measured one."
+)
 
 
 class GpuCore(Core):
@@ -65,6 +69,8 @@ class GpuCore(Core):
         device = self.device
         peaks = device.matmul_flops_per_s
         notes = [_serving_note(graph)]
+        if graph.workload.phase == "train":
+            notes.append(Note.warning(_FLATTERS_TRAINING))
         if "fp32" in matmul_dtypes:
             text = "FP32 matmuls are listed under Tensor Cores, but run at the FP32 peak of the CUDA cores."
             if peaks.get("tf32", 0) > peaks["fp32"]:
@@ -116,7 +122,8 @@ class GpuCore(Core):
 def _serving_note(graph: Graph) -> Note:
     """Say what the GPU is taken to run, and how that treats the kinds of attention in this graph."""
     entries = [(node.module, forward_operator_of(node)) for node in graph.nodes]
-    sentences = ["The GPU runs a good serving stack: fused kernels, and launches replayed as a CUDA graph."]
+    stack = "training" if graph.workload.phase == "train" else "serving"
+    sentences = [f"The GPU runs a good {stack} stack: fused kernels, and launches replayed as a CUDA graph."]
     if any(entry.family == "attention" for _, entry in entries):
         if graph.workload.phase == "decode":
             sentences.append("Fused attention reads the cache once, split over the whole chip as in flash-decoding.")
