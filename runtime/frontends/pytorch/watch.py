@@ -37,6 +37,7 @@ from neuronscope.runtime.frontends.pytorch.results import finish_call
 from neuronscope.runtime.frontends.pytorch.steps import Forward, join_recordings, optimizer_name, recordings_behind
 from neuronscope.runtime.frontends.pytorch.stretches import stretch_graph
 from neuronscope.runtime.frontends.pytorch.token_passes import PassReader, TokenPass
+from neuronscope.runtime.frontends.pytorch.warning_lines import warnings_at_the_caller
 from neuronscope.runtime.ir.graph import Graph
 from neuronscope.runtime.ops import model_flops
 from neuronscope.traces.errors import CaptureError, NeuronscopeError
@@ -88,6 +89,7 @@ class Watcher:
     def watching(self) -> Iterator[None]:
         with ExitStack() as stack:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.enter_context(warnings_at_the_caller())
             top_level_handlers.append(self._on_call)
             stack.callback(top_level_handlers.remove, self._on_call)
             stack.enter_context(register_optimizer_step_post_hook(self._on_update))

@@ -1,6 +1,8 @@
 """A script's calls, taken together."""
 
 import json
+import warnings
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -178,3 +180,25 @@ def test_a_job_that_trains_and_evaluates_is_not_told_to_add_a_phase():
 
     (finding,) = (finding for finding in run.findings if finding.title.startswith("Accumulate gradients"))
     assert (finding.change, finding.caveat) == (None, None)
+
+
+@pytest.mark.parametrize("has_gradients", [False, True])
+def test_pytorchs_warnings_name_the_same_lines_as_without_a_profile(has_gradients):
+    def warned_lines(context):
+        with warnings.catch_warnings(record=True) as caught, torch.set_grad_enabled(has_gradients), context:
+            warnings.simplefilter("default")
+            for _ in range(2):
+                torch.tensor(torch.ones(2))  # This warns from C++,
+                torch.tensor(torch.ones(2))
+                nn.functional.softmax(torch.ones(2, 3))  # this from Python,
+                torch.ones(1).std()  # and this from within a kernel.
+        return [(item.filename, item.lineno, str(item.message)) for item in caught]
+
+    always = torch.is_warn_always_enabled()
+    torch.set_warn_always(True)
+    try:
+        alone = warned_lines(nullcontext())
+        assert [filename for filename, _, _ in alone] == [__file__] * 4
+        assert warned_lines(neuronscope.profile(advice=False)) == alone
+    finally:
+        torch.set_warn_always(always)
