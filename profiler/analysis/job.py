@@ -60,11 +60,11 @@ class ModuleCalls:
 
 def count_shapes(programs: Sequence[ProgramTables]) -> int:
     """Count the programs. One that also ran on other numbers of replicas is still one shape, and one compilation."""
-    replicas_by_shape: dict[Hashable, Counter[int]] = defaultdict(Counter)
+    replicas_by_shape: dict[Hashable, Counter[tuple[int, bool]]] = defaultdict(Counter)
     for position, program in enumerate(programs):
         form, options = program.record.form, program.record.options
         shape = (form.module, *form.inputs.items(), replace(options, dp=1)) if form and options else position
-        replicas_by_shape[shape][program.record.replicas] += 1
+        replicas_by_shape[shape][program.record.replicas, program.record.replicas_share_job] += 1
     return sum(max(counts.values()) for counts in replicas_by_shape.values())
 
 

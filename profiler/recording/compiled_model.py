@@ -2,7 +2,7 @@
 
 import threading
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from itertools import count
 from typing import Any
 
@@ -113,13 +113,14 @@ class CompiledModel:
                 outcome = outcome_of(outputs)
             finally:
                 live.note(path, self._identity, outcome)
+        recorded = self._recorded_as(path)
         for session in active_sessions:
-            session.record(self._key_of(path), lambda: path)
+            session.record(recorded, lambda: recorded)
         graph = path.program.graph if path.chooses_tokens else path.graph
         return trees.rebuild(graph.output_tree, iter(outputs), path.captured.live)
 
-    def _key_of(self, path: CompiledPath) -> Hashable:
-        """Calls with equal keys are executions of one program."""
+    def _recorded_as(self, path: CompiledPath) -> Advised:
+        """Return the program that a call along this path is an execution of."""
         return path
 
     def _checked_inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:

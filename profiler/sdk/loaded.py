@@ -15,6 +15,7 @@ from neuronscope.profiler.live.publisher import publisher
 from neuronscope.profiler.recording.compiled_model import CompiledModel, CompiledPath
 from neuronscope.profiler.sdk import batches
 from neuronscope.profiler.sdk.batches import Tensors
+from neuronscope.profiler.sdk.copies import Copies
 from neuronscope.profiler.sdk.cores import ANY, Spread, check_cores, cores_in_range, this_thread
 from neuronscope.profiler.sdk.process import sdk_process
 from neuronscope.profiler.sdk.stored import Settings, decode_description
@@ -40,14 +41,14 @@ class _Placed(CompiledModel):
     ) -> None:
         super().__init__(captured, options)
         self._identity = identity
-        shares_job = placement.replicas_run_together and options.dp > 1
+        shares_job = placement.replicas_run_together
         self._first.trace = self._first.trace.with_program(replicas_share_job=shares_job)
-        self._key = origin, options, shares_job
+        self.copies = sdk_process().copies.setdefault((origin, options, shares_job), Copies(self._first))
         publisher().place(self._first, placement)
 
-    def _key_of(self, path: CompiledPath) -> Hashable:
+    def _recorded_as(self, path: CompiledPath) -> Copies:
         """Copies of a module run one program, whichever cores they lie on."""
-        return self._key
+        return self.copies
 
     def run_together(self, pieces: list[Tensors]) -> list[Tensors]:
         """Run a piece on each replica. They run at the same time, so they count as one execution."""
@@ -148,7 +149,10 @@ class LoadedModel:
                 captured = Captured(entry.graph.noting(*self._notes), values, [])
                 options = replace(self.options, dp=len(cores))
                 origin = self.description.compilation or self._identity, bucket
-                self._programs[bucket, placement] = _Placed(captured, options, self._identity, placement, origin)
+                placed = _Placed(captured, options, self._identity, placement, origin)
+                if not runs_together:
+                    placed.copies.add(cores)
+                self._programs[bucket, placement] = placed
             return self._programs[bucket, placement]
 
 

@@ -1,6 +1,6 @@
 """The process that `inspect` runs a script in, as AWS's runtime would see it."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import count
@@ -8,6 +8,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from neuronscope.profiler.sdk.copies import Copies
 from neuronscope.runtime.options import check_device, parse_options
 from neuronscope.traces.errors import InputError
 from neuronscope.traces.notes import Note
@@ -32,6 +33,8 @@ class Process:
     uses_sdk: bool = False
     turns: Iterator[int] = field(default_factory=count)
     """Programs that the script does not place take the cores in this order."""
+    copies: dict[Hashable, Copies] = field(default_factory=dict)
+    """These are the programs that have been called, by their compilation and options."""
     _said: set[str] = field(default_factory=set)
 
     def start_using_sdk(self) -> None:

@@ -155,8 +155,28 @@ def test_copies_and_replicas_are_one_compilation_and_the_job_rents_them_all(insp
     for loaded in saved_and_loaded(traced), saved_and_loaded(traced):
         loaded(x[:2])
     job = Analysis(script.session.trace()).job
-    assert [(program.record.replicas, program.calls) for program in job.programs] == [(2, 2), (1, 3)]
+    assert [(program.record.replicas, program.calls) for program in job.programs] == [(2, 2), (1, 1), (2, 2)]
     assert job.compilations == 1
+
+
+def test_copies_on_other_cores_are_replicas_and_only_unused_cores_are_idle(inspecting):
+    script, x = inspecting(), torch.randn(2, 6)
+    traced = script.sdk.trace(net(), x)
+
+    def replicas_and_idle_advice():
+        findings = script.session.program_at(-1).advised_trace.manifest.programs[0].findings
+        return script.executions()[-1].replicas, [item.change for item in findings if "idle" in item.title]
+
+    for core, expected in (0, (1, ["--dp 2"])), (0, (1, ["--dp 2"])), (1, (2, [])):
+        with script.sdk.neuron_cores_context(core, 1):
+            saved_and_loaded(traced)(x)
+        assert replicas_and_idle_advice() == expected
+    job = Analysis(script.session.trace()).job
+    assert (job.calls, len(job.programs)) == (3, 1)
+    assert job.usd == pytest.approx(job.time_s / 2 / 3600 * job.main.record.hardware.usd_per_hour)
+
+    script.sdk.DataParallel(traced)(x)  # One piece takes one core, whatever --dp says.
+    assert replicas_and_idle_advice() == (1, [None])
 
 
 def test_another_instance_need_not_pair_its_cores_as_the_script_asked(inspecting):
