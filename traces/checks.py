@@ -104,6 +104,7 @@ def _check_record(record: ProgramRecord, ops: pa.Table) -> None:
     # A pipeline's stages work at once, so only each stage's own time is within the device's.
     stage_times_ns = ops.group_by("stage").aggregate([("time_ns", "sum")])["time_ns_sum"].to_pylist()
     _require(max(stage_times_ns) <= record.device_ns <= sum(stage_times_ns), "its operators' times do not add up")
+    _require(record.form is None or 0 <= record.form.shared_weights <= 1, "a program shares more weights than it has")
     has_cores = min(record.ranks, record.stages, record.replicas) > 0
     _require(has_cores and record.latency_ns < MAX_FIGURE, "a count is out of range")
     if record.measured is None:

@@ -12,6 +12,8 @@ class CallForm(Struct, frozen=True, kw_only=True):
     """The programs of one variant of a module take the same arguments, and differ only in their lengths."""
     inputs: dict[str, tuple[int, ...]] = {}
     """These are the shapes of the arguments, without the cache, whose length is the workload's context."""
+    shared_weights: float = 0
+    """A larger module of the job holds this share of the module's weights too."""
 
 
 class Loop(Struct, frozen=True, kw_only=True):

@@ -18,6 +18,7 @@ from neuronscope.profiler.analysis.job import Job, ModuleCalls, phase_of
 from neuronscope.profiler.analysis.tables import Analysis
 from neuronscope.profiler.running.estimate import record_of
 from neuronscope.runtime.compiler.program import Program
+from neuronscope.runtime.compiler.sampling import has_logits
 from neuronscope.runtime.options import parse_options
 from neuronscope.traces.errors import DoesNotFitError, NeuronscopeError
 from neuronscope.traces.jobs import JobOutcome
@@ -50,7 +51,8 @@ def _findings(job: Job, emulated: Sequence[Advised]) -> list[Finding]:
     trials = _JobTrials(job, emulated)
     findings = []
     told: set[str] = set()
-    for part in _diagnosed_parts(job):
+    parts = _diagnosed_parts(job)
+    for part in parts:
         program = part.heaviest
         source = emulated[job.programs.index(program)]
         subject = subject_of(source.graph, source.program, program)
@@ -61,7 +63,7 @@ def _findings(job: Job, emulated: Sequence[Advised]) -> list[Finding]:
                 told.add(topic)
                 own.append(trials.finding_for(diagnosis))
         activities = {finding.activity for finding in own if finding}
-        if program is job.main and program.largest_activity.value not in activities:
+        if part is parts[0] and program.largest_activity.value not in activities:
             diagnosis = largest_activity(subject)
             own.append(trials.finding_for(diagnosis) or untried_finding(diagnosis))
         call = _CALL_NAMES[phase_of(program.record)]
@@ -70,11 +72,14 @@ def _findings(job: Job, emulated: Sequence[Advised]) -> list[Finding]:
 
 
 def _diagnosed_parts(job: Job) -> list[ModuleCalls]:
-    """Return the module and phase of the main program, and then the others with a notable share of the time."""
+    """Return the module and phase with the most time, and then the others with a notable share of it.
+
+    The first need not hold the main program, since each step of a loop may be a program of its own.
+    """
     parts = [part for module in job.modules for part in module.by_phase]
-    main, *others = sorted(parts, key=lambda part: (job.main not in part.programs, -part.time_s))
+    first, *others = sorted(parts, key=lambda part: -part.time_s)
     notable = [part for part in others if job.share_of(part.time_s) >= NOTABLE_SHARE]
-    return [main, *notable][:_MOST_DIAGNOSED_MODULES]
+    return [first, *notable][:_MOST_DIAGNOSED_MODULES]
 
 
 class _Tried(NamedTuple):
@@ -87,6 +92,7 @@ class _JobTrials:
 
     def __init__(self, job: Job, emulated: Sequence[Advised]) -> None:
         self._job = job
+        self._graphs = [item.graph for item in emulated]
         self._trials = [Trials(item.graph, item.program, None) for item in emulated]
         self._main = job.programs.index(job.main)
         families: dict[object, list[int]] = {}
@@ -149,13 +155,15 @@ class _JobTrials:
         return _Tried(records[self._main], outcome)
 
     def _compile(self, number: int, change: Change) -> Program:
-        """A script's forward calls take no notice of the options that are for its training steps."""
+        """A script's forward calls ignore the options for its training steps, and an encoder ignores --sampling."""
         record = self._job.programs[number].record
         assert record.options is not None  # Only a measurement lacks them.
         if phase_of(record) != "train":
             changed = parse_options(change, record.options)
             taken = changed.without_training
             change = {name: value for name, value in change.items() if getattr(taken, name) == getattr(changed, name)}
+        if not has_logits(self._graphs[number]):
+            change = {name: value for name, value in change.items() if name != "sampling"}
         return self._trials[number].compile(change)
 
     def _check_fit_together(self, programs: dict[int, Program]) -> None:

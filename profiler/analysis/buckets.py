@@ -66,9 +66,10 @@ _CONTEXT = "context"
 
 def _named_lengths(record: ProgramRecord) -> dict[str, tuple[int, ...]]:
     assert record.form is not None
+    inputs = dict(sorted(record.form.inputs.items(), key=lambda item: "mask" in item[0]))  # Masks come last.
     if record.workload and record.workload.phase == "decode":
-        return {_CONTEXT: (record.workload.context or 0,), **record.form.inputs}
-    return record.form.inputs
+        return {_CONTEXT: (record.workload.context or 0,), **inputs}
+    return inputs
 
 
 def lengths_in(record: ProgramRecord) -> tuple[int, ...]:

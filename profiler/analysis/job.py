@@ -125,7 +125,7 @@ class Job:
         """A core that holds every module, as a target and its draft are held, needs the largest program of each."""
         if self.manifest.origin == "measured" or self.manifest.diffusion:
             return self.fullest.summary.peak_memory_bytes  # A pipeline's peaks hold its other programs' weights.
-        return sum(max(program.peak.size_bytes for program in module.programs) for module in self.modules)
+        return sum(max(map(_unshared_bytes, module.programs)) for module in self.modules)
 
     @cached_property
     def modules(self) -> list[ModuleCalls]:
@@ -235,6 +235,14 @@ class Job:
                 "device_time_s": device_ns / NS_PER_S,
             }
         )
+
+
+def _unshared_bytes(program: ProgramTables) -> int:
+    """Return a program's peak memory without the weights that a larger module holds too."""
+    form = program.record.form
+    if form is None or program.record.stages > 1:  # In a pipeline, that module may have them on another stage.
+        return program.peak.size_bytes
+    return program.peak.size_bytes - round(form.shared_weights * program.peak.bytes_by_kind.get("weights", 0))
 
 
 def _copy_ns(record: ProgramRecord) -> int:

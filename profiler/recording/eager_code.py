@@ -15,6 +15,7 @@ from neuronscope.profiler.live.publisher import publisher
 from neuronscope.profiler.recording.loops import LoopFollower
 from neuronscope.profiler.recording.session import Session, active_sessions
 from neuronscope.profiler.running.estimate import check_compiles, estimate
+from neuronscope.runtime.compiler.sampling import has_logits
 from neuronscope.runtime.frontends.pytorch.steps import Forward
 from neuronscope.runtime.frontends.pytorch.token_passes import TokenPass
 from neuronscope.runtime.frontends.pytorch.watch import Watcher
@@ -22,7 +23,10 @@ from neuronscope.runtime.ir.graph import Graph
 from neuronscope.runtime.ops import work_of
 from neuronscope.runtime.options import check_device
 from neuronscope.traces.errors import InputError
+from neuronscope.traces.notes import Note
 from neuronscope.traces.settings.options import MAX_GRAD_ACCUM, Options
+
+_NO_LOGITS = Note("--sampling device does not change a module that has no output named logits.")
 
 
 def _identity(graph: Graph) -> bytes:
@@ -70,11 +74,17 @@ class _Listener:
         self._loops = LoopFollower(session)
 
     def on_graph(
-        self, graph: Graph, outputs: list[torch.Tensor], token_pass: TokenPass | None = None
+        self,
+        graph: Graph,
+        outputs: list[torch.Tensor],
+        weight_bytes: dict[Hashable, int],
+        token_pass: TokenPass | None = None,
     ) -> Callable[[], None]:
         """Record a forward call, and return a function that takes it back if it proves to be part of a step."""
         key = _identity(graph)
         options = self._forward_options
+        if options.sampling == "device" and not has_logits(graph):  # This may be the encoder of a model that has them.
+            graph, options = graph.noting(_NO_LOGITS), replace(options, sampling=None)
         is_known_step = key in self._trained and any(tensor.requires_grad for tensor in outputs)
         outcome = None if is_known_step else outcome_of(outputs)
         as_pass = replace(graph, workload=token_pass.workload) if token_pass else graph
@@ -82,9 +92,11 @@ class _Listener:
             position = self._record((key, as_pass.workload), as_pass, options, outcome)
         else:
             position = self._record(key, graph, options, outcome)
+        self._session.note_weights(position, weight_bytes)
 
         def mark_prefill() -> None:
             self._session.rerecord(position, (key, as_pass.workload), lambda: _emulate(as_pass, options))
+            self._session.note_weights(position, weight_bytes)
 
         def retract() -> None:
             self._trained.add(key)

@@ -20,13 +20,16 @@ class _Module(NamedTuple):
         return sum(elements for _, elements, _ in self.weights)
 
 
-def forms_of(programs: Sequence[Advised], given_names: Sequence[str | None]) -> list[CallForm]:
+def forms_of(
+    programs: Sequence[Advised], given_names: Sequence[str | None], weight_bytes: Sequence[dict[Hashable, int]]
+) -> list[CallForm]:
     """Return each program's form. A given name stands for a module that the program's own name does not tell."""
     modules = [
         _Module(name, frozenset()) if name else _module_of(emulated.graph)
         for emulated, name in zip(programs, given_names, strict=True)
     ]
     names = _distinct_names(modules)
+    shares = _shares_held_by_others(modules, weight_bytes)
     variants: dict[Hashable, int] = {}
     forms = []
     for emulated, module in zip(programs, modules, strict=True):
@@ -37,8 +40,25 @@ def forms_of(programs: Sequence[Advised], given_names: Sequence[str | None]) -> 
         dtypes = tuple(view.dtype for view in inputs.values())
         variant = (emulated.program.options, dtypes, graph.workload.phase, _flags(graph), len(graph.outputs))
         shapes = {name: view.shape for name, view in inputs.items()}
-        forms.append(CallForm(module=names[module], variant=variants.setdefault(variant, len(variants)), inputs=shapes))
+        number = variants.setdefault(variant, len(variants))
+        forms.append(CallForm(module=names[module], variant=number, inputs=shapes, shared_weights=shares[module]))
     return forms
+
+
+def _shares_held_by_others(
+    modules: Sequence[_Module], weight_bytes: Sequence[dict[Hashable, int]]
+) -> dict[_Module, float]:
+    """Return the share of each module's weights that a larger one holds too, as a model holds its encoder's."""
+    bytes_by_module: dict[_Module, dict[Hashable, int]] = {}
+    for module, sizes in zip(modules, weight_bytes, strict=True):
+        bytes_by_module[module] = bytes_by_module.get(module) or sizes
+    shares = {}
+    held: set[Hashable] = set()
+    for module in sorted(bytes_by_module, key=lambda module: -module.parameters):
+        sizes = bytes_by_module[module]
+        shares[module] = sum(sizes[address] for address in held & sizes.keys()) / (sum(sizes.values()) or 1)
+        held.update(sizes)
+    return shares
 
 
 def _module_of(graph: Graph) -> _Module:

@@ -35,6 +35,7 @@ class Session:
         self._numbers: dict[Hashable, int] = {}
         self._programs: list[Advised] = []
         self._module_names: list[str | None] = []
+        self._weight_bytes: dict[int, dict[Hashable, int]] = {}
         self._executions: list[int] = []
         """An execution that is taken back keeps its position here."""
         self._threads: list[int] = []
@@ -64,6 +65,11 @@ class Session:
                 self._executions[position] = self._number_of(key, emulate, None)
                 self.changes += 1
 
+    def note_weights(self, position: int, weight_bytes: dict[Hashable, int]) -> None:
+        """Take the sizes of an execution's weights by their addresses, which tell the ones that modules share."""
+        with self._lock:
+            self._weight_bytes.setdefault(self._executions[position], weight_bytes)
+
     def retract(self, position: int) -> None:
         with self._lock:
             self._executions[position] = _RETRACTED
@@ -89,7 +95,8 @@ class Session:
             used = used[np.argsort(first_calls)]
             positions = {number: position for position, number in enumerate(used.tolist())}
             programs = [self._programs[number] for number in used]
-            forms = forms_of(programs, [self._module_names[number] for number in used])
+            weight_bytes = [self._weight_bytes.get(number, {}) for number in used]
+            forms = forms_of(programs, [self._module_names[number] for number in used], weight_bytes)
             traces = [program.trace.with_program(form=form) for program, form in zip(programs, forms, strict=True)]
             trace = combine(traces, [positions[number] for number in kept.tolist()], command)
             trace = Trace(replace(trace.manifest, loops=self._loops(executions), generation=generation), trace.tables)

@@ -30,14 +30,18 @@ _ON_HOST = Note(
 _ON_DEVICE = Note("The device chooses the most likely token. Top-k, top-p and temperature would take a little longer.")
 
 
+def has_logits(graph: Graph) -> bool:
+    paths = list(graph.output_tree.tensor_paths())
+    return LOGITS in paths and bool(graph.outputs[paths.index(LOGITS)].shape)
+
+
 def logits_position(graph: Graph) -> int:
     """Return the position of the logits among a graph's outputs."""
-    paths = list(graph.output_tree.tensor_paths())
-    if LOGITS not in paths or not graph.outputs[paths.index(LOGITS)].shape:
+    if not has_logits(graph):
         raise InputError(
             f"--sampling device chooses tokens from an output named logits, and {graph.name} has none. Leave it out."
         )
-    return paths.index(LOGITS)
+    return list(graph.output_tree.tensor_paths()).index(LOGITS)
 
 
 def place_sampling(graph: Graph, sampling: str | None) -> Graph:

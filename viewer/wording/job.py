@@ -19,7 +19,10 @@ from neuronscope.viewer.wording.settings import describe_workload
 
 MODULE_COLUMNS = ("Module", "Shapes", "Calls", "A call", "In all", "Share")
 TIME_LEGEND = "The job's time is the sum of its calls, one after another. Python's own time between them is not in it."
-BUCKET_LEGEND = "Each bucket is a shape that the job ran, and each call is timed in the quickest bucket that holds it."
+BUCKET_LEGEND = (
+    "Each bucket is a shape that the job ran, and each call is timed in the quickest bucket that holds it. "
+    "Other inputs of the same length are padded alike."
+)
 _NAMED_MODULES = 2
 _PHASE_NAMES = {"prefill": "prefill", "decode": "steps", "train": "training"}
 _LISTED_BUCKETS = 8
@@ -187,14 +190,20 @@ def bucket_lines(job: Job) -> list[str]:
 
 
 def _describe_buckets(bucketing: Bucketing, trial: Trial) -> str:
-    """Return words such as "input_ids to [1, 32] or [1, 64]"."""
+    """Return words such as "input_ids to [1, 32] or [1, 64]", or "to context 64 with encoder_outputs [1, 32, 8]"."""
     lengths = [bucketing.lengths_of(bucket) for bucket in trial.buckets]
-    shapes = [
-        " with ".join(str(list(shape)) if isinstance(shape, tuple) else f"{shape:,}" for shape in bucket.values())
-        for bucket in lengths[:_LISTED_BUCKETS]
-    ]
-    if len(lengths) > _LISTED_BUCKETS:
-        shapes.append(f"{len(lengths) - _LISTED_BUCKETS:,} more that --json lists")
+    names = list(lengths[0])
+    if len(names) == 1:
+        target, shapes = f"{names[0]} to", [_describe_length(bucket[names[0]]) for bucket in lengths]
+    else:
+        target = "to"
+        shapes = [" with ".join(f"{name} {_describe_length(bucket[name])}" for name in names) for bucket in lengths]
+    if len(shapes) > _LISTED_BUCKETS:
+        shapes[_LISTED_BUCKETS:] = [f"{len(shapes) - _LISTED_BUCKETS:,} more that --json lists"]
     *first, last = shapes
     choices = f"{', '.join(first)} or {last}" if first else last
-    return f"{' with '.join(lengths[0])} to {choices}"
+    return f"{target} {choices}"
+
+
+def _describe_length(length: tuple[int, ...] | int) -> str:
+    return str(list(length)) if isinstance(length, tuple) else f"{length:,}"

@@ -4,7 +4,7 @@ Each buffer of the graph stands for a range of bytes in one of PyTorch's storage
 range becomes a view of that buffer, however it was sliced or reshaped. Any other tensor starts a new buffer.
 """
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from functools import lru_cache
 from math import prod
 from typing import Any, NamedTuple
@@ -88,6 +88,11 @@ class GraphBuilder:
                 offset = (start_byte - region.start_byte) // tensor.itemsize
                 return replace(view, buffer=region.buffer, offset=offset)
         return None
+
+    def weight_bytes(self) -> dict[Hashable, int]:
+        """Return the size of each parameter, by an address that is equal in every module that holds it."""
+        placed = zip(self.addresses, self.buffers, strict=False)
+        return {address: buffer.size_bytes for address, buffer in placed if buffer.is_parameter}
 
     def knows_storage(self, tensor: torch.Tensor) -> bool:
         return storage_key(tensor) in self._regions

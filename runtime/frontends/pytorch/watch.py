@@ -9,7 +9,7 @@ A backward pass joins all the recordings that led to its loss into one graph, an
 
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from itertools import count
 from typing import Any, Protocol
@@ -48,7 +48,11 @@ class Listener(Protocol):
     """What a watcher reports to."""
 
     def on_graph(
-        self, graph: Graph, outputs: list[torch.Tensor], token_pass: TokenPass | None = None
+        self,
+        graph: Graph,
+        outputs: list[torch.Tensor],
+        weight_bytes: dict[Hashable, int],
+        token_pass: TokenPass | None = None,
     ) -> Callable[[], None]:
         """Take a call or a stretch that has ended, and return a function that removes it from the profile again."""
 
@@ -126,7 +130,7 @@ class Watcher:
         ended.graph = stretch_graph(ended.builder)
         if ended.graph.nodes and (always or model_flops(ended.graph)):
             with self._emulating:
-                ended.retract = self._listener.on_graph(ended.graph, [])
+                ended.retract = self._listener.on_graph(ended.graph, [], {})
 
     def _reset_unclaimed(self) -> None:
         """Start a new list, which the current stretch shares so that it sees what is added later."""
@@ -209,5 +213,6 @@ class Watcher:
             batch = batch_of(leading_lengths(tensors, input_tree), graph)
             recording.graph = replace(graph, workload=Workload(batch=batch))
             token_pass = self._passes.read_call(module, given, graph, outputs) if given else None
-            recording.retract = self._listener.on_graph(recording.graph, outputs, token_pass)
+            weight_bytes = recording.builder.weight_bytes()
+            recording.retract = self._listener.on_graph(recording.graph, outputs, weight_bytes, token_pass)
         return result

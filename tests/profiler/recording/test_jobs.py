@@ -82,6 +82,48 @@ def test_the_first_token_of_generate_waits_for_the_encoder(job_of):
     assert [program.summary.throughput_unit for program in run.programs] == ["samples", "tokens", "tokens", "tokens"]
 
 
+def test_advice_on_an_encoder_and_its_decoder_is_about_the_steps_and_can_be_followed():
+    sizes = {"vocab_size": 30_000, "d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2}
+    model = transformers.T5ForConditionalGeneration(transformers.T5Config(**sizes, decoder_start_token_id=0)).eval()
+
+    def run_with(**options):
+        with neuronscope.profile(**options) as run:
+            model.generate(torch.randint(2, 50, (1, 7)), min_new_tokens=3, max_new_tokens=3)
+        return run
+
+    (finding,) = (finding for finding in run_with().findings if finding.change == "--sampling device")
+
+    assert finding.evidence.startswith("In one step")  # Two steps take longer than the prefill.
+    assert finding.job.time_s == pytest.approx(run_with(sampling="device", advice=False).executions["latency_s"].sum())
+
+
+def test_weights_that_modules_share_are_held_once(job_of):
+    whole, unrelated = nn.Sequential(nn.Linear(64, 32), nn.Linear(32, 8)), nn.Linear(64, 32)
+
+    def saved_bytes(part):
+        with torch.no_grad(), neuronscope.profile(advice=False) as run:
+            part(torch.randn(1, 64))
+            whole(torch.randn(1, 64))
+        return sum(program.summary.peak_memory_bytes for program in run.programs) - job_of(run)["peak_memory_bytes"]
+
+    assert saved_bytes(whole[0]) == (64 * 32 + 32) * 4
+    assert saved_bytes(unrelated) == 0
+
+
+def test_buckets_name_the_tokens_even_where_their_mask_comes_first(cli):
+    class Masked(nn.Embedding):
+        def forward(self, attention_mask, input_ids):
+            return super().forward(input_ids) * attention_mask[..., None]
+
+    model = Masked(50, 8)
+    with torch.no_grad(), neuronscope.profile(advice=False) as run:
+        for length in 3, 4, 5:
+            model(torch.ones(1, length), torch.ones(1, length, dtype=torch.long))
+    run.save("job.nstrace")
+
+    assert "pad input_ids to [1, 5]" in cli("view", "job.nstrace", "--output-format", "summary-text").out
+
+
 def test_a_loop_written_by_hand_generates_and_other_prompts_do_not(job_of, cli):
     model = nn.Sequential(nn.Embedding(50, 8), nn.Linear(8, 50))
     tokens = torch.tensor([[1, 2, 3]])
