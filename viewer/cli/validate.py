@@ -116,7 +116,7 @@ def validate(
     _print_families(predictions + single_points, medians)
     if not file:
         footer = (
-            f"\n{CREDIT} The constants were fitted to all but training and the single points; docs/accuracy.md gives "
-            "their sources, and the error on models left out of the fit."
+            f"\n{CREDIT} The constants were fitted to most of these rows, so a new model will be further off. "
+            "docs/accuracy.md gives their sources, and the error on models left out of the fit."
         )
         make_console().print(Text(footer, "dim"))
