@@ -117,7 +117,7 @@ def test_buckets_name_the_tokens_even_where_their_mask_comes_first(cli):
 
     model = Masked(50, 8)
     with torch.no_grad(), neuronscope.profile(advice=False) as run:
-        for length in 3, 4, 5:
+        for length in 5, 4, 3:  # Growing by a token would make this a loop that generates.
             model(torch.ones(1, length), torch.ones(1, length, dtype=torch.long))
     run.save("job.nstrace")
 
