@@ -13,7 +13,7 @@ from neuronscope.runtime.emulator.schedule import Schedule, schedule_stage
 from neuronscope.runtime.emulator.tasks import start_times_ns
 from neuronscope.runtime.emulator.timing import KernelWork
 from neuronscope.runtime.hardware.device import Device
-from neuronscope.runtime.ir.graph import FIXED_KINDS, PERSISTENT_KINDS, Graph
+from neuronscope.runtime.ir.graph import FIXED_KINDS, PERSISTENT_KINDS, Graph, mutated_buffers
 from neuronscope.traces.settings.dtypes import SIZE_BYTES
 from neuronscope.traces.units import NS_PER_US
 
@@ -98,7 +98,6 @@ def schedule_execution(program: Program, works: list[list[KernelWork]], device: 
     queued_ns = device_ns if graph.workload.phase == "train" else core.start_ns + max(busy_ns) + core.finish_ns
     busy_ns[0] += core.start_ns
     busy_ns[-1] += core.finish_ns
-    input_bytes = sum(buffer.size_bytes for buffer in graph.buffers if buffer.kind == "input")
     return Execution(
         schedules=schedules,
         passes=passes,
@@ -106,7 +105,7 @@ def schedule_execution(program: Program, works: list[list[KernelWork]], device: 
         busy_ns=busy_ns,
         queued_ns=None if graph.workload.phase == "decode" else queued_ns,
         launch_ns=round(device.constants.launch_us * NS_PER_US),
-        input_copy_ns=copy_ns(input_bytes * options.microbatches * options.grad_accum, device),
+        input_copy_ns=copy_ns(_sent_bytes(graph) * options.microbatches * options.grad_accum, device),
         output_copy_ns=copy_ns(_returned_bytes(graph) * options.microbatches, device),
     )
 
@@ -149,13 +148,26 @@ def _passes_of(stage: Stage, schedule: Schedule) -> list[Pass]:
     ]
 
 
+def _sent_bytes(graph: Graph) -> int:
+    """Count the bytes of the inputs that some operator uses. A decoder's step is handed its encoder's output unused."""
+    inputs = {number for number, buffer in enumerate(graph.buffers) if buffer.kind == "input"}
+    unused = set(inputs)
+    for node in graph.nodes:
+        if not unused:
+            break
+        unused.difference_update(view.buffer for view in node.operands)
+    return sum(graph.buffers[number].size_bytes for number in inputs - unused)
+
+
 def _returned_bytes(graph: Graph) -> int:
     """Count the bytes of the results that are copied to the host: not those that stay, nor those that it has."""
     from_first_on_host = dropwhile(lambda node: not node.host_reason, graph.nodes)
     host_reasons = {view.buffer: node.host_reason for node in from_first_on_host for view in node.written}
     size_bytes = 0
     for view in set(graph.delivered):
-        needs_no_copy = graph.buffers[view.buffer].kind in (*PERSISTENT_KINDS, *FIXED_KINDS)
+        kind = graph.buffers[view.buffer].kind
+        is_unchanged_input = kind == "input" and view.buffer not in mutated_buffers(graph.nodes)
+        needs_no_copy = is_unchanged_input or kind in (*PERSISTENT_KINDS, *FIXED_KINDS)
         if not needs_no_copy and not host_reasons.get(view.buffer):
             size_bytes += view.distinct_elements * SIZE_BYTES[view.dtype]
     return size_bytes

@@ -208,3 +208,17 @@ def test_constant_lengths_survive_a_shape_only_run(layer):
     real, shapes = tables_of(graph_of(model, x)).record, profiled(model, x).record
 
     assert (shapes.model_flops, shapes.device_ns) == (real.model_flops, real.device_ns)
+
+
+def test_an_input_that_only_passes_through_is_not_copied():
+    x, large = torch.randn(3, 8), torch.randn(512, 512)
+
+    def copies_ns(function):
+        record = tables_of(graph_of(two_layers(function), x, large.clone())).record
+        return record.input_copy_ns, record.output_copy_ns
+
+    plain = tables_of(graph_of(two_layers(lambda self, x: self.first(x)), x)).record
+    sent_ns, returned_ns = copies_ns(lambda self, x, large: (self.first(x), large.relu_()))
+
+    assert copies_ns(lambda self, x, large: (self.first(x), large)) == (plain.input_copy_ns, plain.output_copy_ns)
+    assert sent_ns == returned_ns > 1000 * plain.input_copy_ns  # A megabyte each way, beside 96 bytes.
