@@ -14,6 +14,7 @@ from neuronscope.profiler.analysis.like_for_like import Figures, figures_beside
 from neuronscope.profiler.analysis.modules import fold_modules
 from neuronscope.profiler.analysis.operators import CAUSES, UNCLASSIFIED
 from neuronscope.profiler.analysis.program import ProgramTables
+from neuronscope.profiler.analysis.recorded import steps_with_work
 from neuronscope.runtime.ir.graph import plain_name
 from neuronscope.traces.schema import LANES
 from neuronscope.traces.units import NS_PER_S
@@ -57,7 +58,7 @@ class Diff:
         """These programs make up each side."""
         return [self.before], [self.after]
 
-    def calls_of(self, program: ProgramTables) -> int:
+    def calls_of(self, program: ProgramTables) -> float:
         """Return how many calls of a program its side's time holds."""
         return 1
 
@@ -142,7 +143,7 @@ class Diff:
     @property
     def steps(self) -> tuple[int, int]:
         """Each side holds this many steps. Only a measurement can hold more than one."""
-        return _steps_of(self.before), _steps_of(self.after)
+        return steps_in(self.before), steps_in(self.after)
 
     @property
     def main_cause(self) -> str | None:
@@ -202,10 +203,12 @@ class Diff:
     def busy_times_s(self) -> dict[str, Comparison]:
         """These are the busy times of the lanes that both sides have."""
         before, after = self.like_for_like
+        # PyTorch's profiler sees only explicit copies on that lane, where the others count all traffic.
+        has_unlike_dma = self.is_by_type and "pytorch" in (_tool_of(self.before), _tool_of(self.after))
         return {
             lane: compare(_busy_s(before, lane), _busy_s(after, lane), prefer="lower")
             for lane in LANES
-            if lane in before.busy_shares and lane in after.busy_shares
+            if lane in before.busy_shares and lane in after.busy_shares and not (lane == "dma" and has_unlike_dma)
         }
 
     @property
@@ -271,9 +274,9 @@ def _tool_of(program: ProgramTables) -> str | None:
     return program.record.measured.tool if program.record.measured else None
 
 
-def _steps_of(program: ProgramTables) -> int:
-    measured = program.record.measured
-    return measured.steps if measured and measured.steps else 1
+def steps_in(program: ProgramTables) -> int:
+    """Count a recording's steps that have any work. Any other program is one step."""
+    return len(steps_with_work(program.record)) or 1
 
 
 def _busy_s(side: Figures, lane: str) -> float:

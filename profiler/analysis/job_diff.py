@@ -11,6 +11,7 @@ from neuronscope.profiler.analysis.diff import Diff, offer_of, total_by_module_a
 from neuronscope.profiler.analysis.job import Job
 from neuronscope.profiler.analysis.like_for_like import counterpart, is_device_profile
 from neuronscope.profiler.analysis.program import ProgramTables
+from neuronscope.profiler.analysis.step_diff import diff_of_programs
 from neuronscope.traces.jobs import JobOutcome
 
 
@@ -26,14 +27,14 @@ def diff_of(before: Job, after: Job) -> Diff:
     is_job = any((len(job.programs) if has_measurement else job.calls) > 1 for job in sides)
     if is_job:
         return JobDiff(before.main, after.main, sides)
-    return Diff(before.main, after.main)
+    return diff_of_programs(before.main, after.main)
 
 
 def _diff_of_counterparts(before: Job, after: Job) -> Diff:
     """AWS's profiles are each of one call on one core, so they are no job, and one is set against its like."""
     if len(after.programs) < len(before.programs):
-        return Diff(counterpart(after.main, before.programs), after.main)
-    return Diff(before.main, counterpart(before.main, after.programs))
+        return diff_of_programs(counterpart(after.main, before.programs), after.main)
+    return diff_of_programs(before.main, counterpart(before.main, after.programs))
 
 
 def job_outcome(outcome: JobOutcome, job: Job) -> dict[str, Comparison]:

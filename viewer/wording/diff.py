@@ -2,10 +2,11 @@
 
 import math
 
-from neuronscope.profiler.analysis.diff import HOST_ROW, OVERLAP_ROW, Diff, idle_cores, is_roofline_bound
+from neuronscope.profiler.analysis.diff import HOST_ROW, OVERLAP_ROW, Diff, idle_cores, is_roofline_bound, steps_in
 from neuronscope.profiler.analysis.job_diff import JobDiff
 from neuronscope.profiler.analysis.like_for_like import is_device_profile, origin_of, unlike_flops_ratio
 from neuronscope.profiler.analysis.program import ProgramTables
+from neuronscope.profiler.analysis.step_diff import StepDiff
 from neuronscope.traces.units import (
     NS_PER_S,
     UNKNOWN,
@@ -57,6 +58,8 @@ def subject_of(diff: Diff) -> str:
     """Name the time that is compared."""
     if isinstance(diff, JobDiff):
         return "the job's time" if diff.knows_host else "the job's device time"
+    if isinstance(diff, StepDiff):
+        return "the mean step" if diff.knows_host else "the mean step's device time"
     return "latency" if diff.knows_host else "device time"
 
 
@@ -116,7 +119,7 @@ def _describe_time_change(diff: Diff) -> str:
         )
         first, second = f"the {first.lower()} side", f"the {second.lower()} one"
     before_steps, after_steps = diff.steps
-    if before_steps != after_steps:
+    if before_steps != after_steps and not isinstance(diff, StepDiff):
         sentence += f" They are not alike: {first} holds {plural(before_steps, 'step')}, and {second} {after_steps}."
     if isinstance(diff, JobDiff) and diff.new_tokens and diff.new_tokens[0] != diff.new_tokens[1]:
         sentence += f" They are not alike: A made {plural(diff.new_tokens[0], 'token')}, and B {diff.new_tokens[1]:,}."
@@ -193,7 +196,10 @@ def explain_matching(diff: Diff) -> str | None:
 
 
 def explain_terms(diff: Diff) -> str | None:
-    """Say how an estimate was restated to stand beside AWS's profile."""
+    """Say how an estimate was restated to stand beside AWS's profile, or a recording to stand beside one step."""
+    if isinstance(diff, StepDiff):
+        counts = " and ".join(map(str, diff.steps))
+        return f"The sides hold {counts} steps, so each side's times and FLOPs are divided by its own number."
     sides = _sides(diff).values()
     if not any(map(is_device_profile, sides)) or all(side.record.measured for side in sides):
         return None
@@ -210,7 +216,10 @@ def explain_total(diff: Diff) -> str | None:
     if diff.ops.empty:
         return None
     sentences = [f"The changes add up to {describe_change(diff.change_s)}."]
-    for name, meaning in _ROW_MEANINGS.items():
+    meanings = _ROW_MEANINGS
+    if diff.has_measurement:
+        meanings = meanings | {HOST_ROW: "is the time before the device's first work and after its last"}
+    for name, meaning in meanings.items():
         if (diff.ops["op"] == name).any():
             sentences.append(f"{name} {meaning}.")
     return " ".join(sentences)
@@ -222,12 +231,20 @@ def paired_breakdowns(diff: Diff) -> list[tuple[str, Breakdown]]:
         return []
     sides = zip(name_sides(diff, ("Before", "After")), _sides(diff).values(), strict=True)
     bars = [
-        (name, bar) for name, side in sides for bar in breakdowns(side) if diff.knows_host or _is_of_device(bar, side)
+        (name, _of_mean_step(bar, steps_in(side)) if isinstance(diff, StepDiff) else bar)
+        for name, side in sides
+        for bar in breakdowns(side)
+        if diff.knows_host or _is_of_device(bar, side)
     ]
     titles = [bar.title for _, bar in bars]
     if not diff.knows_host:
         bars = [(name, bar) for name, bar in bars if titles.count(bar.title) == 2]
     return sorted(bars, key=lambda item: titles.index(item[1].title))
+
+
+def _of_mean_step(bar: Breakdown, steps: int) -> Breakdown:
+    segments = [segment._replace(time_s=segment.time_s / steps) for segment in bar.segments]
+    return Breakdown(bar.title, f"the mean of {steps} steps", segments) if steps > 1 else bar
 
 
 def _is_of_device(bar: Breakdown, side: ProgramTables) -> bool:

@@ -98,7 +98,8 @@ def test_an_operator_that_calls_small_ones_keeps_its_own_time():
 
 def test_a_diff_says_when_recordings_hold_different_numbers_of_steps(cli):
     steps = [event("user_annotation", f"ProfilerStep#{step}", 10 * step, 10) for step in range(3)]
-    Path("steps.json").write_text(json.dumps([*steps, event("cpu_op", "aten::relu", 1, 5)]))
+    work = [event("cpu_op", "aten::relu", 10 * step + 1, 5) for step in range(3)]
+    Path("steps.json").write_text(json.dumps([*steps, *work]))
 
     assert "A holds 1 step, and B 3" in " ".join(cli("diff", gpu_trace(), "steps.json").out.split())
 

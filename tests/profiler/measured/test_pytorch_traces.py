@@ -87,6 +87,21 @@ def test_steps_are_marked_on_every_timeline(browser):
     assert "│#1" in str(draw_timeline(Analysis(open_trace("trace.json")).main, 0, 500_000, width=80, height=20)[1])
 
 
+def test_recordings_of_different_lengths_are_compared_by_their_mean_step(cli):
+    def recording(steps, step_us):
+        marks = [event("user_annotation", f"ProfilerStep#{n}", n * step_us, step_us) for n in range(steps)]
+        work = [event("cpu_op", "aten::mm", n * step_us, step_us, **PRODUCT) for n in range(steps)]
+        return saved([*marks, *work], f"{steps}.json")
+
+    long_and_fast, short_and_slow = recording(5, 100), recording(2, 150)
+    document = cli("diff", long_and_fast, short_and_slow, "--json").json()
+    failed = cli("diff", long_and_fast, short_and_slow, "--fail-above", "10%", status=1)
+
+    assert (document["latency_change"], document["ops"][0]["change_s"]) == pytest.approx((0.5, 50e-6))
+    assert document["before"]["summary"]["model_flops"] == document["after"]["summary"]["model_flops"] == PRODUCT_FLOPS
+    assert "The mean step is 50% higher, 100 µs to 150 µs" in failed.out
+
+
 def test_a_recording_is_as_long_as_its_steps():
     path = saved([event("user_annotation", "ProfilerStep#0", 0, 1000), event("cpu_op", "aten::mm", 900, 50, **PRODUCT)])
 
