@@ -62,13 +62,13 @@ def _label_repeated_layers(contents: dict[ModulePath, _Contents]) -> dict[Module
     for parent, numbers_by_contents in like_siblings.items():
         repeats = [numbers for numbers in numbers_by_contents.values() if len(numbers) > 1]
         for numbers in repeats:
-            label = "*" if len(repeats) == 1 else _list_numbers(numbers)
+            label = "*" if len(repeats) == 1 else list_numbers(numbers)
             for number in numbers:
                 labels[(*parent, number)] = label
     return labels
 
 
-def _list_numbers(numbers: list[str]) -> str:
+def list_numbers(numbers: list[str]) -> str:
     listed = sorted(numbers, key=int)
     if len(listed) > _MAX_LISTED_NUMBERS:
         listed = [*listed[:2], "…", listed[-1]]

@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 
 from neuronscope.profiler.analysis.modules import fold_modules
+from neuronscope.profiler.analysis.recorded_modules import fold_recorded_modules
 from neuronscope.traces.schema import ENGINES, OVERHEAD_ROW, WHOLE_GRAPH_ROW, Hardware, ProgramRecord
 from neuronscope.traces.units import NS_PER_S
 
@@ -80,7 +81,8 @@ def with_bounds(ops: pd.DataFrame, program: ProgramRecord) -> pd.DataFrame:
 
 def with_groups(ops: pd.DataFrame, program: ProgramRecord) -> pd.DataFrame:
     """Add to rows that have their bounds the leader of each one's kernel, and its group of like operators."""
-    ops = ops.assign(folded=fold_modules(ops), fused_into=None if program.measured else _fused_into(ops))
+    fold = fold_recorded_modules if program.measured and program.measured.tool == "pytorch" else fold_modules
+    ops = ops.assign(folded=fold(ops), fused_into=None if program.measured else _fused_into(ops))
     like_operators = ops.groupby(
         ["op", "folded", "shapes", "bound", "fused_into", "step_part", "inferred_kind"], dropna=False, sort=False
     )

@@ -122,6 +122,19 @@ def test_steps_that_end_before_their_work_are_a_warning():
     assert "the steps look too short" in notes_of(path)
 
 
+def test_like_layers_fold_although_the_profiler_numbers_their_modules_throughout():
+    events = []
+    for number in range(4):
+        start = 100 * number
+        if number % 2 == 0:
+            events.append(event("python_function", f"nn.Module: Block_{number // 2}", start, 190))
+        events.append(event("python_function", f"nn.Module: Linear_{number}", start + 1, 50))
+        events.append(event("cpu_op", "aten::mm", start + 2, 10, **shapes([2, 8], [8, 4 + number % 2])))
+    groups = Analysis(open_trace(saved(events))).main.groups.query("op == 'aten.mm'")
+
+    assert groups.set_index("module")["count"].to_dict() == {"Block.*.Linear.{0,2}": 2, "Block.*.Linear.{1,3}": 2}
+
+
 def test_the_backward_pass_is_kept_apart_from_its_module():
     times_s = neuronscope.load(training_steps()).ops.groupby(["step_part", "module"])["time_s"].sum()
 
