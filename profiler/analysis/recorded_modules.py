@@ -15,7 +15,9 @@ def fold_recorded_modules(ops: pd.DataFrame) -> pd.Series:
     """
     renumbered = _numbered_within_parents(ops["module"].unique().tolist())
     folded = fold_modules(ops.assign(module=ops["module"].map(renumbered)))
-    paths = {module: tuple(fold.split(".")) for module, fold in zip(ops["module"], folded, strict=True)}
+    is_first = ~ops["module"].duplicated()
+    pairs = zip(ops["module"][is_first], folded[is_first], strict=True)
+    paths = {module: tuple(fold.split(".")) for module, fold in pairs}
 
     # Each folded layer stands for some of the profiler's numbers, which name it again.
     numbers: dict[ModulePath, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))

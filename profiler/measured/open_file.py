@@ -146,7 +146,7 @@ def _parse_json(path: Path, device: Device | None) -> tuple[Callable[[], Trace],
         return read_pytorch_trace(file, path.name, device), file.distributed_info or Job()
     if len(data) < _MAX_SUMMARY_BYTES:
         document = msgspec.json.decode(data)
-        if _is_aws_summary(document):
+        if isinstance(document, dict) and _is_aws_summary(document):
             from neuronscope.profiler.measured.aws_summary import read_aws_summary
 
             return partial(read_aws_summary, document, path.name, device), Job()

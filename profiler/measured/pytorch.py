@@ -47,6 +47,7 @@ class _Reading:
     marks: list[Mark] = field(default_factory=list)
     host_edges_us: tuple[float, ...] = ()
     """The host's operators and steps lie between these two times, if there are any."""
+    file_has_shapes: bool = False
     notes: list[Note] = field(default_factory=list)
 
 
@@ -56,6 +57,7 @@ def read_pytorch_trace(file: TraceFile, name: str, device: Device | None) -> Cal
     collector = RowCollector()
     reading = _Reading(name, device, collector, Collectives(collector, file.distributed_info or Job()))
     reading.host_edges_us = _host_edges_us(events)
+    reading.file_has_shapes = pytorch_notes.records_shapes(events)
     gpus = [gpu for gpu in file.device_properties or () if gpu]
     if events.device:
         _read_device(events, gpus, reading)
@@ -115,7 +117,9 @@ def _read_device(events: Events, gpus: list[Gpu], reading: _Reading) -> None:
     sgemm_bound = SgemmBound(measured_hardware(reading.device, reading.recorded_on), gpu.num_sms)
     collect_device_rows(items, reading.collector, reading.collectives, sgemm_bound)
     reading.notes.append(describe_ties(items))
-    reading.notes += pytorch_notes.roofline_notes(reading.device, reading.collector, is_cpu=False)
+    reading.notes += pytorch_notes.roofline_notes(
+        reading.device, reading.collector, is_cpu=False, file_has_shapes=reading.file_has_shapes
+    )
 
 
 def _read_host(events: Events, gpus: list[Gpu], reading: _Reading) -> None:
@@ -127,7 +131,9 @@ def _read_host(events: Events, gpus: list[Gpu], reading: _Reading) -> None:
         reading.device = None
         reading.notes.append(pytorch_notes.ONLY_THE_HOST)
     else:
-        reading.notes += pytorch_notes.roofline_notes(reading.device, reading.collector, is_cpu=True)
+        reading.notes += pytorch_notes.roofline_notes(
+            reading.device, reading.collector, is_cpu=True, file_has_shapes=reading.file_has_shapes
+        )
 
 
 def _build_trace(reading: _Reading) -> Trace:
@@ -155,8 +161,11 @@ def _build_trace(reading: _Reading) -> Trace:
     steps = steps_of(reading.marks, np.asarray(collector.issued_us), ops)
     memory = reading.allocations.memory(reading.device_id, first_us, device_ns)
     notes = [*reading.notes, *pytorch_notes.above_roof_notes(ops, spans, hardware), *step_notes(steps, ops)]
+    notes += pytorch_notes.host_copy_notes(ops)
     if memory:
         trace = Trace(trace.manifest, trace.tables | {"buffers": memory.buffers})
+        if reading.device_id is None:
+            notes.append(pytorch_notes.CPU_MEMORY)
     elif len(reading.allocations):
         notes.append(Note("The file records allocations, but none in the memory of this device."))
     measured = Measured(

@@ -1,7 +1,9 @@
 """What a PyTorch profiler trace's figures rest on, what was not read, and what contradicts the roof."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator
+from itertools import islice
 
 import numpy as np
 import pandas as pd
@@ -18,6 +20,13 @@ ONLY_THE_HOST = Note.warning(
     "this host drives an accelerator, but the file has no kernels or copies of it that could be read. All times are "
     "the host's, and nothing is on a roofline. Record the device's activity too, or open its own profiler's export."
 )
+CPU_MEMORY = Note.warning(
+    "on a CPU, PyTorch counts only the memory that is allocated while it records. The peak leaves out what was there "
+    "before, such as the weights and the optimizer's state."
+)
+_HOST_COPY = re.compile(r"memcpy.*(HtoD|DtoH|H2D|D2H)", re.IGNORECASE)
+_NOTABLE_COPY_SHARE = 0.1
+_CHECKED_EVENTS = 1000
 _MAX_NAMES = 6
 _ROOF_TOLERANCE = 1.05
 """A clock may boost a little past the rate that the vendor quotes."""
@@ -65,8 +74,23 @@ def drives_a_device(events: Events) -> bool:
     return bool(events.unknown_pids - {event.pid for event in events.host})
 
 
-def roofline_notes(device: Device | None, collector: RowCollector, *, is_cpu: bool) -> Iterator[Note]:
+def records_shapes(events: Events) -> bool:
+    """The setting holds for a whole recording, so its first operators and scopes tell."""
+    described = (event for event in events.host if event.cat != "python_function")
+    return any(b'"Input Dims"' in bytes(event.args) for event in islice(described, _CHECKED_EVENTS))
+
+
+def roofline_notes(
+    device: Device | None, collector: RowCollector, *, is_cpu: bool, file_has_shapes: bool
+) -> Iterator[Note]:
     """Say what the roofline rests on, or why there is none."""
+    if not collector.has_shapes and file_has_shapes:
+        if any(facts.lacks_count for facts in collector.distinct_facts()):
+            yield Note.warning(
+                "the trace has shapes, but none of its work could be tied to an operator with them, so FLOPs and the "
+                "roofline are unknown."
+            )
+        return
     if not collector.has_shapes:
         yield Note.warning(
             "the trace has no shapes for its work, so FLOPs, bytes and the roofline are unknown. Record it with "
@@ -90,6 +114,17 @@ def roofline_notes(device: Device | None, collector: RowCollector, *, is_cpu: bo
         "Intensity rests on min_bytes, the least that an operator must move, since the file has no traffic. "
         "Causes follow from the bounds."
     )
+
+
+def host_copy_notes(ops: pa.Table) -> Iterator[Note]:
+    """Say where copies to and from the host, which count as memory-bound, are a notable part of the work."""
+    times_ns = ops.group_by("op").aggregate([("time_ns", "sum")]).to_pandas().set_index("op")["time_ns_sum"]
+    copies_ns = sum(time_ns for op, time_ns in times_ns.items() if _HOST_COPY.match(str(op)))
+    if copies_ns > _NOTABLE_COPY_SHARE * times_ns.sum():
+        yield Note.warning(
+            f"{format_seconds(copies_ns / NS_PER_S)} of the memory-bound time is copies between the host and the "
+            "device. Their link limits those, so a device with faster memory would not shorten them."
+        )
 
 
 def above_roof_notes(ops: pa.Table, spans: pd.DataFrame, hardware: Hardware) -> Iterator[Note]:

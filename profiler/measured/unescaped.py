@@ -35,7 +35,8 @@ def decode_trace_file(data: bytes, path: Path) -> TraceFile:
 def _decode(data: bytes) -> TraceFile:
     """Old versions of PyTorch write only the list of events."""
     if data[:4096].lstrip().startswith(b"["):
-        return TraceFile(msgspec.json.decode(data, type=list[Raw]))
+        items = msgspec.json.decode(data, type=list[Raw])
+        return TraceFile(items if not items or b'"ph"' in data else None)
     return msgspec.json.decode(data, type=TraceFile, strict=False)
 
 

@@ -40,9 +40,12 @@ def breakdowns(program: ProgramTables) -> list[Breakdown]:
     words = vocabulary_of(program.record)
     device = f"{format_seconds(program.summary.device_time_s)} on the device"
     whole = f"{format_seconds(program.whole_s)} in all"
+    # In PyTorch's traces, the only time without a bound or a kernel is that in which nothing ran.
+    is_recording = program.record.measured is not None and program.record.knows_host
+    bound_names = _BOUND_NAMES | {"overhead": "idle"} if is_recording else _BOUND_NAMES
     bounds = [
         Segment(
-            _BOUND_NAMES[part.name],
+            bound_names[part.name],
             labels.BOUND_COLOURS[part.name],
             part.time_s,
             part.share,

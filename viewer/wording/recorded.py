@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
 from neuronscope.profiler.analysis import recorded
+from neuronscope.profiler.analysis.operators import UNCLASSIFIED
 from neuronscope.profiler.analysis.program import ProgramTables
 from neuronscope.traces.recordings import Rank, Step
 from neuronscope.traces.schema import Measured, ProgramRecord
@@ -21,6 +22,7 @@ from neuronscope.viewer.wording.figures import Figure
 MAX_ROWS = 12
 _NOTABLE_IDLE_SHARE = 0.1
 _NOTABLE_INFERRED_SHARE = 0.01
+_NOTABLE_UNKNOWN_SHARE = 0.1
 _Item = TypeVar("_Item")
 
 
@@ -49,7 +51,7 @@ def step_verdict(record: ProgramRecord) -> str | None:
 
 
 def remarks_on_bounds(program: ProgramTables) -> list[str]:
-    """Say how much of the device's time is idle, and how much has only an inferred bound, where either is notable."""
+    """Say how much of the device's time is idle, has an inferred bound, or has none, where each is notable."""
     remarks = []
     idle_share = recorded.idle_share(program)
     if idle_share >= _NOTABLE_IDLE_SHARE:
@@ -57,6 +59,9 @@ def remarks_on_bounds(program: ProgramTables) -> list[str]:
     inferred_share = program.share_of_rows(recorded.inferred_bound_s(program))
     if inferred_share >= _NOTABLE_INFERRED_SHARE:
         remarks.append(f"The bound of {format_share(inferred_share)} is inferred")
+    unknown_share = program.share_of_rows(program.summary.time_by_bound_s.get(UNCLASSIFIED) or 0)
+    if unknown_share >= _NOTABLE_UNKNOWN_SHARE:
+        remarks.append(f"The bound of {format_share(unknown_share)} is unknown")
     return remarks
 
 

@@ -114,6 +114,43 @@ def test_a_device_that_mostly_idles_is_said_to(cli):
 
     assert "200 µs recorded; the device is busy for 20.0 µs of it." in text
     assert "It is idle for 80%" in text
+    assert "idle (80.0 µs)" in text
+
+
+def test_without_a_roof_a_matmul_has_its_rate_and_the_headline_says_what_is_unknown(cli):
+    events = [event("cpu_op", "aten::mm", 0, 8, **PRODUCT), event("cpu_op", "aten::copy_", 8, 2, **shapes([4], [4]))]
+    text = cli("view", saved(events), "--output-format", "summary-text").out
+
+    assert "20% of the device's time is memory-bound. The bound of 80% is unknown." in text
+    assert "128 FLOP at 16.0 MFLOP/s" in text
+
+
+def test_copies_from_the_host_are_told_from_the_devices_own_traffic():
+    def with_copy(name):
+        return saved([*launch(1, 0, "gemm", 0, 10), event("gpu_memcpy", name, 10, 30, device=0)])
+
+    assert "30.0 µs of the memory-bound time is copies" in notes_of(with_copy("Memcpy HtoD (Pageable -> Device)"))
+    assert "is copies" not in notes_of(with_copy("Memcpy DtoD (Device -> Device)"))
+
+
+def test_a_trace_with_shapes_is_not_told_to_record_them():
+    assert "record_shapes" not in notes_of(saved([event("user_annotation", "gloo:all_reduce", 0, 9, **shapes([4]))]))
+    notes = notes_of(saved([event("cpu_op", "aten::mm", 0, 10, **PRODUCT), *launch(1, 15, "graph", 20, 10)]))
+
+    assert "record_shapes" not in notes
+    assert "none of its work could be tied" in notes
+
+
+def test_a_cpus_peak_memory_says_what_it_leaves_out():
+    allocation = event("cpu_instant_event", "[memory]", 1, 0, Bytes=64) | {"ph": "i"}
+
+    assert "such as the weights" in notes_of(saved([event("cpu_op", "aten::relu", 0, 5), allocation]))
+
+
+def test_a_list_without_events_is_not_taken_for_a_trace(cli):
+    Path("devices.json").write_text('[{"neuron_device": 0}]')
+
+    assert "Name one of those" in " ".join(cli("view", "devices.json", status=2).err.split())
 
 
 def test_steps_that_end_before_their_work_are_a_warning():
