@@ -138,12 +138,14 @@ class Traffic:
         if load.prefix_blocks is None:
             step = max(len(load) / count, 1)
             return load.select((np.arange(count) * step).astype(int) % len(load))
+        # The replicas' shares follow each other, since one alone may be too small to have the load's mean lengths.
         # A replica finds only those prefixes that it has met itself, and a repeat must not count as one.
-        own = np.arange(0, len(load), replicas)
-        sample = load.select(np.resize(own, count))
+        replica_of_request = np.arange(len(load)) % replicas
+        chosen = np.resize(replica_of_request.argsort(kind="stable"), count)
+        sample = load.select(chosen)
         assert sample.prefix_blocks is not None
         blocks = [
-            tuple(hash((position // len(own), block)) for block in ids)
-            for position, ids in enumerate(sample.prefix_blocks)
+            tuple(hash((position // len(load), replica, block)) for block in ids)
+            for position, (replica, ids) in enumerate(zip(chosen % replicas, sample.prefix_blocks, strict=True))
         ]
         return replace(sample, prefix_blocks=blocks)

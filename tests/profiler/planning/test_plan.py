@@ -247,6 +247,24 @@ def test_a_recording_that_fits_the_slots_overloads_a_server_only_if_it_lasts(ser
     # A request for one token is one prefill, so 60 of them in either span are more than the server can answer.
     arrival_s = np.linspace(0, span_in_requests * prefill_s, 60)
     load = Load(prompt_tokens=np.full(60, 100), output_tokens=np.full(60, 1), arrival_s=arrival_s)
-    model = replace(model, service=replace(model.service, traffic=Traffic(recording=load, max_len=128)))
 
-    assert evaluate(model, ONE_CORE, 64).is_overloaded is is_overloaded
+    assert evaluate(replaying(model, load), ONE_CORE, 64).is_overloaded is is_overloaded
+
+
+def replaying(model, load):
+    return replace(model, service=replace(model.service, traffic=Traffic(recording=load, max_len=128)))
+
+
+def test_a_prefix_cache_that_finds_nothing_leaves_the_saturated_rate_alone(served):
+    """Of two replicas, the first gets all the short answers."""
+    load = Load(
+        prompt_tokens=np.full(100, 100),
+        output_tokens=np.tile([1, 21], 50),
+        arrival_s=np.arange(100.0),
+        prefix_blocks=[(number,) for number in range(100)],
+    )
+    model = replaying(served(rate="1", prefix_cache=True), load)
+    prefill_s, decode_s = step_times_s(model, 1)
+
+    saturated = Deployment(model, Options(), 1).saturated(replicas=2)
+    assert saturated.requests_per_s == pytest.approx(1 / (prefill_s + 10 * decode_s), rel=0.01)
