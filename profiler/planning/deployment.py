@@ -1,5 +1,6 @@
 """One set-up of a model with one batch limit: its memory, the times of its steps, and how it serves a load."""
 
+import dataclasses
 from collections.abc import Callable, Hashable, Iterable
 from functools import cached_property
 from typing import NamedTuple
@@ -241,6 +242,12 @@ class Deployment:
     def alone(self) -> Outcome:
         """Simulate requests that each have a replica to themselves."""
         return self._closed(1, 1)
+
+    def each_alone(self) -> Outcome:
+        """Simulate every request of the load, and not only a sample, on a replica of its own."""
+        traffic = self.service.traffic
+        load = dataclasses.replace(traffic.accepted(traffic.whole()), arrival_s=None, users=1, prefix_blocks=None)
+        return self._once("each alone", lambda: self._serve([Share(load, range(len(load)))], self.step_s))
 
     def _closed(self, users: int, sharing: int) -> Outcome:
         def answer() -> Outcome:

@@ -57,7 +57,11 @@ class Sizing:
     def miss_when_alone(self) -> Miss | None:
         if not self._targets.given:
             return None
-        return self.deployment.alone().latencies.miss(self._targets, is_alone=True)
+        miss = self.deployment.alone().latencies.miss(self._targets, is_alone=True)
+        if miss and self._traffic.recording is not None:
+            # A sample of a recording may have more than its share of the few long requests.
+            return self.deployment.each_alone().latencies.miss(self._targets, is_alone=True)
+        return miss
 
     @property
     def _most_instances(self) -> int:

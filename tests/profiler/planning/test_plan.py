@@ -268,3 +268,14 @@ def test_a_prefix_cache_that_finds_nothing_leaves_the_saturated_rate_alone(serve
 
     saturated = Deployment(model, Options(), 1).saturated(replicas=2)
     assert saturated.requests_per_s == pytest.approx(1 / (prefill_s + 10 * decode_s), rel=0.01)
+
+
+def test_a_sample_of_a_recording_does_not_rule_out_a_target_that_the_whole_meets(served):
+    """The sample is every second request. The 15 long answers are 1.5% of that, and 0.75% of the whole."""
+    prefill_s, decode_s = step_times_s(served(rate="1"), 1)
+    output_tokens = np.full(2000, 1)
+    output_tokens[100:130:2] = 21
+    load = Load(prompt_tokens=np.full(2000, 100), output_tokens=output_tokens, arrival_s=np.arange(2000.0))
+    model = replaying(served(rate="1", max_latency=f"{prefill_s + decode_s}s"), load)
+
+    assert Sizing(Deployment(model, Options(), 1)).miss_when_alone is None
