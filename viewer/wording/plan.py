@@ -44,8 +44,10 @@ def describe_headroom(row: PlanRow) -> str:
 
 
 def describe_miss(miss: Miss) -> str:
-    text = f"p99 {MEASURE_NAMES[miss.measure]} is {format_seconds(miss.p99_s)}, against {format_seconds(miss.target_s)}"
-    return f"{text}, even with a replica for each request" if miss.is_alone else text
+    times = f"{format_seconds(miss.p99_s)}, against {format_seconds(miss.target_s)}"
+    if miss.is_alone:
+        return f"p99 {MEASURE_NAMES[miss.measure]} would be {times}, even with a replica for each request"
+    return f"p99 {MEASURE_NAMES[miss.measure]} is {times}"
 
 
 def describe_obstacle(row: PlanRow) -> str:
@@ -81,6 +83,8 @@ def _slow_cost(row: PlanRow) -> str:
 
 def slow_end_cell(row: PlanRow) -> str:
     """Say in a table's cell how a set-up fares at the slow end of its error band."""
+    if row.meets_target is False or row.is_overloaded:
+        return "-"
     if row.holds_at_slow_end is None:
         return "no band"
     if row.holds_at_slow_end:

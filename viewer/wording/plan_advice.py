@@ -27,6 +27,11 @@ def figure_rows(finding: PlanFinding, plan: ServicePlan) -> list[ComparedFigure]
         if after.usd_per_hour is None:
             figure = compared_figure("Rent", instances, lambda count: plural(int(count or 0), "instance"))
         figures.append(figure)
+    if before.miss and before.miss.is_alone and after.miss and after.miss.is_alone:
+        # The change was judged by this time. The others also depend on the queue, and so on the number of instances.
+        before_s = before.miss.p99_s if before.miss.measure == after.miss.measure else None
+        alone_s = compare(before_s, after.miss.p99_s, prefer="lower")
+        figures.append(compared_figure(f"{P99_NAMES[after.miss.measure]} when alone", alone_s, format_seconds))
     usual: list[Measure] = ["ttft_s", "tpot_s"] if plan.generates else ["latency_s"]
     for measure in list(plan.targets.given) or usual:
         times_s = compare(getattr(before, measure).p99, getattr(after, measure).p99, prefer="lower")

@@ -4,13 +4,16 @@ import json
 import shlex
 from dataclasses import replace
 
+import msgspec
 import pytest
 
+from neuronscope.profiler.analysis.plan import Miss, PlanFinding
 from neuronscope.profiler.planning import advice, search
 from neuronscope.profiler.sweep.points import Grid
 from neuronscope.viewer.api.service_flags import ServiceFlags, service_of
 from neuronscope.viewer.export.plan_json import as_json
 from neuronscope.viewer.report.plan import render_plan
+from neuronscope.viewer.wording.plan_advice import describe_outcome
 from zoo import write_config
 
 LOAD = {"rate": "1", "prompt_tokens": "100", "output_tokens": "2", "max_len": "16384", "max_batch": "1"}
@@ -64,3 +67,16 @@ def test_a_plan_that_was_interrupted_at_once_still_has_a_page(plan):
     page = render_plan(replace(plan, rows=[], detail=None, is_complete=False), "neuron-profile plan")
 
     assert "No set-up was finished." in page
+
+
+def test_the_page_says_how_many_instances_each_row_needs_at_the_slow_end(plan):
+    row = msgspec.structs.replace(plan.rows[1], holds_at_slow_end=False, instances_at_slow_end=3)
+
+    assert "<td>needs 3</td>" in render_plan(replace(plan, rows=[row], detail=None), "neuron-profile plan")
+
+
+def test_advice_on_a_target_out_of_reach_shows_the_time_that_it_was_judged_by(plan):
+    before, after = (msgspec.structs.replace(plan.rows[0], miss=Miss("ttft_s", p99_s, 1, True)) for p99_s in (4, 3))
+    finding = PlanFinding(title="", evidence="", row=after)
+
+    assert "p99 first token when alone 3.00 s (-25%)" in describe_outcome(finding, replace(plan, rows=[before]))
