@@ -12,6 +12,7 @@ from neuronscope.profiler.advice.subject import NOTABLE_SHARE, Diagnosis, Subjec
 from neuronscope.profiler.analysis import request_time
 from neuronscope.profiler.planning.history import History
 from neuronscope.profiler.planning.load import Load
+from neuronscope.profiler.planning.prefix_cache import repeated_share
 from neuronscope.profiler.planning.server import Server
 from neuronscope.profiler.running.step_shapes import whole_tiles
 from neuronscope.traces.units import format_number, format_share, plural
@@ -148,12 +149,11 @@ def _repeated_prefixes(service: Diagnosed) -> Iterator[Suggestion]:
     load = service.load
     if service.server.has_prefix_cache or not load.prefix_blocks or not service.generates:
         return
-    blocks = [block for prompt in load.prefix_blocks for block in prompt]
-    share = 1 - len(set(blocks)) / len(blocks) if blocks else 0
+    share = repeated_share(load)
     if share >= NOTABLE_SHARE:
         diagnosis = Diagnosis(
             "Keep a prefix cache",
-            f"{format_share(share)} of the prompts' blocks were also in an earlier prompt.",
+            f"{format_share(share)} of the prompts' tokens repeat an earlier prompt.",
             change={"prefix_cache": True},
             reported_without_gain=True,
         )

@@ -47,3 +47,8 @@ class History:
     """This many requests were too long for the server."""
     steps: list[Steps] = field(default_factory=list)
     """The steps are kept only on request, and up to a limit."""
+
+    @property
+    def cached_share(self) -> float:
+        """The prefix cache held this share of the prompts' tokens."""
+        return float(self.requests["cached_tokens"].sum() / self.requests["prompt_tokens"].sum())

@@ -3,6 +3,8 @@
 from collections import OrderedDict
 from collections.abc import Sequence
 
+from neuronscope.profiler.planning.load import Load
+
 
 class PrefixCache:
     """Blocks by id. When room runs out, the one that was used longest ago goes first."""
@@ -25,3 +27,13 @@ class PrefixCache:
     def shrink_to(self, room_tokens: float) -> None:
         while self._blocks and len(self._blocks) * self._block_tokens > room_tokens:
             self._blocks.popitem(last=False)
+
+
+def repeated_share(load: Load) -> float:
+    """Return the share of the prompts' tokens that one cache would hold, if it met them all and evicted none."""
+    cache = PrefixCache(load.block_tokens)
+    repeated_tokens = 0
+    for blocks, prompt_tokens in zip(load.prefix_blocks or (), load.prompt_tokens.tolist(), strict=False):
+        repeated_tokens += cache.cached_tokens(blocks, prompt_tokens)
+        cache.add(blocks, prompt_tokens)
+    return repeated_tokens / int(load.prompt_tokens.sum())

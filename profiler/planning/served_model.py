@@ -10,6 +10,7 @@ import numpy as np
 from neuronscope.profiler.planning.load import Lengths
 from neuronscope.profiler.planning.overhead import OVERHEAD_BAND
 from neuronscope.profiler.planning.pooled_costs import PooledCosts
+from neuronscope.profiler.planning.prefix_cache import repeated_share
 from neuronscope.profiler.planning.service import Service
 from neuronscope.profiler.planning.traffic import Traffic
 from neuronscope.profiler.running.graph_cache import ModelCache
@@ -176,18 +177,28 @@ def _notes_on_load(service: Service) -> tuple[Note, ...]:
     traffic = service.traffic
     notes = []
     whole = traffic.whole()
-    refused = len(whole) - len(traffic.accepted(whole))
+    accepted = traffic.accepted(whole)
+    refused = len(whole) - len(accepted)
     if refused:
+        tokens_share = format_share(1 - accepted.prompt_tokens.sum() / whole.prompt_tokens.sum())
         notes.append(
             Note.warning(
                 f"{refused:,} of {len(whole):,} requests are refused, since with their output they are longer than "
-                f"--max-len {service.max_len}. All figures are those of the others."
+                f"--max-len {service.max_len}. They have {tokens_share} of the prompts' tokens. All figures are those "
+                "of the others."
             )
         )
-    served = len(whole) - refused
+    served = len(accepted)
     if traffic.recording is not None and service.targets.given and served < _FEW_REQUESTS:
         slowest = f"{ceil(served / 100)} of {served:,}"
         notes.append(Note(f"Each p99 rests on the slowest {slowest} requests. A longer recording gives a surer plan."))
     if service.has_prefix_cache and whole.prefix_blocks is None:
         notes.append(Note.warning("--prefix-cache saves nothing here: only --requests with hash_ids share prefixes."))
+    elif service.has_prefix_cache:
+        notes.append(
+            Note(
+                f"{format_share(repeated_share(accepted))} of the prompts' tokens repeat an earlier prompt. Replicas "
+                "take requests in turn, and each finds only what it has read itself and still has room for."
+            )
+        )
     return tuple(notes)

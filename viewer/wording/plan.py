@@ -157,6 +157,9 @@ def caveats(plan: ServicePlan) -> list[Caveat]:
         found.append(Caveat("Give a target, such as --max-latency 10s, to search the instances and their number."))
     notes = [*plan.notes, *(Note.warning(text) for row in plan.rows[:1] for text in row.warnings)]
     found += [Caveat(str(note), note.severity) for note in notes]
+    if plan.detail and plan.detail.server.has_prefix_cache:
+        share = format_share(plan.detail.history.cached_share)
+        found.append(Caveat(f"In this plan, {share} of the prompts' tokens are found in the prefix cache."))
     if len({row.price_kind for row in plan.eligible if row.price_kind}) > 1:
         found.append(Caveat(prices.NOT_COMPARABLE, "warning"))
     unpriced = sorted({row.options["instance"] for row in plan.eligible if row.usd_per_hour is None})

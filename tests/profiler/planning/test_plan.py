@@ -144,6 +144,7 @@ def test_the_answer_tells_of_refused_requests_and_of_a_wait_that_no_target_limit
     shown = " ".join(cli("plan", folder, *flags.split()).out.split())
 
     assert "It refuses 25% of the requests" in shown
+    assert "They have 88% of the prompts' tokens" in shown  # 200 of 227.
     assert "No target limits the time to first token" in shown
 
 
@@ -279,3 +280,15 @@ def test_a_sample_of_a_recording_does_not_rule_out_a_target_that_the_whole_meets
     model = replaying(served(rate="1", max_latency=f"{prefill_s + decode_s}s"), load)
 
     assert Sizing(Deployment(model, Options(), 1)).miss_when_alone is None
+
+
+def test_the_notes_set_the_prefixes_that_replicas_find_against_those_that_repeat(cli, tmp_path):
+    """Four prompts share their first half. One cache would miss it once, and two replicas miss it once each."""
+    model = write_config(tmp_path / "llama", "llama", num_hidden_layers=1, max_position_embeddings=2048)
+    lines = (f'{{"timestamp":{n}000,"input_length":1024,"output_length":1,"hash_ids":[0,{n}]}}' for n in range(1, 5))
+    Path("load.jsonl").write_text("\n".join(lines))
+    flags = "--instance inf2.xlarge --max-batch 2 --requests load.jsonl --prefix-cache --no-advice --buckets none"
+    shown = " ".join(cli("plan", model, *flags.split()).out.split())
+
+    assert "38% of the prompts' tokens repeat" in shown
+    assert "25% of the prompts' tokens are found" in shown
