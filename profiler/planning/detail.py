@@ -1,13 +1,12 @@
 """A closer look at one set-up: where its time goes, how it answers other loads, and its main programs."""
 
-from collections import Counter
 from dataclasses import replace
 
 import numpy as np
 
 from neuronscope.profiler.analysis.plan import LoadPoint, PlanDetail, StepProgram
 from neuronscope.profiler.planning.deployment import SAMPLE_REQUESTS, Deployment
-from neuronscope.profiler.planning.history import History
+from neuronscope.profiler.planning.history import History, Steps
 from neuronscope.profiler.planning.load import Load, busiest_part
 from neuronscope.profiler.planning.simulation import simulate
 from neuronscope.profiler.planning.sizing import Sizing
@@ -71,22 +70,32 @@ def _curve(sizing: Sizing) -> list[LoadPoint]:
     return points
 
 
+def _median_batch(steps: list[Steps]) -> int:
+    """Return the batch size that the replicas do not exceed for half of their busy time."""
+    runs = sorted(steps, key=lambda run: run.sequences)
+    if not runs:
+        return 1
+    busy_s = np.cumsum([run.end_s - run.start_s for run in runs])
+    return runs[np.searchsorted(busy_s, busy_s[-1] / 2)].sequences
+
+
 def _typical_shapes(deployment: Deployment, history: History) -> list[StepShape]:
     """Return, for each phase, the shape that a step of the median size runs."""
     server = deployment.server
-    prompt_tokens = int(np.median(history.requests["prompt_tokens"]))
-    length = prompt_tokens + int(np.median(history.requests["output_tokens"])) // 2
-    sizes: Counter[int] = Counter()
-    for steps in history.steps:
-        sizes[steps.sequences] += steps.repeats
-    sequences = max(sizes, key=sizes.__getitem__, default=1)
+    sequences = _median_batch(history.steps)
+    prompts = history.requests["prompt_tokens"]
+    prompt_tokens = int(np.median(prompts))
+    output_so_far = int(np.median(history.requests["output_tokens"])) // 2
+    length = prompt_tokens + output_so_far
+    # A batch is padded to its longest request. Half of all batches of n have none past this quantile.
+    longest_prompt = int(np.quantile(prompts, 0.5 ** (1 / sequences)))
     width = min(prompt_tokens, server.chunk_tokens or prompt_tokens)
     decodes = history.requests["output_tokens"].max() > 1
 
     if not server.has_static_shapes:
         # The simulation interpolates between other sizes, whose time may divide quite differently.
         if not deployment.model.generates:
-            return [StepShape("forward", deployment.model.fixed_batch or sequences, prompt_tokens)]
+            return [StepShape("forward", deployment.model.fixed_batch or sequences, longest_prompt)]
         prefill, decode = StepShape("prefill", 1, width, width), StepShape("decode", sequences, 1, length)
         return [prefill, decode] if decodes else [prefill]
 
@@ -98,11 +107,11 @@ def _typical_shapes(deployment: Deployment, history: History) -> list[StepShape]
 
     times = CompiledSteps(note, server)
     if not deployment.model.generates:
-        times.forward_s(sequences, prompt_tokens)
+        times.forward_s(sequences, longest_prompt)
     else:
         times.prefill_s(width, 0)
         if decodes:
-            times.decode_s(sequences, length, length)
+            times.decode_s(sequences, length, longest_prompt + output_so_far)
     return shapes
 
 

@@ -292,3 +292,14 @@ def test_the_notes_set_the_prefixes_that_replicas_find_against_those_that_repeat
 
     assert "38% of the prompts' tokens repeat" in shown
     assert "25% of the prompts' tokens are found" in shown
+
+
+def test_an_embedders_typical_step_is_as_long_as_the_longest_of_its_batch(tmp_path):
+    """Each batch has three short requests and a long one."""
+    (tmp_path / "load.csv").write_text("time,prompt_tokens,output_tokens\n" + ("0,8,0\n" * 3 + "0,16,0\n") * 4)
+    model = write_config(tmp_path / "bert", "bert", num_hidden_layers=1)
+    service = service_of(ServiceFlags(requests=str(tmp_path / "load.csv"), max_batch="4", max_len="16"))
+    grid = grid_of({"instance": ["g5.xlarge"]}, service)
+    plan = search.plan(str(model), grid, service, lambda *_: None, wants_detail=True)
+
+    assert [step.name for step in plan.detail.programs] == ["forward of 16, batch 4"]
