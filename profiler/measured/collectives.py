@@ -64,14 +64,21 @@ def _describing_events(frame: Frame | None) -> Iterator[Event]:
         frame = frame.outer
 
 
-def _largest_tensor(message: _Message, events: list[Event]) -> tuple[str, int] | None:
+def _largest_tensor(name: str, message: _Message, events: list[Event], ranks: int | None) -> tuple[str, int] | None:
     """Return the type and the elements of the larger of a collective's input and output, as nccl-tests counts."""
     dtype = _SCALAR_TYPES.get(message.dtype.lower()) or canonical_dtype(message.dtype)
     if dtype in SIZE_BYTES:
         return dtype, max(message.elements_in, message.elements_out)
     tensors = [view for event in events for view in recorded_tensors(inputs_of(event.args))]
     largest = max(tensors, key=lambda view: view.elements, default=None)
-    return (largest.dtype, largest.elements) if largest and largest.elements < MAX_COUNT else None
+    if largest is None:
+        return None
+    elements = largest.elements
+    if "allgather" in name.lower().replace("_", "") and all(view.elements == elements for view in tensors):
+        if ranks is None:
+            return None
+        elements *= ranks  # Only the input was recorded, and the output holds one from each rank.
+    return (largest.dtype, elements) if elements < MAX_COUNT else None
 
 
 class Collectives:
@@ -99,14 +106,15 @@ class Collectives:
         messages = (_message_of(event.args) for event in events)
         message = next((message for message in messages if message.dtype), _Message())
         facts = Facts(name, modelled=True, limiter="link")
-        tensor = _largest_tensor(message, events)
+        stated_size = message.group_size or self._only_group_size
+        group_size = stated_size if stated_size and stated_size > 0 else None
+        tensor = _largest_tensor(name, message, events, group_size)
         if tensor:
             dtype, elements = tensor
             size_bytes = elements * SIZE_BYTES[dtype]
             facts = msgspec.structs.replace(facts, shapes=f"{dtype}[{elements}]", dtype=dtype, min_bytes=size_bytes)
-        group_size = message.group_size or self._only_group_size
         row = self._collector.add_row(facts, place, issued_us)
-        return _Run(row, name, facts.min_bytes, group_size if group_size and group_size > 0 else None)
+        return _Run(row, name, facts.min_bytes, group_size)
 
     def totals(self) -> tuple[Collective, ...]:
         """Total like calls, longest first. Those of unknown size are kept apart, so that they lower no bandwidth."""

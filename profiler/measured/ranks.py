@@ -5,9 +5,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import pyarrow.compute as pc
 from msgspec.structs import replace
 
+from neuronscope.profiler.analysis.utilization import busy_until_ns
 from neuronscope.profiler.measured.kineto import Job
 from neuronscope.traces.errors import FileError
 from neuronscope.traces.notes import Note
@@ -107,6 +109,8 @@ def _split(trace: Trace, rank: int, file: str) -> Rank:
         return int(ops["time_ns"].filter(pc.equal(ops["limiter"], limiter)).to_numpy().sum())
 
     communication_ns, gaps_ns = time_ns("link"), time_ns("overhead")
+    intervals = trace.tables["intervals"]
+    transfers = intervals.filter(pc.equal(intervals["lane"], "link")).to_pandas()
     return Rank(
         rank=rank,
         file=file,
@@ -114,7 +118,7 @@ def _split(trace: Trace, rank: int, file: str) -> Rank:
         work_ns=record.device_ns - communication_ns - gaps_ns,
         communication_ns=communication_ns,
         idle_ns=record.host_ns + gaps_ns,
-        collectives_ns=sum(collective.duration_ns for collective in record.measured.collectives),
+        collectives_ns=round(busy_until_ns(transfers, np.array([record.device_ns]))[0]),
     )
 
 

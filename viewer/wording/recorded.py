@@ -94,10 +94,12 @@ def describe_straggler(record: ProgramRecord) -> str | None:
     if straggler is None:
         return f"No straggler was found among {len(measured.ranks)} ranks. Rank {measured.ranks[0].rank} is shown."
     others = [rank for rank in measured.ranks if rank is not straggler] or [straggler]
+    times_ns = [(rank.work_ns, rank.idle_ns, rank.collectives_ns) for rank in others]
+    work, idle, collectives = (_seconds(sum(column) // len(others)) for column in zip(*times_ns, strict=True))
     evidence = (
-        f"it works for {_seconds(straggler.work_ns)} and spends {_seconds(straggler.collectives_ns)} in collectives, "
-        f"where the others average {_seconds(sum(rank.work_ns for rank in others) // len(others))} and "
-        f"{_seconds(sum(rank.collectives_ns for rank in others) // len(others))}"
+        f"it works for {_seconds(straggler.work_ns)}, idles for {_seconds(straggler.idle_ns)} and spends "
+        f"{_seconds(straggler.collectives_ns)} in collectives, where the others average {work}, {idle} and "
+        f"{collectives}"
     )
     return f"Rank {straggler.rank} is the straggler, and is shown: {evidence}."
 

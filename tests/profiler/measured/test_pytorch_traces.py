@@ -236,6 +236,22 @@ def test_a_gloo_collective_is_communication():
     assert document["collectives"][0]["bandwidth_bytes_per_s"] == 450 * 4 / 900e-6
 
 
+@pytest.mark.parametrize(("job", "size_bytes"), [({"world_size": 4, "pg_count": 1}, 4 * 450 * 4), ({}, None)])
+def test_an_all_gathers_size_is_its_output_where_only_its_input_is_recorded(job, size_bytes):
+    path = saved([event("user_annotation", "gloo:all_gather", 20, 900, **shapes([450]))], distributedInfo=job)
+
+    assert document_of(path)["collectives"][0]["size_bytes"] == size_bytes
+
+
+def test_a_ranks_overlapping_collectives_count_once():
+    Path("job").mkdir()
+    for rank in range(2):
+        events = [event("user_annotation", "gloo:all_reduce", 10 * n, 100, thread=n) for n in range(rank + 1)]
+        saved(events, f"job/rank{rank}.json")
+
+    assert [rank["collectives_s"] for rank in document_of("job")["ranks"]] == [100e-6, 110e-6]
+
+
 def test_an_nccl_collective_has_its_bytes_and_bandwidth():
     scope = event("user_annotation", "nccl:all_reduce", 0, 10)
     call, kernel = launch(1, 2, "ncclDevKernel_AllReduce_Sum_bf16(int)", 20, 100)
