@@ -76,7 +76,7 @@ def _median_batch(steps: list[Steps]) -> int:
     if not runs:
         return 1
     busy_s = np.cumsum([run.end_s - run.start_s for run in runs])
-    return runs[np.searchsorted(busy_s, busy_s[-1] / 2)].sequences
+    return runs[int(np.searchsorted(busy_s, busy_s[-1] / 2))].sequences
 
 
 def _typical_shapes(deployment: Deployment, history: History) -> list[StepShape]:
