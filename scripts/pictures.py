@@ -26,7 +26,7 @@ TOP_WARM_UP_S = 45
 
 # Each picture has its command, and the section of the page with which it ends.
 PAGES = {
-    "report.png": ("run google-bert/bert-base-uncased --seq 128 --instance inf2.xlarge", "summary"),
+    "report.png": ("run dslim/bert-base-NER --seq 128 --instance inf2.xlarge", "summary"),
     "plan.png": (
         f"plan {shlex.quote(str(LLAMA))} --instance inf2.48xlarge --rate 20 --prompt-tokens 1000 --output-tokens 250 "
         "--max-ttft 1s --max-tpot 40ms",

@@ -39,7 +39,7 @@ def steps_of(text):
 def models(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     letters = tokenizers.Tokenizer(tokenizers.models.BPE({chr(32 + code): code for code in range(95)}, []))
-    write_model(folder / "google-bert/bert-base-uncased", "bert", max_position_embeddings=128)
+    write_model(folder / "dslim/bert-base-NER", "bert", max_position_embeddings=128)
     for name in "openai-community/gpt2", "distilbert/distilgpt2":
         write_model(folder / name, "gpt2", n_layer=3, n_positions=128)
         transformers.PreTrainedTokenizerFast(tokenizer_object=letters).save_pretrained(folder / name)
@@ -62,7 +62,7 @@ def _files_that_the_pages_assume(models, cli, monkeypatch):
     for name in "old", "demo", "estimate":
         shutil.copy(ROOT / "tests/fixtures/format-1/run.nstrace", f"{name}.nstrace")
     shutil.copy(ROOT / "examples/devices/cpu.toml", "host.toml")
-    Path("mine.csv").write_text("args,measured_ms\ngoogle-bert/bert-base-uncased,1\n")
+    Path("mine.csv").write_text("args,measured_ms\ndslim/bert-base-NER,1\n")
     Path("model.py").write_text(next(step for step in steps_of(PAGES["guide.md"].read_text()) if "# model.py" in step))
     aws_summary()
 

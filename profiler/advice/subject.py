@@ -125,6 +125,8 @@ def part_of_that(share: float) -> str:
 
 def layer_name(row: Any) -> str:
     """Return the module of an operator's row, or the operator itself at the top level."""
+    if str(row.module).isdigit():  # A child of `nn.Sequential` would read as a figure.
+        return f"module {row.module}"
     return str(row.module or row.op)
 
 

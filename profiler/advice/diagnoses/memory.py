@@ -43,12 +43,12 @@ def weight_streaming(subject: Subject) -> Iterator[Diagnosis]:
 def _larger_batch(subject: Subject, activity: Activity, evidence: str) -> Diagnosis:
     """Suggest the batch at which the slowest memory-bound layer reaches its ridge, or else four times this one."""
     layer = _slowest_memory_bound_layer(subject.tables)
-    ridge_batch = None if layer is None else _batch_at_ridge(layer, subject.batch)
+    ridge_batch, condition = (None, "") if layer is None else _crossing(layer, subject.batch)
     batch = subject.fitting_batch(ridge_batch or 4 * subject.batch)
     if ridge_batch is not None:
         evidence += (
             f" {layer_name(layer)} has {format_number(layer.intensity)} FLOP/byte, and crosses the ridge of "
-            f"{format_number(layer.ridge)} at batch {ridge_batch}."
+            f"{format_number(layer.ridge)} at batch {ridge_batch}{condition}."
         )
         if batch < ridge_batch:
             evidence += " Memory runs out before that."
@@ -67,13 +67,25 @@ def _slowest_memory_bound_layer(tables: ProgramTables) -> Any:
     return next(layers[is_dense].head(1).itertuples(), None)
 
 
-def _batch_at_ridge(layer: Any, batch: int) -> int | None:
-    """Return the batch at which a layer reaches its ridge, or None if it never does.
+def _crossing(layer: Any, batch: int) -> tuple[int | None, str]:
+    """Return the batch at which a layer crosses its ridge, and the words for any condition on that.
+
+    The safe batch lets all its activations pass through HBM. For a narrow layer, that is far more than it needs.
+    """
+    safe_batch = _batch_at_ridge(layer, batch, layer.min_bytes)
+    least_batch = _batch_at_ridge(layer, batch, min(layer.min_bytes, layer.hbm_bytes))
+    if least_batch is None or (safe_batch is not None and safe_batch <= 2 * least_batch):
+        return safe_batch, ""
+    return least_batch, ", if its activations stay on chip as they do now"
+
+
+def _batch_at_ridge(layer: Any, batch: int, traffic_bytes: float) -> int | None:
+    """Return the batch at which a layer with this traffic reaches its ridge, or None if it never does.
 
     The layer's FLOPs and activations grow with the batch, and its weights do not. So a batch k times as large is at
     the ridge when k * flops = ridge * (weight_bytes + k * activation_bytes).
     """
-    activation_bytes = max(layer.min_bytes - layer.weight_bytes, 0)
+    activation_bytes = max(traffic_bytes - layer.weight_bytes, 0)
     surplus_flops = layer.tensor_flops - layer.ridge * activation_bytes
     if surplus_flops > 0:
         ridge_batch: int = ceil(batch * layer.ridge * layer.weight_bytes / surplus_flops)

@@ -24,6 +24,9 @@ def fp32(batch=512):
 def wide(batch=1):
     return layers(*[4096] * 9), inputs(batch, 4096)
 
+def narrow(batch=1):
+    return layers(16, *[680] * 99, 16), inputs(batch, 16)
+
 def spilling(batch=2):
     return rescaled, inputs(batch, 3 * 2**20)
 
@@ -104,6 +107,13 @@ def test_the_suggested_batch_crosses_the_ridge_and_the_trades_are_told(run):
     assert {op["bound"] for op in run(f"wide --batch {batch}")["ops"] if op["model_flops"]} == {"compute"}
     assert findings["--batch"]["caveat"] == "It trades latency for throughput."
     assert findings["--quantize"]["caveat"] == "It may cost accuracy."
+
+
+def test_a_narrow_layer_crosses_the_ridge_with_its_activations_on_chip(run):
+    (finding,) = (finding for finding in run("narrow")["findings"] if "crosses the ridge" in finding["evidence"])
+
+    # Its intensity is then its batch. Through HBM, it would need 337.3 * 680 / (680 - 2 * 337.3), which is 42,757.
+    assert "at batch 338, if its activations stay on chip" in finding["evidence"]
 
 
 def test_no_advice_gives_none(run):
