@@ -137,11 +137,13 @@ def _memory_by_kind(bytes_by_kind: Mapping[str, int] | None) -> Text:
             name = kind.removesuffix("_memory").replace("_", " ")
             parts.append(f"{name} {format_bytes(size_bytes)}")
     total = format_bytes(sum(bytes_by_kind.values()))
-    return Text.assemble((total, "bold"), plain(f"  {', '.join(parts)}", "dim"))
+    return Text.assemble((total, "bold"), plain(f"  {', '.join(parts)}" if parts else "", "dim"))
 
 
 def _machine_memory(reading: Reading) -> Text:
     host_bytes = reading.host_bytes or {}
     used = format_bytes(host_bytes.get("memory_used_bytes"))
     total = format_bytes(host_bytes.get("memory_total_bytes"))
+    if used == total == UNKNOWN:
+        return Text(f"; machine {UNKNOWN}", "dim")
     return Text(f"; machine {used} of {total}", "dim")

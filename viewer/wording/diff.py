@@ -6,6 +6,7 @@ from neuronscope.profiler.analysis.diff import HOST_ROW, OVERLAP_ROW, Diff, idle
 from neuronscope.profiler.analysis.job_diff import JobDiff
 from neuronscope.profiler.analysis.like_for_like import is_device_profile, origin_of, unlike_flops_ratio
 from neuronscope.profiler.analysis.program import ProgramTables
+from neuronscope.profiler.analysis.recorded import uncounted_matmuls_s
 from neuronscope.profiler.analysis.step_diff import StepDiff
 from neuronscope.traces.units import (
     NS_PER_S,
@@ -21,7 +22,7 @@ from neuronscope.traces.units import (
 from neuronscope.traces.vocabulary import NEURON, NEUTRAL, Vocabulary, vocabulary_of
 from neuronscope.viewer.wording.breakdowns import Breakdown, breakdowns
 from neuronscope.viewer.wording.contest import BOUND_MARK, ONLY_A_BOUND, describe_band, describe_contest
-from neuronscope.viewer.wording.figures import ComparedFigure, Formatter, compared_figure
+from neuronscope.viewer.wording.figures import ComparedFigure, Formatter, compared_figure, describe_ratio
 from neuronscope.viewer.wording.job import describe_calls, name_modules
 from neuronscope.viewer.wording.prices import NOT_COMPARABLE, describe_price
 from neuronscope.viewer.wording.settings import describe_workload
@@ -109,7 +110,10 @@ def _describe_time_change(diff: Diff) -> str:
     if cause and not diff.has_measurement:
         cause = _describe_emulated_cause(cause, _words(diff))
     mostly = f", mostly in {cause}" if cause else ""
-    change = f"{format_share(abs(diff.latency_change))} {direction}"
+    size = format_share(abs(diff.latency_change))
+    if diff.latency_change >= 1:  # From a doubling on, the table gives a factor too.
+        size = describe_ratio(1 + diff.latency_change)
+    change = f"{size} {direction}"
     first, second = name_sides(diff, ("A", "B"))
     if first == "A":
         sentence = f"{subject} is {change}, {before} to {after}{mostly}."
@@ -298,6 +302,8 @@ def figure_rows(diff: Diff) -> list[ComparedFigure]:
     rows = []
     for figure, comparison in diff.figures.items():
         name, formatter = names_and_formatters[figure]
+        if figure in ("model_flops", "mfu") and any(map(uncounted_matmuls_s, _sides(diff).values())):
+            name += " of matmuls with shapes"
         rows.append(compared_figure(name, comparison, formatter))
     if diff.compares_devices:
         before, after = (

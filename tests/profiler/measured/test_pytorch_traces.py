@@ -102,6 +102,14 @@ def test_recordings_of_different_lengths_are_compared_by_their_mean_step(cli):
     assert "The mean step is 50% higher, 100 µs to 150 µs" in failed.out
 
 
+def test_a_diff_says_when_mfu_leaves_out_matmuls(cli):
+    counted = Path(one_kernel("aten::mm", PRODUCT)).rename("counted.json")
+    compiled = one_kernel("CompiledFunction", {}, kernel="volta_sgemm_128x64_nn")
+
+    assert "MFU of matmuls with shapes" in cli("diff", counted, compiled).out
+    assert "with shapes" not in cli("diff", counted, counted).out
+
+
 def test_a_recording_is_as_long_as_its_steps():
     path = saved([event("user_annotation", "ProfilerStep#0", 0, 1000), event("cpu_op", "aten::mm", 900, 50, **PRODUCT)])
 
