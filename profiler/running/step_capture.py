@@ -27,8 +27,9 @@ def capture_step(
     """Capture one pass of a generating model."""
     captured = capture(stepper.step, (), inputs, shape_only=shape_only)
     graph = replace(captured.graph, name=f"{name}: {shape.describe()}", workload=shape.workload)
-    if shape.phase == "prefill" and (stepper.has_encoder or shape.width == shape.context):
-        graph = with_windows(graph, stepper.model)
+    if shape.phase == "prefill":
+        follows_cache = not stepper.has_encoder and shape.width < shape.context
+        graph = with_windows(graph, stepper.model, follows_cache=follows_cache)
     return replace(captured, graph=graph, example=[])
 
 

@@ -230,6 +230,8 @@ class Node(Struct, frozen=True, omit_defaults=True, dict=True):
     """A matmul with experts is padded to these blocks, on a core that needs static shapes."""
     window: int | None = None
     """Attention's mask is causal, and lets each query see at most this many keys."""
+    cached_keys: int = 0
+    """Attention's mask is causal, and this many keys come before that of the first query."""
 
     declared: Declared | None = None
     host_reason: str | None = None

@@ -35,11 +35,12 @@ def attention_work(node: Node, keys_each: int | None = None) -> Work:
         steps.append(ElementPass("scale", scores, dtype, flops_each=2, row=keys))
     steps.append(Matmul(rows, keys, value_depth, dtype, kv_heads))
     steps.append(ElementPass("scale", node.output.elements, dtype))
+    is_causal = node.get("is_causal") or node.window or node.cached_keys
     return Work(
         tuple(steps),
         "anchor",
         pairing=Pairing(("query",), ("key", "value"), kv_heads),
-        causal=Causal(queries, keys, node.window) if node.get("is_causal") or node.window else None,
+        causal=Causal(queries, keys, node.window, node.cached_keys) if is_causal else None,
     )
 
 

@@ -98,11 +98,14 @@ Role = Literal["anchor", "light", "alone", "collective", "host"]
 
 
 class Causal(NamedTuple):
-    """The numbers of queries and keys under a causal mask, and the most keys that a query sees, if that is limited."""
+    """The numbers of queries and keys under a causal mask."""
 
     queries: int
     keys: int
     window: int | None = None
+    """A query sees at most this many keys."""
+    cached_keys: int = 0
+    """This many of the keys come before that of the first query."""
 
 
 class Work(Struct, frozen=True):
@@ -184,10 +187,13 @@ ATTENTION_TILE = 128
 
 def computed_share(causal: Causal | None) -> float:
     """Return the share of score tiles that a causal mask does not hide entirely."""
-    if causal is None or 0 in causal:
+    if causal is None or 0 in (causal.queries, causal.keys, causal.window):
         return 1.0
     query_tiles, key_tiles = (ceil_div(length, ATTENTION_TILE) for length in (causal.queries, causal.keys))
-    # The first query of a tile looks furthest back, by one key less than the window.
-    tiles_back = query_tiles if causal.window is None else ceil_div(causal.window - 1, ATTENTION_TILE)
-    tiles = sum(max(min(row + 1, key_tiles) - max(row - tiles_back, 0), 0) for row in range(query_tiles))
+    tiles = 0
+    for first_query in range(causal.cached_keys, causal.cached_keys + causal.queries, ATTENTION_TILE):
+        # The first query of a tile looks furthest back, and its last one furthest ahead.
+        first_key = 0 if causal.window is None else max(first_query - causal.window + 1, 0)
+        end_tile = min(ceil_div(first_query + ATTENTION_TILE, ATTENTION_TILE), key_tiles)
+        tiles += max(end_tile - first_key // ATTENTION_TILE, 0)
     return tiles / (query_tiles * key_tiles)

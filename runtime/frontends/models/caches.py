@@ -120,10 +120,13 @@ def window_lengths(model: Any) -> dict[int, int]:
     return {index: layer.max_cache_len for index, layer in enumerate(layers) if getattr(layer, "is_sliding", False)}
 
 
-def with_windows(graph: Graph, model: Any) -> Graph:
-    """Tell the attention of each sliding layer in a prefill what its window is, which only its mask's values show."""
+def with_windows(graph: Graph, model: Any, *, follows_cache: bool = False) -> Graph:
+    """Tell each attention in a prefill which keys it sees, which only its mask's values show.
+
+    A sliding layer has a window. With `follows_cache`, the queries are the last of the keys, and not the first.
+    """
     lengths = window_lengths(model)
-    if not lengths:
+    if not lengths and not follows_cache:
         return graph
     in_decoder = set(model.get_decoder().modules())
     windows = {
@@ -135,7 +138,8 @@ def with_windows(graph: Graph, model: Any) -> Graph:
     def marked(node: Node) -> Node:
         # With an encoder, prefill reads one token of the decoder's, so there is nothing to skip.
         if operator_of(node).family == "attention" and node.get("attn_mask") and node["query"].shape[-2] > 1:
-            return replace(node, window=windows.get(node.module))
+            cached_keys = max(node["key"].shape[-2] - node["query"].shape[-2], 0) if follows_cache else 0
+            return replace(node, window=windows.get(node.module), cached_keys=cached_keys)
         return node
 
     return replace(graph, nodes=tuple(map(marked, graph.nodes)))

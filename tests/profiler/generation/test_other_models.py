@@ -5,10 +5,13 @@ from generating import MODELS, write_lively_model
 
 from neuronscope.profiler.generation.decoder import Decoder
 from neuronscope.profiler.recording.session import Session
+from neuronscope.profiler.running.step_capture import StepCapturer
+from neuronscope.profiler.running.step_shapes import StepShape
 from neuronscope.runtime.frontends.models.loader import find_source
 from neuronscope.runtime.frontends.models.prompts import make_prompt
 from neuronscope.runtime.frontends.models.request import Request
 from neuronscope.runtime.frontends.models.stepping import Stepper
+from neuronscope.runtime.ops import work_of
 from neuronscope.runtime.ops.work import Causal, computed_share
 from neuronscope.traces.settings.options import Options
 from zoo import write_config
@@ -115,11 +118,20 @@ def test_a_sliding_layer_keeps_its_window_and_room_for_guesses(tmp_path):
 
 
 @pytest.mark.parametrize("window", [1, 128, 129, 130, 300, 2000, None])
-def test_prefill_computes_only_the_tiles_that_the_window_touches(window):
-    mask = torch.ones(1024, 1024).tril().triu(1 - (window or 1024))
-    tiles = mask.view(8, 128, 8, 128).amax((1, 3))
+@pytest.mark.parametrize("cached", [0, 512])
+def test_prefill_computes_only_the_tiles_that_the_window_touches(window, cached):
+    mask = torch.ones(1024, 1024).tril().triu(1 - (window or 1024))[cached:]
+    tiles = mask.view(-1, 128, 8, 128).amax((1, 3))
 
-    assert computed_share(Causal(1024, 1024, window)) == tiles.mean()
+    assert computed_share(Causal(1024 - cached, 1024, window, cached)) == tiles.mean()
+
+
+def test_a_prefill_after_cached_tokens_still_skips_the_future(tmp_path):
+    folder = write_config(tmp_path / "m", "llama", num_hidden_layers=1, max_position_embeddings=512)
+    graph = StepCapturer(Request(model=str(folder), phase="decode")).capture(StepShape("prefill", 1, 384, 512), 1)
+    (attention,) = (node for node in graph.nodes if "attention" in node.op)
+
+    assert computed_share(work_of(attention).causal) == (2 + 3 + 4) / 12
 
 
 def test_refusals(cli, tmp_path):
