@@ -80,7 +80,7 @@ class Subject:
         time = format_seconds(self.tables.activities.get(activity, 0))
         name = self.words.activity(activity.value)
         whole = "step" if self.is_training else "latency"
-        return f"{time}, or {format_share(self.share(activity))} of the {whole}, goes to {name}."
+        return f"{format_share(self.share(activity))} of the {whole}, or {time}, goes to {name}."
 
     def describe_part(self, activity: Activity, rows: pd.DataFrame) -> str:
         """Say how much of an activity's time these operators have, as in "40% of that"."""

@@ -98,7 +98,7 @@ def test_the_headline_and_the_first_advice_give_the_largest_activity_one_share(l
         assert f"Fits. {format_seconds(program.summary.latency_s)} a call; {share} of it is {largest.value}." in text
         for activity in Activity:
             name = activity.value
-            mentions = rf"(\S+%) of (?:it is|the latency, goes to) {name}|{name} (\S+%)"
+            mentions = rf"(\S+%) of (?:it is|the latency, or [^,]*, goes to) {name}|{name} (\S+%)"
             shown = {"".join(found) for found in re.findall(mentions, text)}
             assert shown <= {format_share(program.activity_share(activity))}
 
