@@ -55,8 +55,11 @@ if __name__ == "__main__":
             f"{ours.wall_s:.1f} s, {theirs.wall_s / ours.wall_s:.1f}x as fast ({theirs.cpu_s / ours.cpu_s:.1f}x in CPU "
             f"time), in {ours.peak_mb / theirs.peak_mb:.2f}x the memory"
         )
-        long = Path(folder, "long.json")
+        long = Path(folder, "long/long.json")
+        long.parent.mkdir()
         write_repeated(Path(trace), long)
         size_mb = long.stat().st_size / 1e6
+        theirs, ours = in_turn([python, "-c", THEIRS, long.parent], [sys.executable, "-c", OURS, long])
+        print(f"Repeated to {size_mb:.0f} MB: {ours.wall_s:.1f} s, {theirs.wall_s / ours.wall_s:.1f}x as fast")
         cost = cost_of(PROFILE, "view", long, "--output-format", "html", "--output-file", "long.html")
         print(f"The page of a {size_mb:.0f} MB file: {cost.wall_s:.1f} s, in {cost.peak_mb / size_mb:.2f}x its size")
