@@ -98,7 +98,7 @@ def _generating(request: Request, service: Service) -> ServedModel:
     notes.append(
         Note(
             f"Each prefill, and on Neuron each decode step, includes {format_seconds(host_s)} ± {OVERHEAD_BAND:.0%} "
-            "for the server itself, as fitted to measured servers. `run` and `generate` leave that out."
+            "for the server itself, as fitted to measured servers. Only plans count that time."
         )
     )
     costs, *draft_costs = (PooledCosts(model) for model in models)
