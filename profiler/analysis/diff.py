@@ -276,6 +276,9 @@ def _tool_of(program: ProgramTables) -> str | None:
 
 def steps_in(program: ProgramTables) -> int:
     """Count a recording's steps that have any work. Any other program is one step."""
+    measured = program.record.measured
+    if measured and not measured.marked_steps:  # A trace of format 1 has only the number of its steps.
+        return measured.steps or 1
     return len(steps_with_work(program.record)) or 1
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from msgspec.structs import replace
 
 import neuronscope
 from measurements import event, gpu_trace, launch, shapes
@@ -14,6 +15,7 @@ from neuronscope.profiler.measured.kernel_kinds import infer
 from neuronscope.profiler.measured.kineto import Gpu
 from neuronscope.profiler.measured.open_file import open_trace
 from neuronscope.runtime.hardware.catalog import read_data
+from neuronscope.traces.store import save_trace
 from neuronscope.traces.units import GIB
 from neuronscope.viewer.top.plots.timeline import draw_timeline
 
@@ -100,6 +102,16 @@ def test_recordings_of_different_lengths_are_compared_by_their_mean_step(cli):
     assert (document["latency_change"], document["ops"][0]["change_s"]) == pytest.approx((0.5, 50e-6))
     assert document["before"]["summary"]["model_flops"] == document["after"]["summary"]["model_flops"] == PRODUCT_FLOPS
     assert "The mean step is 50% higher, 100 µs to 150 µs" in failed.out
+
+
+def test_a_stored_trace_that_has_only_the_number_of_its_steps_is_not_taken_for_one_step(cli):
+    trace = open_trace(training_steps())
+    measured = replace(trace.manifest.programs[0].measured, steps=3, marked_steps=())
+    save_trace(trace.with_program(measured=measured), "old.nstrace")
+
+    shown = cli("diff", one_kernel("aten::mm", PRODUCT), "old.nstrace").out
+
+    assert "A holds 1 step, and B 3." in " ".join(shown.split())
 
 
 def test_a_diff_says_when_mfu_leaves_out_matmuls(cli):
