@@ -165,6 +165,20 @@ class ProgramRecord(Struct, frozen=True, kw_only=True):
         return 1 if self.has_critical_path_times else self.stages
 
     @property
+    def used_cores(self) -> int:
+        return self.ranks * self.stages * self.replicas
+
+    @property
+    def idle_cores(self) -> int:
+        """This many of the rented cores are paid for, but not used."""
+        return max((self.hardware.cores or 0) - self.used_cores, 0)
+
+    @property
+    def is_from_pytorch(self) -> bool:
+        """PyTorch's profiler recorded the program."""
+        return self.measured is not None and self.measured.tool == "pytorch"
+
+    @property
     def knows_host(self) -> bool:
         """AWS's device profiles leave out the host, so their `latency_ns` is only the device's time."""
         return self.measured is None or self.measured.tool != "aws"

@@ -128,7 +128,7 @@ def vocabulary_of(record: "ProgramRecord") -> Vocabulary:
     if record.measured and record.measured.tool == "aws":
         return NEURON
     words = vocabulary_of_kind(record.hardware.core_kind)
-    if record.measured:  # PyTorch's profiler records explicit copies, and not the traffic of kernels.
+    if record.is_from_pytorch:  # That profiler records explicit copies, and not the traffic of kernels.
         words = replace(words, lanes=words.lanes | {"dma": "Copies"})
     if record.hardware.link:
         return replace(words, lanes=words.lanes | {"link": record.hardware.link})

@@ -204,7 +204,7 @@ class Diff:
         """These are the busy times of the lanes that both sides have."""
         before, after = self.like_for_like
         # PyTorch's profiler sees only explicit copies on that lane, where the others count all traffic.
-        has_unlike_dma = self.is_by_type and "pytorch" in (_tool_of(self.before), _tool_of(self.after))
+        has_unlike_dma = self.is_by_type and (self.before.record.is_from_pytorch or self.after.record.is_from_pytorch)
         return {
             lane: compare(_busy_s(before, lane), _busy_s(after, lane), prefer="lower")
             for lane in LANES
@@ -255,12 +255,6 @@ class Diff:
 def is_roofline_bound(program: ProgramTables) -> bool:
     """Say whether a program's time is a device file's bound. A measurement on such a device is not."""
     return program.record.measured is None and program.record.hardware.core_kind == "roofline"
-
-
-def idle_cores(program: ProgramTables) -> int:
-    """Count the cores of the instance that an emulated program pays for, but does not use."""
-    record = program.record
-    return max((record.hardware.cores or 0) - record.ranks * record.stages * record.replicas, 0)
 
 
 def offer_of(program: ProgramTables, cost_usd: float | None, error_band: float | None) -> Offer | None:

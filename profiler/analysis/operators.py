@@ -54,8 +54,7 @@ def with_bounds(ops: pd.DataFrame, program: ProgramRecord) -> pd.DataFrame:
     """Add to one program's stored rows their places on the roofline, their causes, and their times in seconds."""
     is_counted = ops["engine_flops"].notna() & ops["modelled"] & (ops["op"] != OVERHEAD_ROW)
     # PyTorch's profiler counts no traffic, so there the least that an operator must move stands in.
-    is_from_pytorch = program.measured is not None and program.measured.tool == "pytorch"
-    roof_bytes = ops["min_bytes"] if is_from_pytorch else ops["hbm_bytes"]
+    roof_bytes = ops["min_bytes"] if program.is_from_pytorch else ops["hbm_bytes"]
     roof_flops = ops["engine_flops"].astype("Int64").where(ops["modelled"] & (ops["limiter"] != "host"))
     intensity = (roof_flops.astype(float) / roof_bytes.astype(float)).where(is_counted & (roof_bytes.astype(float) > 0))
     ridge = _ridge(ops, program.hardware)
@@ -81,7 +80,7 @@ def with_bounds(ops: pd.DataFrame, program: ProgramRecord) -> pd.DataFrame:
 
 def with_groups(ops: pd.DataFrame, program: ProgramRecord) -> pd.DataFrame:
     """Add to rows that have their bounds the leader of each one's kernel, and its group of like operators."""
-    fold = fold_recorded_modules if program.measured and program.measured.tool == "pytorch" else fold_modules
+    fold = fold_recorded_modules if program.is_from_pytorch else fold_modules
     ops = ops.assign(folded=fold(ops), fused_into=None if program.measured else _fused_into(ops))
     like_operators = ops.groupby(
         ["op", "folded", "shapes", "bound", "fused_into", "step_part", "inferred_kind"], dropna=False, sort=False

@@ -20,8 +20,7 @@ def diff_of_programs(before: ProgramTables, after: ProgramTables) -> Diff:
 
 def _knows_steps(program: ProgramTables) -> bool:
     """A trace from PyTorch's profiler that marks no steps may hold any number."""
-    measured = program.record.measured
-    return measured is None or measured.tool != "pytorch" or bool(steps_with_work(program.record))
+    return not program.record.is_from_pytorch or bool(steps_with_work(program.record))
 
 
 class StepDiff(Diff):

@@ -61,11 +61,6 @@ def global_batch(record: ProgramRecord) -> int:
     return record.replicas * (record.items or 0)
 
 
-def idle_cores(record: ProgramRecord) -> int:
-    """Count the rented cores that a step leaves unused."""
-    return max((record.hardware.cores or 0) - record.ranks * record.stages * record.replicas, 0)
-
-
 def tokens_per_step(record: ProgramRecord) -> int | None:
     if record.workload is None or not record.workload.seq:
         return None

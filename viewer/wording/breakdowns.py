@@ -41,8 +41,7 @@ def breakdowns(program: ProgramTables) -> list[Breakdown]:
     device = f"{format_seconds(program.summary.device_time_s)} on the device"
     whole = f"{format_seconds(program.whole_s)} in all"
     # In PyTorch's traces, the only time without a bound or a kernel is that in which nothing ran.
-    is_recording = program.record.measured is not None and program.record.knows_host
-    bound_names = _BOUND_NAMES | {"overhead": "idle"} if is_recording else _BOUND_NAMES
+    bound_names = _BOUND_NAMES | {"overhead": "idle"} if program.record.is_from_pytorch else _BOUND_NAMES
     bounds = [
         Segment(
             bound_names[part.name],

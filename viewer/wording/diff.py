@@ -2,7 +2,7 @@
 
 import math
 
-from neuronscope.profiler.analysis.diff import HOST_ROW, OVERLAP_ROW, Diff, idle_cores, is_roofline_bound, steps_in
+from neuronscope.profiler.analysis.diff import HOST_ROW, OVERLAP_ROW, Diff, is_roofline_bound, steps_in
 from neuronscope.profiler.analysis.job_diff import JobDiff
 from neuronscope.profiler.analysis.like_for_like import is_device_profile, origin_of, unlike_flops_ratio
 from neuronscope.profiler.analysis.program import ProgramTables
@@ -145,7 +145,7 @@ def compare_devices(diff: Diff) -> list[str]:
     lines = []
     if diff.contest:
         lines.append(describe_contest(diff.contest, f"million {diff.unit}"))
-        lines += [_describe_idle_cores(side) for side in _sides(diff).values() if idle_cores(side)]
+        lines += [_describe_idle_cores(side) for side in _sides(diff).values() if side.record.idle_cores]
     if not diff.ops.empty:
         lines.append(_describe_tally(diff))
     return lines
@@ -154,9 +154,8 @@ def compare_devices(diff: Diff) -> list[str]:
 def _describe_idle_cores(side: ProgramTables) -> str:
     hardware = side.record.hardware
     cores = plural(hardware.cores or 0, vocabulary_of(side.record).core)
-    return (
-        f"{hardware.instance} is paid for whole, but leaves {idle_cores(side)} of its {cores} idle; --dp adds replicas."
-    )
+    idle = side.record.idle_cores
+    return f"{hardware.instance} is paid for whole, but leaves {idle} of its {cores} idle; --dp adds replicas."
 
 
 def _describe_tally(diff: Diff) -> str:

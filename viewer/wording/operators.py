@@ -26,15 +26,12 @@ def describe_recorded(op: Operator) -> list[str]:
     """Give a measured kernel's inferred kind, and the work and rate of one that has no place on the roofline."""
     remarks = [f"{op['inferred_kind']} (inferred)"] if op["inferred_kind"] else []
     if op["hbm_bytes"] is None and op["ridge"] is None and op["min_bytes"] and op["duration_s"]:
-        verb, work = (
-            "moves",
-            f"{format_bytes(op['min_bytes'])} at {format_bandwidth(op['min_bytes'] / op['duration_s'])}",
-        )
         if op["engine"] == "tensor" and op["roof_flops"]:  # A matmul's bytes alone would make it look starved.
-            verb, work = (
-                "does",
-                f"{format_flops(op['roof_flops'])} at {format_flops(op['roof_flops'] / op['duration_s'])}/s",
-            )
+            verb = "does"
+            work = f"{format_flops(op['roof_flops'])} at {format_flops(op['roof_flops'] / op['duration_s'])}/s"
+        else:
+            verb = "moves"
+            work = f"{format_bytes(op['min_bytes'])} at {format_bandwidth(op['min_bytes'] / op['duration_s'])}"
         remarks.append(f"the slowest {verb} {work}" if op.get("count", 1) > 1 else work)
     return remarks
 

@@ -41,9 +41,8 @@ def describe_hardware(record: ProgramRecord) -> str:
     rented = describe_nodes(hardware.instance, record.options.nodes if record.options else 1)
     if hardware.cores is None or hardware.core_kind == "roofline":
         return rented
-    used = record.ranks * record.stages * record.replicas
     noun = "logical core" if hardware.lnc > 1 else vocabulary_of(record).core
-    return f"{rented} ({hardware.chip}, {used:,} of {plural(hardware.cores, noun)})"
+    return f"{rented} ({hardware.chip}, {record.used_cores:,} of {plural(hardware.cores, noun)})"
 
 
 def describe_workload(program: ProgramTables) -> str:

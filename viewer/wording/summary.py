@@ -11,7 +11,7 @@ from neuronscope.profiler.analysis.causes import (
 from neuronscope.profiler.analysis.program import ProgramTables
 from neuronscope.profiler.analysis.recorded import idle_share, inferred_kinds, uncounted_matmuls_s
 from neuronscope.profiler.analysis.summary import core_mbu, stated_mbu
-from neuronscope.profiler.analysis.training import idle_cores, is_training, training_figures, training_run
+from neuronscope.profiler.analysis.training import is_training, training_figures, training_run
 from neuronscope.traces.schema import ProgramRecord
 from neuronscope.traces.settings.workload import Workload
 from neuronscope.traces.units import (
@@ -206,8 +206,8 @@ def cost_figure(program: ProgramTables) -> Figure:
     if record.options and record.options.nodes > 1:
         price += f" for {record.options.nodes:,} nodes"
     training = training_figures(program)
-    if training and (idle := idle_cores(record)):
-        price += f", which pays for {plural(idle, f'idle {vocabulary_of(record).core}')} too"
+    if training and record.idle_cores:
+        price += f", which pays for {plural(record.idle_cores, f'idle {vocabulary_of(record).core}')} too"
     if training and training.tokens_per_s:
         return Figure("Cost", format_usd(training.usd_per_million_tokens), f"per million tokens, at {price}")
     return Figure("Cost", format_usd(program.summary.usd_per_million), f"per million {record.unit}, at {price}")

@@ -21,13 +21,13 @@ def idle_cores(subject: Subject) -> Iterator[Diagnosis]:
         "ones too."
     )
     possible_replicas = available_cores // (options.ranks * options.pp)
-    if subject.tables.record.replicas_share_job:  # The script's batch sets the number of replicas, and --dp does not.
-        if possible_replicas > options.dp:
-            yield Diagnosis(
-                f"Give DataParallel a piece of the batch for each idle {subject.words.core}",
-                f"{evidence} It fills them with {possible_replicas} pieces of the traced size, unless its device_ids "
-                "leave some out.",
-            )
+    if possible_replicas > options.dp and subject.tables.record.replicas_share_job:
+        # The script's batch sets the number of replicas, and --dp does not.
+        yield Diagnosis(
+            f"Give DataParallel a piece of the batch for each idle {subject.words.core}",
+            f"{evidence} It fills them with {possible_replicas} pieces of the traced size, unless its device_ids "
+            "leave some out.",
+        )
     elif possible_replicas > options.dp:
         yield Diagnosis(f"Run replicas on the idle {cores}", evidence, change=subject.with_replicas(possible_replicas))
     layers = subject.tables.ops.query("model_flops > 0 and weight_bytes > 0")
