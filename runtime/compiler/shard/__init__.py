@@ -5,5 +5,6 @@ axis, and follows the question backwards through heads, rotary embeddings, cache
 the output axes of earlier weights, those layers are split by columns and this one by rows, with one all-reduce after
 it, which is Megatron-LM's layout. Layers whose results are added, such as a layer and its adapter, share that
 all-reduce (`sums`). Whatever else reads a sliced tensor must do without the whole of it (`readers`). Large weights that
-are left over are split by columns and gathered (`rewrite`).
+are left over are split by columns and gathered (`rewrite`). `partial_sums` writes the collectives that end a split by
+rows, `split_caches` converts the caches, and `replacements` holds the new nodes.
 """
